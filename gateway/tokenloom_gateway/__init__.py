@@ -1,0 +1,1 @@
+"""The gateway: validates requests, hands them to model workers and streams the answers."""

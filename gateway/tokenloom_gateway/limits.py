@@ -1,0 +1,32 @@
+"""Bounds on one call, each well above real use. docs/api.md lists them."""
+
+from collections.abc import Sequence, Sized
+
+from tokenloom.runtime.errors import invalid
+
+MAX_TEXT_BYTES = 2 << 20  # One prompt or text.
+MAX_CALL_TEXT_BYTES = 8 << 20  # All the texts of one call.
+MAX_CALL_TOKENS = 1 << 20  # All the token ids of one prompt or one Detokenize.
+MAX_ITEMS = 1024  # Requests, texts or lists of ids in one call.
+MAX_ID_CHARACTERS = 256  # An Exchange id.
+
+
+def at_most(field: str, amount: int, unit: str, limit: int) -> None:
+    if amount > limit:
+        raise invalid(f"{field} has {amount} {unit}; the limit is {limit}")
+
+
+def check_items(field: str, items: Sized) -> None:
+    at_most(field, len(items), "items", MAX_ITEMS)
+
+
+def check_text(field: str, text: str) -> int:
+    size = len(text.encode())
+    at_most(field, size, "bytes", MAX_TEXT_BYTES)
+    return size
+
+
+def check_texts(field: str, texts: Sequence[str]) -> None:
+    check_items(field, texts)
+    total = sum(check_text(f"{field}[{index}]", text) for index, text in enumerate(texts))
+    at_most(field, total, "bytes in all", MAX_CALL_TEXT_BYTES)

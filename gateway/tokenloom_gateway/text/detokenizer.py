@@ -1,0 +1,78 @@
+"""Turns generated ids into text piece by piece. The pieces join to the text of all ids at once."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tokenizers import Tokenizer
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_ANCHOR_SEARCH = 64
+
+
+class Vocabulary:
+    def __init__(self, definition: str):
+        self._tokenizer = Tokenizer.from_str(definition)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = frozenset(token for token, entry in added.items() if entry.special)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+    def decode_all(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """Unlike `decode`, this releases the GIL."""
+        texts: list[str] = self._tokenizer.decode_batch(rows, skip_special_tokens=False)
+        return texts
+
+    def spelling(self, token: int) -> str | None:
+        """None for an id that only pads the model's vocabulary."""
+        spelling: str | None = self._tokenizer.id_to_token(token)
+        return spelling
+
+    def anchor(self, prompt: Sequence[int]) -> list[int]:
+        """A whole token of the prompt for the answer to be decoded after.
+
+        SentencePiece drops the space in front of a text's first word. After ordinary text that
+        space belongs to the answer; after a control token a new text does begin.
+        """
+        for token in reversed(prompt[-_ANCHOR_SEARCH:]):
+            if token in self._special:
+                break
+            spelling = self.spelling(token) or "<0x00>"
+            if not _BYTE_TOKEN.fullmatch(spelling) and _REPLACEMENT not in self.decode([token]):
+                return [token]
+        return []
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()):
+        self._vocabulary = vocabulary
+        self._restart(vocabulary.anchor(prompt))
+
+    def _restart(self, window: list[int]) -> None:
+        self._window = window  # The last settled token, then those whose text may still change.
+        self._sent = len(self._vocabulary.decode(window))  # Characters of the window's text.
+
+    def push(self, ids: Iterable[int]) -> str:
+        """Returns the text that no later token can change."""
+        return "".join(self._push(token) for token in ids)
+
+    def _push(self, token: int) -> str:
+        if (spelling := self._vocabulary.spelling(token)) is None:
+            return ""
+        self._window.append(token)
+        if _BYTE_TOKEN.fullmatch(spelling):
+            return ""  # A run of fallback bytes is decoded as one: a bad byte later spoils all.
+        text = self._vocabulary.decode(self._window)
+        settled = text.removesuffix(_REPLACEMENT)  # That may be the start of a character.
+        piece = settled[self._sent :]
+        if settled == text:
+            self._restart([token])
+        else:
+            self._sent += len(piece)
+        return piece
+
+    def rest(self) -> str:
+        """What is held back, as it reads if no more tokens come."""
+        return self._vocabulary.decode(self._window)[self._sent :]

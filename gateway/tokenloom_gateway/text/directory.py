@@ -1,0 +1,101 @@
+"""What the tokenizer worker offers. The gateway has no model files of its own."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import grpc
+
+from tokenloom.runtime.errors import RequestError, unavailable
+from tokenloom.runtime.rpc import internal_channel
+from tokenloom.v1 import tokenizer_pb2 as pb
+from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
+from tokenloom_gateway.text.detokenizer import Vocabulary
+from tokenloom_gateway.text.encoding import BatchingEncoder
+
+_REFRESH_SECONDS = 2.0
+_RETRY_SECONDS = 0.1
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelTokenizer:
+    hash: str
+    encoder: BatchingEncoder
+    vocabulary: Vocabulary
+    context_length: int
+    vocab_size: int
+    start_token: int | None
+    end_tokens: tuple[int, ...]
+
+
+class Tokenizers:
+    def __init__(self, address: str, timeout: float):
+        self.address = address
+        self.hash_by_model: dict[str, str] = {}
+        self.listed = asyncio.Event()  # Set once the tokenizer worker has answered.
+        self._timeout = timeout
+        self._channel = internal_channel(address)
+        self._stub = TokenizerServiceStub(self._channel)
+        self._loaded: dict[str, asyncio.Task[ModelTokenizer]] = {}
+
+    async def get(self, tokenizer_hash: str) -> ModelTokenizer:
+        task = self._loaded.get(tokenizer_hash)
+        if not task or (task.done() and task.exception()):
+            task = self._loaded[tokenizer_hash] = asyncio.create_task(self._load(tokenizer_hash))
+        return await asyncio.shield(task)
+
+    async def keep_listed(self) -> None:
+        """Follows the tokenizer worker's models, loading each before a request needs it."""
+        reachable = True
+        while True:
+            try:
+                with self._translated():
+                    listing = await self._stub.ListTokenizers(pb.ListTokenizersRequest(), timeout=5)
+                for tokenizer_hash in listing.hash_by_model.values():
+                    await self.get(tokenizer_hash)
+            except RequestError as error:
+                if reachable:
+                    _log.info("Waiting: %s", error)
+                reachable = False
+            else:
+                self.hash_by_model = dict(listing.hash_by_model)
+                self.listed.set()
+                reachable = True
+            await asyncio.sleep(_REFRESH_SECONDS if reachable else _RETRY_SECONDS)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise unavailable(
+                f"the tokenizer worker at {self.address} cannot be used: {error.details()}"
+            ) from error
+
+    async def _load(self, tokenizer_hash: str) -> ModelTokenizer:
+        async def encode(items: list[pb.EncodeItem]) -> pb.EncodeResponse:
+            request = pb.EncodeRequest(tokenizer_hash=tokenizer_hash, items=items)
+            with self._translated():
+                return await self._stub.Encode(request, timeout=self._timeout, wait_for_ready=True)
+
+        with self._translated():
+            found = await self._stub.GetTokenizer(
+                pb.GetTokenizerRequest(tokenizer_hash=tokenizer_hash),
+                timeout=self._timeout,
+                wait_for_ready=True,
+            )
+        return ModelTokenizer(
+            hash=tokenizer_hash,
+            encoder=BatchingEncoder(encode),
+            vocabulary=await asyncio.to_thread(Vocabulary, found.definition),
+            context_length=found.context_length,
+            vocab_size=found.vocab_size,
+            start_token=found.start_token if found.HasField("start_token") else None,
+            end_tokens=tuple(found.end_tokens),
+        )

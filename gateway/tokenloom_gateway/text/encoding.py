@@ -1,0 +1,77 @@
+"""Batches calls to the tokenizer worker with no timer: what arrives during one call is the next."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from tokenloom.runtime.padding import strip_padding
+from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
+
+# Rows times the longest text. This bounds the padded matrix and the time that a call takes.
+_BATCH_BYTES = 256 << 10
+# Longer texts have a line of their own, so that they never hold up an ordinary prompt.
+_LONG_BYTES = 16 << 10
+
+Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    full_length: int  # Before `keep_last`.
+
+
+@dataclass(frozen=True)
+class _Waiter:
+    item: EncodeItem
+    size: int
+    future: asyncio.Future[Encoded]
+
+
+class _Line:
+    def __init__(self, call: Call):
+        self._call = call
+        self._waiters: deque[_Waiter] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def join(self, waiter: _Waiter) -> None:
+        self._waiters.append(waiter)
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+
+    def _next_batch(self) -> list[_Waiter]:
+        batch: list[_Waiter] = []
+        width = 0
+        while self._waiters:
+            width = max(width, self._waiters[0].size)
+            if batch and width * (len(batch) + 1) > _BATCH_BYTES:
+                break
+            if not (waiter := self._waiters.popleft()).future.cancelled():
+                batch.append(waiter)
+        return batch
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            try:
+                response = await self._call([waiter.item for waiter in batch])
+                rows = zip(batch, strip_padding(response.ids), response.full_lengths, strict=True)
+                for waiter, ids, full_length in rows:
+                    if not waiter.future.done():
+                        waiter.future.set_result(Encoded(ids, full_length))
+            except Exception as error:
+                for waiter in batch:
+                    if not waiter.future.done():
+                        waiter.future.set_exception(error)
+
+
+class BatchingEncoder:
+    def __init__(self, call: Call):
+        self._short = _Line(call)
+        self._long = _Line(call)
+
+    def encode(self, item: EncodeItem, urgent: bool = True) -> asyncio.Future[Encoded]:
+        """Bulk work passes `urgent=False` to stay out of the prompts' line."""
+        waiter = _Waiter(item, item.ByteSize(), asyncio.get_running_loop().create_future())
+        (self._short if urgent and waiter.size <= _LONG_BYTES else self._long).join(waiter)
+        return waiter.future

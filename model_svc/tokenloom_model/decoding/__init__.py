@@ -1,0 +1,1 @@
+"""How a row turns what the model says into its answer. No tensors, no I/O."""

@@ -1,0 +1,72 @@
+"""Finds the compiled kernels that this processor can run, and declares their C interface."""
+
+import ctypes
+from ctypes import c_double, c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+BUILDS = ("portable", "avx2", "avx512")  # Each needs what the one before it needs, and more.
+
+_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
+_KERNELS = {
+    "tl_stop_team": "p",
+    "tl_embed": "pppip",
+    "tl_linear": "pppiipp",
+    "tl_layer_norm": "ppiippfp",
+    "tl_rms_norm": "ppiipfp",
+    "tl_head_norm": "ppiiiipf",
+    "tl_rotary": "ppiiiipp",
+    "tl_attention": "ppppppiip",
+    "tl_argmax": "ppiip",
+}
+
+
+class LinearStruct(ctypes.Structure):
+    """`Linear` in linear.h."""
+
+    _fields_ = (
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("gated", c_int64),
+    )
+
+
+class AttentionStruct(ctypes.Structure):
+    """`Attention` in attention.h."""
+
+    _fields_ = (
+        ("cache", c_void_p),
+        ("block_stride", c_int64),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("window", c_int64),
+        ("scale", c_double),
+    )
+
+
+def _path(build: str) -> Path:
+    return Path(__file__).with_name(f"lib{build}.so")
+
+
+@cache
+def load(build: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_path(build)))
+    library.tl_runnable_builds.restype = c_int64
+    library.tl_start_team.argtypes = [c_int64]
+    library.tl_start_team.restype = c_void_p
+    for name, arguments in _KERNELS.items():
+        kernel = getattr(library, name)
+        kernel.argtypes = [_TYPES[code] for code in arguments]
+        kernel.restype = None
+    return library
+
+
+def runnable_builds() -> list[str]:
+    """The builds that are installed and that this processor runs, the fastest last."""
+    if not _path("portable").exists():
+        return []
+    count = load("portable").tl_runnable_builds()
+    return [build for build in BUILDS[:count] if _path(build).exists()]

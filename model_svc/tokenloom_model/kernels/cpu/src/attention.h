@@ -1,0 +1,211 @@
+// Causal attention over a paged cache, for a flat batch of prompt chunks and single tokens.
+//
+// A score is one chain along the head; the softmax denominator puts position p in lane p % 16; an
+// output is one chain along the positions. A masked position adds an exact zero to the last two,
+// so a query's result does not depend on the queries that it shares a tile with.
+#pragma once
+
+#include "functions.h"
+#include "team.h"
+
+constexpr int kBlock = kLanes;  // Tokens per cache block.
+constexpr int kTileQueries = 6;
+constexpr int kMaxGroups = 4;
+
+// One layer. Per block and key-value head: keys [padded_dim][kBlock], values [kBlock][padded_dim].
+struct Attention {
+  float* cache;
+  int64_t block_stride, heads, kv_heads, head_dim;
+  int64_t window;  // How many positions a query sees, itself included; 0 for all.
+  double scale;
+
+  int64_t padded_dim() const { return round_up(head_dim, kLanes); }
+  int64_t qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
+  float* keys(int64_t block, int64_t head) const {
+    return cache + block * block_stride + head * 2 * kBlock * padded_dim();
+  }
+  float* values(int64_t block, int64_t head) const {
+    return keys(block, head) + kBlock * padded_dim();
+  }
+  int64_t first_visible(int64_t position) const {
+    return window ? std::max<int64_t>(0, position + 1 - window) : 0;
+  }
+};
+
+struct Batch {
+  const int32_t* positions;  // [tokens]
+  const int32_t* starts;     // [sequences + 1], each sequence's first token.
+  const int32_t* blocks;     // [sequences][table_width]
+  int64_t sequences, table_width;
+};
+
+// Queries of one sequence that read the same key-value head, in order of position.
+struct QueryTile {
+  const float* query[kTileQueries];
+  float* out[kTileQueries];
+  int32_t position[kTileQueries];
+  const int32_t* blocks;
+  int64_t kv_head;
+  int64_t begin, end;  // The positions that any of them sees.
+  float* scores;       // [queries][stride], from the start of begin's block.
+  int64_t stride;
+
+  int64_t origin() const { return begin / kBlock * kBlock; }
+};
+
+// How many groups of 16 lanes fit in registers for each of Q queries.
+constexpr int lane_groups(int queries) {
+  const int fit = kAccumulators / (queries * kParts);
+  return fit >= kMaxGroups ? kMaxGroups : fit >= 2 ? 2 : 1;
+}
+
+template <int Q>
+static void score(const Attention& layer, const QueryTile& tile) {
+  constexpr int Blocks = lane_groups(Q), Vecs = Blocks * kParts;
+  const int64_t last = (tile.end - 1) / kBlock, to_values = kBlock * layer.padded_dim();
+  for (int64_t block = tile.begin / kBlock; block <= last; block += Blocks) {
+    const float* keys[Blocks];
+    UNROLL for (int b = 0; b < Blocks; b++) {
+      keys[b] = layer.keys(tile.blocks[std::min(block + b, last)], tile.kv_head);
+    }
+    Vec acc[Q][Vecs] = {};
+    for (int64_t d = 0; d < layer.head_dim; d++) {
+      Vec key[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        key[v] = load(keys[v / kParts] + d * kBlock + v % kParts * kWidth);
+      }
+      // Few queries mean a decoding row, whose values are still in main memory.
+      if constexpr (Q < kTileQueries) {
+        UNROLL for (int b = 0; b < Blocks; b++) prefetch(keys[b] + to_values + d * kBlock);
+      }
+      UNROLL for (int q = 0; q < Q; q++) {
+        const Vec query = splat(tile.query[q][d]);
+        UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(query, key[v], acc[q][v]);
+      }
+    }
+    UNROLL for (int q = 0; q < Q; q++) {
+      float* scores = tile.scores + q * tile.stride + block * kBlock - tile.origin();
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        store(scores + v * kWidth, acc[q][v] * float(layer.scale));
+      }
+    }
+  }
+}
+
+// Replaces scores by weights, zero outside [first, last], and returns their sum.
+static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
+  Vec best = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kWidth) {
+    const Ints index = iota(i);
+    const Vec masked = (index >= first) & (index <= last) ? load(scores + i) : splat(-kInfinity);
+    store(scores + i, masked);
+    best = max(best, masked);
+  }
+  const float peak = largest(best);
+  return sum(count, [&](int64_t i) {
+    const Vec weight = exp(load(scores + i) - peak);
+    store(scores + i, weight);
+    return weight;
+  });
+}
+
+// Writes Groups * 16 dimensions of each output, from dimension d on.
+template <int Q, int Groups>
+static void mix(const Attention& layer, const QueryTile& tile, const float* totals, int64_t d) {
+  constexpr int Vecs = Groups * kParts;
+  const int64_t dim = layer.padded_dim();
+  Vec acc[Q][Vecs] = {};
+  const float* weights = tile.scores + tile.begin - tile.origin();
+  for (int64_t position = tile.begin; position < tile.end;) {
+    const int64_t block = position / kBlock, stop = std::min(tile.end, (block + 1) * kBlock);
+    const float* row = layer.values(tile.blocks[block], tile.kv_head) + position % kBlock * dim + d;
+    for (; position < stop; position++, row += dim, weights++) {
+      Vec value[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) value[v] = load(row + v * kWidth);
+      UNROLL for (int q = 0; q < Q; q++) {
+        const Vec weight = splat(weights[q * tile.stride]);
+        UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(weight, value[v], acc[q][v]);
+      }
+    }
+  }
+  UNROLL for (int q = 0; q < Q; q++) {
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      const int64_t i = d + v * kWidth;
+      store(tile.out[q] + i, acc[q][v] / totals[q], layer.head_dim - i);
+    }
+  }
+}
+
+template <int Q>
+static void attend(const Attention& layer, QueryTile& tile, Scratch& scratch) {
+  tile.begin = layer.first_visible(tile.position[0]);
+  tile.end = tile.position[Q - 1] + 1;
+  const int64_t origin = tile.origin(), count = round_up(tile.end, kBlock) - origin;
+  tile.stride = count + kMaxGroups * kBlock;  // score() writes whole groups of blocks.
+  tile.scores = scratch.get<float>(Q * tile.stride);
+  score<Q>(layer, tile);
+  float totals[Q];
+  for (int q = 0; q < Q; q++) {
+    totals[q] = weigh(tile.scores + q * tile.stride, count,
+                      layer.first_visible(tile.position[q]) - origin, tile.position[q] - origin);
+  }
+  constexpr int Wide = lane_groups(Q);
+  int64_t d = 0;
+  for (; d + Wide * kLanes <= layer.padded_dim(); d += Wide * kLanes) {
+    mix<Q, Wide>(layer, tile, totals, d);
+  }
+  for (; d < layer.padded_dim(); d += kLanes) mix<Q, 1>(layer, tile, totals, d);
+}
+
+// The index of the run that holds `item`, given each run's first item.
+static int64_t run_of(const int32_t* firsts, int64_t runs, int64_t item) {
+  return std::upper_bound(firsts, firsts + runs, item) - firsts - 1;
+}
+
+static void write_cache(Team& team, const Attention& layer, const Batch& batch, const float* qkv) {
+  const int64_t dim = layer.head_dim, tokens = batch.starts[batch.sequences];
+  team.for_rows(tokens, layer.kv_heads * dim * kBlock, [&](int64_t token) {
+    const int64_t sequence = run_of(batch.starts, batch.sequences, token);
+    const int64_t position = batch.positions[token], slot = position % kBlock;
+    const int64_t block = batch.blocks[sequence * batch.table_width + position / kBlock];
+    for (int64_t head = 0; head < layer.kv_heads; head++) {
+      const float* key = qkv + token * layer.qkv_width() + (layer.heads + head) * dim;
+      float* keys = layer.keys(block, head);
+      for (int64_t d = 0; d < dim; d++) keys[d * kBlock + slot] = key[d];
+      memcpy(layer.values(block, head) + slot * layer.padded_dim(), key + layer.kv_heads * dim,
+             dim * sizeof(float));
+    }
+  });
+}
+
+// qkv is [tokens][heads + 2 * kv_heads][head_dim]; out is [tokens][heads][head_dim].
+static void attention(Team& team, const Attention& layer, const Batch& batch, const float* qkv,
+                      float* out) {
+  write_cache(team, layer, batch, qkv);
+
+  const int64_t group = layer.heads / layer.kv_heads;
+  const auto queries = [&](int64_t s) { return (batch.starts[s + 1] - batch.starts[s]) * group; };
+  int32_t* first_task = team.shared.get<int32_t>(batch.sequences + 1);
+  first_task[0] = 0;
+  for (int64_t s = 0; s < batch.sequences; s++) {
+    first_task[s + 1] = first_task[s] + layer.kv_heads * ceil_div(queries(s), kTileQueries);
+  }
+
+  team.run(first_task[batch.sequences], [&](int64_t task, Scratch& scratch) {
+    const int64_t s = run_of(first_task, batch.sequences, task);
+    const int64_t tiles = ceil_div(queries(s), kTileQueries), index = task - first_task[s];
+    const int64_t first = index % tiles * kTileQueries;
+    const int count = std::min<int64_t>(kTileQueries, queries(s) - first);
+    QueryTile tile{};
+    tile.blocks = batch.blocks + s * batch.table_width;
+    tile.kv_head = index / tiles;
+    for (int q = 0; q < count; q++) {
+      const int64_t token = batch.starts[s] + (first + q) / group;
+      const int64_t head = tile.kv_head * group + (first + q) % group;
+      tile.query[q] = qkv + token * layer.qkv_width() + head * layer.head_dim;
+      tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
+      tile.position[q] = batch.positions[token];
+    }
+    with_constant<kTileQueries>(count, [&](auto Q) { attend<Q()>(layer, tile, scratch); });
+  });
+}

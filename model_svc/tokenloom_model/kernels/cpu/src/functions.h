@@ -1,0 +1,52 @@
+// Elementary functions built from IEEE operations alone, because libm's differ between machines.
+#pragma once
+
+#include "simd.h"
+
+// Within two units in the last place. Gives 0 below -80, which keeps denormals out of later
+// products, and saturates above 88.
+INLINE Vec exp(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693145752f, kLn2Low = 1.42860677e-6f;
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
+  const Ints vanishes = x < -80.f;
+  x = vanishes ? Vec{} : x;
+  x = x > 88.f ? splat(88.f) : x;
+  const Vec shifted = fma(x, splat(kLog2E), splat(kRounder));
+  const Vec n = shifted - kRounder;
+  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  Vec series = splat(1.f / 5040);
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  UNROLL for (float c : kTaylor) series = fma(series, r, splat(c));
+  const Vec two_to_n = (Vec)((((Ints)shifted + 127) & 255) << 23);
+  return vanishes ? Vec{} : series * two_to_n;
+}
+
+// The values of tokenloom_model.kernels.ops.Activation.
+enum Activation { kIdentity, kGeluTanh, kGelu, kSilu, kRelu };
+
+INLINE Vec gelu_tanh(Vec x) {
+  // (1 + tanh(u)) / 2 is the logistic function of 2u.
+  constexpr float kScale = -2 * 0.7978845608f;
+  return x / (1.f + exp(x * fma(x * x, splat(kScale * 0.044715f), splat(kScale))));
+}
+
+INLINE Vec gelu(Vec x) {
+  // erfc by formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+  const Vec z = max(x, -x) * 0.7071067812f;
+  const Vec t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+  Vec series = splat(1.061405429f);
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLL for (float c : kTerms) series = fma(series, t, splat(c));
+  const Vec tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+INLINE Vec activate(Vec x, int activation) {
+  switch (activation) {
+    case kGeluTanh: return gelu_tanh(x);
+    case kGelu: return gelu(x);
+    case kSilu: return x / (1.f + exp(-x));
+    case kRelu: return x < 0.f ? Vec{} : x;
+    default: return x;
+  }
+}

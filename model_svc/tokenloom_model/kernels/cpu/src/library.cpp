@@ -1,0 +1,74 @@
+// The C interface that library.py loads. This one source is compiled once per instruction set.
+#include "attention.h"
+#include "linear.h"
+#include "logits.h"
+#include "norms.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// How many of the builds portable, avx2 and avx512 this processor runs. Ask the portable one.
+EXPORT int64_t tl_runnable_builds() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  return avx512 ? 3 : 2;
+#else
+  return 1;
+#endif
+}
+
+EXPORT Team* tl_start_team(int64_t threads) { return new Team(threads); }
+
+EXPORT void tl_stop_team(Team* team) { delete team; }
+
+EXPORT void tl_embed(Team* team, const Linear* table, const int32_t* ids, int64_t count,
+                     float* out) {
+  embed(*team, *table, ids, count, out);
+}
+
+EXPORT void tl_linear(Team* team, const Linear* layer, const float* x, int64_t rows,
+                      int64_t activation, const float* residual, float* out) {
+  linear(*team, *layer, x, rows, activation, residual, out);
+}
+
+EXPORT void tl_layer_norm(Team* team, const float* x, int64_t rows, int64_t n, const float* weight,
+                          const float* bias, float eps, float* out) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    layer_norm(x + r * n, n, weight, bias, eps, out + r * n);
+  });
+}
+
+EXPORT void tl_rms_norm(Team* team, const float* x, int64_t rows, int64_t n, const float* weight,
+                        float eps, float* out) {
+  team->for_rows(rows, n, [&](int64_t r) { rms_norm(x + r * n, n, weight, eps, out + r * n); });
+}
+
+EXPORT void tl_head_norm(Team* team, float* qkv, int64_t rows, int64_t width, int64_t heads,
+                         int64_t dim, const float* weights, float eps) {
+  team->for_rows(rows, width, [&](int64_t r) {
+    for (int64_t h = 0; h < heads; h++) {
+      float* head = qkv + r * width + h * dim;
+      rms_norm(head, dim, weights + h * dim, eps, head);
+    }
+  });
+}
+
+EXPORT void tl_rotary(Team* team, float* qkv, int64_t rows, int64_t width, int64_t heads,
+                      int64_t dim, const int32_t* positions, const float* table) {
+  team->for_rows(rows, width, [&](int64_t r) {
+    for (int64_t h = 0; h < heads; h++) {
+      rotate(qkv + r * width + h * dim, dim / 2, table + positions[r] * dim);
+    }
+  });
+}
+
+EXPORT void tl_attention(Team* team, const Attention* layer, const float* qkv,
+                         const int32_t* positions, const int32_t* starts, const int32_t* blocks,
+                         int64_t sequences, int64_t table_width, float* out) {
+  attention(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, qkv, out);
+}
+
+EXPORT void tl_argmax(Team* team, const float* logits, int64_t rows, int64_t n, int32_t* out) {
+  team->for_rows(rows, n, [&](int64_t r) { out[r] = argmax(logits + r * n, n); });
+}

@@ -1,0 +1,145 @@
+// The only file that knows the instruction set.
+//
+// Exactness rests on two rules. Work on a Vec is element by element, so its width cannot show in
+// a result. Every sum across elements goes through Lanes: 16 partial sums and one fixed tree.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+// kWidth is the floats in a register; kAccumulators is how many registers a tile may fill.
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8, kAccumulators = 12;
+#else
+constexpr int kWidth = 4, kAccumulators = 24;
+#endif
+
+constexpr int kLanes = 16;
+constexpr int kParts = kLanes / kWidth;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Vec __attribute__((vector_size(kWidth * 4)));
+typedef int32_t Ints __attribute__((vector_size(kWidth * 4)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+// a * b + c, rounded once.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  for (int i = 0; i < kWidth; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+INLINE Vec load(const float* from) {
+  Vec v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// Reads no further than `count` floats, which may be any number, even a negative one.
+INLINE Vec load(const float* from, int64_t count, float fill = 0) {
+  if (count >= kWidth) return load(from);
+  float padded[kWidth];
+  for (int i = 0; i < kWidth; i++) padded[i] = i < count ? from[i] : fill;
+  return load(padded);
+}
+
+INLINE void store(float* to, Vec v, int64_t count) {
+  if (count >= kWidth) return store(to, v);
+  float padded[kWidth];
+  store(padded, v);
+  for (int i = 0; i < count; i++) to[i] = padded[i];
+}
+
+// first, first + 1, ...
+INLINE Ints iota(int32_t first) {
+  Ints v;
+  UNROLL for (int i = 0; i < kWidth; i++) v[i] = i;
+  return v + first;
+}
+
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE float largest(Vec v) {
+  float best = v[0];
+  for (int i = 1; i < kWidth; i++) best = std::max(best, v[i]);
+  return best;
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+struct Lanes {
+  Vec part[kParts] = {};
+
+  INLINE float sum() const {
+    float lane[kLanes];
+    memcpy(lane, part, sizeof lane);
+    UNROLL for (int half = kLanes / 2; half; half /= 2) {
+      UNROLL for (int i = 0; i < half; i++) lane[i] += lane[i + half];
+    }
+    return lane[0];
+  }
+};
+
+// Adds up term(i), the Vec of elements from i on, over [0, count). Element i goes to lane i % 16,
+// and term must give zeros past the end.
+template <class Term>
+INLINE float sum(int64_t count, Term term) {
+  Lanes lanes;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    UNROLL for (int p = 0; p < kParts; p++) lanes.part[p] += term(i + p * kWidth);
+  }
+  return lanes.sum();
+}
+
+// Calls f with n, which is in [1, Max], as a compile-time constant.
+template <int Max, class F>
+INLINE void with_constant(int n, F f) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, f);
+  }
+  f(std::integral_constant<int, Max>());
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE void spin_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}

@@ -1,0 +1,121 @@
+"""What every back end implements. `reference.py` is the readable specification."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+# Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
+NUMERICS_VERSION = 1
+
+
+class Activation(IntEnum):
+    IDENTITY = 0
+    GELU_TANH = 1
+    GELU = 2
+    SILU = 3
+    RELU = 4
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # How many positions a query sees, its own included.
+
+
+@dataclass(frozen=True)
+class FlatBatch:
+    """The tokens of one step, sequence after sequence, with no padding. All int32."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a sequence
+    starts: Tensor  # [sequences + 1], where each sequence's tokens begin
+    block_table: Tensor  # [sequences, most blocks]
+
+
+LinearT = TypeVar("LinearT")
+AttentionT = TypeVar("AttentionT")
+
+
+class Ops(ABC, Generic[LinearT, AttentionT]):
+    """A back end. Tensors are contiguous, and float32 unless they hold indices.
+
+    `LinearT` and `AttentionT` are a layer in whatever form the back end computes on; models hold
+    them without looking inside.
+    """
+
+    name: str  # As ListModels reports it.
+    family: str  # Back ends of one family give the same bits.
+    exact: bool  # Whether a row's result is independent of the rest of the batch.
+
+    @abstractmethod
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+    ) -> LinearT:
+        """Takes an [outputs, inputs] weight of any strides.
+
+        The first half of a gated layer's outputs is activated and then scales the second half.
+        """
+
+    @abstractmethod
+    def block_bytes(self, shape: CacheShape) -> int:
+        """The memory that one cache block takes over all layers."""
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        """Returns [blocks, layers, ...], in memory that is claimed only as blocks are written."""
+
+    @abstractmethod
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> AttentionT:
+        """Binds an attention layer to its part of the cache."""
+
+    @abstractmethod
+    def embed(self, table: LinearT, ids: Tensor) -> Tensor:
+        """Returns the weight's rows `ids`, so that a tied head and embedding are one copy."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        layer: LinearT,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns activation(x @ weight.T + bias) + residual."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        """RMS-normalises in place the leading heads of `qkv`, one per row of `weights`."""
+
+    @abstractmethod
+    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
+        """Rotates in place the leading `heads` heads. A row of `table` is cosines, then sines."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, layer: AttentionT, batch: FlatBatch) -> Tensor:
+        """Writes the whole batch's keys and values to the cache, and then attends causally.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]; the result has `heads` heads.
+        """
+
+    @abstractmethod
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Each row's best id, the lowest of equals, or -1 where its logit is NaN or infinite."""

@@ -1,0 +1,1 @@
+"""Model architectures, each written once over the operations in `kernels.ops`."""

@@ -1,0 +1,26 @@
+"""What a runner needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tokenloom_model.kernels.ops import AttentionSpec, CacheShape, FlatBatch
+
+
+class CausalModel(ABC):
+    attention_specs: list[AttentionSpec]  # One per layer.
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        first = self.attention_specs[0]
+        return CacheShape(len(self.attention_specs), first.kv_heads, first.head_dim)
+
+    @abstractmethod
+    def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
+        """Returns [tokens, width]. `attention` is `attention_specs`, bound to a cache."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The final norm and the head, for only the rows of `forward` that are wanted."""

@@ -1,0 +1,48 @@
+"""Builds the model that a folder describes."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenloom.runtime.checkpoint import CONFIG, read_json
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.resources import available_memory
+from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.models.base import CausalModel
+from tokenloom_model.models.config import Config
+from tokenloom_model.models.gpt2 import Gpt2
+from tokenloom_model.models.llama import Llama
+from tokenloom_model.models.weights import Weights
+
+_ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]] = {
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+    "qwen3": Llama,
+}
+_CAUSAL_CLASSES = ("ForCausalLM", "Model")
+
+
+def load_model(
+    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
+) -> tuple[CausalModel, str]:
+    """Returns the model and a text that differs whenever its weights or options do."""
+    config = Config(read_json(folder / CONFIG))
+    build = config.choice("model_type", _ARCHITECTURES)
+    config.refuse_unimplemented()
+    classes: list[object] = config.get("architectures", [])
+    if not all(str(name).endswith(_CAUSAL_CLASSES) for name in classes):
+        raise config.refusal("architectures", "which is not a text generation model")
+
+    weights = Weights(folder, on_read)
+    if (needed := weights.values * 4) > (available := available_memory()):
+        raise FatalError(
+            f"the weights take {needed >> 20} MiB in float32 "
+            f"and only {available >> 20} MiB of memory is available"
+        )
+    model = build(config, weights, ops)
+    config.report_unknown()
+    del config.used["architectures"]
+    return model, weights.finish() + json.dumps(config.used, sort_keys=True)

@@ -1,0 +1,105 @@
+"""Reads a checkpoint's safetensors files, one tensor in memory at a time."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloom.runtime.checkpoint import WEIGHTS, WEIGHTS_INDEX, shard_names
+from tokenloom.runtime.errors import FatalError, first_line
+
+# The body's tensors have one of these in front, unless the body was saved without its head.
+_PREFIXES = ("transformer.", "model.")
+# Constants that older releases of transformers saved with the weights.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_HEAD = "lm_head.weight"
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise FatalError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if (folder / WEIGHTS_INDEX).exists():
+        return [folder / name for name in shard_names(folder / WEIGHTS_INDEX)]
+    raise FatalError(
+        f"{folder} has no {WEIGHTS}; pickled weights such as pytorch_model.bin are never loaded, "
+        "so save the model again with transformers' save_pretrained"
+    )
+
+
+class Weights:
+    def __init__(self, folder: Path, on_read: Callable[[int, int], None]):
+        self._on_read = on_read  # Called with the values read so far and in all.
+        self._unread: dict[str, tuple[Path, str]] = {}
+        self._digests: dict[str, str] = {}
+        self._values_read = 0
+        self.values = 0
+        for path in _files(folder):
+            with _opened(path) as file:
+                for key in file.keys():  # noqa: SIM118 (not a mapping)
+                    if not key.endswith(_BUFFERS):
+                        name = key.split(".", 1)[1] if key.startswith(_PREFIXES) else key
+                        self._unread[name] = path, key
+                        self.values += math.prod(file.get_slice(key).get_shape())
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """A float32 tensor that may be a view of the file: pack it or clone it."""
+        if name not in self._unread:
+            raise FatalError(f"the checkpoint has no tensor {name}")
+        path, key = self._unread.pop(name)
+        # Opened for each tensor, so that the pages read so far do not stay mapped.
+        with _opened(path) as file:
+            tensor: Tensor = file.get_tensor(key)
+        if tensor.shape != shape:
+            raise FatalError(
+                f"tensor {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}"
+            )
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            raise FatalError(f"tensor {key} is {tensor.dtype}, which is not implemented")
+        tensor = tensor.float()
+        self._digests[name] = xxhash.xxh3_128_hexdigest(tensor.numpy().data)
+        self._values_read += tensor.numel()
+        self._on_read(self._values_read, self.values)
+        return tensor
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.take(name, size).clone()
+
+    def embedding_and_head(
+        self, name: str, shape: tuple[int, int], tied: bool, prepare: Callable[[Tensor], Any]
+    ) -> tuple[Any, Any]:
+        """As in transformers, a tied head that is stored with values of its own keeps them."""
+        if tied and name not in self._unread and _HEAD in self._unread:
+            self._unread[name] = self._unread.pop(_HEAD)
+        embedding = prepare(self.take(name, *shape))
+        if tied and _HEAD not in self._unread:
+            return embedding, embedding
+        head = self.take(_HEAD, *shape)
+        if self._digests[_HEAD] == self._digests[name]:
+            del self._digests[_HEAD]
+            return embedding, embedding
+        return embedding, prepare(head)
+
+    def finish(self) -> str:
+        """Refuses tensors left over, and returns a hash that does not depend on the sharding."""
+        if self._unread:
+            names = sorted(key for _, key in self._unread.values())
+            raise FatalError(
+                f"the checkpoint has {len(names)} tensors that this architecture does not use, "
+                f"such as {', '.join(names[:3])}"
+            )
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())

@@ -1,0 +1,1 @@
+"""Which tokens run in each step, and which cache blocks hold them. No tensors, no I/O."""

@@ -1,0 +1,63 @@
+"""Steps the engine on one thread while another feeds it. The engine never waits on the network."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.rows import Event, Row
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine):
+        self._engine = engine
+        self._changed = threading.Condition()
+        self._added: list[Row] = []
+        self._added_tokens = 0
+        self._removed: list[Row] = []
+        self._scheduler_has_room = True
+        self._error: BaseException | None = None
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a row added now could start in the next step."""
+        with self._changed:
+            budget = self._engine.scheduler.step_tokens
+            return self._scheduler_has_room and self._added_tokens < budget
+
+    def add(self, rows: list[Row]) -> None:
+        with self._changed:
+            self._added += rows
+            self._added_tokens += sum(s.pending for row in rows for s in row.sequences)
+            self._changed.notify()
+
+    def remove(self, rows: Iterable[Row]) -> None:
+        with self._changed:
+            self._removed += rows
+            self._changed.notify()
+
+    def fail(self, error: BaseException) -> None:
+        """Makes `run` raise the error."""
+        with self._changed:
+            self._error = error
+            self._changed.notify()
+
+    def run(self, publish: Callable[[list[Event]], None]) -> None:
+        """Calls `publish` after every step, and once a heartbeat when there is none to run."""
+        scheduler = self._engine.scheduler
+        while True:
+            with self._changed:
+                if scheduler.idle and not (self._added or self._error):
+                    self._changed.wait(HEARTBEAT_SECONDS)
+                if self._error:
+                    raise self._error
+                for row in self._added:
+                    scheduler.add(row)
+                for row in self._removed:
+                    scheduler.remove(row)
+                self._added, self._added_tokens, self._removed = [], 0, []
+                self._scheduler_has_room = scheduler.has_room
+            events = self._engine.step()
+            self._scheduler_has_room = scheduler.has_room
+            publish(events)

@@ -1,0 +1,17 @@
+"""A model worker's settings. The command line reads its defaults here, without loading torch."""
+
+from dataclasses import dataclass
+
+BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
+PRECISIONS = ("float32",)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    threads: int | None = None  # None: the cores available.
+    precision: str = "float32"
+    backend: str = "auto"
+    step_tokens: int = 256
+    max_sequences: int = 128
+    kv_cache_tokens: int | None = None  # None: by memory_fraction.
+    memory_fraction: float = 0.5

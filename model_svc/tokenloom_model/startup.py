@@ -1,0 +1,91 @@
+"""From a model folder to a warm engine."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tokenloom.runtime.checkpoint import ModelCard, read_card
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.progress import Progress, no_progress
+from tokenloom.runtime.resources import available_cores, available_memory
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.engine import Engine
+from tokenloom_model.kernels.cpu.memory import keep_freed_memory
+from tokenloom_model.kernels.ops import NUMERICS_VERSION
+from tokenloom_model.kernels.select import open_backend
+from tokenloom_model.models.loading import load_model
+from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.settings import WorkerSettings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    card: ModelCard
+    engine: Engine
+    fingerprint: str
+    backend: str
+    precision: str
+    exact: bool
+
+
+def load(
+    name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
+) -> LoadedModel:
+    threads = settings.threads or available_cores()
+    ops = open_backend(settings.backend, threads)
+    model, identity = load_model(folder, ops, partial(progress, f"Loading {name}"))
+    card = read_card(folder)
+    keep_freed_memory()
+
+    block_bytes = ops.block_bytes(model.cache_shape)
+    blocks = cache_blocks(settings, block_bytes, card.context_length, available_memory())
+    if blocks * BLOCK_SIZE < card.context_length:
+        _log.warning(
+            "The KV cache holds %d tokens, so it cannot run the whole context of %d",
+            *(blocks * BLOCK_SIZE, card.context_length),
+        )
+    scheduler = Scheduler(BlockPool(blocks), settings.step_tokens, settings.max_sequences)
+    engine = Engine(scheduler, PagedRunner(model, ops, blocks))
+    progress(f"Warming up {name}", 0, 1)
+    _warm_up(engine, card.context_length)
+    progress(f"Warming up {name}", 1, 1)
+
+    parts = (identity, card.tokenizer_hash, settings.precision, ops.family, NUMERICS_VERSION)
+    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    _log.info(
+        "Loaded %s on %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
+        *(name, ops.name, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
+    )
+    return LoadedModel(name, card, engine, fingerprint, ops.name, settings.precision, ops.exact)
+
+
+def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, available: int) -> int:
+    if settings.kv_cache_tokens:
+        blocks = blocks_for(settings.kv_cache_tokens)
+        if blocks * block_bytes > available:
+            raise FatalError(
+                f"--kv-cache-tokens {settings.kv_cache_tokens} takes {blocks * block_bytes >> 20} "
+                f"MiB and only {available >> 20} MiB of memory is available"
+            )
+        return blocks
+    blocks = int(available * settings.memory_fraction) // block_bytes
+    if blocks == 0:
+        raise FatalError(f"no memory is left for the KV cache: {available >> 20} MiB is available")
+    return min(blocks, settings.max_sequences * blocks_for(context))
+
+
+def _warm_up(engine: Engine, context: int) -> None:
+    """Runs a full step and a few small ones, so that no request pays for first-use page faults."""
+    scheduler = engine.scheduler
+    length = min(context, scheduler.blocks.size * BLOCK_SIZE, scheduler.step_tokens + 3)
+    if length > 3:
+        scheduler.add(SingleRow([0] * (length - 3), max_new_tokens=3))
+    while not scheduler.idle:
+        engine.step()

@@ -1,0 +1,35 @@
+"""Writes the Python stubs for protos/. With --check, fails if the committed ones differ."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def stubs_in(root: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (root / "tokenloom/v1").glob("*_pb2*.py*")}
+
+
+def generate(root: Path) -> None:
+    protos = sorted((ROOT / "protos").rglob("*.proto"))
+    outputs = [f"--python_out={root}", f"--grpc_python_out={root}"]
+    outputs += [f"--mypy_out=quiet:{root}", f"--mypy_grpc_out=quiet:{root}"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # For the plugins.
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos],
+        check=True,
+        env=os.environ | {"PATH": path},
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--check"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            generate(Path(scratch))
+            if stubs_in(Path(scratch)) != stubs_in(ROOT):
+                sys.exit("The stubs in tokenloom/v1 differ from protos/. Run `make stubs`.")
+    else:
+        generate(ROOT)

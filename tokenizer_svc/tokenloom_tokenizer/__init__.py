@@ -1,0 +1,1 @@
+"""The tokenizer worker: text in, left-padded token ids out."""

@@ -1,0 +1,65 @@
+"""The tokenizer worker's gRPC server."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import grpc
+
+from tokenloom.runtime import rpc
+from tokenloom.v1 import tokenizer_pb2 as pb
+from tokenloom.v1 import tokenizer_pb2_grpc
+from tokenloom_tokenizer.encoder import Encoder
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
+    def __init__(self, encoders: Mapping[str, Encoder]):
+        self._hashes = {name: encoder.card.tokenizer_hash for name, encoder in encoders.items()}
+        self._encoders = {encoder.card.tokenizer_hash: encoder for encoder in encoders.values()}
+
+    async def _encoder(self, tokenizer_hash: str, context: Context) -> Encoder:
+        if tokenizer_hash not in self._encoders:
+            await context.abort(
+                grpc.StatusCode.NOT_FOUND,
+                f"it has no tokenizer with hash {tokenizer_hash[:32]}; "
+                "start it with the same --model as the model worker",
+            )
+        return self._encoders[tokenizer_hash]
+
+    async def ListTokenizers(
+        self, request: pb.ListTokenizersRequest, context: Context
+    ) -> pb.ListTokenizersResponse:
+        return pb.ListTokenizersResponse(hash_by_model=self._hashes)
+
+    async def GetTokenizer(
+        self, request: pb.GetTokenizerRequest, context: Context
+    ) -> pb.GetTokenizerResponse:
+        encoder = await self._encoder(request.tokenizer_hash, context)
+        return pb.GetTokenizerResponse(
+            definition=encoder.definition,
+            context_length=encoder.card.context_length,
+            vocab_size=encoder.card.vocab_size,
+            start_token=encoder.card.start_token,
+            end_tokens=encoder.card.end_tokens,
+        )
+
+    async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
+        encoder = await self._encoder(request.tokenizer_hash, context)
+        return await asyncio.to_thread(encoder.encode, request.items)
+
+
+@contextlib.asynccontextmanager
+async def serving(encoders: Mapping[str, Encoder], host: str, port: int) -> AsyncIterator[str]:
+    """Serves each model's encoder for as long as the block runs, and gives the address."""
+    server, port = rpc.listen(host, port)
+    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerService(encoders), server)
+    health = rpc.Health(server, [pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name])
+    await health.set(serving=True)
+    await server.start()
+    try:
+        yield rpc.join_address(host, port)
+    finally:
+        await server.stop(grace=1)

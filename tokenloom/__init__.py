@@ -1,0 +1,29 @@
+"""Tokenloom's Python client. It needs only grpc and protobuf."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenloom.client.aio import AsyncClient
+    from tokenloom.client.requests import GenerateOptions
+    from tokenloom.client.results import Generation, Model, Output, TokenloomError, Usage
+    from tokenloom.client.sync import Client
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "GenerateOptions",
+    "Generation",
+    "Model",
+    "Output",
+    "TokenloomError",
+    "Usage",
+]
+_MODULES = {"AsyncClient": "aio", "Client": "sync", "GenerateOptions": "requests"}
+
+if not TYPE_CHECKING:
+    # On first use, so that the command line can set gRPC's environment before gRPC loads.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
+        return getattr(import_module(f"tokenloom.client.{_MODULES.get(name, 'results')}"), name)

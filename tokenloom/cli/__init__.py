@@ -1,0 +1,1 @@
+"""The `tokenloom` command. Services are imported only by the command that runs them."""

@@ -1,0 +1,114 @@
+"""Runs `tokenloom` commands as child processes that cannot outlive their parent.
+
+A child's standard input is a pipe that only the parent holds. However the parent ends, the pipe
+closes, and the child stops.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+from tokenloom.cli import reporting
+from tokenloom.runtime.errors import FatalError
+
+_STOP_SECONDS = 3.0
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    flags = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            flags += [
+                f"--{flag}={each}" for each in (value if isinstance(value, list) else [value])
+            ]
+    return flags
+
+
+class Child:
+    def __init__(
+        self, title: str, arguments: Sequence[str], environment: Mapping[str, str] | None = None
+    ):
+        self.ready: Future[str] = Future()  # Its address, if it has one.
+        self.ended: Future[str] = Future()  # Why.
+        for future in (self.ready, self.ended):
+            future.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+        self._title = title
+        # The parent has read the TOKENLOOM_ variables, and passes on what applies as flags.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tokenloom", *arguments, "--supervised"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**inherited, **(environment or {})},
+            start_new_session=True,  # Ctrl-C goes to the parent alone, which stops things in order.
+        )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        reporter = reporting.current()
+        failure = ""
+        for line in self._process.stdout:
+            try:
+                call = json.loads(line)
+            except ValueError:
+                continue  # A library's stray print.
+            match call:
+                case ["log", level, message]:
+                    reporter.log(level, message)
+                case ["progress", task, done, total]:
+                    reporter.progress(task, done, total)
+                case ["ready", address]:
+                    self.ready.set_result(address)
+                case ["failed", message]:
+                    failure = message
+        status = self._process.wait()
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        self.ended.set_result(failure or f"{self._title} {how}")
+        if not self.ready.done():
+            self.ready.set_exception(FatalError(self.ended.result()))
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def wait_or_kill(self, seconds: float) -> None:
+        try:
+            self.ended.result(seconds)
+        except TimeoutError:
+            self._process.kill()
+            self.ended.result()
+
+
+@contextlib.contextmanager
+def supervising(stop_seconds: float = _STOP_SECONDS) -> Iterator[list[Child]]:
+    """Every child added to the list has ended by the time the block has."""
+    children: list[Child] = []
+    try:
+        yield children
+    finally:
+        deadline = time.monotonic() + stop_seconds
+        for child in children:
+            child.ask_to_stop()
+        for child in children:
+            child.wait_or_kill(max(deadline - time.monotonic(), 0))
+
+
+def stop_with_parent() -> None:
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_STOP_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

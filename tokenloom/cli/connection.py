@@ -1,0 +1,76 @@
+"""How a command reaches a gateway: at --address, or by starting the service for the run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+import grpc
+from click.core import ParameterSource
+
+from tokenloom.cli import options
+from tokenloom.cli.children import Child, as_flags, supervising
+from tokenloom.client.results import TokenloomError
+from tokenloom.client.sync import Client
+from tokenloom.runtime.errors import FatalError
+from tokenloom_model.settings import WorkerSettings
+
+flags = options.group(
+    options.option(
+        "--model",
+        metavar="MODEL",
+        show_default=f"{options.DEFAULT_MODEL}, or the gateway's only model",
+        help="A hub id or a folder; with --address, a model that the gateway serves.",
+    ),
+    options.option(
+        "--address",
+        metavar="HOST:PORT",
+        show_default="start the service for this run",
+        help="The gateway to call.",
+    ),
+    options.option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
+    options.option(
+        "--redis-url",
+        metavar="URL",
+        show_default="the embedded queue",
+        help="Without --address: pass batches through this Redis.",
+    ),
+    options.worker,
+    options.logs("warning"),
+)
+
+
+def connect(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
+    options.start_reporting(values)
+    return _remote(values) if values["address"] else _embedded(values)
+
+
+@contextlib.contextmanager
+def _remote(values: Mapping[str, Any]) -> Iterator[Client]:
+    context = click.get_current_context()
+    for name in ("redis_url", *(field.name for field in dataclasses.fields(WorkerSettings))):
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} sets up a local service, so it excludes --address.")
+    with Client(values["address"], model=values["model"] or "") as client:
+        try:
+            client.list_models(timeout=10)
+        except TokenloomError as error:
+            wrong_service = error.code is grpc.StatusCode.UNIMPLEMENTED
+            reason = "it is another service" if wrong_service else error.message.split("; ")[-1]
+            raise FatalError(f"no gateway answers at {values['address']}: {reason}") from error
+        yield client
+
+
+@contextlib.contextmanager
+def _embedded(values: Mapping[str, Any]) -> Iterator[Client]:
+    settings = dataclasses.asdict(options.settings_from(WorkerSettings, values))
+    settings |= {"model": values["model"], "port": 0, "log_level": values["log_level"]}
+    environment = {"TOKENLOOM_REDIS_URL": values["redis_url"]} if values["redis_url"] else {}
+    with supervising(stop_seconds=10) as children:
+        children.append(
+            service := Child("the service", ["serve", *as_flags(settings)], environment)
+        )
+        with Client(service.ready.result()) as client:
+            yield client

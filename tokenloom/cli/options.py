@@ -1,0 +1,184 @@
+"""The flags that several commands share. Each flag also reads TOKENLOOM_<FLAG>."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from tokenloom.cli import children, reporting
+from tokenloom.runtime.hub import ModelSource
+from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_model.settings import BACKENDS, PRECISIONS, WorkerSettings
+
+DEFAULT_MODEL = "openai-community/gpt2"
+Command = TypeVar("Command", bound=Callable[..., Any])
+Settings = TypeVar("Settings", GatewaySettings, WorkerSettings)
+
+PORT = click.IntRange(0, 65535)
+POSITIVE = click.IntRange(1, 2**31 - 1)
+
+
+class Number(click.FloatRange):
+    """Click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{number} is not a finite number.", param, ctx)
+        return number
+
+
+class Models(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
+    name = "model"
+    envvar_list_splitter = ","
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return ModelSource.parse(value) if isinstance(value, str) else value
+
+
+SECONDS = Number(0, 10**9, min_open=True)
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    variable = "TOKENLOOM_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    settings.setdefault("show_default", settings.get("default") is not None)
+    if isinstance(kind := settings.get("type"), click.IntRange | click.FloatRange):
+        settings["metavar"] = "N" if isinstance(kind, click.IntRange) else "X"
+    return click.option(flag, *names, envvar=variable, cls=_Option, **settings)
+
+
+class _Option(click.Option):
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        extra = super().get_help_extra(ctx)
+        extra.pop("range", None)  # The bounds of integer types would only clutter the help.
+        return extra
+
+
+def group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return apply
+
+
+def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
+    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+
+
+def start_reporting(flags: Mapping[str, Any]) -> reporting.Reporter:
+    if flags["supervised"]:
+        children.stop_with_parent()
+    return reporting.start(flags["log_level"], flags["supervised"])
+
+
+def logs(default: str = "info") -> Callable[[Command], Command]:
+    levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+    return group(
+        option("--log-level", type=levels, default=default, help="What to log."),
+        click.option("--supervised", is_flag=True, hidden=True),
+    )
+
+
+def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) -> Any:
+    names = [source.name for source in sources]
+    for name in names:
+        if names.count(name) > 1:
+            raise click.BadParameter(f"{name!r} is given twice")
+    return sources
+
+
+MODEL_HELP = "A hub id (ID or ID@REVISION) or a folder. NAME=MODEL serves it under another name."
+models = option(
+    *("--model", "models"),
+    type=Models(),
+    multiple=True,
+    default=[DEFAULT_MODEL],
+    callback=_distinct,
+    help=f"{MODEL_HELP} Repeatable.",
+)
+host = option("--host", default=GatewaySettings.host, help="The interface to listen on.")
+
+gateway = group(
+    host,
+    option("--port", type=PORT, default=GatewaySettings.port, help="The public port."),
+    option(
+        "--worker-port",
+        type=PORT,
+        default=GatewaySettings.worker_port,
+        show_default="a free one",
+        help="The port that model workers connect to.",
+    ),
+    option(
+        "--advertise-address",
+        metavar="HOST[:PORT]",
+        show_default="this host",
+        help="Where model workers reach this gateway.",
+    ),
+    option(
+        "--max-backlog",
+        type=POSITIVE,
+        default=GatewaySettings.max_backlog,
+        help="How many requests may wait for a worker.",
+    ),
+    option(
+        "--queue-timeout",
+        type=SECONDS,
+        default=GatewaySettings.queue_timeout,
+        help="Seconds that a request waits for a missing worker, tokenizer worker or Redis.",
+    ),
+    option(
+        "--worker-timeout",
+        type=Number(2, 10**9),
+        default=GatewaySettings.worker_timeout,
+        help="Seconds of silence after which a model worker counts as gone.",
+    ),
+)
+
+worker = group(
+    option(
+        "--threads",
+        type=click.IntRange(1, 1024),
+        show_default="the cores available",
+        help="Threads for the kernels.",
+    ),
+    option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        default=WorkerSettings.precision,
+        help="What the model computes in.",
+    ),
+    option(
+        "--backend",
+        type=click.Choice(BACKENDS),
+        default=WorkerSettings.backend,
+        help="The kernels to run; auto takes the fastest.",
+    ),
+    option(
+        "--step-tokens",
+        type=POSITIVE,
+        default=WorkerSettings.step_tokens,
+        help="The most tokens in one step. Longer prompts are chunked.",
+    ),
+    option(
+        "--max-sequences",
+        type=POSITIVE,
+        default=WorkerSettings.max_sequences,
+        help="The most sequences that run at once.",
+    ),
+    option(
+        "--kv-cache-tokens",
+        type=POSITIVE,
+        show_default="by --memory-fraction",
+        help="The size of the KV cache.",
+    ),
+    option(
+        "--memory-fraction",
+        type=Number(0, 1, min_open=True),
+        default=WorkerSettings.memory_fraction,
+        help="How much of the memory left after loading the KV cache may grow into.",
+    ),
+)

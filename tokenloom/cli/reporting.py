@@ -1,0 +1,121 @@
+"""Where a command's logs, progress and failure go: standard error, or the parent that ran it."""
+
+import json
+import logging
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+
+class Reporter:
+    """Writes to standard error, with progress bars only on a terminal."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def log(self, level: int, message: str) -> None:
+        prefix = "" if level <= logging.INFO else f"{logging.getLevelName(level).lower()}: "
+        self._print(f"{time.strftime('%H:%M:%S')} {prefix}{message}")
+
+    def ready(self, address: str = "") -> None:
+        """The role is warm. A person learns it from the log."""
+
+    def failed(self, message: str) -> None:
+        self._print(f"Error: {message}")
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        if not sys.stderr.isatty():
+            return
+        with self._lock:
+            if done < total:
+                bars = self._bars = self._bars or _start_bars()
+                if task not in self._tasks:
+                    self._tasks[task] = bars.add_task(task, total=None)
+                bars.update(self._tasks[task], completed=done, total=total if done else None)
+            elif self._bars and task in self._tasks:
+                self._bars.remove_task(self._tasks.pop(task))
+                if not self._tasks:
+                    self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._bars:
+                self._bars.stop()
+            self._bars, self._tasks = None, {}
+
+    def _print(self, line: str) -> None:
+        with self._lock:
+            if self._bars:
+                self._bars.console.out(line, highlight=False)
+            else:
+                print(line, file=sys.stderr, flush=True)
+
+
+def _start_bars() -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bars.start()
+    return bars
+
+
+class PipeReporter(Reporter):
+    """Writes each call as a JSON line on standard output, for `children.Child` to replay."""
+
+    def _send(self, *call: Any) -> None:
+        with self._lock:
+            try:
+                print(json.dumps(call), flush=True)
+            except OSError:
+                return  # The parent is gone, and so this process is on its way out.
+
+    def log(self, level: int, message: str) -> None:
+        self._send("log", level, message)
+
+    def ready(self, address: str = "") -> None:
+        self._send("ready", address)
+
+    def failed(self, message: str) -> None:
+        self._send("failed", message)
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        self._send("progress", task, done, total)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        current().log(record.levelno, self.format(record))
+
+
+_current = Reporter()
+
+
+def current() -> Reporter:
+    return _current
+
+
+def start(log_level: str, supervised: bool) -> Reporter:
+    global _current
+    _current = PipeReporter() if supervised else Reporter()
+    # Libraries are heard only when they fail, or when debugging.
+    level = logging.DEBUG if log_level == "debug" else logging.ERROR
+    logging.basicConfig(level=level, format="%(message)s", handlers=[_Handler()], force=True)
+    for package in ("tokenloom", "tokenloom_gateway", "tokenloom_tokenizer", "tokenloom_model"):
+        logging.getLogger(package).setLevel(log_level.upper())
+    return _current

@@ -1,0 +1,1 @@
+"""What the gateway, the tokenizer worker and the model worker share."""

@@ -1,0 +1,43 @@
+"""The two failures that are expected, and so are reported without a traceback."""
+
+import grpc
+
+from tokenloom.v1 import generation_pb2
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class FatalError(Exception):
+    """Ends the process with one line that names the cause."""
+
+
+class RequestError(Exception):
+    """Ends one request with a status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str):
+        super().__init__(message)
+        self.code = code
+
+    @classmethod
+    def from_proto(cls, error: generation_pb2.Error) -> "RequestError":
+        return cls(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message)
+
+    def to_proto(self) -> generation_pb2.Error:
+        return generation_pb2.Error(code=self.code.value[0], message=str(self))
+
+
+def invalid(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.UNAVAILABLE, message)
+
+
+def quoted(value: str) -> str:
+    """A caller's value as it appears in a message. gRPC drops a status of over 8 KiB."""
+    return repr(value) if len(value) <= 200 else f"{value[:200]!r}..."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,117 @@
+"""Turns a `--model` value into a folder on disk, downloading from the Hugging Face hub."""
+
+import io
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.runtime.checkpoint import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX, shard_names
+from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom.runtime.progress import Progress, no_progress
+
+_HUB_TIMEOUT = 8.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # What requests call it.
+    location: str  # A folder, or a hub id with an optional @revision.
+
+    @classmethod
+    def parse(cls, value: str) -> "ModelSource":
+        name, separator, location = value.partition("=")
+        if separator and name and not Path(value).is_dir():
+            return cls(name, location)
+        return cls(value if Path(value).is_dir() else value.partition("@")[0], value)
+
+
+def fetch(source: ModelSource, weights: bool, progress: Progress = no_progress) -> Path:
+    """Only JSON, text and safetensors files are ever downloaded."""
+    folder = Path(source.location).expanduser()
+    if source.location and folder.is_dir():
+        return folder
+    if folder.is_file():
+        raise FatalError(
+            f"model {source.location!r} is a file; give the folder that holds {CONFIG}"
+        )
+    if source.location.startswith(("/", ".", "~")) or source.location.count("/") > 1:
+        raise FatalError(f"model folder {source.location!r} does not exist")
+    return _download(source.location, weights, progress)
+
+
+def _download(location: str, weights: bool, progress: Progress) -> Path:
+    import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
+
+    repository, _, revision = location.partition("@")
+    try:
+        info = huggingface_hub.model_info(
+            repository, revision=revision or None, timeout=_HUB_TIMEOUT
+        )
+    except Exception as error:  # The hub client's errors have no common base.
+        return _cached(repository, revision, error)
+    listed = {sibling.rfilename for sibling in info.siblings or ()}
+
+    def get(name: str, at: str | None = info.sha) -> Path:
+        bar = _progress_bar(f"Downloading {repository} {name}", progress)
+        try:
+            return Path(
+                huggingface_hub.hf_hub_download(repository, name, revision=at, tqdm_class=bar)
+            )
+        except Exception as error:
+            raise FatalError(
+                f"cannot download {name} of model {location!r}: {first_line(error)}"
+            ) from error
+
+    for name in sorted(listed & SMALL_FILES):
+        get(name)
+    if weights and WEIGHTS in listed:
+        get(WEIGHTS)
+    elif weights and WEIGHTS_INDEX in listed:
+        for name in shard_names(get(WEIGHTS_INDEX)):
+            get(name)
+    # Asking by name records which commit the revision means, for a later start without the hub.
+    # It comes last so that the record never points at a partial download.
+    get(CONFIG, revision or None)
+    return get(CONFIG).parent
+
+
+def _cached(repository: str, revision: str, error: Exception) -> Path:
+    import huggingface_hub
+
+    try:
+        config = huggingface_hub.try_to_load_from_cache(
+            repository, CONFIG, revision=revision or None
+        )
+    except ValueError:
+        config = None
+    if isinstance(config, str):
+        _log.info("Using the cached copy of %s; the hub said: %s", repository, first_line(error))
+        return Path(config).parent
+    location = f"{repository}@{revision}" if revision else repository
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        raise FatalError(
+            f"model {location!r} is not a folder and was not found on the Hugging Face hub "
+            f"(HTTP {status}); check the name, or set HF_TOKEN if it is private or gated"
+        ) from error
+    raise FatalError(
+        f"model {location!r} is not a folder and cannot be fetched from the Hugging Face hub: "
+        f"{first_line(error)}"
+    ) from error
+
+
+def _progress_bar(task: str, progress: Progress) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any):
+            options.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.total:
+                progress(task, int(self.n), int(self.total))
+
+    return Bar

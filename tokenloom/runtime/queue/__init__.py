@@ -1,0 +1,33 @@
+"""The hand-off from gateways to model workers. It may lose entries: gateways hold the truth."""
+
+from typing import Protocol
+
+
+class QueueError(Exception):
+    """The queue cannot be reached, or refused. What was asked may have happened all the same."""
+
+
+class Producer(Protocol):
+    """A gateway's side."""
+
+    async def advertise(self, address: str, seconds: float) -> None:
+        """Lists a gateway for workers to dial, for that long. Zero withdraws it."""
+
+    async def push(self, fingerprint: str, batch: bytes) -> None: ...
+
+    async def holds(self, fingerprint: str, batch: bytes) -> bool: ...
+
+    async def remove(self, fingerprint: str, batch: bytes) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class Consumer(Protocol):
+    """A model worker's side."""
+
+    async def gateways(self) -> set[str]: ...
+
+    async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
+        """The oldest batch, or None after the wait, which is above zero and at most 2 s."""
+
+    async def close(self) -> None: ...

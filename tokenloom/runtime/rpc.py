@@ -1,0 +1,82 @@
+"""gRPC servers and internal channels, set up the same way in every role."""
+
+import socket
+from collections.abc import Iterable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tokenloom.runtime.errors import FatalError
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+_SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Otherwise a second server shares a busy port without a word.
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # By default gRPC cancels calls at random once a burst has 1,000 waiting to be accepted.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
+)
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel does not inherit an old one's back-off.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def internal_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+
+
+def check_port(host: str, port: int) -> None:
+    """Raises FatalError with the system's reason, which gRPC's own error leaves out."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise FatalError(f"cannot listen on {join_address(host, port)}: {reason}") from error
+
+
+def listen(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound but not started, and its port. Port 0 takes a free one."""
+    check_port(host, port)
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    try:
+        return server, server.add_insecure_port(join_address(host, port))
+    except RuntimeError as error:
+        raise FatalError(f"cannot listen on {join_address(host, port)}") from error
+
+
+class Health:
+    """The standard health and reflection services."""
+
+    def __init__(self, server: grpc.aio.Server, services: Iterable[str]):
+        self._names = ["", *services]
+        self._servicer = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+        listed = [*self._names[1:], health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+
+    async def set(self, serving: bool) -> None:
+        """Call this before the server starts too: the servicer begins as SERVING."""
+        statuses = health_pb2.HealthCheckResponse
+        for name in self._names:
+            await self._servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
