@@ -1,0 +1,95 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from tests.support.processes import TOKENLOOM, environment, run
+from tokenloom import Client
+
+
+@pytest.fixture
+def expected(tiny_service):
+    def texts(*prompts):
+        with Client(tiny_service) as client:
+            return [answer.text for answer in client.generate(list(prompts), max_new_tokens=9)]
+
+    return texts
+
+
+@pytest.fixture
+def generate(tiny_service):
+    flags = ("generate", "--address", tiny_service, "--max-new-tokens=9")
+    return lambda *arguments, **options: run(*flags, *arguments, **options)
+
+
+def test_with_no_address_it_runs_gpt2_and_prints_only_the_result():
+    done = run("generate", "--max-new-tokens", "12", "I would like to walk with my cat")
+    assert (done.stdout, done.stderr) == (", but I don't want to be a burden to my\n", "")
+    assert done.returncode == 0
+
+
+def test_answers_come_in_the_order_of_the_prompts(generate, expected):
+    prompts = ["the cat " * 200, "a", "[bold]b"]
+    texts = expected(*prompts)
+    assert generate(*prompts).stdout == "".join(f"{text}\n" for text in texts)
+    assert generate("--echo", prompts[2]).stdout == f"{prompts[2]}{texts[2]}\n"
+    lines = [json.loads(line) for line in generate("--json", *prompts).stdout.split("\n")[:-1]]
+    assert [(line["prompt"], line["outputs"][0]["text"]) for line in lines] == [
+        *zip(prompts, texts, strict=True)
+    ]
+
+
+def test_a_bad_prompt_costs_only_its_own_answer():
+    done = run("generate", "--max-new-tokens=3", "cat " * 1100, "Music has been very soothing")
+    assert (done.returncode, done.stdout) == (1, " to me.\n")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("Error: prompt 1:")
+    assert "1024" in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_piped_prompt_is_read_as_people_save_it(generate, encoding):
+    done = generate("--json", stdin="café\r\n cat \r\n".encode(encoding))
+    assert json.loads(done.stdout)["prompt"] == "café\n cat "
+
+
+def test_piped_text_in_another_encoding_is_refused_with_its_line(generate):
+    done = generate(stdin="a\ncafé".encode("cp1252"))
+    assert done.returncode == 1
+    assert "line 2 has the byte 0xe9" in done.stderr
+
+
+def test_flags_come_from_the_environment_too(tiny_service, expected):
+    env = {"TOKENLOOM_ADDRESS": tiny_service, "TOKENLOOM_MAX_NEW_TOKENS": "9"}
+    assert run("generate", "a", env=env).stdout == f"{expected('a')[0]}\n"
+
+
+def test_a_worker_flag_with_an_address_is_refused(generate):
+    done = generate("--threads=2", "a")
+    assert done.returncode == 2
+    assert "--threads" in done.stderr
+
+
+def test_a_closed_pipe_ends_it_quietly(tiny_service):
+    flags = f"--address {tiny_service} --ignore-eos --max-new-tokens 400000"
+    command = f"{TOKENLOOM} generate {flags} a | head -c 5"
+    done = subprocess.run(command, shell=True, capture_output=True, env=environment(), timeout=60)
+    assert (len(done.stdout), done.stderr) == (5, b"")
+
+
+def test_a_terminal_sees_progress_and_standard_output_does_not(tiny_model, expected):
+    terminal, far_end = pty.openpty()
+    command = [TOKENLOOM, "generate", "--model", tiny_model, "--max-new-tokens=9", "a"]
+    env = environment(TERM="xterm", COLUMNS="200")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=far_end, env=env) as process:
+        os.close(far_end)
+        screen = b""
+        try:
+            while chunk := os.read(terminal, 4096):
+                screen += chunk
+        except OSError:
+            os.close(terminal)  # Linux's way of saying that the far end has closed.
+        assert process.stdout.read().decode() == f"{expected('a')[0]}\n"
+    assert f"Loading {tiny_model}".encode() in screen

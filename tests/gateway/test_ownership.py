@@ -1,0 +1,183 @@
+"""The rules of who owns a request, one test each."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from tokenloom.runtime.errors import RequestError, invalid
+from tokenloom.runtime.padding import strip_padding
+from tokenloom.runtime.queue.embedded import EmbeddedQueue
+from tokenloom.v1 import generation_pb2, worker_pb2
+from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_attempt_id
+from tokenloom_gateway.dispatch.dispatcher import Dispatcher
+from tokenloom_gateway.dispatch.lane import BATCH_ROWS, BATCH_TOKENS, Lane
+from tokenloom_gateway.dispatch.registry import Worker
+from tokenloom_gateway.settings import GatewaySettings
+
+
+def attempt(caller="a", prompt=(1,)):
+    row = worker_pb2.Row(attempt=new_attempt_id(), max_new_tokens=4)
+    return Attempt(row, list(prompt), "f", caller, asyncio.Event())
+
+
+def step(of, position, token, finish=0):
+    output = generation_pb2.Output(token_ids=[token], finish_reason=finish)
+    update = worker_pb2.RowUpdate(attempt=of.id, position=position, output=output)
+    return worker_pb2.Step(updates=[update])
+
+
+def cancels(worker):
+    return [worker.cancels.get_nowait() for _ in range(worker.cancels.qsize())]
+
+
+class Gateway(Dispatcher):
+    def __init__(self, **settings):
+        super().__init__(EmbeddedQueue(), "gateway", GatewaySettings(**settings))
+
+    def worker(self, fingerprint="f"):
+        self.join(worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint)))
+        return worker
+
+    def claimed_by(self, worker):
+        self.submit([mine := attempt()])
+        self.claim(worker, [mine.id])
+        return mine
+
+
+def test_the_first_claim_wins_and_anyone_else_is_told_to_cancel():
+    gateway = Gateway()
+    first, second = gateway.worker(), gateway.worker()
+    mine = gateway.claimed_by(first)
+    gateway.claim(second, [mine.id])
+    gateway.step(second, step(mine, 0, 66))
+    gateway.step(first, step(mine, 0, 7))
+    assert (cancels(first), cancels(second)) == ([], [mine.id, mine.id])
+    assert [list(output.token_ids) for output in mine.outputs] == [[7]]
+
+
+def test_a_worker_with_another_fingerprint_cannot_claim():
+    gateway = Gateway()
+    gateway.worker()
+    mine = gateway.claimed_by(other := gateway.worker("g"))
+    assert (mine.owner, cancels(other)) == (None, [mine.id])
+
+
+def test_cancel_before_claim_frees_the_row():
+    gateway = Gateway()
+    worker = gateway.worker()
+    gateway.submit([mine := attempt()])
+    gateway.withdraw(mine)
+    gateway.claim(worker, [mine.id])
+    assert cancels(worker) == [mine.id]
+
+
+def test_only_an_unfinished_attempt_is_cancelled_at_its_worker():
+    gateway = Gateway()
+    worker = gateway.worker()
+    finished, unfinished = gateway.claimed_by(worker), gateway.claimed_by(worker)
+    gateway.step(worker, step(finished, 0, 7, generation_pb2.FINISH_REASON_EOS))
+    gateway.withdraw(finished)
+    gateway.withdraw(unfinished)
+    assert (cancels(worker), worker.claims) == ([unfinished.id], set())
+
+
+def test_a_token_out_of_position_fails_the_attempt_rather_than_splicing():
+    gateway = Gateway()
+    mine = gateway.claimed_by(worker := gateway.worker())
+    gateway.step(worker, step(mine, 1, 7))
+    assert (mine.outputs, mine.error.code) == ([], grpc.StatusCode.INTERNAL)
+
+
+def test_a_rejection_is_final():
+    gateway = Gateway()
+    mine = gateway.claimed_by(worker := gateway.worker())
+    gateway.reject(worker, worker_pb2.Reject(attempt=mine.id, error=invalid("no").to_proto()))
+    assert (mine.error.code, str(mine.error)) == (grpc.StatusCode.INVALID_ARGUMENT, "no")
+
+
+def test_a_closed_stream_ends_its_own_claims_and_the_last_one_strands_the_rest():
+    gateway = Gateway()
+    first, second = gateway.worker(), gateway.worker()
+    lost, kept = gateway.claimed_by(first), gateway.claimed_by(second)
+    gateway.submit([waiting := attempt()])
+    gateway.leave(first)
+    assert (lost.error.code, kept.error, waiting.error) == (grpc.StatusCode.UNAVAILABLE, None, None)
+    gateway.leave(second)
+    assert isinstance(waiting.error, StrandedError)
+
+
+def test_the_backlog_is_bounded_and_running_requests_do_not_count():
+    gateway = Gateway(max_backlog=2)
+    gateway.claimed_by(gateway.worker())
+    gateway.submit([attempt(), attempt()])
+    with pytest.raises(RequestError, match="limit is 2") as caught:
+        gateway.submit([attempt()])
+    assert caught.value.code is grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class QueuedLane(Lane):
+    def __init__(self, *attempts):
+        self.queue = EmbeddedQueue()
+        super().__init__("f", self.queue, "gateway")
+        for each in attempts:
+            self.add(each)
+
+    async def pop_all(self):
+        """The prompts of each batch in the queue."""
+        batches = []
+        while entry := (await self.queue.Pop(worker_pb2.PopRequest(fingerprint="f"), None)).batch:
+            batches.append(strip_padding(worker_pb2.Batch.FromString(entry).prompts))
+        return batches
+
+
+async def test_only_a_few_batches_are_in_the_queue_and_claims_refill_it():
+    attempts = [attempt() for _ in range(BATCH_ROWS * 5)]
+    lane = QueuedLane(*attempts)
+    await lane.refill(workers=0)
+    assert await lane.pop_all() == []
+    await lane.refill(workers=1)
+    assert [len(batch) for batch in await lane.pop_all()] == [BATCH_ROWS] * 2
+    for claimed in attempts[:BATCH_ROWS]:
+        lane.discard(claimed)
+    await lane.refill(workers=1)
+    assert len(await lane.pop_all()) == 1
+
+
+async def test_a_burst_is_spread_over_workers_and_a_long_prompt_travels_alone():
+    lane = QueuedLane(*(attempt() for _ in range(6)))
+    await lane.refill(workers=3)
+    assert [len(batch) for batch in await lane.pop_all()] == [2, 2, 2]
+    lane = QueuedLane(attempt(), attempt(prompt=[1] * BATCH_TOKENS))
+    await lane.refill(workers=1)
+    assert [len(batch) for batch in await lane.pop_all()] == [1, 1]
+
+
+async def test_callers_take_turns():
+    lane = QueuedLane(*(attempt("bulk", [n]) for n in (1, 2, 3)), attempt("other", [9]))
+    await lane.refill(workers=1)
+    assert await lane.pop_all() == [[[1], [9], [2], [3]]]
+
+
+async def test_a_batch_is_pushed_again_only_when_unclaimed_and_absent_twice_running():
+    async def audit():
+        await lane.audit()
+        await lane.refill(workers=1)
+
+    lane = QueuedLane(attempt(prompt=[1]))
+    for _ in range(4):
+        await audit()
+    assert await lane.pop_all() == [[[1]]]
+    await audit()
+    assert await lane.pop_all() == []
+    lane.add(attempt(prompt=[2]))
+    await audit()
+    assert await lane.pop_all() == [[[1], [2]]]  # And it goes ahead of newer work.
+
+
+async def test_a_batch_that_nobody_wants_is_taken_out_of_the_queue():
+    lane = QueuedLane(mine := attempt())
+    await lane.refill(workers=1)
+    lane.discard(mine)
+    await lane.refill(workers=1)
+    assert await lane.pop_all() == []

@@ -1,0 +1,114 @@
+"""Every back end against the reference, and the native builds against each other to the bit."""
+
+import pytest
+import torch
+
+from tests.support.engines import NATIVE
+from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.kernels.select import open_backend
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.fixture(scope="module")
+def agree():
+    reference = open_backend("reference", 1)
+    builds = [open_backend(name, threads) for name in NATIVE for threads in (1, 3)]
+
+    def check(operation, tolerance=2e-5):
+        results = []
+        for ops in (reference, *builds):
+            torch.manual_seed(0)
+            results.append(operation(ops))
+        torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=tolerance)
+        assert all(torch.equal(result, results[1]) for result in results[2:])
+        return results[1]
+
+    return check
+
+
+@pytest.mark.parametrize("rows", [0, *range(1, 14), 25, 100])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 96), (77, 45)])
+def test_linear_of_any_shape(agree, rows, inputs, outputs):
+    def linear(ops):
+        layer = ops.prepare_linear(torch.randn(inputs, outputs).T, torch.randn(outputs))
+        return ops.linear(torch.randn(rows, inputs), layer, residual=torch.randn(rows, outputs))
+
+    agree(linear)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("bias", [False, True])
+def test_gated_linear(agree, activation, bias):
+    def linear(ops):
+        layer = ops.prepare_linear(torch.randn(74, 20) / 4, torch.randn(74) if bias else None, True)
+        return ops.linear(torch.randn(5, 20), layer, activation)
+
+    agree(linear)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_over_the_whole_range(agree, activation):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -3e3, -90, 90, 3e3, 1e30])])
+    identity = torch.ones(1, 1)
+    agree(lambda ops: ops.linear(x[:, None], ops.prepare_linear(identity), activation), 1e-6)
+
+
+def test_embedding_reads_back_the_weight(agree):
+    weight, ids = torch.randn(70, 19), ints([0, 69, 31, 32, 0])
+    assert torch.equal(agree(lambda ops: ops.embed(ops.prepare_linear(weight), ids)), weight[ids])
+
+
+@pytest.mark.parametrize("width", [2, 16, 77, 768])
+def test_norms(agree, width):
+    def vector():
+        return torch.randn(width)
+
+    agree(lambda ops: ops.layer_norm(torch.randn(40, width) + 1, vector(), vector(), 1e-2))
+    agree(lambda ops: ops.rms_norm(torch.randn(40, width), vector(), 1e-6))
+
+
+@pytest.mark.parametrize("dim", [2, 12, 64])
+def test_head_norm_and_rotary_leave_the_values_alone(agree, dim):
+    original = torch.randn(3, 5 * dim)
+
+    def turn(ops):
+        qkv = original.clone()
+        ops.head_norm(qkv, torch.randn(4, dim), 1e-6)
+        ops.rotary(qkv, 4, ints([7, 0, 3]), torch.randn(8, dim))
+        return qkv
+
+    assert torch.equal(agree(turn)[:, 4 * dim :], original[:, 4 * dim :])
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 16, 37])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (7, 1, 12), (6, 2, 100)])
+def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
+    def attend(ops):
+        cache = ops.new_cache(CacheShape(2, kv_heads, dim), 24)
+        cache.fill_(torch.nan)  # Whatever a block held before must not show.
+        layer = ops.prepare_attention(AttentionSpec(heads, kv_heads, dim, 0.2, window), cache, 1)
+        table = torch.randperm(24, dtype=torch.int32).view(3, 8)
+        done, outputs = [0, 0, 0], []
+        for counts in ([70, 1, 16], [1, 15, 1], [33, 2, 5]):
+            positions = [done[s] + i for s, count in enumerate(counts) for i in range(count)]
+            starts = ints([0, *counts]).cumsum(0).int()
+            batch = FlatBatch(ints(positions), ints(positions), starts, table)
+            qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim)
+            outputs.append(ops.attention(qkv, layer, batch))
+            done = [a + b for a, b in zip(done, counts, strict=True)]
+        return torch.cat(outputs)
+
+    agree(attend)
+
+
+def test_argmax_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
+    logits = torch.full((6, 101), -5.0)
+    logits[0, [40, 17, 99]] = 2
+    logits[1, 100] = -1
+    logits[3, 60] = torch.nan
+    logits[4, 3] = torch.inf
+    logits[5] = -torch.inf
+    assert agree(lambda ops: ops.argmax(logits)).tolist() == [17, 100, 0, -1, -1, -1]

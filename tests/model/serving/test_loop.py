@@ -1,0 +1,62 @@
+import pytest
+
+from tests.support.fake_runner import FakeRunner
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.blocks import BlockPool
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.serving import loop as loop_module
+from tokenloom_model.serving.loop import EngineLoop
+
+
+class StopError(Exception):
+    pass
+
+
+@pytest.fixture
+def engine():
+    return Engine(Scheduler(BlockPool(8), 32, 4), FakeRunner(8))
+
+
+def run(loop, *actions):
+    """Does each action after one step, and returns the rows that each step had events for."""
+    steps = []
+
+    def publish(events):
+        steps.append([event.row for event in events])
+        (
+            actions[len(steps) - 1]
+            if len(steps) <= len(actions)
+            else lambda: loop.fail(StopError())
+        )()
+
+    with pytest.raises(StopError):
+        loop.run(publish)
+    return steps
+
+
+def test_a_cancelled_row_is_gone_from_the_very_next_step(engine):
+    loop, kept, cancelled = EngineLoop(engine), SingleRow([1], 9), SingleRow([2], 9)
+    loop.add([kept, cancelled])
+    assert run(loop, lambda: loop.remove([cancelled])) == [[kept, cancelled], [kept]]
+    assert engine.scheduler.blocks.available == 7
+
+
+def test_a_cancel_that_comes_with_its_row_is_not_lost(engine):
+    loop, row = EngineLoop(engine), SingleRow([1], 9)
+    loop.add([row])
+    loop.remove([row])
+    assert run(loop) == [[]]
+    assert engine.scheduler.idle
+
+
+def test_an_idle_engine_still_beats(engine, monkeypatch):
+    monkeypatch.setattr(loop_module, "HEARTBEAT_SECONDS", 0.001)
+    assert run(EngineLoop(engine), lambda: None) == [[], []]
+
+
+def test_rows_not_yet_seen_by_the_engine_count_against_its_room(engine):
+    loop = EngineLoop(engine)
+    assert loop.has_room
+    loop.add([SingleRow([1] * 32, 1)])
+    assert not loop.has_room

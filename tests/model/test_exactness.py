@@ -1,0 +1,73 @@
+"""A row's logits have the same bits whatever happens around it. No tolerance anywhere."""
+
+import hashlib
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.engines import NATIVE, Bench, random_prompts
+from tests.support.processes import GPT2, SMOLLM2
+from tokenloom.runtime.hub import ModelSource, fetch
+
+PROMPTS = random_prompts([1, 2, 15, 16, 17, 33, 64, 100, 7, 7, 7, 7, 7, 7], tiny.VOCAB_SIZE)
+NEW_TOKENS = 24
+MODELS = {
+    "gpt2": {"model_type": "gpt2"},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 21},
+    "qwen3": {"model_type": "qwen3", "head_dim": 80},
+}
+
+
+def bits(results):
+    return [(tokens, hashlib.sha256(logits.numpy()).hexdigest()) for tokens, logits in results]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save_model(folder, **MODELS[request.param])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    bench = Bench(folder, "cpu-portable", threads=1)
+    return bits(bench.greedy([prompt], NEW_TOKENS)[0] for prompt in PROMPTS)
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+class TestOnEachBuild:
+    @pytest.mark.parametrize("threads", [1, 2, 5])
+    def test_in_one_batch_at_any_thread_count(self, folder, alone, backend, threads):
+        assert bits(Bench(folder, backend, threads).greedy(PROMPTS, NEW_TOKENS)) == alone
+
+    @pytest.mark.parametrize("step_tokens", [1, 7, 50])
+    def test_under_any_chunking_with_rows_joining(self, folder, alone, backend, step_tokens):
+        results = Bench(folder, backend).greedy(PROMPTS, NEW_TOKENS, 3, step_tokens=step_tokens)
+        assert bits(results) == alone
+
+    def test_after_preemption(self, folder, alone, backend):
+        bench = Bench(folder, backend)
+        assert bits(bench.greedy(PROMPTS, NEW_TOKENS, blocks=9)) == alone
+        assert bench.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2])
+def test_real_checkpoints_have_the_same_bits_on_every_build(name):
+    folder = fetch(ModelSource.parse(name), weights=True)
+    prompts = random_prompts([3, 16, 30, 5, 15], 40_000)
+    fastest = Bench(folder, threads=1)
+    alone = bits(fastest.greedy([prompt], 4)[0] for prompt in prompts)
+    assert bits(fastest.greedy(prompts, 4, blocks=4, step_tokens=19)) == alone
+    assert fastest.scheduler.preemptions > 0
+    for backend in NATIVE:
+        count = 1 if backend == "cpu-portable" else len(prompts)  # It is slow on x86.
+        assert bits(Bench(folder, backend).greedy(prompts[:count], 4)) == alone[:count]
+
+
+def test_the_comparison_sees_a_single_bit():
+    logits = torch.ones(2, 3)
+    nudged = logits.clone()
+    nudged[1, 2] = torch.nextafter(nudged[1, 2], torch.tensor(2.0))
+    assert bits([([0], logits)]) != bits([([0], nudged)])

@@ -1,0 +1,30 @@
+import huggingface_hub
+import pytest
+
+from tests.support.processes import DISTILGPT2
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.hub import ModelSource, fetch
+
+
+def test_a_model_is_named_as_it_was_given(tmp_path):
+    (folder := tmp_path / "lr=3@e4").mkdir()
+    assert ModelSource.parse("org/model@v2") == ModelSource("org/model", "org/model@v2")
+    assert ModelSource.parse("small=org/model") == ModelSource("small", "org/model")
+    assert ModelSource.parse(str(folder)) == ModelSource(str(folder), str(folder))
+
+
+def test_a_download_reports_progress_and_then_serves_without_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    source, reports = ModelSource.parse(DISTILGPT2), []
+    folder = fetch(source, weights=False, progress=lambda *report: reports.append(report))
+    size = (folder / "tokenizer.json").stat().st_size
+    assert (f"Downloading {DISTILGPT2} tokenizer.json", size, size) in reports
+    assert not (folder / "model.safetensors").exists()
+
+    def unreachable(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    assert fetch(source, weights=False) == folder
+    with pytest.raises(FatalError, match=r"'org/other' .* no route"):
+        fetch(ModelSource.parse("org/other"), weights=False)

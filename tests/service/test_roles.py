@@ -1,0 +1,95 @@
+"""Separate processes that come and go around a real Redis."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import redis
+
+from tests.support.processes import free_port, health, wait_until
+from tokenloom import Client, TokenloomError
+
+ENDLESS = {"max_new_tokens": 400_000, "ignore_eos": True}
+
+
+def test_roles_start_in_any_order_and_requests_wait_for_a_worker(deployment, tiny_model):
+    gateway = deployment.gateway()
+    deployment.redis()
+    gateway.wait_until(lambda: health(deployment.address))
+    assert health(deployment.address) == "NOT_SERVING"
+    tokenizer = deployment.tokenizer(tiny_model)
+    gateway.wait_until(lambda: health(deployment.address) == "SERVING")
+    assert health(f"127.0.0.1:{deployment.tokenizer_port}") == "SERVING"
+    with Client(deployment.address) as client, ThreadPoolExecutor() as pool:
+        assert [(m.workers, m.fingerprint) for m in client.list_models()] == [(0, "")]
+        with pytest.raises(TokenloomError, match="token id 999"):
+            client.generate([999], timeout=30)
+        waiting = pool.submit(client.generate, "the", max_new_tokens=3, ignore_eos=True)
+        deployment.worker(tiny_model, "--threads=1")
+        assert len(waiting.result().token_ids) == 3
+    for process in (gateway, tokenizer):
+        assert not [region.path for region in process.memory_maps() if "torch" in region.path]
+
+
+def test_redis_may_restart_or_hold_junk(deployment, tiny_model):
+    server = deployment.redis()
+    service = deployment.serve("--model", tiny_model, "--redis-url", deployment.redis_url)
+    with Client(deployment.address) as client, ThreadPoolExecutor() as pool:
+        expected = client.generate("the", max_new_tokens=5)
+        running = client.stream("cat", **ENDLESS)
+        next(running)
+        server.kill()
+        server.wait()
+        waiting = pool.submit(client.generate, "the", max_new_tokens=5, timeout=60)
+        service.wait_until(lambda: "Waiting for the queue" in service.output())
+        deployment.redis()
+        assert waiting.result().outputs == expected.outputs
+        assert next(running).token_ids
+        running.close()
+
+        with redis.from_url(deployment.redis_url) as store:
+            store.rpush(f"tokenloom:batches:{expected.fingerprint}", b"\xff not a batch")
+        service.wait_until(lambda: "damaged queue entry" in service.output())
+        assert client.generate("the", max_new_tokens=5).outputs == expected.outputs
+
+
+def test_workers_share_the_load_and_a_lost_one_fails_only_its_own_rows(deployment, tiny_model):
+    deployment.redis()
+    deployment.tokenizer(tiny_model)
+    deployment.gateway("--queue-timeout=2", "--worker-timeout=4")
+    flags = ("--threads=1", "--max-sequences=1")
+    killed, frozen = deployment.worker(tiny_model, *flags), deployment.worker(tiny_model, *flags)
+    deployment.wait_for_workers(2)
+    with Client(deployment.address) as client:
+        stream = client.stream(["the", "cat"], raise_errors=False, **ENDLESS)
+        started = set()
+        while len(started) < 2:
+            started.add(next(stream).prompt_index)
+        killed.kill()
+        failure = next(delta for delta in stream if delta.error)
+        assert failure.error.code is grpc.StatusCode.UNAVAILABLE
+        assert next(stream).token_ids
+
+        frozen.suspend()
+        assert next(d for d in stream if d.error).prompt_index == 1 - failure.prompt_index
+        with pytest.raises(TokenloomError, match="UNAVAILABLE: no model worker for"):
+            client.generate("the")
+        frozen.resume()  # It finds its stream closed, drops its row and dials again.
+        deployment.wait_for_workers(1)
+        assert client.generate("the", max_new_tokens=2, timeout=60).usage
+
+
+def test_a_worker_serves_every_gateway_and_frees_a_dead_ones_rows(deployment, tiny_model):
+    deployment.redis()
+    deployment.tokenizer(tiny_model)
+    deployment.worker(tiny_model, "--threads=1", "--max-sequences=1")
+    deployment.gateway()
+    other_address = f"127.0.0.1:{(port := free_port())}"
+    other = deployment.gateway("--port", port)
+    deployment.wait_for_workers(1)
+    wait_until(lambda: health(other_address) == "SERVING")
+    with Client(other_address) as doomed, Client(deployment.address) as client:
+        stream = doomed.stream("the", **ENDLESS)
+        next(stream)
+        other.kill()
+        assert client.generate("the", max_new_tokens=2, timeout=60).usage

@@ -1,0 +1,53 @@
+"""Runs rows through an engine in this process."""
+
+from collections import defaultdict
+
+import torch
+
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.engine import Engine
+from tokenloom_model.kernels.select import available_backends, open_backend
+from tokenloom_model.models.loading import load_model
+from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.scheduling.blocks import BlockPool
+from tokenloom_model.scheduling.scheduler import Scheduler
+
+BACKENDS = available_backends()
+NATIVE = BACKENDS[1:]
+assert NATIVE, "the native kernels are not built"
+
+
+class Bench:
+    """A loaded model, on which any number of engines can be set up."""
+
+    def __init__(self, folder, backend=BACKENDS[-1], threads=2):
+        self.ops = open_backend(backend, threads)
+        self.model, self.identity = load_model(folder, self.ops)
+
+    def engine(self, blocks=256, step_tokens=256, max_sequences=64, **options):
+        self.scheduler = Scheduler(BlockPool(blocks, **options), step_tokens, max_sequences)
+        return Engine(self.scheduler, PagedRunner(self.model, self.ops, blocks))
+
+    def greedy(self, prompts, new_tokens, stagger=0, **settings):
+        """For each prompt, its new tokens and the [new_tokens, vocab] logits behind them."""
+        engine = self.engine(**settings)
+        rows = [SingleRow(prompt, new_tokens) for prompt in prompts]
+        logits = defaultdict(list)
+        seen = []
+        head = self.model.logits
+        self.model.logits = lambda hidden: seen.append(head(hidden)) or seen[-1].clone()
+        arriving = [item for row in rows for item in (row, *[None] * stagger)]
+        while arriving or not engine.scheduler.idle:
+            while arriving and (row := arriving.pop(0)):
+                engine.scheduler.add(row)
+            events = engine.step()
+            for event, row_logits in zip(events, torch.cat(seen) if seen else [], strict=True):
+                logits[event.row].append(row_logits)
+            seen.clear()
+        del self.model.logits
+        return [(row.sequences[0].tokens[-new_tokens:], torch.stack(logits[row])) for row in rows]
+
+
+def random_prompts(lengths, vocab_size, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, vocab_size, (n,), generator=generator).tolist() for n in lengths]

@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+import transformers
+
+from tests.support import tiny
+from tests.support.processes import GPT2
+from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom.runtime.padding import strip_padding
+from tokenloom.v1.tokenizer_pb2 import EncodeItem
+from tokenloom_tokenizer.encoder import Encoder
+
+TEXTS = ["", "Hello", "  two  spaces\n\n", "a<|endoftext|>b", "🙈 日本語 1234", "\x00\r\n"]
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return fetch(ModelSource.parse(GPT2), weights=False)
+
+
+def encode(folder, texts, **options):
+    items = [EncodeItem(text=text, **options) for text in texts]
+    return strip_padding(Encoder(folder).encode(items).ids)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+def test_ids_equal_those_of_transformers(gpt2, literal):
+    expected = transformers.AutoTokenizer.from_pretrained(gpt2, split_special_tokens=literal)(TEXTS)
+    assert encode(gpt2, TEXTS, literal_special_tokens=literal) == expected.input_ids
+    assert (50256 in expected.input_ids[3]) != literal
+
+
+def test_gpt2_saved_with_only_vocab_and_merges(gpt2, tmp_path):
+    for name in ("config.json", "vocab.json", "merges.txt"):
+        shutil.copy(gpt2 / name, tmp_path)
+    assert encode(tmp_path, TEXTS) == encode(gpt2, TEXTS)
+
+
+def test_keep_last_keeps_the_end_and_reports_the_whole(gpt2):
+    items = [EncodeItem(text="a b c d", keep_last=count) for count in (2, 9)]
+    response = Encoder(gpt2).encode(items)
+    assert strip_padding(response.ids) == [[269, 288], [64, 275, 269, 288]]
+    assert response.full_lengths == [4, 4]
+
+
+def test_padding_and_truncation_saved_in_the_file_are_switched_off(tmp_path):
+    tokenizer = tiny.sentencepiece_tokenizer()
+    expected = tokenizer.encode("the cat sat on the mat").ids
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=40)
+    tiny.save_model(tmp_path, tokenizer=tokenizer)
+    assert encode(tmp_path, ["the cat sat on the mat", ""]) == [expected, [1]]
+
+
+def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
+    tiny.save_model(tmp_path)
+    size = tiny.byte_level_tokenizer().get_vocab_size()
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    added = {str(size): {"content": "<tool>", "special": True}}
+    tiny.edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    assert encode(tmp_path, ["<tool>"]) == [[size]]
