@@ -1,0 +1,47 @@
+"""Tokenloom as its callers meet it: text over gRPC, through Redis, a stream for each prompt."""
+
+import asyncio
+import time
+from typing import Any
+
+from benchmarks.workload import MODEL, THREADS, Job, Prompt
+from tests.support.processes import Deployment
+from tokenloom import AsyncClient
+
+
+class Service(Deployment):
+    def __init__(self, backend: str):
+        super().__init__()
+        self._backend = backend
+
+    def launch(self) -> None:
+        self.redis()
+        start = time.perf_counter()
+        self.gateway_process = self.serve(
+            *("--model", MODEL, "--redis-url", self.redis_url),
+            *("--threads", THREADS, "--backend", self._backend),
+        )
+        self.start_seconds = time.perf_counter() - start
+        children = self.gateway_process.children()
+        self.worker_process = next(child for child in children if "worker" in child.cmdline())
+        self._loop = self.enter_context(asyncio.Runner())
+        self.client = self._loop.run(self._connect())
+        self.callback(lambda: self._loop.run(self.client.close()))
+
+    async def _connect(self) -> AsyncClient:
+        client = AsyncClient(self.address)
+        (model,) = await client.list_models()
+        self.backend = model.backend
+        return client
+
+    def timed(self, method: str, job: Any) -> tuple[float, Any]:
+        start = time.perf_counter()
+        result = self._loop.run(getattr(self, method)(job))
+        return time.perf_counter() - start, result
+
+    async def generate(self, job: Job) -> list[list[int]]:
+        async def stream(prompt: Prompt) -> list[int]:
+            deltas = self.client.stream(prompt.text, max_new_tokens=job.new_tokens, ignore_eos=True)
+            return [token async for delta in deltas for token in delta.token_ids]
+
+        return await asyncio.gather(*map(stream, job.prompts))

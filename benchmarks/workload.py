@@ -1,0 +1,45 @@
+"""What the engines are asked to do."""
+
+import random
+import re
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+MODEL = "openai-community/gpt2"
+THREADS = 2
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Generate exactly `new_tokens` for all the prompts at once."""
+
+    prompts: list[Prompt]
+    new_tokens: int
+
+
+class Prose:
+    """Passages from the reference manual that ships with Python. No two begin at one place."""
+
+    def __init__(self, tokenizer: Tokenizer):
+        paragraphs = (p for topic in topics.values() for p in topic.split("\n\n"))
+        plain = [" ".join(p.split()) for p in paragraphs if re.match(r"[A-Z][a-z]+ [^*=]{150}", p)]
+        self._tokenizer = tokenizer
+        self._ids = tokenizer.encode(" ".join(dict.fromkeys(plain))).ids
+        self._starts = list(range(0, len(self._ids) - 1024, 3))
+        random.Random(0).shuffle(self._starts)
+
+    def take(self, tokens: int) -> Prompt:
+        while True:
+            start = self._starts.pop()
+            ids = self._ids[start : start + tokens]
+            text = self._tokenizer.decode(ids)
+            if self._tokenizer.encode(text).ids == ids:  # So that every engine gets the same ids.
+                return Prompt(text, ids)
