@@ -122,6 +122,10 @@ static void mix(const Attention& layer, const QueryTile& tile, const float* tota
     for (; position < stop; position++, row += dim, weights++) {
       Vec value[Vecs];
       UNROLL for (int v = 0; v < Vecs; v++) value[v] = load(row + v * kWidth);
+      // The next head's keys follow, and are this thread's next task.
+      if constexpr (Q < kTileQueries) {
+        UNROLL for (int g = 0; g < Groups; g++) prefetch(row + kBlock * dim + g * kLanes);
+      }
       UNROLL for (int q = 0; q < Q; q++) {
         const Vec weight = splat(weights[q * tile.stride]);
         UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(weight, value[v], acc[q][v]);
@@ -171,6 +175,10 @@ static void write_cache(Team& team, const Attention& layer, const Batch& batch, 
     for (int64_t head = 0; head < layer.kv_heads; head++) {
       const float* key = qkv + token * layer.qkv_width() + (layer.heads + head) * dim;
       float* keys = layer.keys(block, head);
+      // A decoding row's block is in main memory, and stores alone would miss one at a time.
+      if (batch.starts[sequence] == token) {
+        for (int64_t d = 0; d < dim; d++) prefetch(keys + d * kBlock);
+      }
       for (int64_t d = 0; d < dim; d++) keys[d * kBlock + slot] = key[d];
       memcpy(layer.values(block, head) + slot * layer.padded_dim(), key + layer.kv_heads * dim,
              dim * sizeof(float));

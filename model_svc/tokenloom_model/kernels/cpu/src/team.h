@@ -76,8 +76,8 @@ class Team {
   }
 
  private:
-  // Long enough to span the Python between two kernels, so that no wake-up is paid within a step.
-  static constexpr std::chrono::microseconds kSpinTime{300};
+  // Long enough to span the Python between two steps, so that a busy worker pays no wake-ups.
+  static constexpr std::chrono::microseconds kSpinTime{2000};
 
   struct alignas(64) Member {
     std::atomic<uint64_t> range{0};  // Tasks not yet taken: end << 32 | begin.
