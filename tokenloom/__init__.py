@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenloom.client.aio import AsyncClient
     from tokenloom.client.requests import GenerateOptions
-    from tokenloom.client.results import Generation, Model, Output, TokenloomError, Usage
+    from tokenloom.client.results import (
+        Generation,
+        Model,
+        Output,
+        Score,
+        Scores,
+        TokenloomError,
+        Usage,
+    )
     from tokenloom.client.sync import Client
 
 __all__ = [
@@ -16,6 +24,8 @@ __all__ = [
     "Generation",
     "Model",
     "Output",
+    "Score",
+    "Scores",
     "TokenloomError",
     "Usage",
 ]

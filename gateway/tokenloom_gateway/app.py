@@ -16,6 +16,7 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import Tokenizers
 
@@ -66,8 +67,9 @@ async def serving(
     tokenizers = Tokenizers(tokenizer_address, settings.queue_timeout)
     dispatcher = Dispatcher(queue, worker_address, settings)
     catalog = Catalog(tokenizers, dispatcher.registry, settings.queue_timeout)
+    scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(
-        GenerationService(catalog, Generator(catalog, dispatcher)), public
+        GenerationService(catalog, Generator(catalog, dispatcher), scorer), public
     )
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal

@@ -16,7 +16,7 @@ from tokenloom_gateway.text.directory import ModelTokenizer, Tokenizers
 class Route:
     model: str
     tokenizer: ModelTokenizer
-    fingerprint: str | None  # None while the model has no worker.
+    fingerprint: str  # Empty while the model has no worker.
 
 
 class Catalog:
@@ -42,7 +42,7 @@ class Catalog:
                 )
         if not workers:
             tokenizer_hash = self._tokenizers.hash_by_model[model]
-            return Route(model, await self._tokenizers.get(tokenizer_hash), None)
+            return Route(model, await self._tokenizers.get(tokenizer_hash), "")
         hello = random.choice(workers).hello  # Each fingerprint gets its workers' share.
         return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
 

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable
 
-from tokenloom.runtime.errors import invalid
+from tokenloom.runtime.errors import unavailable
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom.v1 import worker_pb2
-from tokenloom_gateway import validation
+from tokenloom_gateway import decoding, outputs, validation
 from tokenloom_gateway.catalog import Catalog, Route
-from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_attempt_id
+from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_id, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.prompts import prompt_ids
+from tokenloom_gateway.scoring import total_up
 from tokenloom_gateway.text.detokenizer import Detokenizer
 
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
@@ -26,76 +27,72 @@ class Generator:
     async def stream(self, request: pb.GenerateRequest, caller: str) -> Deltas:
         """Tokens that come while the reader is busy join the next delta. Closing it cancels."""
         validation.check_request(request)
+        decoding.check_settings(request)
         while True:
             route = await self._catalog.route(request.model, request.fingerprint)
-            prompt, max_new_tokens = await prompt_ids(request, route.tokenizer)
-            if not route.fingerprint:
-                # The request is valid, but the worker that comes may need another tokenizer.
-                await self._catalog.wait_for_worker(route.model)
-                continue
-            row = worker_pb2.Row(
-                attempt=new_attempt_id(),
-                max_new_tokens=max_new_tokens,
-                end_tokens=() if request.ignore_eos else route.tokenizer.end_tokens,
-            )
-            attempt = Attempt(row, prompt, route.fingerprint, caller, asyncio.Event())
+            started = False
             try:
-                async with contextlib.aclosing(self._run(attempt, route)) as deltas:
+                async with contextlib.aclosing(self._run(request, route, caller)) as deltas:
                     async for delta in deltas:
+                        started = True
                         yield delta
                 return
             except StrandedError:
-                continue
+                if started:
+                    raise unavailable(f"the workers for {route.model} went away") from None
+                await self._catalog.wait_for_worker(route.model)
 
     async def answer(self, request: pb.GenerateRequest, caller: str) -> pb.GenerateResponse:
         whole = pb.GenerateResponse()
-        output = whole.outputs.add()
-        texts = []
         async with contextlib.aclosing(self.stream(request, caller)) as deltas:
             async for delta in deltas:
-                texts.append(delta.outputs[0].text)
-                output.MergeFrom(delta.outputs.pop())
                 whole.MergeFrom(delta)
-        output.text = "".join(texts)
+        joined = _by_index(whole.outputs)
+        del whole.outputs[:]
+        whole.outputs.extend(joined)
         return whole
 
-    async def _run(self, attempt: Attempt, route: Route) -> Deltas:
-        self._check_cache(attempt)
-        detokenizer = Detokenizer(route.tokenizer.vocabulary, attempt.prompt)
-        delta = pb.GenerateResponse(fingerprint=attempt.fingerprint, request_id=uuid.uuid4().hex)
-        try:
-            if attempt.row.max_new_tokens:
-                self._dispatcher.submit([attempt])
-            else:
-                attempt.outputs.append(pb.Output(finish_reason=pb.FINISH_REASON_LENGTH))
-            while True:
-                while not attempt.outputs:
-                    if attempt.error:
-                        raise attempt.error
-                    attempt.wake.clear()
-                    await attempt.wake.wait()
-                output = delta.outputs.add()
-                for part in attempt.outputs:
-                    output.MergeFrom(part)
-                attempt.outputs.clear()
-                ended = output.finish_reason == pb.FINISH_REASON_EOS
-                output.text = detokenizer.push(output.token_ids[: -1 if ended else None])
-                if output.finish_reason:
-                    output.text += detokenizer.rest()
-                    delta.usage.prompt_tokens = len(attempt.prompt)
-                    delta.usage.generated_tokens = attempt.received
-                    yield delta
-                    return
+    async def _run(self, request: pb.GenerateRequest, route: Route, caller: str) -> Deltas:
+        prompt, max_new_tokens = await prompt_ids(request, route.tokenizer)
+        seed = decoding.choose_seed(request)
+        rows = decoding.make_rows(request, route.tokenizer, max_new_tokens, seed)
+        wake, group = asyncio.Event(), new_id()
+        attempts = [Attempt.of(row, prompt, route.fingerprint, caller, group, wake) for row in rows]
+        # A chat's answer is a text of its own; any other continues its prompt.
+        before = () if request.HasField("chat") else prompt
+        texts = [
+            outputs.OutputText(Detokenizer(route.tokenizer.vocabulary, before), request.stop[:])
+            for _ in range(decoding.output_count(request))
+        ]
+        usage = pb.Usage(prompt_tokens=len(prompt))
+        delta = pb.GenerateResponse(
+            seed=seed, fingerprint=route.fingerprint, request_id=uuid.uuid4().hex
+        )
+        with self._dispatcher.running(attempts):
+            while not (report := attempts[0].report):
+                await news(*attempts)
+            usage.cached_tokens = report.cached_tokens
+            if rows[0].score_from:
+                delta.prompt_score.CopyFrom(total_up(prompt[1:], [report.score]))
+            while not all(text.finished for text in texts):
+                while not any(attempt.outputs for attempt in attempts):
+                    await news(*attempts)
+                for attempt in attempts:
+                    for output in _by_index(attempt.take_outputs()):
+                        texts[output.index].fill(output)
+                        delta.outputs.append(output)
+                        usage.generated_tokens += len(output.token_ids)
+                        if request.stop and output.finish_reason:
+                            self._dispatcher.withdraw(attempt)
+                            attempt.error = None  # Its output ended before anything went wrong.
+                if all(text.finished for text in texts):
+                    delta.usage.CopyFrom(usage)
                 yield delta
                 delta = pb.GenerateResponse()
-        finally:
-            self._dispatcher.withdraw(attempt)
 
-    def _check_cache(self, attempt: Attempt) -> None:
-        workers = self._dispatcher.registry.of_fingerprint(attempt.fingerprint)
-        needed = len(attempt.prompt) + attempt.row.max_new_tokens
-        if needed > (largest := max((w.hello.cache_tokens for w in workers), default=needed)):
-            raise invalid(
-                f"the prompt's {len(attempt.prompt)} tokens plus max_new_tokens "
-                f"{attempt.row.max_new_tokens} exceed the worker's KV cache of {largest} tokens"
-            )
+
+def _by_index(parts: Iterable[pb.Output]) -> list[pb.Output]:
+    grouped = defaultdict(list)
+    for part in parts:
+        grouped[part.index].append(part)
+    return [outputs.join(grouped[index]) for index in sorted(grouped)]

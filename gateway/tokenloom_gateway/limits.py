@@ -9,6 +9,13 @@ MAX_CALL_TEXT_BYTES = 8 << 20  # All the texts of one call.
 MAX_CALL_TOKENS = 1 << 20  # All the token ids of one prompt or one Detokenize.
 MAX_ITEMS = 1024  # Requests, texts or lists of ids in one call.
 MAX_ID_CHARACTERS = 256  # An Exchange id.
+MAX_SEQUENCES = 128
+MAX_BEAMS = 64
+MAX_ALTERNATIVES = 20
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 256
+MAX_STOP_TOKENS = 256
+MAX_WINDOWS = 16_384  # In one Score.
 
 
 def at_most(field: str, amount: int, unit: str, limit: int) -> None:

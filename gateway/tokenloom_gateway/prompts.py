@@ -7,6 +7,12 @@ from tokenloom_gateway import validation
 from tokenloom_gateway.text.directory import ModelTokenizer
 
 
+def start_token(field: str, tokenizer: ModelTokenizer) -> int:
+    if tokenizer.start_token is None:
+        raise invalid(f"{field} is empty, and this model has no start token to begin from")
+    return tokenizer.start_token
+
+
 async def prompt_ids(request: GenerateRequest, tokenizer: ModelTokenizer) -> tuple[list[int], int]:
     """Returns the prompt and the most tokens to generate, which together fit the context."""
     keep = request.truncate_prompt_tokens or None
@@ -16,14 +22,15 @@ async def prompt_ids(request: GenerateRequest, tokenizer: ModelTokenizer) -> tup
         validation.check_ids("token_ids", request.token_ids.ids, tokenizer.vocab_size)
         ids, length = request.token_ids.ids[-most:], len(request.token_ids.ids)
     else:
-        literal = request.literal_special_tokens
-        item = EncodeItem(text=request.text, literal_special_tokens=literal, keep_last=most)
+        item = EncodeItem(literal_special_tokens=request.literal_special_tokens, keep_last=most)
+        if request.HasField("chat"):
+            item.chat.CopyFrom(request.chat)
+        else:
+            item.text = request.text
         encoded = await tokenizer.encoder.encode(item)
-        validation.check_ids("text", encoded.ids, tokenizer.vocab_size)
+        validation.check_ids("the prompt", encoded.ids, tokenizer.vocab_size)
         ids, length = encoded.ids, encoded.full_length
     if not ids:
-        if tokenizer.start_token is None:
-            raise invalid("text is empty, and this model has no start token to begin from")
-        ids, length = [tokenizer.start_token], 1
+        ids, length = [start_token("text", tokenizer)], 1
     length = min(length, keep or length)
     return ids, validation.new_token_budget(request, length, tokenizer.context_length)

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tokenloom.runtime.errors import invalid
-from tokenloom.v1.generation_pb2 import GenerateRequest
+from tokenloom.v1.generation_pb2 import Chat, GenerateRequest
 from tokenloom_gateway import limits
 
 DEFAULT_NEW_TOKENS = 256
@@ -26,15 +26,36 @@ def check_request(request: GenerateRequest) -> None:
     check_known_fields(request)
     match request.WhichOneof("prompt"):
         case None:
-            raise invalid("the request has no prompt; set text or token_ids")
+            raise invalid("the request has no prompt; set text, token_ids or chat")
         case "text":
             limits.check_text("text", request.text)
+        case "chat":
+            check_chat("chat", request.chat)
         case "token_ids" if not request.token_ids.ids:
             raise invalid("token_ids is empty; a prompt needs at least 1 token")
         case "token_ids":
             limits.at_most("token_ids", len(request.token_ids.ids), "ids", limits.MAX_CALL_TOKENS)
     if request.HasField("truncate_prompt_tokens") and request.truncate_prompt_tokens == 0:
         raise invalid("truncate_prompt_tokens is 0; it must be at least 1, or absent to keep all")
+    if request.HasField("max_new_tokens") and request.min_new_tokens > request.max_new_tokens:
+        raise invalid(
+            f"min_new_tokens is {request.min_new_tokens} and max_new_tokens only "
+            f"{request.max_new_tokens}; lower the first or raise the second"
+        )
+
+
+def check_chat(field: str, chat: Chat) -> None:
+    limits.at_most(field, chat.ByteSize(), "bytes", limits.MAX_TEXT_BYTES)
+    limits.check_items(f"{field}.messages", chat.messages)
+    if not chat.messages:
+        raise invalid(f"{field}.messages is empty; a chat needs at least 1 message")
+    check_known_fields(chat)
+    for index, message in enumerate(chat.messages):
+        check_known_fields(message)
+        if not message.role:
+            raise invalid(f"{field}.messages[{index}].role is empty; set it, such as to 'user'")
+    if "messages" in chat.template_args:
+        raise invalid(f"{field}.template_args may not set 'messages'; use {field}.messages")
 
 
 def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
@@ -47,16 +68,17 @@ def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
 
 def new_token_budget(request: GenerateRequest, prompt_tokens: int, context: int) -> int:
     left = context - prompt_tokens
-    if not request.HasField("max_new_tokens"):
-        if left > 0:
-            return min(DEFAULT_NEW_TOKENS, left)
-    elif request.max_new_tokens <= left:
-        return request.max_new_tokens
-    elif left > 0:
+    if request.HasField("max_new_tokens"):
+        field, needed, budget = "max_new_tokens", request.max_new_tokens, request.max_new_tokens
+    else:
+        field, needed = "min_new_tokens", max(request.min_new_tokens, 1)
+        budget = max(needed, min(DEFAULT_NEW_TOKENS, left))
+    if needed <= left:
+        return budget
+    if left > 0:
         raise invalid(
-            f"the prompt's {prompt_tokens} tokens plus max_new_tokens {request.max_new_tokens} "
-            f"exceed the model's context of {context}; lower max_new_tokens to {left} "
-            "or set truncate_prompt_tokens"
+            f"the prompt's {prompt_tokens} tokens plus {field} {needed} exceed the model's context "
+            f"of {context}; lower {field} to {left} or set truncate_prompt_tokens"
         )
     raise invalid(
         f"the prompt ({request.WhichOneof('prompt')}) has {prompt_tokens} tokens, which leaves no "

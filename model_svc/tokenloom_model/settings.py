@@ -15,3 +15,4 @@ class WorkerSettings:
     max_sequences: int = 128
     kv_cache_tokens: int | None = None  # None: by memory_fraction.
     memory_fraction: float = 0.5
+    prefix_cache: bool = True

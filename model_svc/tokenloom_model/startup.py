@@ -10,6 +10,7 @@ from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores, available_memory
+from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
@@ -18,6 +19,7 @@ from tokenloom_model.kernels.select import open_backend
 from tokenloom_model.models.loading import load_model
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.rows import Prompt
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
 
@@ -33,6 +35,7 @@ class LoadedModel:
     backend: str
     precision: str
     exact: bool
+    prefix_cache: bool
 
 
 def load(
@@ -51,19 +54,29 @@ def load(
             "The KV cache holds %d tokens, so it cannot run the whole context of %d",
             *(blocks * BLOCK_SIZE, card.context_length),
         )
-    scheduler = Scheduler(BlockPool(blocks), settings.step_tokens, settings.max_sequences)
-    engine = Engine(scheduler, PagedRunner(model, ops, blocks))
+    runner = PagedRunner(model, ops, blocks)
     progress(f"Warming up {name}", 0, 1)
-    _warm_up(engine, card.context_length)
+    _warm_up(runner, blocks, settings.step_tokens, card.context_length)
     progress(f"Warming up {name}", 1, 1)
 
+    pool = BlockPool(blocks, keep_unused=settings.prefix_cache)
+    engine = Engine(Scheduler(pool, settings.step_tokens, settings.max_sequences), runner)
     parts = (identity, card.tokenizer_hash, settings.precision, ops.family, NUMERICS_VERSION)
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
     _log.info(
         "Loaded %s on %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
         *(name, ops.name, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
     )
-    return LoadedModel(name, card, engine, fingerprint, ops.name, settings.precision, ops.exact)
+    return LoadedModel(
+        name,
+        card,
+        engine,
+        fingerprint,
+        ops.name,
+        settings.precision,
+        ops.exact,
+        settings.prefix_cache,
+    )
 
 
 def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, available: int) -> int:
@@ -81,11 +94,14 @@ def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, avail
     return min(blocks, settings.max_sequences * blocks_for(context))
 
 
-def _warm_up(engine: Engine, context: int) -> None:
-    """Runs a full step and a few small ones, so that no request pays for first-use page faults."""
-    scheduler = engine.scheduler
-    length = min(context, scheduler.blocks.size * BLOCK_SIZE, scheduler.step_tokens + 3)
+def _warm_up(runner: PagedRunner, blocks: int, step_tokens: int, context: int) -> None:
+    """Runs a full step and a few small ones, so that no request pays for first use.
+
+    It has a scheduler of its own, so that nothing of it stays in the prefix cache.
+    """
+    engine = Engine(Scheduler(BlockPool(blocks), step_tokens, 1), runner)
+    length = min(context, blocks * BLOCK_SIZE, step_tokens + 3)
     if length > 3:
-        scheduler.add(SingleRow([0] * (length - 3), max_new_tokens=3))
-    while not scheduler.idle:
+        engine.scheduler.add(SingleRow(Prompt([0] * (length - 3)), Rules(max_new_tokens=3)))
+    while not engine.scheduler.idle:
         engine.step()

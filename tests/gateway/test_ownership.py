@@ -9,7 +9,7 @@ from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.v1 import generation_pb2, worker_pb2
-from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_attempt_id
+from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_id
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.lane import BATCH_ROWS, BATCH_TOKENS, Lane
 from tokenloom_gateway.dispatch.registry import Worker
@@ -17,13 +17,15 @@ from tokenloom_gateway.settings import GatewaySettings
 
 
 def attempt(caller="a", prompt=(1,)):
-    row = worker_pb2.Row(attempt=new_attempt_id(), max_new_tokens=4)
+    row = worker_pb2.Row(attempt=new_id(), max_new_tokens=4)
     return Attempt(row, list(prompt), "f", caller, asyncio.Event())
 
 
 def step(of, position, token, finish=0):
     output = generation_pb2.Output(token_ids=[token], finish_reason=finish)
-    update = worker_pb2.RowUpdate(attempt=of.id, position=position, output=output)
+    update = worker_pb2.RowUpdate(
+        attempt=of.id, position=position, output=output, last=bool(finish)
+    )
     return worker_pb2.Step(updates=[update])
 
 
@@ -36,7 +38,9 @@ class Gateway(Dispatcher):
         super().__init__(EmbeddedQueue(), "gateway", GatewaySettings(**settings))
 
     def worker(self, fingerprint="f"):
-        self.join(worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint)))
+        self.join(
+            worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint, cache_tokens=99))
+        )
         return worker
 
     def claimed_by(self, worker):

@@ -8,6 +8,7 @@ import torch
 from tests.support import tiny
 from tests.support.engines import NATIVE, Bench, random_prompts
 from tests.support.processes import GPT2, SMOLLM2
+from tests.support.rows import answer, beams, drain, greedy, sampled, scored
 from tokenloom.runtime.hub import ModelSource, fetch
 
 PROMPTS = random_prompts([1, 2, 15, 16, 17, 33, 64, 100, 7, 7, 7, 7, 7, 7], tiny.VOCAB_SIZE)
@@ -51,6 +52,40 @@ class TestOnEachBuild:
         bench = Bench(folder, backend)
         assert bits(bench.greedy(PROMPTS, NEW_TOKENS, blocks=9)) == alone
         assert bench.scheduler.preemptions > 0
+
+
+def mixed_rows():
+    stem, long, short = PROMPTS[6], PROMPTS[7], PROMPTS[1]
+    rules = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "alternatives": 3}
+    return [
+        greedy(stem, 30, no_repeat_ngram_size=2, **rules),
+        beams([*stem, 5], 25, 4, end_tokens=range(0, 400, 40), **rules),
+        *(sampled(stem, 30, temperature=0.9, top_p=0.8, sequence_index=i) for i in range(3)),
+        scored([*stem, *long], score_from=len(stem)),
+        beams(short, 40, 3, alternatives=0),
+        scored(long, new_tokens=20),
+        sampled(short, 40, temperature=1.4, top_k=30, min_p=0.01, seed=7),
+        greedy([*stem[:40], *short], 30, alternatives=0),
+    ]
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, backend):
+    def answers(engine, rows):
+        events = drain(engine, *rows)
+        assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
+        return [answer(events, row) for row in rows]
+
+    portable = Bench(folder, "cpu-portable", threads=1)
+    alone = [answers(portable.engine(), [row])[0] for row in mixed_rows()]
+    bench = Bench(folder, backend)
+    assert answers(engine := bench.engine(), mixed_rows()) == alone
+    assert answers(engine, warm := mixed_rows()) == alone
+    assert warm[0].cached_tokens == 48
+    for step_tokens, keep_unused in [(256, True), (3, True), (19, False)]:
+        engine = bench.engine(blocks=13, step_tokens=step_tokens, keep_unused=keep_unused)
+        assert answers(engine, mixed_rows()) == alone
+        assert engine.scheduler.preemptions > 0 or step_tokens == 3
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])

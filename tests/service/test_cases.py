@@ -13,7 +13,9 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
 
 LINES = (Path(__file__).parents[1] / "data/cases.jsonl").read_text().splitlines()
-CASES = [case for case in map(json.loads, LINES) if case["area"] == "core"]
+CASES = [case for case in map(json.loads, LINES) if case["rpc"] == "Generate"]
+SCORE_CASES = [case for case in map(json.loads, LINES) if case["rpc"] == "Score"]
+TOLERANCE = 2e-3
 
 
 @pytest.fixture(scope="module", params=["embedded", "redis"])
@@ -70,7 +72,15 @@ def check(case, answer):
         return
     assert not isinstance(answer, RequestError), f"{case['name']}: {answer}"
     expected = ParseDict(case["expect"], pb.GenerateResponse())
-    assert answer.outputs == expected.outputs, case["name"]
+    for index, (got, wanted) in enumerate(zip(answer.outputs, expected.outputs, strict=True)):
+        assert (got.index, got.text, got.token_ids) == (index, wanted.text, wanted.token_ids)
+        assert (got.finish_reason, got.HasField("score")) == (
+            wanted.finish_reason,
+            wanted.HasField("score"),
+        )
+        assert [got.score, *got.logprobs] == pytest.approx(
+            [wanted.score, *wanted.logprobs], abs=TOLERANCE
+        )
     assert answer.usage.prompt_tokens == expected.usage.prompt_tokens
     assert answer.usage.generated_tokens == sum(len(o.token_ids) for o in expected.outputs)
 
@@ -81,9 +91,19 @@ async def test_alone(stub, case, call):
     check(case, await call(stub, case))
 
 
+@pytest.mark.parametrize("case", SCORE_CASES, ids=lambda case: case["name"])
+async def test_score(stub, case):
+    response = await stub.Score(ParseDict(case["request"], pb.ScoreRequest()))
+    for got, wanted in zip(response.scores, case["expect"]["scores"], strict=True):
+        assert got.token_ids == wanted["token_ids"]
+        assert list(got.logprobs) == pytest.approx(wanted["logprobs"], abs=TOLERANCE)
+
+
 async def test_all_at_once_unary_and_streamed(stub):
     calls = [(case, call) for case in CASES for call in (unary, streamed)]
+    scoring = asyncio.gather(*(test_score(stub, case) for case in SCORE_CASES))
     answers = await asyncio.gather(*(call(stub, case) for case, call in calls))
+    await scoring
     for (case, _), answer in zip(calls, answers, strict=True):
         check(case, answer)
 

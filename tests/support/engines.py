@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from tokenloom_model.decoding.single import SingleRow
+from tests.support.rows import greedy, updates
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.select import available_backends, open_backend
 from tokenloom_model.models.loading import load_model
@@ -31,7 +31,7 @@ class Bench:
     def greedy(self, prompts, new_tokens, stagger=0, **settings):
         """For each prompt, its new tokens and the [new_tokens, vocab] logits behind them."""
         engine = self.engine(**settings)
-        rows = [SingleRow(prompt, new_tokens) for prompt in prompts]
+        rows = [greedy(prompt, new_tokens) for prompt in prompts]
         logits = defaultdict(list)
         seen = []
         head = self.model.logits
@@ -40,7 +40,7 @@ class Bench:
         while arriving or not engine.scheduler.idle:
             while arriving and (row := arriving.pop(0)):
                 engine.scheduler.add(row)
-            events = engine.step()
+            events = updates(engine.step())
             for event, row_logits in zip(events, torch.cat(seen) if seen else [], strict=True):
                 logits[event.row].append(row_logits)
             seen.clear()

@@ -1,30 +1,25 @@
 """`tokenloom generate`."""
 
+import contextlib
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from tokenloom.cli import connection, options, reporting
+from tokenloom.cli import connection, reporting, request_flags
 from tokenloom.cli.options import option
-from tokenloom.cli.printing import JsonPrinter, TextPrinter
+from tokenloom.cli.printing import JsonPrinter, TextPrinter, write
 from tokenloom.cli.text_input import check_argument, decode
-from tokenloom.client.requests import GenerateOptions
+from tokenloom.client.results import Generation
+from tokenloom.client.sync import Client
 
-_COUNT = click.IntRange(0, 2**32 - 1)
+Messages = list[dict[str, str]]
 
 
 @click.command()
 @click.argument("prompts", nargs=-1, metavar="[PROMPT]...")
-@option(
-    "--max-new-tokens",
-    type=_COUNT,
-    show_default="256, or what is left of the context",
-    help="The most tokens to generate.",
-)
-@option("--ignore-eos", is_flag=True, help="Treat the end token as an ordinary one.")
-@option("--truncate-prompt-tokens", type=options.POSITIVE, help="Keep only the last N of a prompt.")
-@option("--literal-special-tokens", is_flag=True, help="Read control tokens' spellings as text.")
+@request_flags.flags
 @option(
     "--echo/--no-echo",
     default=None,
@@ -33,29 +28,73 @@ _COUNT = click.IntRange(0, 2**32 - 1)
 )
 @option("--json", "as_json", is_flag=True, help="Print a line of JSON for each prompt.")
 @connection.flags
-def generate(prompts: tuple[str, ...], echo: bool | None, as_json: bool, **flags: Any) -> int:
+def generate(prompts: tuple[str, ...], **flags: Any) -> int:
     """Stream the continuation of each PROMPT, or of standard input.
 
-    The prompts run as one batch and are printed in order.
+    The prompts run as one batch and are printed in order. With no prompt on a terminal, it asks
+    for one after another.
     """
-    if not prompts and sys.stdin.isatty():
-        raise click.UsageError("Give a PROMPT, or pipe one in.")
-    texts = [check_argument(prompt) for prompt in prompts] or [_piped_prompt()]
-    settings: Any = {
-        k: flags[k] for k in GenerateOptions.__optional_keys__ - {"model"} if k in flags
-    }
-    echo = sys.stdout.isatty() if echo is None else echo
-    printer = JsonPrinter(texts) if as_json else TextPrinter(texts, echo)
-    status = 0
+    interactive = not prompts and sys.stdin.isatty()
+    texts = [check_argument(prompt) for prompt in prompts]
+    if not texts and not interactive:
+        # Less the line ending that `echo` and editors add.
+        texts = [decode(sys.stdin.buffer, "standard input").removesuffix("\n")]
+    history = request_flags.opening_messages(flags)
     with connection.connect(flags) as client:
-        for delta in client.stream(texts, timeout=flags["timeout"], raise_errors=False, **settings):
-            for failure in printer.add(delta):
-                where = f"prompt {failure.prompt_index + 1}: " if len(texts) > 1 else ""
-                reporting.current().failed(f"{where}{failure.error and failure.error.message}")
-                status = 1
-    return status
+        if interactive:
+            _converse(client, history, flags)
+            return 0
+        return int(any(answer.error for answer in _answer(client, texts, history, flags)))
 
 
-def _piped_prompt() -> str:
-    """All of standard input, less the line ending that `echo` and editors add."""
-    return decode(sys.stdin.buffer, "standard input").removesuffix("\n")
+def _answer(
+    client: Client, texts: Sequence[str], history: Messages | None, flags: Mapping[str, Any]
+) -> list[Generation]:
+    """Prints the answers as they come, and returns them whole."""
+    prompts: list[Any] = [
+        text if history is None else [*history, {"role": "user", "content": text}] for text in texts
+    ]
+    scores = flags["logprobs"], flags["prompt_logprobs"]
+    echo = sys.stdout.isatty() and history is None if flags["echo"] is None else flags["echo"]
+    printer = (
+        JsonPrinter(texts)
+        if flags["as_json"] or scores != (None, None) or flags["max_new_tokens"] == 0
+        else TextPrinter(texts, echo, numbered=(flags["num_sequences"] or 1) > 1)
+    )
+    settings = request_flags.generate_options(flags)
+    answers = []
+    deltas = client.stream(prompts, timeout=flags["timeout"], raise_errors=False, **settings)
+    with contextlib.closing(deltas):
+        for delta in deltas:
+            for answer in printer.add(delta):
+                answers.append(answer)
+                if answer.error:
+                    where = f"prompt {answer.prompt_index + 1}: " if len(texts) > 1 else ""
+                    reporting.current().failed(where + answer.error.message)
+    return answers
+
+
+def _converse(client: Client, history: Messages | None, flags: Mapping[str, Any]) -> None:
+    """A chat remembers its turns; plain prompts stand alone."""
+    if sys.stdout.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+    click.echo("Type a prompt. Ctrl-C stops an answer and Ctrl-D ends.", err=True)
+    while True:
+        try:
+            # `input` writes its prompt to standard output, which a file must not get.
+            click.echo("" if sys.stdout.isatty() else "> ", err=True, nl=False)
+            text = check_argument(input("> " if sys.stdout.isatty() else ""))
+        except EOFError:
+            click.echo(err=True)
+            return
+        if not text:
+            continue
+        try:
+            (answer,) = _answer(client, [text], history, flags)
+        except KeyboardInterrupt:
+            write("\n")
+            continue
+        if history is not None and not answer.error:
+            history.append({"role": "user", "content": text})
+            history.append({"role": "assistant", "content": answer.text})

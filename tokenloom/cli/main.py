@@ -23,7 +23,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def _run() -> int:
     import click
 
-    from tokenloom.cli import generate, reporting, roles, serve
+    from tokenloom.cli import generate, reporting, roles, score, serve
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -32,7 +32,10 @@ def _run() -> int:
     def tokenloom() -> None:
         """Generate text from language models, exactly and fast, as a gRPC service."""
 
-    for command in (generate.generate, serve.serve, roles.gateway, roles.tokenizer, roles.worker):
+    for command in (
+        *(generate.generate, score.score, serve.serve),
+        *(roles.gateway, roles.tokenizer, roles.worker),
+    ):
         tokenloom.add_command(command)
     try:
         return int(tokenloom.main(prog_name="tokenloom", standalone_mode=False) or 0)

@@ -181,4 +181,9 @@ worker = group(
         default=WorkerSettings.memory_fraction,
         help="How much of the memory left after loading the KV cache may grow into.",
     ),
+    option(
+        "--prefix-cache/--no-prefix-cache",
+        default=WorkerSettings.prefix_cache,
+        help="Keep finished requests' KV blocks for later prompts that start alike.",
+    ),
 )

@@ -10,18 +10,43 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from tokenloom.client.results import Generation
+from tokenloom.client.results import Generation, Output
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def write(text: str, dim: bool = False) -> None:
     """To a terminal, control characters are shown rather than obeyed."""
     if sys.stdout.isatty():
         text = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
-        text = click.style(text, dim=True) if dim else text
+        text = click.style(text, dim=True) if dim and text else text
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
+
+
+def write_json(record: object) -> None:
+    """One line, for any reader's idea of a line and for any terminal."""
+    line = json.dumps(record, ensure_ascii=False)
+    write(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+
+
+def _whole(deltas: list[Generation]) -> Generation:
+    parts: defaultdict[int, list[Output]] = defaultdict(list)
+    for output in (output for delta in deltas for output in delta.outputs):
+        parts[output.index].append(output)
+    outputs = [
+        dataclasses.replace(
+            pieces[-1],
+            text="".join(piece.text for piece in pieces),
+            token_ids=[token for piece in pieces for token in piece.token_ids],
+            logprobs=[value for piece in pieces for value in piece.logprobs],
+            alternatives=[best for piece in pieces for best in piece.alternatives],
+        )
+        for _, pieces in sorted(parts.items())
+    ]
+    last = deltas[-1]
+    return dataclasses.replace(deltas[0], outputs=outputs, usage=last.usage, error=last.error)
 
 
 class Printer(ABC):
@@ -32,50 +57,59 @@ class Printer(ABC):
         self._deltas: list[Generation] = []  # Of the prompt whose turn it is.
 
     def add(self, delta: Generation) -> Iterator[Generation]:
-        """Prints what can be printed, and yields each failure when its turn comes."""
+        """Prints what can be printed, and yields each whole answer when its turn ends."""
         self._held[delta.prompt_index].append(delta)
         while self._held[self._turn]:
             self._deltas.append(delta := self._held[self._turn].popleft())
-            done = bool(delta.usage or delta.error)
-            self._print(self._prompts[self._turn], self._deltas, done)
-            if done:
+            if not delta.error:
+                self._print_delta(delta, first=len(self._deltas) == 1)
+            if delta.usage or delta.error:
+                self._print_end(answer := _whole(self._deltas))
                 self._turn, self._deltas = self._turn + 1, []
-            if delta.error:
-                yield delta
+                yield answer
 
     @abstractmethod
-    def _print(self, prompt: str, deltas: list[Generation], done: bool) -> None:
-        """Called for each new delta, which is the last in the list."""
+    def _print_delta(self, delta: Generation, first: bool) -> None: ...
+
+    @abstractmethod
+    def _print_end(self, answer: Generation) -> None: ...
 
 
 class TextPrinter(Printer):
-    def __init__(self, prompts: Sequence[str], echo: bool):
+    """Streams a prompt's first output, and prints any others after it."""
+
+    def __init__(self, prompts: Sequence[str], echo: bool, numbered: bool):
         super().__init__(prompts)
         self._echo = echo
+        self._numbered = numbered
 
-    def _print(self, prompt: str, deltas: list[Generation], done: bool) -> None:
-        if deltas[0].error:
-            return
-        if self._echo and len(deltas) == 1:
-            write("\n" if self._turn else "")
-            write(prompt, dim=True)
-        write(deltas[-1].text + ("\n" if done else ""))
+    def _print_delta(self, delta: Generation, first: bool) -> None:
+        if first:
+            write("\n" if self._echo and self._turn else "")
+            self._begin(0)
+        write(delta.text)
+
+    def _print_end(self, answer: Generation) -> None:
+        write("\n" if answer.outputs else "")
+        for output in answer.outputs:
+            if output.index:
+                self._begin(output.index)
+                write(f"{output.text}\n")
+
+    def _begin(self, index: int) -> None:
+        write(f"[{index + 1}] " if self._numbered else "", dim=True)
+        write(self._prompts[self._turn] if self._echo else "", dim=True)
 
 
 class JsonPrinter(Printer):
-    def _print(self, prompt: str, deltas: list[Generation], done: bool) -> None:
-        if not done:
-            return
-        last = deltas[-1]
-        line: dict[str, object] = {"prompt": prompt}
-        if last.error:
-            line["error"] = {"code": last.error.code.name, "message": last.error.message}
-        elif last.usage:
-            output = {
-                "text": "".join(delta.text for delta in deltas),
-                "token_ids": [token for delta in deltas for token in delta.token_ids],
-                "finish_reason": last.finish_reason,
-            }
-            line |= {"outputs": [output], "usage": dataclasses.asdict(last.usage)}
-            line["fingerprint"] = deltas[0].fingerprint
-        write(json.dumps(line, ensure_ascii=False) + "\n")
+    def _print_delta(self, delta: Generation, first: bool) -> None:
+        pass
+
+    def _print_end(self, answer: Generation) -> None:
+        record: dict[str, object] = {"prompt": self._prompts[self._turn]}
+        if answer.error:
+            record["error"] = {"code": answer.error.code.name, "message": answer.error.message}
+        else:
+            record |= dataclasses.asdict(answer)
+            del record["prompt_index"], record["request_id"], record["error"]
+        write_json(record)

@@ -1,14 +1,14 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import requests, results
-from tokenloom.client.requests import Deadline, GenerateOptions, Prompt, Prompts
-from tokenloom.client.results import Generation, Model, translated_errors
+from tokenloom.client import calls, requests, results
+from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
+from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
 from tokenloom.client.window import Window
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
@@ -51,19 +51,8 @@ class AsyncClient:
         timeout: float | None = None,
         raise_errors: bool = True,
         **options: Unpack[GenerateOptions],
-    ) -> Generation | list[Generation]:
-        single = requests.is_single(prompt)
-        messages = requests.generate_requests([prompt] if single else prompt, options, self._model)
-        deadline = Deadline(timeout)
-        answers: list[Generation] = []
-        with translated_errors():
-            if single:
-                answer = await self._stub.Generate(messages[0], timeout=timeout)
-                return results.read_generation(answer)
-            for call in requests.batch_calls(messages):
-                response = await self._stub.GenerateBatch(call, timeout=deadline.left())
-                answers += results.read_batch(response, len(answers), raise_errors)
-        return answers
+    ) -> Any:
+        return await self._run(calls.generate(prompt, options, self._model, raise_errors), timeout)
 
     async def stream(
         self,
@@ -98,42 +87,69 @@ class AsyncClient:
             outbox.put_nowait(None)
 
     @overload
-    async def tokenize(
+    async def score(
         self,
         text: str,
         *,
+        context: str = "",
+        stride: int | None = None,
         model: str = "",
+        timeout: float | None = None,
+    ) -> Score: ...
+    @overload
+    async def score(
+        self,
+        text: Texts,
+        *,
+        context: str = "",
+        stride: int | None = None,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> Scores: ...
+    async def score(
+        self,
+        text: Any,
+        *,
+        context: str = "",
+        stride: int | None = None,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> Any:
+        return await self._run(calls.score(text, context, stride, model or self._model), timeout)
+
+    @overload
+    async def tokenize(
+        self,
+        prompt: str | Chat,
+        *,
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
     ) -> list[int]: ...
     @overload
     async def tokenize(
         self,
-        text: list[str] | tuple[str, ...],
+        prompt: Texts | Sequence[Chat],
         *,
-        model: str = "",
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
     ) -> list[list[int]]: ...
     async def tokenize(
         self,
-        text: Any,
+        prompt: Any,
         *,
-        model: str = "",
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
-    ) -> list[int] | list[list[int]]:
-        single = requests.is_single(text)
-        texts = [text] if single else text
-        deadline = Deadline(timeout)
-        rows: list[list[int]] = []
-        with translated_errors():
-            for call in requests.tokenize_calls(
-                texts, model or self._model, literal_special_tokens
-            ):
-                response = await self._stub.Tokenize(call, timeout=deadline.left())
-                rows += (list(row.ids) for row in response.token_ids)
-        return rows[0] if single else rows
+    ) -> Any:
+        return await self._run(
+            calls.tokenize(prompt, model or self._model, literal_special_tokens, template_args),
+            timeout,
+        )
 
     @overload
     async def detokenize(
@@ -143,18 +159,16 @@ class AsyncClient:
     async def detokenize(
         self, ids: Sequence[Sequence[int]], *, model: str = "", timeout: float | None = None
     ) -> list[str]: ...
-    async def detokenize(
-        self, ids: Any, *, model: str = "", timeout: float | None = None
-    ) -> str | list[str]:
-        single = requests.is_single(ids) or not ids
-        deadline = Deadline(timeout)
-        texts: list[str] = []
-        with translated_errors():
-            for call in requests.detokenize_calls([ids] if single else ids, model or self._model):
-                texts += (await self._stub.Detokenize(call, timeout=deadline.left())).texts
-        return texts[0] if single else texts
+    async def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
+        return await self._run(calls.detokenize(ids, model or self._model), timeout)
 
     async def list_models(self, *, timeout: float | None = None) -> list[Model]:
+        return list(await self._run(calls.list_models(), timeout))
+
+    async def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
+        call = getattr(self._stub, plan.method)
         with translated_errors():
-            response = await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
-        return results.read_models(response)
+            responses = [
+                await call(each, timeout=left) for each, left in plan.with_timeouts(timeout)
+            ]
+        return plan.read(responses)

@@ -1,7 +1,6 @@
 """Turns the client's arguments into messages."""
 
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -16,12 +15,11 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 )
-# A longer list goes in several calls, each within the gateway's limits.
-_CALL_ITEMS = 1024
-_CALL_BYTES = 1 << 20
 
-Prompt = str | Sequence[int]
-Prompts = list[str] | tuple[str, ...] | Sequence[Sequence[int]] | list[Prompt]
+Chat = Sequence[Mapping[str, str]]  # Messages, each with a "role" and a "content".
+Prompt = str | Sequence[int] | Chat
+Texts = list[str] | tuple[str, ...]  # Not Sequence[str], which one text is too.
+Prompts = Texts | Sequence[Sequence[int]] | Sequence[Chat] | list[Prompt]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -29,22 +27,43 @@ class GenerateOptions(TypedDict, total=False):
 
     model: str | None
     max_new_tokens: int | None
+    min_new_tokens: int | None
     ignore_eos: bool
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    num_sequences: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
     truncate_prompt_tokens: int | None
     literal_special_tokens: bool
     fingerprint: str | None
+    template_args: Mapping[str, Any] | None  # For chat prompts.
 
 
 def is_single(value: object) -> bool:
-    """Whether this is one text or one list of ids, as against a list of them."""
+    """Whether this is one text, chat or list of ids, as against a list of them."""
     if isinstance(value, str):
         return True
     if isinstance(value, bytes) or not isinstance(value, Sequence):
-        raise TypeError(f"expected text, token ids or a list of them, not {type(value).__name__}")
-    return len(value) > 0 and isinstance(value[0], Integral)
+        raise TypeError(
+            f"expected text, a chat, token ids or a list of them, not {type(value).__name__}"
+        )
+    return len(value) > 0 and isinstance(value[0], Integral | Mapping)
 
 
-def _build(kind: type[Any], **fields: Any) -> Any:
+def build(kind: type[Any], **fields: Any) -> Any:
     """Protobuf's own errors do not say which field is at fault."""
     message = kind()
     for name, value in fields.items():
@@ -56,58 +75,30 @@ def _build(kind: type[Any], **fields: Any) -> Any:
     return message
 
 
+def chat_message(chat: Any, template_args: Mapping[str, Any] | None) -> pb.Chat:
+    message: pb.Chat = build(pb.Chat, messages=[dict(each) for each in chat])
+    message.MergeFrom(build(pb.Chat, template_args=template_args and dict(template_args)))
+    return message
+
+
 def generate_requests(
     prompts: Iterable[Any], options: GenerateOptions, model: str
 ) -> list[pb.GenerateRequest]:
     if unknown := options.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}")
-    shared = _build(pb.GenerateRequest, **{**options, "model": options.get("model") or model})
+    fields: dict[str, Any] = {**options, "model": options.get("model") or model}
+    template_args = fields.pop("template_args", None)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]  # Or each of its characters would be a stop.
+    shared = build(pb.GenerateRequest, **fields)
     requests = []
     for prompt in prompts:
         if isinstance(prompt, str):
-            request = _build(pb.GenerateRequest, text=prompt)
+            request = build(pb.GenerateRequest, text=prompt)
+        elif is_single(prompt) and isinstance(prompt[0], Mapping):
+            request = pb.GenerateRequest(chat=chat_message(prompt, template_args))
         else:
-            request = _build(pb.GenerateRequest, token_ids={"ids": list(prompt)})
+            request = build(pb.GenerateRequest, token_ids={"ids": list(prompt)})
         request.MergeFrom(shared)
         requests.append(request)
     return requests
-
-
-def _slices(items: Sequence[Any], sizes: Iterable[int]) -> Iterator[Sequence[Any]]:
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if index - start == _CALL_ITEMS or (index > start and total + size > _CALL_BYTES):
-            yield items[start:index]
-            start, total = index, 0
-        total += size
-    if items:
-        yield items[start:]
-
-
-def batch_calls(requests: list[pb.GenerateRequest]) -> list[pb.GenerateBatchRequest]:
-    slices = _slices(requests, (request.ByteSize() for request in requests))
-    return [pb.GenerateBatchRequest(requests=part) for part in slices]
-
-
-def tokenize_calls(texts: Sequence[str], model: str, literal: bool) -> list[pb.TokenizeRequest]:
-    return [
-        _build(pb.TokenizeRequest, model=model, texts=part, literal_special_tokens=literal)
-        for part in _slices(texts, map(len, texts))
-    ]
-
-
-def detokenize_calls(rows: Sequence[Any], model: str) -> list[pb.DetokenizeRequest]:
-    return [
-        _build(pb.DetokenizeRequest, model=model, token_ids=[{"ids": list(row)} for row in part])
-        for part in _slices(rows, map(len, rows))
-    ]
-
-
-class Deadline:
-    """One timeout over all the calls that a list needs."""
-
-    def __init__(self, timeout: float | None):
-        self._end = None if timeout is None else time.monotonic() + timeout
-
-    def left(self) -> float | None:
-        return None if self._end is None else max(self._end - time.monotonic(), 0)

@@ -1,18 +1,19 @@
 """What the client returns and raises."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 import grpc
 
 from tokenloom.v1 import generation_pb2 as pb
 
-FinishReason = Literal["length", "eos"]
+FinishReason = Literal["length", "eos", "stop"]
 _FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_EOS: "eos",
+    pb.FINISH_REASON_STOP: "stop",
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -34,7 +35,23 @@ class TokenloomError(Exception):
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
+    cached_tokens: int
     generated_tokens: int
+
+
+@dataclass(frozen=True)
+class Score:
+    token_ids: list[int]
+    logprobs: list[float]
+    logprob: float
+    perplexity: float
+    alternatives: list[dict[int, float]]  # For each token, the likeliest ids, best first.
+
+
+class Scores(list[Score]):
+    """A list of scores with the usage of them all."""
+
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,9 @@ class Output:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None  # None: more is to come.
+    logprobs: list[float] = field(default_factory=list)
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    score: float | None = None  # A beam's.
 
 
 _NO_OUTPUT = Output(0, "", [], None)
@@ -55,8 +75,11 @@ class Generation:
     outputs: list[Output]
     prompt_index: int = 0  # Its place in a list of prompts.
     usage: Usage | None = None  # In a stream: on the last delta.
-    fingerprint: str = ""  # In a stream: on the first delta, like `request_id`.
+    # In a stream, these four are on the first delta.
+    fingerprint: str = ""
     request_id: str = ""
+    seed: int | None = None  # When sampling.
+    prompt_score: Score | None = None
     error: TokenloomError | None = None  # Only with `raise_errors=False`.
 
     @property
@@ -87,20 +110,54 @@ class Model:
     fingerprint: str
 
 
+def _read_alternatives(messages: Iterable[pb.Alternatives]) -> list[dict[int, float]]:
+    return [dict(zip(each.token_ids, each.logprobs, strict=True)) for each in messages]
+
+
+def _read_output(output: pb.Output) -> Output:
+    return Output(
+        index=output.index,
+        text=output.text,
+        token_ids=output.token_ids[:],
+        finish_reason=_FINISH_REASONS.get(output.finish_reason),
+        logprobs=output.logprobs[:],
+        alternatives=_read_alternatives(output.alternatives),
+        score=output.score if output.HasField("score") else None,
+    )
+
+
+def _read_score(score: pb.TextScore) -> Score:
+    alternatives = _read_alternatives(score.alternatives)
+    return Score(
+        score.token_ids[:], score.logprobs[:], score.logprob, score.perplexity, alternatives
+    )
+
+
+def _read_usage(*parts: pb.Usage) -> Usage:
+    return Usage(
+        prompt_tokens=sum(part.prompt_tokens for part in parts),
+        cached_tokens=sum(part.cached_tokens for part in parts),
+        generated_tokens=sum(part.generated_tokens for part in parts),
+    )
+
+
 def read_generation(response: pb.GenerateResponse, prompt_index: int = 0) -> Generation:
-    usage = response.usage
+    has = response.HasField
     return Generation(
-        outputs=[
-            Output(o.index, o.text, list(o.token_ids), _FINISH_REASONS.get(o.finish_reason))
-            for o in response.outputs
-        ],
+        outputs=[_read_output(output) for output in response.outputs],
         prompt_index=prompt_index,
-        usage=Usage(usage.prompt_tokens, usage.generated_tokens)
-        if response.HasField("usage")
-        else None,
+        usage=_read_usage(response.usage) if has("usage") else None,
         fingerprint=response.fingerprint,
         request_id=response.request_id,
+        seed=response.seed if has("seed") else None,
+        prompt_score=_read_score(response.prompt_score) if has("prompt_score") else None,
     )
+
+
+def read_scores(responses: list[pb.ScoreResponse]) -> Scores:
+    scores = Scores(_read_score(score) for response in responses for score in response.scores)
+    scores.usage = _read_usage(*(response.usage for response in responses))
+    return scores
 
 
 def read_failure(error: pb.Error, prompt_index: int, raise_errors: bool) -> Generation:
@@ -111,14 +168,12 @@ def read_failure(error: pb.Error, prompt_index: int, raise_errors: bool) -> Gene
     return Generation([], prompt_index, error=failure)
 
 
-def read_batch(
-    response: pb.GenerateBatchResponse, first_index: int, raise_errors: bool
-) -> list[Generation]:
+def read_batches(responses: list[pb.GenerateBatchResponse], raise_errors: bool) -> list[Generation]:
     return [
         read_failure(result.error, index, raise_errors)
         if result.HasField("error")
         else read_generation(result.response, index)
-        for index, result in enumerate(response.results, first_index)
+        for index, result in enumerate(each for response in responses for each in response.results)
     ]
 
 

@@ -1,14 +1,14 @@
 """The blocking client."""
 
 import queue
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import requests, results
-from tokenloom.client.requests import Deadline, GenerateOptions, Prompt, Prompts
-from tokenloom.client.results import Generation, Model, translated_errors
+from tokenloom.client import calls, requests, results
+from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
+from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
 from tokenloom.client.window import Window
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
@@ -54,22 +54,12 @@ class Client:
         timeout: float | None = None,
         raise_errors: bool = True,
         **options: Unpack[GenerateOptions],
-    ) -> Generation | list[Generation]:
+    ) -> Any:
         """Answers one prompt, or a list in order.
 
         With `raise_errors=False`, a prompt of a list that fails gets its `error` set instead.
         """
-        single = requests.is_single(prompt)
-        messages = requests.generate_requests([prompt] if single else prompt, options, self._model)
-        deadline = Deadline(timeout)
-        answers: list[Generation] = []
-        with translated_errors():
-            if single:
-                return results.read_generation(self._stub.Generate(messages[0], timeout=timeout))
-            for call in requests.batch_calls(messages):
-                response = self._stub.GenerateBatch(call, timeout=deadline.left())
-                answers += results.read_batch(response, len(answers), raise_errors)
-        return answers
+        return self._run(calls.generate(prompt, options, self._model, raise_errors), timeout)
 
     def stream(
         self,
@@ -99,42 +89,70 @@ class Client:
             outbox.put(None)
 
     @overload
-    def tokenize(
+    def score(
         self,
         text: str,
         *,
+        context: str = "",
+        stride: int | None = None,
         model: str = "",
+        timeout: float | None = None,
+    ) -> Score: ...
+    @overload
+    def score(
+        self,
+        text: Texts,
+        *,
+        context: str = "",
+        stride: int | None = None,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> Scores: ...
+    def score(
+        self,
+        text: Any,
+        *,
+        context: str = "",
+        stride: int | None = None,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> Any:
+        """Scores one text, or each of a list, as what follows `context`."""
+        return self._run(calls.score(text, context, stride, model or self._model), timeout)
+
+    @overload
+    def tokenize(
+        self,
+        prompt: str | Chat,
+        *,
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
     ) -> list[int]: ...
     @overload
     def tokenize(
         self,
-        text: list[str] | tuple[str, ...],
+        prompt: Texts | Sequence[Chat],
         *,
-        model: str = "",
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
     ) -> list[list[int]]: ...
     def tokenize(
         self,
-        text: Any,
+        prompt: Any,
         *,
-        model: str = "",
         literal_special_tokens: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+        model: str = "",
         timeout: float | None = None,
-    ) -> list[int] | list[list[int]]:
-        single = requests.is_single(text)
-        texts = [text] if single else text
-        deadline = Deadline(timeout)
-        rows: list[list[int]] = []
-        with translated_errors():
-            for call in requests.tokenize_calls(
-                texts, model or self._model, literal_special_tokens
-            ):
-                response = self._stub.Tokenize(call, timeout=deadline.left())
-                rows += (list(row.ids) for row in response.token_ids)
-        return rows[0] if single else rows
+    ) -> Any:
+        return self._run(
+            calls.tokenize(prompt, model or self._model, literal_special_tokens, template_args),
+            timeout,
+        )
 
     @overload
     def detokenize(
@@ -144,18 +162,14 @@ class Client:
     def detokenize(
         self, ids: Sequence[Sequence[int]], *, model: str = "", timeout: float | None = None
     ) -> list[str]: ...
-    def detokenize(
-        self, ids: Any, *, model: str = "", timeout: float | None = None
-    ) -> str | list[str]:
-        single = requests.is_single(ids) or not ids
-        deadline = Deadline(timeout)
-        texts: list[str] = []
-        with translated_errors():
-            for call in requests.detokenize_calls([ids] if single else ids, model or self._model):
-                texts += self._stub.Detokenize(call, timeout=deadline.left()).texts
-        return texts[0] if single else texts
+    def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
+        return self._run(calls.detokenize(ids, model or self._model), timeout)
 
     def list_models(self, *, timeout: float | None = None) -> list[Model]:
+        return list(self._run(calls.list_models(), timeout))
+
+    def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
+        call = getattr(self._stub, plan.method)
         with translated_errors():
-            response = self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
-        return results.read_models(response)
+            responses = [call(each, timeout=left) for each, left in plan.with_timeouts(timeout)]
+        return plan.read(responses)

@@ -23,55 +23,68 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenloom/v1/generation.proto\x12\x0ctokenloom.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa0\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.tokenloom.v1.TokenIdsH\x00\x12\x1b\n\x0emax_new_tokens\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12#\n\x16truncate_prompt_tokens\x18\x1b \x01(\rH\x02\x88\x01\x01\x12\x1e\n\x16literal_special_tokens\x18\x1c \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x1e \x01(\tB\x08\n\x06promptB\x11\n\x0f_max_new_tokensB\x19\n\x17_truncate_prompt_tokens\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x86\x01\n\x10GenerateResponse\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Output\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Usage\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"G\n\x14GenerateBatchRequest\x12/\n\x08requests\x18\x01 \x03(\x0b\x32\x1d.tokenloom.v1.GenerateRequest\"F\n\x15GenerateBatchResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.tokenloom.v1.GenerateResult\"t\n\x0eGenerateResult\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32\x1e.tokenloom.v1.GenerateResponseH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ErrorH\x00\x42\x08\n\x06result\"k\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.tokenloom.v1.FinishReason\"8\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x18\n\x10generated_tokens\x18\x03 \x01(\r\"\xae\x01\n\x0f\x45xchangeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x08generate\x18\x02 \x01(\x0b\x32\x1d.tokenloom.v1.GenerateRequestH\x00\x12&\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.CancelH\x00\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x08\n\x06\x61\x63tion\"\x08\n\x06\x43\x61ncel\"\x8d\x01\n\x10\x45xchangeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x1e.tokenloom.v1.GenerateResponseH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.tokenloom.v1.ErrorH\x00\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x42\x08\n\x06result\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"O\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1e\n\x16literal_special_tokens\x18\x04 \x01(\x08\"=\n\x10TokenizeResponse\x12)\n\ttoken_ids\x18\x01 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\"M\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\ttoken_ids\x18\x02 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.tokenloom.v1.Model\"\x86\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x0f\n\x07workers\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t*^\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x02\x32\xc7\x04\n\x11GenerationService\x12I\n\x08Generate\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse0\x01\x12X\n\rGenerateBatch\x12\".tokenloom.v1.GenerateBatchRequest\x1a#.tokenloom.v1.GenerateBatchResponse\x12M\n\x08\x45xchange\x12\x1d.tokenloom.v1.ExchangeRequest\x1a\x1e.tokenloom.v1.ExchangeResponse(\x01\x30\x01\x12I\n\x08Tokenize\x12\x1d.tokenloom.v1.TokenizeRequest\x1a\x1e.tokenloom.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenloom.v1.DetokenizeRequest\x1a .tokenloom.v1.DetokenizeResponse\x12O\n\nListModels\x12\x1f.tokenloom.v1.ListModelsRequest\x1a .tokenloom.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenloom/v1/generation.proto\x12\x0ctokenloom.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xa2\x08\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x16.tokenloom.v1.TokenIdsH\x00\x12\"\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x12.tokenloom.v1.ChatH\x00\x12\x1b\n\x0emax_new_tokens\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x18\n\x0btemperature\x18\x08 \x01(\x02H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\t \x01(\rH\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\n \x01(\x02H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x02H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x0c \x01(\x04H\x07\x88\x01\x01\x12\x1a\n\rnum_sequences\x18\r \x01(\rH\x08\x88\x01\x01\x12\x16\n\tnum_beams\x18\x0e \x01(\rH\t\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\x0f \x01(\x02H\n\x88\x01\x01\x12\x1b\n\x0e\x65\x61rly_stopping\x18\x10 \x01(\x08H\x0b\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x11 \x01(\x02H\x0c\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x12 \x01(\x02H\r\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x13 \x01(\x02H\x0e\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\x14 \x01(\rH\x0f\x88\x01\x01\x12\x0c\n\x04stop\x18\x15 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x16 \x03(\r\x12\x15\n\x08logprobs\x18\x17 \x01(\rH\x10\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x1a \x01(\rH\x11\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x1b \x01(\rH\x12\x88\x01\x01\x12\x1e\n\x16literal_special_tokens\x18\x1c \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x1e \x01(\tB\x08\n\x06promptB\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x10\n\x0e_num_sequencesB\x0c\n\n_num_beamsB\x11\n\x0f_length_penaltyB\x11\n\x0f_early_stoppingB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokens\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"c\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.tokenloom.v1.ChatMessage\x12.\n\rtemplate_args\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xd1\x01\n\x10GenerateResponse\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Output\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Usage\x12\x11\n\x04seed\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12-\n\x0cprompt_score\x18\x06 \x01(\x0b\x32\x17.tokenloom.v1.TextScoreB\x07\n\x05_seed\"G\n\x14GenerateBatchRequest\x12/\n\x08requests\x18\x01 \x03(\x0b\x32\x1d.tokenloom.v1.GenerateRequest\"F\n\x15GenerateBatchResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.tokenloom.v1.GenerateResult\"t\n\x0eGenerateResult\x12\x32\n\x08response\x18\x01 \x01(\x0b\x32\x1e.tokenloom.v1.GenerateResponseH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ErrorH\x00\x42\x08\n\x06result\"\xcd\x01\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12\x30\n\x0c\x61lternatives\x18\x05 \x03(\x0b\x32\x1a.tokenloom.v1.Alternatives\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.tokenloom.v1.FinishReason\x12\x12\n\x05score\x18\x07 \x01(\x02H\x00\x88\x01\x01\x42\x08\n\x06_score\"3\n\x0c\x41lternatives\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"O\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x18\n\x10generated_tokens\x18\x03 \x01(\r\"\xae\x01\n\x0f\x45xchangeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x08generate\x18\x02 \x01(\x0b\x32\x1d.tokenloom.v1.GenerateRequestH\x00\x12&\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.CancelH\x00\x12*\n\x07timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x08\n\x06\x61\x63tion\"\x08\n\x06\x43\x61ncel\"\x8d\x01\n\x10\x45xchangeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x1e.tokenloom.v1.GenerateResponseH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.tokenloom.v1.ErrorH\x00\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x42\x08\n\x06result\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"]\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x13\n\x06stride\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_stride\"\\\n\rScoreResponse\x12\'\n\x06scores\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.TextScore\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Usage\"\x87\x01\n\tTextScore\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x12\n\nperplexity\x18\x04 \x01(\x01\x12\x30\n\x0c\x61lternatives\x18\x05 \x03(\x0b\x32\x1a.tokenloom.v1.Alternatives\"r\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12!\n\x05\x63hats\x18\x03 \x03(\x0b\x32\x12.tokenloom.v1.Chat\x12\x1e\n\x16literal_special_tokens\x18\x04 \x01(\x08\"=\n\x10TokenizeResponse\x12)\n\ttoken_ids\x18\x01 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\"M\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\ttoken_ids\x18\x02 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.tokenloom.v1.Model\"\x86\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x0f\n\x07workers\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t*v\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x02\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x03\x32\x89\x05\n\x11GenerationService\x12I\n\x08Generate\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse0\x01\x12X\n\rGenerateBatch\x12\".tokenloom.v1.GenerateBatchRequest\x1a#.tokenloom.v1.GenerateBatchResponse\x12M\n\x08\x45xchange\x12\x1d.tokenloom.v1.ExchangeRequest\x1a\x1e.tokenloom.v1.ExchangeResponse(\x01\x30\x01\x12@\n\x05Score\x12\x1a.tokenloom.v1.ScoreRequest\x1a\x1b.tokenloom.v1.ScoreResponse\x12I\n\x08Tokenize\x12\x1d.tokenloom.v1.TokenizeRequest\x1a\x1e.tokenloom.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenloom.v1.DetokenizeRequest\x1a .tokenloom.v1.DetokenizeResponse\x12O\n\nListModels\x12\x1f.tokenloom.v1.ListModelsRequest\x1a .tokenloom.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1810
-  _globals['_FINISHREASON']._serialized_end=1904
-  _globals['_GENERATEREQUEST']._serialized_start=80
-  _globals['_GENERATEREQUEST']._serialized_end=368
-  _globals['_TOKENIDS']._serialized_start=370
-  _globals['_TOKENIDS']._serialized_end=393
-  _globals['_GENERATERESPONSE']._serialized_start=396
-  _globals['_GENERATERESPONSE']._serialized_end=530
-  _globals['_GENERATEBATCHREQUEST']._serialized_start=532
-  _globals['_GENERATEBATCHREQUEST']._serialized_end=603
-  _globals['_GENERATEBATCHRESPONSE']._serialized_start=605
-  _globals['_GENERATEBATCHRESPONSE']._serialized_end=675
-  _globals['_GENERATERESULT']._serialized_start=677
-  _globals['_GENERATERESULT']._serialized_end=793
-  _globals['_OUTPUT']._serialized_start=795
-  _globals['_OUTPUT']._serialized_end=902
-  _globals['_USAGE']._serialized_start=904
-  _globals['_USAGE']._serialized_end=960
-  _globals['_EXCHANGEREQUEST']._serialized_start=963
-  _globals['_EXCHANGEREQUEST']._serialized_end=1137
-  _globals['_CANCEL']._serialized_start=1139
-  _globals['_CANCEL']._serialized_end=1147
-  _globals['_EXCHANGERESPONSE']._serialized_start=1150
-  _globals['_EXCHANGERESPONSE']._serialized_end=1291
-  _globals['_ERROR']._serialized_start=1293
-  _globals['_ERROR']._serialized_end=1331
-  _globals['_TOKENIZEREQUEST']._serialized_start=1333
-  _globals['_TOKENIZEREQUEST']._serialized_end=1412
-  _globals['_TOKENIZERESPONSE']._serialized_start=1414
-  _globals['_TOKENIZERESPONSE']._serialized_end=1475
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1477
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1554
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1556
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1591
-  _globals['_LISTMODELSREQUEST']._serialized_start=1593
-  _globals['_LISTMODELSREQUEST']._serialized_end=1612
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1614
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1671
-  _globals['_MODEL']._serialized_start=1674
-  _globals['_MODEL']._serialized_end=1808
-  _globals['_GENERATIONSERVICE']._serialized_start=1907
-  _globals['_GENERATIONSERVICE']._serialized_end=2490
+  _globals['_FINISHREASON']._serialized_start=3369
+  _globals['_FINISHREASON']._serialized_end=3487
+  _globals['_GENERATEREQUEST']._serialized_start=110
+  _globals['_GENERATEREQUEST']._serialized_end=1168
+  _globals['_TOKENIDS']._serialized_start=1170
+  _globals['_TOKENIDS']._serialized_end=1193
+  _globals['_CHAT']._serialized_start=1195
+  _globals['_CHAT']._serialized_end=1294
+  _globals['_CHATMESSAGE']._serialized_start=1296
+  _globals['_CHATMESSAGE']._serialized_end=1340
+  _globals['_GENERATERESPONSE']._serialized_start=1343
+  _globals['_GENERATERESPONSE']._serialized_end=1552
+  _globals['_GENERATEBATCHREQUEST']._serialized_start=1554
+  _globals['_GENERATEBATCHREQUEST']._serialized_end=1625
+  _globals['_GENERATEBATCHRESPONSE']._serialized_start=1627
+  _globals['_GENERATEBATCHRESPONSE']._serialized_end=1697
+  _globals['_GENERATERESULT']._serialized_start=1699
+  _globals['_GENERATERESULT']._serialized_end=1815
+  _globals['_OUTPUT']._serialized_start=1818
+  _globals['_OUTPUT']._serialized_end=2023
+  _globals['_ALTERNATIVES']._serialized_start=2025
+  _globals['_ALTERNATIVES']._serialized_end=2076
+  _globals['_USAGE']._serialized_start=2078
+  _globals['_USAGE']._serialized_end=2157
+  _globals['_EXCHANGEREQUEST']._serialized_start=2160
+  _globals['_EXCHANGEREQUEST']._serialized_end=2334
+  _globals['_CANCEL']._serialized_start=2336
+  _globals['_CANCEL']._serialized_end=2344
+  _globals['_EXCHANGERESPONSE']._serialized_start=2347
+  _globals['_EXCHANGERESPONSE']._serialized_end=2488
+  _globals['_ERROR']._serialized_start=2490
+  _globals['_ERROR']._serialized_end=2528
+  _globals['_SCOREREQUEST']._serialized_start=2530
+  _globals['_SCOREREQUEST']._serialized_end=2623
+  _globals['_SCORERESPONSE']._serialized_start=2625
+  _globals['_SCORERESPONSE']._serialized_end=2717
+  _globals['_TEXTSCORE']._serialized_start=2720
+  _globals['_TEXTSCORE']._serialized_end=2855
+  _globals['_TOKENIZEREQUEST']._serialized_start=2857
+  _globals['_TOKENIZEREQUEST']._serialized_end=2971
+  _globals['_TOKENIZERESPONSE']._serialized_start=2973
+  _globals['_TOKENIZERESPONSE']._serialized_end=3034
+  _globals['_DETOKENIZEREQUEST']._serialized_start=3036
+  _globals['_DETOKENIZEREQUEST']._serialized_end=3113
+  _globals['_DETOKENIZERESPONSE']._serialized_start=3115
+  _globals['_DETOKENIZERESPONSE']._serialized_end=3150
+  _globals['_LISTMODELSREQUEST']._serialized_start=3152
+  _globals['_LISTMODELSREQUEST']._serialized_end=3171
+  _globals['_LISTMODELSRESPONSE']._serialized_start=3173
+  _globals['_LISTMODELSRESPONSE']._serialized_end=3230
+  _globals['_MODEL']._serialized_start=3233
+  _globals['_MODEL']._serialized_end=3367
+  _globals['_GENERATIONSERVICE']._serialized_start=3490
+  _globals['_GENERATIONSERVICE']._serialized_end=4139
 # @@protoc_insertion_point(module_scope)

@@ -54,6 +54,11 @@ class GenerationServiceStub:
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tokenloom.v1.GenerationService/Score',
+                request_serializer=tokenloom_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/Tokenize',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -101,6 +106,12 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -141,6 +152,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenloom_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -266,6 +282,33 @@ class GenerationService:
             '/tokenloom.v1.GenerationService/Exchange',
             tokenloom_dot_v1_dot_generation__pb2.ExchangeRequest.SerializeToString,
             tokenloom_dot_v1_dot_generation__pb2.ExchangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.GenerationService/Score',
+            tokenloom_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+            tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

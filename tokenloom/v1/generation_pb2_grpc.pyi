@@ -38,6 +38,7 @@ class GenerationServiceStub:
     """A list in, a list out, in order; one item's error leaves the others alone."""
     Exchange: _grpc.StreamStreamMultiCallable[_generation_pb2.ExchangeRequest, _generation_pb2.ExchangeResponse]
     """Many requests over one stream, each answered, failed or cancelled on its own."""
+    Score: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]
@@ -52,6 +53,7 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     """A list in, a list out, in order; one item's error leaves the others alone."""
     Exchange: _aio.StreamStreamMultiCallable[_generation_pb2.ExchangeRequest, _generation_pb2.ExchangeResponse]  # type: ignore[assignment]
     """Many requests over one stream, each answered, failed or cancelled on its own."""
+    Score: _aio.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]  # type: ignore[assignment]
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -87,6 +89,13 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.ExchangeResponse], _abc.AsyncIterator[_generation_pb2.ExchangeResponse]]:
         """Many requests over one stream, each answered, failed or cancelled on its own."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _generation_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ScoreResponse, _abc.Awaitable[_generation_pb2.ScoreResponse]]: ...
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -170,12 +170,20 @@ class RowUpdate(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     position: _builtins.int
-    """How many generated tokens come before these."""
+    """How many of the output's tokens come before these."""
+    last: _builtins.bool
+    """The attempt is complete."""
     @_builtins.property
     def output(self) -> _generation_pb2.Output:
         """Without text."""
+
+    @_builtins.property
+    def prompt(self) -> Global___PromptReport:
+        """Once, before any output."""
 
     def __init__(
         self,
@@ -183,14 +191,43 @@ class RowUpdate(_message.Message):
         attempt: _builtins.int = ...,
         position: _builtins.int = ...,
         output: _generation_pb2.Output | None = ...,
+        prompt: Global___PromptReport | None = ...,
+        last: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "output", b"output", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "output", b"output", "position", b"position"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "last", b"last", "news", b"news", "output", b"output", "position", b"position", "prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["output", "prompt"]  # noqa: Y015
+    _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
+
+Global___RowUpdate: _TypeAlias = RowUpdate  # noqa: Y015
+
+@_typing.final
+class PromptReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    @_builtins.property
+    def score(self) -> _generation_pb2.TextScore:
+        """Only logprobs and alternatives."""
+
+    def __init__(
+        self,
+        *,
+        cached_tokens: _builtins.int = ...,
+        score: _generation_pb2.TextScore | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RowUpdate: _TypeAlias = RowUpdate  # noqa: Y015
+Global___PromptReport: _TypeAlias = PromptReport  # noqa: Y015
 
 @_typing.final
 class Reject(_message.Message):
@@ -256,24 +293,137 @@ class Row(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TOKENS_FIELD_NUMBER: _builtins.int
+    MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    SCORE_FROM_FIELD_NUMBER: _builtins.int
+    PROMPT_ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    BEAMS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
+    min_new_tokens: _builtins.int
+    repetition_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    frequency_penalty: _builtins.float
+    no_repeat_ngram_size: _builtins.int
+    alternatives: _builtins.int
+    """Set: report log-probabilities."""
+    score_from: _builtins.int
+    """Above 0: score the prompt from this token on."""
+    prompt_alternatives: _builtins.int
+    request: _builtins.int
+    """The same for all the rows of one request."""
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def beams(self) -> Global___Beams: ...
     def __init__(
         self,
         *,
         attempt: _builtins.int = ...,
         max_new_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        min_new_tokens: _builtins.int = ...,
+        repetition_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        no_repeat_ngram_size: _builtins.int = ...,
+        alternatives: _builtins.int | None = ...,
+        score_from: _builtins.int = ...,
+        prompt_alternatives: _builtins.int = ...,
+        request: _builtins.int = ...,
+        sampling: Global___Sampling | None = ...,
+        beams: Global___Beams | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "beams", b"beams", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
+    _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
+    _WhichOneofReturnType_decoding: _TypeAlias = _typing.Literal["sampling", "beams"]  # noqa: Y015
+    _WhichOneofArgType_decoding: _TypeAlias = _typing.Literal["decoding", b"decoding"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__alternatives) -> _WhichOneofReturnType__alternatives | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_decoding) -> _WhichOneofReturnType_decoding | None: ...
+
+Global___Row: _TypeAlias = Row  # noqa: Y015
+
+@_typing.final
+class Sampling(_message.Message):
+    """One sample. Several samples are several rows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    SEQUENCE_INDEX_FIELD_NUMBER: _builtins.int
+    temperature: _builtins.float
+    top_k: _builtins.int
+    top_p: _builtins.float
+    min_p: _builtins.float
+    seed: _builtins.int
+    sequence_index: _builtins.int
+    def __init__(
+        self,
+        *,
+        temperature: _builtins.float = ...,
+        top_k: _builtins.int = ...,
+        top_p: _builtins.float = ...,
+        min_p: _builtins.float = ...,
+        seed: _builtins.int = ...,
+        sequence_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "end_tokens", b"end_tokens", "max_new_tokens", b"max_new_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["min_p", b"min_p", "seed", b"seed", "sequence_index", b"sequence_index", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Row: _TypeAlias = Row  # noqa: Y015
+Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class Beams(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    RETURNED_FIELD_NUMBER: _builtins.int
+    LENGTH_PENALTY_FIELD_NUMBER: _builtins.int
+    EARLY_STOPPING_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    returned: _builtins.int
+    length_penalty: _builtins.float
+    early_stopping: _builtins.bool
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        returned: _builtins.int = ...,
+        length_penalty: _builtins.float = ...,
+        early_stopping: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["early_stopping", b"early_stopping", "length_penalty", b"length_penalty", "returned", b"returned", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Beams: _TypeAlias = Beams  # noqa: Y015
 
 @_typing.final
 class PopRequest(_message.Message):

@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.message import Message
 
 from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.tasks import all_of
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceServicer
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
@@ -17,6 +18,7 @@ from tokenloom_gateway import limits, validation
 from tokenloom_gateway.api.exchange import Exchange
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.scoring import Scorer
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -33,9 +35,10 @@ async def _call(context: Context, request: Message | None = None) -> AsyncIterat
 
 
 class GenerationService(GenerationServiceServicer):
-    def __init__(self, catalog: Catalog, generator: Generator):
+    def __init__(self, catalog: Catalog, generator: Generator, scorer: Scorer):
         self._catalog = catalog
         self._generator = generator
+        self._scorer = scorer
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with _call(context):
@@ -59,7 +62,7 @@ class GenerationService(GenerationServiceServicer):
         caller = context.peer()
         async with _call(context, request):
             limits.check_items("requests", request.requests)
-            results = await asyncio.gather(*map(result, request.requests))
+            results = await all_of(map(result, request.requests))
             return pb.GenerateBatchResponse(results=results)
 
     async def Exchange(  # type: ignore[override]
@@ -69,14 +72,23 @@ class GenerationService(GenerationServiceServicer):
         async with _call(context):
             await Exchange(generate, context.write).run(request_iterator)
 
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        async with _call(context, request):
+            return await self._scorer.score(request, context.peer())
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _call(context, request):
             limits.check_texts("texts", request.texts)
+            limits.check_items("chats", request.chats)
+            total = sum(chat.ByteSize() for chat in request.chats)
+            limits.at_most("chats", total, "bytes in all", limits.MAX_CALL_TEXT_BYTES)
+            for index, chat in enumerate(request.chats):
+                validation.check_chat(f"chats[{index}]", chat)
             encoder = (await self._catalog.route(request.model)).tokenizer.encoder
             literal = request.literal_special_tokens
             items = [EncodeItem(text=t, literal_special_tokens=literal) for t in request.texts]
-            rows = await asyncio.gather(*(encoder.encode(item, urgent=False) for item in items))
-            return pb.TokenizeResponse(token_ids=[pb.TokenIds(ids=row.ids) for row in rows])
+            rows = await encoder.encode_all(items + [EncodeItem(chat=c) for c in request.chats])
+            return pb.TokenizeResponse(token_ids=[pb.TokenIds(ids=ids) for ids in rows])
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 
 from tokenloom.runtime.errors import RequestError
@@ -9,12 +10,15 @@ from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.dispatch.registry import Worker
 
 
-def new_attempt_id() -> int:
+def new_id() -> int:
     return secrets.randbits(64)
 
 
 class StrandedError(Exception):
-    """The last worker with the attempt's fingerprint left before any had claimed it."""
+    """No worker has the attempt's fingerprint, and none had claimed it.
+
+    The request must be prepared anew, since the next worker may need another tokenizer.
+    """
 
 
 @dataclass(eq=False)
@@ -23,12 +27,53 @@ class Attempt:
     prompt: list[int]
     fingerprint: str
     caller: str
-    wake: asyncio.Event  # Set whenever `outputs` or `error` changes.
+    wake: asyncio.Event  # Set whenever a field below changes. A request's attempts share one.
     owner: Worker | None = None
-    received: int = 0  # Tokens so far.
-    outputs: list[generation_pb2.Output] = field(default_factory=list)  # Not yet read.
+    report: worker_pb2.PromptReport | None = None
+    outputs: list[generation_pb2.Output] = field(default_factory=list)  # Not yet taken.
+    received: Counter[int] = field(default_factory=Counter)  # Tokens so far, by output.
+    complete: bool = False
     error: RequestError | StrandedError | None = None
+
+    @classmethod
+    def of(
+        cls,
+        row: worker_pb2.Row,
+        prompt: list[int],
+        fingerprint: str,
+        caller: str,
+        request: int,
+        wake: asyncio.Event,
+    ) -> "Attempt":
+        row.attempt, row.request = new_id(), request
+        return cls(row, prompt, fingerprint, caller, wake)
 
     @property
     def id(self) -> int:
         return self.row.attempt
+
+    def record(self, update: worker_pb2.RowUpdate) -> bool:
+        """False if the tokens do not follow those before them."""
+        if update.HasField("prompt"):
+            self.report = update.prompt
+        elif update.position == self.received[update.output.index]:
+            self.received[update.output.index] += len(update.output.token_ids)
+            self.outputs.append(update.output)
+        else:
+            return False
+        self.complete = update.last
+        self.wake.set()
+        return True
+
+    def take_outputs(self) -> list[generation_pb2.Output]:
+        taken, self.outputs = self.outputs, []
+        return taken
+
+
+async def news(*attempts: Attempt) -> None:
+    """Waits for a change in any of one request's attempts, or raises the error of one."""
+    for attempt in attempts:
+        if attempt.error:
+            raise attempt.error
+    attempts[0].wake.clear()
+    await attempts[0].wake.wait()

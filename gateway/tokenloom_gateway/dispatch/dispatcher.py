@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, unavailable
+from tokenloom.runtime.errors import RequestError, invalid, unavailable
 from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom.runtime.queue.outage import Outage
 from tokenloom.v1 import worker_pb2
@@ -33,17 +33,30 @@ class Dispatcher:
 
     # Requests call these.
 
+    @contextlib.contextmanager
+    def running(self, attempts: Sequence[Attempt]) -> Iterator[None]:
+        """However the block ends, nothing of the attempts is left running."""
+        self.submit(attempts)
+        try:
+            yield
+        finally:
+            for attempt in attempts:
+                self.withdraw(attempt)
+
     def submit(self, attempts: Sequence[Attempt]) -> None:
+        """Takes all of one request's attempts, or none."""
+        workers = self.registry.of_fingerprint(attempts[0].fingerprint)
+        if not workers:
+            raise StrandedError
+        _check_cache(attempts[0], max(worker.hello.cache_tokens for worker in workers))
         waiting = sum(len(lane) for lane in self._lanes.values())
         if waiting + len(attempts) > self._settings.max_backlog:
             raise RequestError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"{waiting} requests already wait for a worker and the limit is "
-                f"{self._settings.max_backlog}; try again later",
+                f"{waiting} rows wait for a worker, this request adds {len(attempts)} and the "
+                f"limit is {self._settings.max_backlog}; try again later",
             )
         for attempt in attempts:
-            if not self.registry.of_fingerprint(attempt.fingerprint):
-                raise StrandedError
             self._attempts[attempt.id] = attempt
             self._lanes[attempt.fingerprint].add(attempt)
 
@@ -90,15 +103,11 @@ class Dispatcher:
                 worker.cancels.put_nowait(update.attempt)
                 continue
             attempt = self._attempts[update.attempt]
-            if update.position != attempt.received:
-                problem = f"the worker sent token {update.position} after {attempt.received} tokens"
+            if not attempt.record(update):
+                problem = f"the worker sent token {update.position} out of order"
                 self._end(attempt, RequestError(grpc.StatusCode.INTERNAL, problem))
                 worker.cancels.put_nowait(update.attempt)
-                continue
-            attempt.received += len(update.output.token_ids)
-            attempt.outputs.append(update.output)
-            attempt.wake.set()
-            if update.output.finish_reason:
+            elif attempt.complete:
                 self._end(attempt)
 
     def reject(self, worker: Worker, reject: worker_pb2.Reject) -> None:
@@ -143,3 +152,11 @@ class Dispatcher:
             self._lanes[attempt.fingerprint].discard(attempt)
         attempt.error = error
         attempt.wake.set()
+
+
+def _check_cache(attempt: Attempt, cache_tokens: int) -> None:
+    if len(attempt.prompt) + attempt.row.max_new_tokens > cache_tokens:
+        raise invalid(
+            f"the prompt's {len(attempt.prompt)} tokens plus max_new_tokens "
+            f"{attempt.row.max_new_tokens} exceed the worker's KV cache of {cache_tokens} tokens"
+        )

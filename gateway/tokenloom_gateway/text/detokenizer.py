@@ -73,6 +73,10 @@ class Detokenizer:
             self._sent += len(piece)
         return piece
 
+    def unsettled(self) -> str:
+        """The whole characters that are held back."""
+        return self.rest().rstrip(_REPLACEMENT)
+
     def rest(self) -> str:
         """What is held back, as it reads if no more tokens come."""
         return self._vocabulary.decode(self._window)[self._sent :]

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
+from tokenloom.runtime.errors import invalid
 from tokenloom.runtime.padding import strip_padding
+from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
-# Longer texts have a line of their own, so that they never hold up an ordinary prompt.
+# Longer texts and whole lists have a line of their own, and never hold up an ordinary prompt.
 _LONG_BYTES = 16 << 10
 
 Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
@@ -35,10 +37,12 @@ class _Line:
         self._waiters: deque[_Waiter] = deque()
         self._task: asyncio.Task[None] | None = None
 
-    def join(self, waiter: _Waiter) -> None:
+    def join(self, item: EncodeItem) -> asyncio.Future[Encoded]:
+        waiter = _Waiter(item, item.ByteSize(), asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._drain())
+        return waiter.future
 
     def _next_batch(self) -> list[_Waiter]:
         batch: list[_Waiter] = []
@@ -56,8 +60,12 @@ class _Line:
             try:
                 response = await self._call([waiter.item for waiter in batch])
                 rows = zip(batch, strip_padding(response.ids), response.full_lengths, strict=True)
-                for waiter, ids, full_length in rows:
-                    if not waiter.future.done():
+                for index, (waiter, ids, full_length) in enumerate(rows):
+                    if waiter.future.done():
+                        continue
+                    if index in response.refusals:
+                        waiter.future.set_exception(invalid(f"chat: {response.refusals[index]}"))
+                    else:
                         waiter.future.set_result(Encoded(ids, full_length))
             except Exception as error:
                 for waiter in batch:
@@ -67,11 +75,11 @@ class _Line:
 
 class BatchingEncoder:
     def __init__(self, call: Call):
-        self._short = _Line(call)
-        self._long = _Line(call)
+        self._prompts = _Line(call)
+        self._bulk = _Line(call)
 
-    def encode(self, item: EncodeItem, urgent: bool = True) -> asyncio.Future[Encoded]:
-        """Bulk work passes `urgent=False` to stay out of the prompts' line."""
-        waiter = _Waiter(item, item.ByteSize(), asyncio.get_running_loop().create_future())
-        (self._short if urgent and waiter.size <= _LONG_BYTES else self._long).join(waiter)
-        return waiter.future
+    def encode(self, item: EncodeItem) -> asyncio.Future[Encoded]:
+        return (self._prompts if item.ByteSize() <= _LONG_BYTES else self._bulk).join(item)
+
+    async def encode_all(self, items: Iterable[EncodeItem]) -> list[list[int]]:
+        return [encoded.ids for encoded in await all_of(map(self._bulk.join, items))]

@@ -1,32 +1,40 @@
-"""A row of one sequence that grows by a token each time it catches up."""
+"""A row of one sequence: greedy, one sample, or with no new tokens just a prompt to score."""
 
-from collections.abc import Iterable
-
+from tokenloom_model.decoding.rules import NO_TOKEN, Rules
 from tokenloom_model.scheduling.blocks import blocks_for
-from tokenloom_model.scheduling.rows import Event, Failure, Finish, Reading, Row, Sequence, Update
+from tokenloom_model.scheduling.queries import Choice, Draw, Query
+from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
+from tokenloom_model.scheduling.sequence import Sequence
+
+GREEDY = Draw()
 
 
 class SingleRow(Row):
-    def __init__(self, prompt: list[int], max_new_tokens: int, end_tokens: Iterable[int] = ()):
-        self.sequences = [Sequence(list(prompt))]
-        self._prompt_length = len(prompt)
-        self._max_new_tokens = max_new_tokens
-        self._end_tokens = frozenset(end_tokens)
+    def __init__(self, prompt: Prompt, rules: Rules, draw: Draw = GREEDY):
+        super().__init__(prompt)
+        self._rules = rules
+        self._draw = draw
 
     @property
     def peak_blocks(self) -> int:
-        return blocks_for(self._prompt_length + self._max_new_tokens)
+        return blocks_for(len(self.prompt.tokens) + self._rules.max_new_tokens)
 
-    def advance(self, sequence: Sequence, reading: Reading) -> list[Event]:
-        if reading.token is None:
-            self.finished = True
-            return [Failure(self, "the model's logits are NaN or infinite")]
-        position = len(sequence.tokens) - self._prompt_length
-        sequence.tokens.append(reading.token)
-        finish = None
-        if reading.token in self._end_tokens:
-            finish = Finish.EOS
-        elif position + 1 == self._max_new_tokens:
-            finish = Finish.LENGTH
+    def query(self, sequence: Sequence) -> Query | None:
+        if self._rules.max_new_tokens == 0:
+            return None
+        return Query(
+            self._draw._replace(position=len(sequence.tokens)),
+            self._rules.edits(sequence.tokens, len(self.prompt.tokens)),
+            self._rules.alternatives,
+        )
+
+    def advance(self, sequence: Sequence, choices: list[Choice]) -> list[Update] | Failure:
+        position = len(sequence.tokens) - len(self.prompt.tokens)
+        finish: Finish | None = Finish.LENGTH
+        if self._rules.max_new_tokens:
+            if not choices:
+                return Failure(self, NO_TOKEN)
+            sequence.tokens.append(choices[0].token)
+            finish = self._rules.finish(choices[0].token, position + 1)
         self.finished = finish is not None
-        return [Update(self, position, (reading.token,), finish)]
+        return [Update(self, self._draw.sequence_index, position, choices, finish)]

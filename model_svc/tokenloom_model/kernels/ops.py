@@ -1,11 +1,14 @@
 """What every back end implements. `reference.py` is the readable specification."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, TypeVar
 
 from torch import Tensor
+
+from tokenloom_model.scheduling.queries import Draw
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
 NUMERICS_VERSION = 1
@@ -117,5 +120,16 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
 
     @abstractmethod
-    def argmax(self, logits: Tensor) -> Tensor:
-        """Each row's best id, the lowest of equals, or -1 where its logit is NaN or infinite."""
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """A row whose largest logit is NaN or infinite comes out as NaNs."""
+
+    @abstractmethod
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's k best ids and their values, best first and the lowest id of equals.
+
+        A NaN counts as minus infinity, and k is cut to the row's length.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Each row's token, or -1 where its largest logit is NaN or infinite."""

@@ -1,6 +1,6 @@
 """The operations in plain torch: the specification, and the fall-back without a compiler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
+from tokenloom_model.kernels.reference_sampling import draw_token
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.scheduling.queries import Draw
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -109,5 +111,14 @@ class ReferenceOps(Ops[Linear, Attention]):
             out[span] = torch.einsum("hqk,khd->qhd", weights, values)
         return out.flatten(1)
 
-    def argmax(self, logits: Tensor) -> Tensor:
-        return torch.where(logits.amax(1).isfinite(), logits.argmax(1), -1).int()
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values = values.masked_fill(values.isnan(), -torch.inf)
+        best, ids = values.sort(dim=1, descending=True, stable=True)
+        return ids[:, :k].int(), best[:, :k]
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        tokens = [draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)

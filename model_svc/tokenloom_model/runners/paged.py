@@ -9,8 +9,11 @@ from torch import Tensor
 
 from tokenloom_model.kernels.ops import FlatBatch, Ops
 from tokenloom_model.models.base import CausalModel
+from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk, Plan
-from tokenloom_model.scheduling.rows import Reading
+from tokenloom_model.scheduling.queries import Reading
+
+_SCORED_ROWS = 96  # The logits of prompt tokens are made this many at a time, to bound memory.
 
 
 def _indices(values: list[int]) -> Tensor:
@@ -34,24 +37,45 @@ def flatten(chunks: list[Chunk]) -> FlatBatch:
 class PagedRunner:
     def __init__(self, model: CausalModel, ops: Ops[Any, Any], blocks: int):
         self._model = model
-        self._ops = ops
-        cache = ops.new_cache(model.cache_shape, blocks)
+        self._readout = Readout(ops)
+        self._cache = ops.new_cache(model.cache_shape, blocks)
         self._attention = [
-            ops.prepare_attention(spec, cache, layer)
+            ops.prepare_attention(spec, self._cache, layer)
             for layer, spec in enumerate(model.attention_specs)
         ]
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[Reading | None]:
+    def run(self, plan: Plan) -> list[Reading]:
+        for source, target in plan.copies:
+            self._cache[target] = self._cache[source]
         batch = flatten(plan.chunks)
         hidden = self._model.forward(batch, self._attention)  # [tokens, width]
-        ends = accumulate(chunk.end - chunk.start for chunk in plan.chunks)
-        last = [end - 1 for end, chunk in zip(ends, plan.chunks, strict=True) if chunk.catches_up]
-        logits = self._model.logits(hidden.index_select(0, _indices(last)))  # [readings, vocab]
-        readings = iter(self._read(logits))
-        return [next(readings) if chunk.catches_up else None for chunk in plan.chunks]
 
-    def _read(self, logits: Tensor) -> list[Reading]:
-        return [
-            Reading(token if token >= 0 else None) for token in self._ops.argmax(logits).tolist()
-        ]
+        readings = [Reading() for _ in plan.chunks]
+        asked, scored = [], []
+        for chunk, reading, end in zip(
+            plan.chunks, readings, batch.starts.tolist()[1:], strict=True
+        ):
+            if chunk.query:
+                asked.append((end - 1, chunk.query, reading))
+            before = end - chunk.end - 1  # Plus a token's position: the row that predicts it.
+            scored += [
+                (before + at, chunk.sequence.tokens[at], chunk, reading) for at in chunk.scored
+            ]
+
+        if asked:
+            logits = self._logits(hidden, [row for row, _, _ in asked])
+            answers = self._readout.answer(logits, [query for _, query, _ in asked])
+            for (_, _, reading), choices in zip(asked, answers, strict=True):
+                reading.choices = choices
+        for start in range(0, len(scored), _SCORED_ROWS):
+            rows, tokens, chunks, owners = zip(*scored[start : start + _SCORED_ROWS], strict=True)
+            alternatives = [chunk.row.prompt.alternatives for chunk in chunks]
+            logits = self._logits(hidden, list(rows))
+            logprobs = self._readout.score(logits, list(tokens), alternatives)
+            for reading, logprob in zip(owners, logprobs, strict=True):
+                reading.scored.append(logprob)
+        return readings
+
+    def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        return self._model.logits(hidden.index_select(0, _indices(rows)))  # [rows, vocab]

@@ -1,4 +1,9 @@
-"""Hands out the blocks of the KV cache."""
+"""Hands out the blocks of the KV cache, and remembers what the full ones hold."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
 
 BLOCK_SIZE = 16  # Tokens per block.
 
@@ -7,24 +12,70 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-class BlockPool:
-    """Reuses a freed block before a fresh one, since a block takes memory only once written."""
+def block_key(previous_key: bytes, tokens: list[int]) -> bytes:
+    """Names a full block by its tokens and all those before it."""
+    return hashlib.blake2b(previous_key + array("I", tokens).tobytes(), digest_size=16).digest()
 
-    def __init__(self, size: int):
+
+class BlockPool:
+    """A block is referenced, unused but still findable by its key, or free."""
+
+    def __init__(self, size: int, keep_unused: bool = True):
         self.size = size
-        self._fresh = 0  # No block from here on was ever used.
+        self._keep_unused = keep_unused
+        self._references: dict[int, int] = {}
+        self._unused: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self._freed: list[int] = []
+        self._fresh = 0  # No block from here on was ever written, so none takes memory yet.
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return self.size - self._fresh + len(self._freed)
+        return self.size - len(self._references)
+
+    def references(self, block: int | None) -> int:
+        return 0 if block is None else self._references.get(block, 0)
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
 
     def take(self) -> int:
         if self._freed:
-            return self._freed.pop()
-        assert self._fresh < self.size
-        self._fresh += 1
-        return self._fresh - 1
+            block = self._freed.pop()
+        elif self._fresh < self.size:
+            block, self._fresh = self._fresh, self._fresh + 1
+        else:
+            block, _ = self._unused.popitem(last=False)
+            self._forget(block)
+        self._references[block] = 1
+        return block
+
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._unused.pop(block, None)
+            self._references[block] = self._references.get(block, 0) + 1
 
     def release(self, blocks: list[int]) -> None:
-        self._freed += reversed(blocks)
+        for block in reversed(blocks):  # A prefix's end is then evicted before its start.
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                del self._references[block]
+                if self._keep_unused and block in self._key_of:
+                    self._unused[block] = None
+                else:
+                    self._forget(block)
+                    self._freed.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """The newest copy replaces any other, so that a row's sequences find one another's."""
+        if (older := self.find(key)) is not None:
+            self._forget(older)
+            if older in self._unused:
+                del self._unused[older]
+                self._freed.append(older)
+        self._block_of[key], self._key_of[block] = block, key
+
+    def _forget(self, block: int) -> None:
+        if key := self._key_of.pop(block, None):
+            del self._block_of[key]

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tokenloom_model.scheduling.rows import Reading, Row, Sequence
+from tokenloom_model.scheduling.queries import Query, Reading
+from tokenloom_model.scheduling.rows import Row
+from tokenloom_model.scheduling.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,17 +16,23 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    query: Query | None  # For the logits of the last of them.
 
     @property
-    def catches_up(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    def scored(self) -> range:
+        """The tokens to score. Each is scored by the logits of the position before it."""
+        unscored = self.sequence.unscored
+        return range(unscored.start, min(unscored.stop, self.end + 1))
 
 
 @dataclass
 class Plan:
+    """A chunk may attend to blocks that an earlier chunk of the same plan fills."""
+
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Block to block, done first.
     chunks: list[Chunk] = field(default_factory=list)
 
 
 class Runner(Protocol):
-    def run(self, plan: Plan) -> list[Reading | None]:
-        """Returns a reading for each chunk that catches up, and None for each other."""
+    def run(self, plan: Plan) -> list[Reading]:
+        """Returns a reading for each chunk."""

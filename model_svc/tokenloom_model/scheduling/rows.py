@@ -1,43 +1,38 @@
 """What the scheduler runs, and what comes of it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 
-
-@dataclass(eq=False)
-class Sequence:
-    """There is no prefill or decode phase: `computed` chases the known tokens."""
-
-    tokens: list[int]
-    computed: int = 0  # How many of them are in the cache.
-    blocks: list[int] = field(default_factory=list)
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the runner read from the logits after a sequence's last token."""
-
-    token: int | None  # None if the logits were not numbers.
+from tokenloom_model.scheduling.queries import Choice, Logprob, Query
+from tokenloom_model.scheduling.sequence import Sequence
 
 
 class Finish(Enum):
     LENGTH = auto()
     EOS = auto()
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class PromptRead:
+    """A row's first event."""
+
+    row: "Row"
+    cached_tokens: int
+    logprobs: list[Logprob]
 
 
 @dataclass(frozen=True)
 class Update:
-    """New tokens of a row's answer."""
+    """New tokens of one of a row's outputs."""
 
     row: "Row"
+    index: int
     position: int  # How many generated tokens come before these.
-    tokens: tuple[int, ...]
+    choices: list[Choice]
     finish: Finish | None = None
+    score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,14 +41,31 @@ class Failure:
     message: str
 
 
-Event = Update | Failure
+Event = PromptRead | Update | Failure
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    scope: bytes = b""
+    score_from: int | None = None  # Set: the tokens from this one on are scored. At least 1.
+    alternatives: int = 0  # For each scored token.
 
 
 class Row(ABC):
     """A request inside a worker. Each way of decoding is a subclass."""
 
-    sequences: list[Sequence]  # Admitted, preempted and freed together.
-    finished = False
+    width = 1  # The most sequences that it can have.
+
+    def __init__(self, prompt: Prompt):
+        self.prompt = prompt
+        unscored = range(prompt.score_from or len(prompt.tokens), len(prompt.tokens))
+        # Admitted, preempted and freed together. To fork, a row replaces the list.
+        self.sequences = [Sequence(list(prompt.tokens), prompt.scope, unscored)]
+        self.finished = False
+        self.cached_tokens: int | None = None  # Known once it is first planned.
+        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_reported = False
 
     @property
     @abstractmethod
@@ -61,5 +73,9 @@ class Row(ABC):
         """The most cache blocks that it can need at once."""
 
     @abstractmethod
-    def advance(self, sequence: Sequence, reading: Reading) -> list[Event]:
-        """Extends a sequence that has caught up with its tokens, or finishes."""
+    def query(self, sequence: Sequence) -> Query | None:
+        """What to read from the logits after the sequence's last token, if anything."""
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, choices: list[Choice]) -> list[Update] | Failure:
+        """Takes the answer to `query`: extends or forks sequences, or finishes."""

@@ -2,9 +2,11 @@
 
 from collections import OrderedDict
 
+from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.plan import Chunk, Plan
-from tokenloom_model.scheduling.rows import Event, Reading, Row
+from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
 
 
 class Scheduler:
@@ -13,10 +15,11 @@ class Scheduler:
     def __init__(self, blocks: BlockPool, step_tokens: int, max_sequences: int):
         self.blocks = blocks
         self.step_tokens = step_tokens
-        self.max_sequences = min(max_sequences, step_tokens)  # Each needs a token of every step.
+        self.max_sequences = max_sequences
         self.preemptions = 0
         self._waiting: OrderedDict[Row, None] = OrderedDict()
         self._running: OrderedDict[Row, None] = OrderedDict()
+        self._running_width = 0
 
     @property
     def idle(self) -> bool:
@@ -25,23 +28,26 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether the next step could start every waiting row and one more."""
-        if len(self._running) + len(self._waiting) >= self.max_sequences:
-            return False
+        width = self._running_width + sum(row.width for row in self._waiting)
         waiting = [sequence.pending for row in self._waiting for sequence in row.sequences]
-        blocks = sum(blocks_for(tokens) for tokens in waiting)
-        return sum(waiting) < self.step_tokens and blocks < self.blocks.available
-
-    def fits(self, row: Row) -> bool:
-        return row.peak_blocks <= self.blocks.size
+        running = sum(sequence.pending for row in self._running for sequence in row.sequences)
+        return (
+            width < self.max_sequences
+            and running + sum(waiting) < self.step_tokens
+            and sum(map(blocks_for, waiting)) < self.blocks.available
+        )
 
     def add(self, row: Row) -> None:
-        assert self.fits(row)
+        assert row.peak_blocks <= self.blocks.size
+        assert row.width <= self.max_sequences
         self._waiting[row] = None
 
     def remove(self, row: Row) -> None:
         self._waiting.pop(row, None)
-        self._running.pop(row, None)
-        self._free(row)
+        if row in self._running:
+            del self._running[row]
+            self._running_width -= row.width
+            placement.free(self.blocks, row.sequences)
 
     def plan(self) -> Plan:
         plan = Plan()
@@ -52,53 +58,81 @@ class Scheduler:
         while budget and self._waiting and self._can_admit(row := next(iter(self._waiting))):
             del self._waiting[row]
             self._running[row] = None
+            self._running_width += row.width
             budget -= self._schedule(row, budget, plan)
+            if row not in self._running:
+                break
         return plan
 
-    def commit(self, plan: Plan, readings: list[Reading | None]) -> list[Event]:
+    def commit(self, plan: Plan, readings: list[Reading]) -> list[Event]:
         events: list[Event] = []
         for chunk, reading in zip(plan.chunks, readings, strict=True):
-            chunk.sequence.computed = chunk.end
-            if reading:
-                events += chunk.row.advance(chunk.sequence, reading)
-                if chunk.row.finished:
-                    self.remove(chunk.row)
+            if not chunk.row.finished:
+                events += self._commit(chunk, reading)
         return events
 
     def _can_admit(self, row: Row) -> bool:
         """Asks for room for all its known tokens, so that it is not preempted at once."""
-        needed = sum(blocks_for(len(sequence.tokens)) for sequence in row.sequences)
-        return len(self._running) < self.max_sequences and needed <= self.blocks.available
+        return (
+            self._running_width + row.width <= self.max_sequences
+            and placement.blocks_to_start(self.blocks, row) <= self.blocks.available
+        )
 
     def _schedule(self, row: Row, budget: int, plan: Plan) -> int:
-        """Adds as much of the row as the budget allows, and returns how many tokens that is."""
-        chunks = []
-        left = budget
+        """Adds as much of the row as budget and blocks allow, and returns that many tokens."""
+        used = 0
         for sequence in row.sequences:
-            if count := min(sequence.pending, left):
-                end = sequence.computed + count
-                if not self._make_room(blocks_for(end) - len(sequence.blocks), row):
-                    return 0
-                while len(sequence.blocks) < blocks_for(end):
-                    sequence.blocks.append(self.blocks.take())
-                chunks.append(Chunk(row, sequence, sequence.computed, end))
-                left -= count
-        plan.chunks += chunks
-        return budget - left
+            if used == budget or not sequence.pending:
+                continue
+            if not sequence.blocks:
+                placement.reuse_prefix(self.blocks, sequence)
+            start = sequence.computed
+            end = start + min(sequence.pending, budget - used)
+            if not self._make_room(placement.blocks_to_extend(self.blocks, sequence, end), row):
+                if not used:  # Otherwise its planned chunks must run first: others may share them.
+                    self._preempt(row)
+                break
+            if row.cached_tokens is None:
+                row.cached_tokens = start
+            placement.extend(self.blocks, sequence, end, plan)
+            query = row.query(sequence) if end == len(sequence.tokens) else None
+            plan.chunks.append(Chunk(row, sequence, start, end, query))
+            used += end - start
+        return used
 
     def _make_room(self, needed: int, row: Row) -> bool:
-        """Preempts the newest rows, to be recomputed later. False if `row` itself had to go."""
+        """Preempts rows newer than this one, the newest first, until the blocks are there."""
         while self.blocks.available < needed:
-            newest, _ = self._running.popitem()
-            self._free(newest)
-            self._waiting[newest] = None
-            self._waiting.move_to_end(newest, last=False)
-            self.preemptions += 1
-            if newest is row:
+            if (newest := next(reversed(self._running))) is row:
                 return False
+            self._preempt(newest)
         return True
 
-    def _free(self, row: Row) -> None:
-        for sequence in row.sequences:
-            self.blocks.release(sequence.blocks)
-            sequence.blocks, sequence.computed = [], 0
+    def _preempt(self, row: Row) -> None:
+        self.remove(row)
+        self._waiting[row] = None
+        self._waiting.move_to_end(row, last=False)
+        self.preemptions += 1
+
+    def _commit(self, chunk: Chunk, reading: Reading) -> list[Event]:
+        row, sequence = chunk.row, chunk.sequence
+        sequence.computed = chunk.end
+        sequence.unscored = sequence.unscored[len(reading.scored) :]
+        row.prompt_logprobs += reading.scored
+        if sequence.pending:
+            return []
+        events: list[Event] = []
+        if not row.prompt_reported:
+            row.prompt_reported = True
+            events.append(PromptRead(row, row.cached_tokens or 0, row.prompt_logprobs))
+
+        before = row.sequences
+        outcome = row.advance(sequence, reading.choices)
+        if row.sequences is not before:
+            for fork in row.sequences:
+                self.blocks.share(fork.blocks)
+            placement.free(self.blocks, before)
+        row.finished |= isinstance(outcome, Failure)
+        if row.finished:
+            self.remove(row)
+        return [*events, outcome] if isinstance(outcome, Failure) else [*events, *outcome]

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tokenloom.runtime.errors import RequestError
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.v1.worker_pb2 import AttachRequest, Batch, Claim, Reject, Step
-from tokenloom_model.scheduling.rows import Event, Failure, Row
+from tokenloom_model.scheduling.rows import Event, Failure, Row, Update
 from tokenloom_model.serving import wire
 from tokenloom_model.serving.link import Link
 from tokenloom_model.serving.loop import HEARTBEAT_SECONDS, EngineLoop
@@ -62,6 +62,7 @@ class Claims:
     def publish(self, events: list[Event]) -> None:
         """Sends each gateway one message for the step. Only the engine's loop prompts this."""
         requests: defaultdict[Link, AttachRequest] = defaultdict(AttachRequest)
+        last_event = {event.row: event for event in events}
         for event in events:
             if event.row not in self._owners:
                 continue  # Cancelled while the step ran.
@@ -70,8 +71,10 @@ class Claims:
                 self._reject(link, attempt, RequestError(grpc.StatusCode.INTERNAL, event.message))
                 self._forget(link, attempt)
             else:
-                wire.write_update(event, attempt, requests[link].step)
-                if event.finish:
+                update = requests[link].step.updates.add(attempt=attempt)
+                wire.write_event(event, update)
+                if isinstance(event, Update) and event.finish and event is last_event[event.row]:
+                    update.last = True
                     self._forget(link, attempt)
         for link in self._links.values():
             if link in requests:

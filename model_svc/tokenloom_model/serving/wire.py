@@ -1,16 +1,23 @@
 """Protobuf messages to and from the engine's own types."""
 
+import math
+from collections.abc import Iterable
+
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import generation_pb2, worker_pb2
+from tokenloom_model.decoding.beams import BeamRow, BeamSettings
+from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
-from tokenloom_model.scheduling.rows import Finish, Row, Update
+from tokenloom_model.scheduling.queries import Draw, Logprob
+from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Update
 from tokenloom_model.startup import LoadedModel
 
 _FINISH_REASONS = {
     None: generation_pb2.FINISH_REASON_UNSPECIFIED,
     Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
     Finish.EOS: generation_pb2.FINISH_REASON_EOS,
+    Finish.STOP: generation_pb2.FINISH_REASON_STOP,
 }
 
 
@@ -28,27 +35,84 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
     )
 
 
-def read_row(message: worker_pb2.Row, prompt: list[int], model: LoadedModel) -> Row:
-    """Raises RequestError for a row that this worker could never finish.
+def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> Row:
+    """Raises RequestError for a row that this worker could never finish."""
+    _check_bounds(message, tokens, model)
+    # Without the prefix cache, the rows of one request still share their blocks.
+    scope = b"" if model.prefix_cache else message.request.to_bytes(8)
+    prompt = Prompt(tokens, scope, message.score_from or None, message.prompt_alternatives)
+    rules = Rules(
+        max_new_tokens=message.max_new_tokens,
+        min_new_tokens=message.min_new_tokens,
+        end_tokens=frozenset(message.end_tokens),
+        stop_tokens=frozenset(message.stop_tokens),
+        repetition_penalty=message.repetition_penalty,
+        presence_penalty=message.presence_penalty,
+        frequency_penalty=message.frequency_penalty,
+        no_repeat_ngram_size=message.no_repeat_ngram_size,
+        alternatives=message.alternatives if message.HasField("alternatives") else None,
+    )
+    row: Row
+    if message.HasField("beams"):
+        b = message.beams
+        row = BeamRow(
+            prompt, rules, BeamSettings(b.width, b.returned, b.length_penalty, b.early_stopping)
+        )
+    else:
+        s = message.sampling
+        row = SingleRow(
+            prompt, rules, Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
+        )
 
-    The gateway has validated it, but the kernels index memory by these numbers.
-    """
-    length = len(prompt) + message.max_new_tokens
-    if not (prompt and len(prompt) < length <= model.card.context_length):
-        raise invalid(f"the row's {length} tokens do not fit the model's context")
-    if max(prompt) >= model.card.vocab_size:
-        raise invalid(f"token id {max(prompt)} is outside the model's vocabulary")
-    row = SingleRow(prompt, message.max_new_tokens, message.end_tokens)
     scheduler = model.engine.scheduler
-    if not scheduler.fits(row):
+    if row.width > scheduler.max_sequences:
+        raise invalid(
+            f"num_beams is {row.width} and the worker runs at most {scheduler.max_sequences} "
+            "sequences; lower it"
+        )
+    if row.peak_blocks > scheduler.blocks.size:
         raise invalid(
             f"the request can need {row.peak_blocks * BLOCK_SIZE} tokens of KV cache and the "
-            f"worker has {scheduler.blocks.size * BLOCK_SIZE}; shorten it or lower max_new_tokens"
+            f"worker has {scheduler.blocks.size * BLOCK_SIZE}; shorten the prompt, or lower "
+            "max_new_tokens or num_beams"
         )
     return row
 
 
-def write_update(update: Update, attempt: int, step: worker_pb2.Step) -> None:
-    output = step.updates.add(attempt=attempt, position=update.position).output
-    output.token_ids.extend(update.tokens)
-    output.finish_reason = _FINISH_REASONS[update.finish]
+def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> None:
+    """The gateway has validated the row, but the kernels index memory by these numbers."""
+    length = len(tokens) + message.max_new_tokens
+    if not tokens or length > model.card.context_length:
+        raise invalid(f"the row's {length} tokens do not fit the model's context")
+    largest = max(*tokens, *message.end_tokens, *message.stop_tokens, 0)
+    if largest >= model.card.vocab_size:
+        raise invalid(f"token id {largest} is outside the model's vocabulary")
+    if not 0 <= message.sampling.temperature < math.inf:
+        raise invalid(f"temperature {message.sampling.temperature} is not a finite number from 0")
+
+
+def write_event(event: PromptRead | Update, message: worker_pb2.RowUpdate) -> None:
+    if isinstance(event, PromptRead):
+        message.prompt.cached_tokens = event.cached_tokens
+        message.prompt.SetInParent()
+        _write_logprobs(event.logprobs, message.prompt.score)
+        return
+    message.position = event.position
+    output = message.output
+    output.SetInParent()
+    output.index = event.index
+    output.token_ids.extend(choice.token for choice in event.choices)
+    _write_logprobs((choice.logprob for choice in event.choices if choice.logprob), output)
+    output.finish_reason = _FINISH_REASONS[event.finish]
+    if event.score is not None:
+        output.score = event.score
+
+
+def _write_logprobs(
+    logprobs: Iterable[Logprob], message: generation_pb2.Output | generation_pb2.TextScore
+) -> None:
+    for value, alternatives in logprobs:
+        message.logprobs.append(value)
+        if alternatives:
+            tokens, values = zip(*alternatives, strict=True)
+            message.alternatives.add(token_ids=tokens, logprobs=values)

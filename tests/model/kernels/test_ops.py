@@ -6,6 +6,7 @@ import torch
 from tests.support.engines import NATIVE
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.kernels.select import open_backend
+from tokenloom_model.scheduling.queries import Draw
 
 
 def ints(values):
@@ -104,11 +105,56 @@ def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
     agree(attend)
 
 
-def test_argmax_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
+def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
     logits = torch.full((6, 101), -5.0)
     logits[0, [40, 17, 99]] = 2
     logits[1, 100] = -1
     logits[3, 60] = torch.nan
     logits[4, 3] = torch.inf
     logits[5] = -torch.inf
-    assert agree(lambda ops: ops.argmax(logits)).tolist() == [17, 100, 0, -1, -1, -1]
+    assert agree(lambda ops: ops.sample(logits, [Draw()] * 6)).tolist() == [17, 100, 0, -1, -1, -1]
+
+
+@pytest.mark.parametrize("size", [1, 17, 50_257])
+def test_log_softmax(agree, size):
+    agree(lambda ops: ops.log_softmax(torch.randn(3, size) * 6 - 100))
+
+
+@pytest.mark.parametrize("k", [1, 5, 300, 5000])
+def test_top_k_with_ties_bans_and_nans(agree, k):
+    values = torch.randint(0, 40, (4, 1003)).float()
+    values[1] = torch.arange(1003)  # Every value beats all before it.
+    values[2, 3:] = -torch.inf
+    values[3, ::2] = torch.nan
+    agree(lambda ops: ops.top_k(values, k)[0], tolerance=0)
+    agree(lambda ops: ops.top_k(values, k)[1], tolerance=0)
+
+
+@pytest.mark.parametrize("temperature", [1e-44, 1e-30, 0.3, 1, 7, 3e38])
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {},
+        {"top_k": 7},
+        {"top_k": 2**32 - 1},
+        {"top_p": 0.9},
+        {"top_p": 1e-30},
+        {"top_p": 0.9999999},
+        {"min_p": 0.02},
+        {"min_p": 1},
+        {"top_k": 50, "top_p": 0.7, "min_p": 0.05},
+    ],
+    ids=str,
+)
+def test_draws_equal_the_specification(agree, temperature, filters):
+    def sample(ops):
+        logits = torch.randn(40, 1003) * 3
+        logits[10:20] = logits[10:20].round()  # Ties.
+        logits[20:25, 4:] = -torch.inf
+        keys = [
+            {"seed": 2**64 - 1 - 7**i % 2**64, "sequence_index": i % 3, "position": i}
+            for i in range(40)
+        ]
+        return ops.sample(logits, [Draw(temperature, **filters, **key) for key in keys])
+
+    agree(sample, tolerance=0)

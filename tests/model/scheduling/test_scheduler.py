@@ -1,75 +1,77 @@
-from collections import defaultdict
-
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_runner import FakeRunner, continuation
-from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.blocks import BlockPool
-from tokenloom_model.scheduling.rows import Failure, Finish, Reading
-from tokenloom_model.scheduling.scheduler import Scheduler
+from tests.support.fake_runner import continuation, fake_engine
+from tests.support.rows import answer, beams, drain, greedy, scored, updates
+from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.rows import Failure, Finish
 
-
-def engine_with(*rows, blocks=64, step_tokens=64, max_sequences=8):
-    engine = Engine(Scheduler(BlockPool(blocks), step_tokens, max_sequences), FakeRunner(blocks))
-    for row in rows:
-        engine.scheduler.add(row)
-    return engine
-
-
-def drain(engine):
-    events = []
-    while not engine.scheduler.idle:
-        events += engine.step()
-    return events
-
-
-requests = st.tuples(
-    st.integers(1, 70).flatmap(lambda n: st.lists(st.integers(0, 1), min_size=n, max_size=n)),
-    st.integers(1, 40),  # New tokens.
-    st.integers(0, 30),  # The step at which it arrives.
-    st.none() | st.integers(0, 20),  # Steps until it is cancelled.
+# Made of long runs, so that prompts often share whole blocks.
+prompts = st.lists(
+    st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 16])), min_size=1, max_size=4
 )
+prompts = prompts.map(lambda runs: [token for token, length in runs for _ in range(length)])
+makers = st.one_of(
+    st.builds(lambda p, n: lambda: greedy(p, n), prompts, st.integers(1, 40)),
+    st.builds(
+        lambda p, n, w: lambda: beams(p, n, w, [3]), prompts, st.integers(1, 30), st.integers(2, 4)
+    ),
+    st.builds(
+        lambda p, at, n: lambda: scored(p, at, n), prompts, st.integers(1, 40), st.integers(0, 20)
+    ),
+)
+# A row, the step at which it arrives, and the steps until it is cancelled.
+requests = st.tuples(makers, st.integers(0, 30), st.none() | st.integers(0, 20))
 
 
-@given(st.lists(requests, max_size=12), st.integers(7, 30), st.integers(1, 90), st.integers(1, 8))
-def test_any_traffic_gives_each_row_its_own_answer(traffic, blocks, step_tokens, max_sequences):
-    engine = engine_with(blocks=blocks, step_tokens=step_tokens, max_sequences=max_sequences)
-    rows = [SingleRow(prompt, count) for prompt, count, _, _ in traffic]
-    answers = defaultdict(list)
-    step = 0
+@settings(max_examples=300)
+@given(
+    st.lists(requests, max_size=10),
+    st.integers(0, 8),
+    st.integers(1, 90),
+    st.integers(4, 12),
+    st.booleans(),
+)
+def test_any_traffic_gives_each_row_its_own_answer(traffic, spare, step_tokens, sequences, cache):
+    rows = [make() for make, _, _ in traffic]
+    blocks = max((row.peak_blocks for row in rows), default=1) + spare
+    engine = fake_engine(
+        blocks=blocks, step_tokens=step_tokens, max_sequences=sequences, keep_unused=cache
+    )
+    events, step = [], 0
     while step <= 30 or not engine.scheduler.idle:
-        for row, (_, _, arrival, patience) in zip(rows, traffic, strict=True):
+        for row, (_, arrival, patience) in zip(rows, traffic, strict=True):
             if step == arrival:
                 engine.scheduler.add(row)
             if patience is not None and step == arrival + patience:
                 engine.scheduler.remove(row)
-        for update in engine.step():
-            assert update.position == len(answers[update.row])
-            answers[update.row] += update.tokens
+        events += engine.step()
         step += 1
-        assert step < 10_000
+        assert step < 20_000
 
-    for row, (prompt, count, _, patience) in zip(rows, traffic, strict=True):
-        expected = count if patience is None else len(answers[row])
-        assert answers[row] == continuation(prompt, expected)
+    for row, (make, _, patience) in zip(rows, traffic, strict=True):
+        assert row.finished or patience is not None
+        if row.finished:
+            assert answer(events, row) == answer(drain(fake_engine(alone := make())), alone)
     for plan in engine.runner.plans:
-        assert len(plan) <= max_sequences
+        assert len(plan) <= sequences
         assert sum(end - start for _, start, end in plan) <= step_tokens
     assert engine.scheduler.blocks.available == blocks
 
 
 def test_a_finished_row_is_answered_and_freed_while_the_rest_go_on():
-    short, long = SingleRow([1] * 20, 1), SingleRow([2], 5)
-    engine = engine_with(long, short)
-    assert [(e.row, e.finish) for e in engine.step()] == [(long, None), (short, Finish.LENGTH)]
+    short, long = greedy([1] * 20, 1), greedy([2], 5)
+    engine = fake_engine(long, short)
+    assert [(e.row, e.finish) for e in updates(engine.step())] == [
+        (long, None),
+        (short, Finish.LENGTH),
+    ]
     assert engine.scheduler.blocks.available == 63
 
 
 def test_a_long_prompt_is_chunked_and_never_stalls_a_running_row():
-    running, long = SingleRow([1], 10), SingleRow([2] * 40, 1)
-    engine = engine_with(running, step_tokens=16)
+    running, long = greedy([1], 10), greedy([2] * 40, 1)
+    engine = fake_engine(running, step_tokens=16)
     engine.step()
     engine.scheduler.add(long)
     drain(engine)
@@ -81,8 +83,8 @@ def test_a_long_prompt_is_chunked_and_never_stalls_a_running_row():
 
 
 def test_when_blocks_run_out_the_newest_row_is_recomputed():
-    old, new = SingleRow([1] * 16, 10), SingleRow([2] * 10, 10)
-    engine = engine_with(old, new, blocks=2)
+    old, new = greedy([1] * 16, 10), greedy([2] * 10, 10)
+    engine = fake_engine(old, new, blocks=2)
     drain(engine)
     assert engine.scheduler.preemptions == 1
     assert engine.runner.plans[1] == [(old, 16, 17)]
@@ -91,21 +93,24 @@ def test_when_blocks_run_out_the_newest_row_is_recomputed():
 
 def test_any_end_token_ends_a_row():
     expected = continuation([4], 3)
-    events = drain(engine_with(SingleRow([4], 9, end_tokens=[99, expected[2]])))
-    assert [event.tokens[0] for event in events] == expected
+    events = updates(drain(fake_engine(greedy([4], 9, end_tokens=[99, expected[2]]))))
+    assert [event.choices[0].token for event in events] == expected
     assert events[-1].finish is Finish.EOS
 
 
 def test_broken_logits_fail_only_their_row():
-    broken, sound = SingleRow([1], 3), SingleRow([2], 3)
-    scheduler = engine_with(broken, sound).scheduler
-    events = scheduler.commit(scheduler.plan(), [Reading(None), Reading(7)])
-    assert isinstance(events[0], Failure)
+    broken, sound = greedy([1], 3), greedy([2], 3)
+    scheduler = fake_engine(broken, sound).scheduler
+    events = scheduler.commit(scheduler.plan(), [Reading(), Reading([Choice(7)])])
+    assert [event.row for event in events if isinstance(event, Failure)] == [broken]
     assert [chunk.row for chunk in scheduler.plan().chunks] == [sound]
 
 
 def test_there_is_no_room_while_rows_wait_beyond_the_next_step():
-    assert engine_with(SingleRow([1] * 63, 1)).scheduler.has_room
-    assert not engine_with(SingleRow([1] * 64, 1)).scheduler.has_room
-    assert not engine_with(SingleRow([1], 1), max_sequences=1).scheduler.has_room
-    assert not engine_with(SingleRow([1], 1), blocks=1).scheduler.has_room
+    assert fake_engine(greedy([1] * 63, 1)).scheduler.has_room
+    assert not fake_engine(greedy([1] * 64, 1)).scheduler.has_room
+    assert not fake_engine(greedy([1], 1), max_sequences=1).scheduler.has_room
+    assert not fake_engine(greedy([1], 1), blocks=1).scheduler.has_room
+    engine = fake_engine(greedy([1] * 200, 1))
+    engine.step()
+    assert not engine.scheduler.has_room  # The rest of that prompt fills the next steps.

@@ -1,10 +1,7 @@
 import pytest
 
-from tests.support.fake_runner import FakeRunner
-from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.blocks import BlockPool
-from tokenloom_model.scheduling.scheduler import Scheduler
+from tests.support.fake_runner import fake_engine
+from tests.support.rows import greedy, updates
 from tokenloom_model.serving import loop as loop_module
 from tokenloom_model.serving.loop import EngineLoop
 
@@ -15,7 +12,7 @@ class StopError(Exception):
 
 @pytest.fixture
 def engine():
-    return Engine(Scheduler(BlockPool(8), 32, 4), FakeRunner(8))
+    return fake_engine(blocks=8, step_tokens=32)
 
 
 def run(loop, *actions):
@@ -23,7 +20,7 @@ def run(loop, *actions):
     steps = []
 
     def publish(events):
-        steps.append([event.row for event in events])
+        steps.append([event.row for event in updates(events)])
         (
             actions[len(steps) - 1]
             if len(steps) <= len(actions)
@@ -36,14 +33,14 @@ def run(loop, *actions):
 
 
 def test_a_cancelled_row_is_gone_from_the_very_next_step(engine):
-    loop, kept, cancelled = EngineLoop(engine), SingleRow([1], 9), SingleRow([2], 9)
+    loop, kept, cancelled = EngineLoop(engine), greedy([1], 9), greedy([2], 9)
     loop.add([kept, cancelled])
     assert run(loop, lambda: loop.remove([cancelled])) == [[kept, cancelled], [kept]]
     assert engine.scheduler.blocks.available == 7
 
 
 def test_a_cancel_that_comes_with_its_row_is_not_lost(engine):
-    loop, row = EngineLoop(engine), SingleRow([1], 9)
+    loop, row = EngineLoop(engine), greedy([1], 9)
     loop.add([row])
     loop.remove([row])
     assert run(loop) == [[]]
@@ -58,5 +55,5 @@ def test_an_idle_engine_still_beats(engine, monkeypatch):
 def test_rows_not_yet_seen_by_the_engine_count_against_its_room(engine):
     loop = EngineLoop(engine)
     assert loop.has_room
-    loop.add([SingleRow([1] * 32, 1)])
+    loop.add([greedy([1] * 32, 1)])
     assert not loop.has_room

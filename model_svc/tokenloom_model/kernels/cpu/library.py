@@ -1,6 +1,7 @@
 """Finds the compiled kernels that this processor can run, and declares their C interface."""
 
 import ctypes
+import struct
 from ctypes import c_double, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,12 @@ _KERNELS = {
     "tl_head_norm": "ppiiiipf",
     "tl_rotary": "ppiiiipp",
     "tl_attention": "ppppppiip",
-    "tl_argmax": "ppiip",
+    "tl_log_softmax": "ppiip",
+    "tl_top_k": "ppiiipp",
+    "tl_sample": "ppiipp",
 }
+
+DRAW_STRUCT = struct.Struct("=fIffQII")  # `Draw` in sampling.h.
 
 
 class LinearStruct(ctypes.Structure):

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional
 from tokenloom_model.kernels.cpu import library, memory
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.scheduling.queries import Draw
 
 _PANEL = 32  # kPanel in linear.h
 _LANES = 16  # kLanes in simd.h
@@ -145,7 +147,25 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return out
 
-    def argmax(self, logits: Tensor) -> Tensor:
-        out = torch.empty(logits.shape[0], dtype=torch.int32)
-        self._kernels.tl_argmax(self._team, logits.data_ptr(), *logits.shape, out.data_ptr())
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._kernels.tl_log_softmax(self._team, logits.data_ptr(), *logits.shape, out.data_ptr())
+        return out
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        rows, size = values.shape
+        k = min(k, size)
+        ids, best = torch.empty(rows, k, dtype=torch.int32), torch.empty(rows, k)
+        self._kernels.tl_top_k(
+            self._team, values.data_ptr(), rows, size, k, ids.data_ptr(), best.data_ptr()
+        )
+        return ids, best
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        assert len(draws) == logits.shape[0]
+        packed = b"".join(library.DRAW_STRUCT.pack(*draw) for draw in draws)
+        out = torch.empty(len(draws), dtype=torch.int32)
+        self._kernels.tl_sample(
+            self._team, logits.data_ptr(), *logits.shape, packed, out.data_ptr()
+        )
         return out

@@ -50,3 +50,17 @@ INLINE Vec activate(Vec x, int activation) {
     default: return x;
   }
 }
+
+// For a positive, normal x. Within a few units in the last place.
+inline double logarithm(double x) {
+  constexpr int64_t kRootHalf = 0x3fe6a09e667f3bcd;
+  int64_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  const int64_t exponent = (bits - kRootHalf) >> 52;
+  bits -= exponent * (int64_t(1) << 52);
+  memcpy(&x, &bits, sizeof x);  // Now in [sqrt(1/2), sqrt(2)).
+  const double s = (x - 1) / (x + 1);
+  double series = 0;
+  for (int k = 21; k > 0; k -= 2) series = series * (s * s) + 1.0 / k;
+  return 2 * s * series + exponent * 0.6931471805599453;
+}

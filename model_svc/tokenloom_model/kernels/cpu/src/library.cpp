@@ -3,6 +3,7 @@
 #include "linear.h"
 #include "logits.h"
 #include "norms.h"
+#include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -69,6 +70,20 @@ EXPORT void tl_attention(Team* team, const Attention* layer, const float* qkv,
   attention(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, qkv, out);
 }
 
-EXPORT void tl_argmax(Team* team, const float* logits, int64_t rows, int64_t n, int32_t* out) {
-  team->for_rows(rows, n, [&](int64_t r) { out[r] = argmax(logits + r * n, n); });
+EXPORT void tl_log_softmax(Team* team, const float* logits, int64_t rows, int64_t n, float* out) {
+  team->for_rows(rows, n, [&](int64_t r) { log_softmax(logits + r * n, n, out + r * n); });
+}
+
+EXPORT void tl_top_k(Team* team, const float* values, int64_t rows, int64_t n, int64_t k,
+                     int32_t* ids, float* out) {
+  team->run(k ? rows : 0, [&](int64_t r, Scratch& scratch) {
+    top_k(values + r * n, n, k, ids + r * k, out + r * k, scratch);
+  });
+}
+
+EXPORT void tl_sample(Team* team, const float* logits, int64_t rows, int64_t n, const Draw* draws,
+                      int32_t* out) {
+  team->run(rows, [&](int64_t r, Scratch& scratch) {
+    out[r] = sample(logits + r * n, n, draws[r], scratch);
+  });
 }

@@ -91,15 +91,18 @@ INLINE float largest(Vec v) {
   return best;
 }
 
-INLINE bool any(Ints mask) {
+// Bit i is set where element i of a comparison holds.
+INLINE uint32_t bits_of(Ints mask) {
 #if defined(__AVX512F__)
-  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+  return _mm512_movepi32_mask((__m512i)mask);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((__m256)mask);
 #else
-  return mask[0] | mask[1] | mask[2] | mask[3];
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif
 }
+
+INLINE bool any(Ints mask) { return bits_of(mask); }
 
 struct Lanes {
   Vec part[kParts] = {};

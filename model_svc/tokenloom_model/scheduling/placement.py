@@ -1,0 +1,50 @@
+"""Gives sequences their blocks: found in the cache, shared, copied on write, or new."""
+
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.plan import Plan
+from tokenloom_model.scheduling.rows import Row
+from tokenloom_model.scheduling.sequence import Sequence
+
+
+def blocks_to_start(pool: BlockPool, row: Row) -> int:
+    """How many available blocks all the row's known tokens would take."""
+    shareable = {s.key(block) for s in row.sequences for block in range(s.reusable_blocks)}
+    own = sum(blocks_for(len(s.tokens)) - s.reusable_blocks for s in row.sequences)
+    return own + sum(not pool.references(pool.find(key)) for key in shareable)
+
+
+def reuse_prefix(pool: BlockPool, sequence: Sequence) -> None:
+    """Starts a sequence that has no blocks after the longest prefix that the cache holds."""
+    for index in range(sequence.reusable_blocks):
+        if (block := pool.find(sequence.key(index))) is None:
+            break
+        sequence.blocks.append(block)
+    pool.share(sequence.blocks)
+    sequence.computed = len(sequence.blocks) * BLOCK_SIZE
+
+
+def blocks_to_extend(pool: BlockPool, sequence: Sequence, end: int) -> int:
+    return blocks_for(end) - len(sequence.blocks) + _must_copy(pool, sequence)
+
+
+def extend(pool: BlockPool, sequence: Sequence, end: int, plan: Plan) -> None:
+    """Readies the blocks for the tokens up to `end`, which the plan must then compute."""
+    if _must_copy(pool, sequence):
+        shared, sequence.blocks[-1] = sequence.blocks[-1], pool.take()
+        pool.release([shared])
+        plan.copies.append((shared, sequence.blocks[-1]))
+    while len(sequence.blocks) < blocks_for(end):
+        sequence.blocks.append(pool.take())
+    # Published before they are computed, so that rows which start in one step share a prompt.
+    for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
+        pool.publish(sequence.blocks[index], sequence.key(index))
+
+
+def free(pool: BlockPool, sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+
+def _must_copy(pool: BlockPool, sequence: Sequence) -> bool:
+    return sequence.computed % BLOCK_SIZE > 0 and pool.references(sequence.blocks[-1]) > 1

@@ -1,0 +1,55 @@
+"""What a row asks of the logits, and what a runner reads from them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Draw(NamedTuple):
+    """How to pick one token. The default takes the best."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    sequence_index: int = 0
+    position: int = 0  # Of the token to be drawn, counted from the start of the prompt.
+
+
+@dataclass(frozen=True, slots=True)
+class Edits:
+    """Changes to some tokens' scores before the pick, applied in this order."""
+
+    repeated: Collection[int] = ()  # Moved away from winning by the factor below.
+    repetition_penalty: float = 1.0
+    lowered: Mapping[int, float] = field(default_factory=dict)
+    banned: Collection[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Asks for one token drawn from the edited logits, or for the best edited log-probabilities."""
+
+    pick: Draw | int  # A draw, or how many candidates.
+    edits: Edits | None = None
+    alternatives: int | None = None  # Set: also the model's own log-probabilities.
+
+
+class Logprob(NamedTuple):
+    value: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # The likeliest tokens, best first.
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: Logprob | None = None
+    score: float = 0.0  # A candidate's edited log-probability.
+
+
+@dataclass(slots=True)
+class Reading:
+    """What came of one chunk."""
+
+    choices: list[Choice] = field(default_factory=list)  # Empty if no token could be picked.
+    scored: list[Logprob] = field(default_factory=list)  # For the chunk's `scored` tokens.

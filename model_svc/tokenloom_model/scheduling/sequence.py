@@ -1,0 +1,44 @@
+"""One run of tokens and its place in the cache."""
+
+from dataclasses import dataclass, field
+
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, block_key
+
+
+@dataclass(eq=False)
+class Sequence:
+    """There is no prefill or decode phase: `computed` chases the known tokens."""
+
+    tokens: list[int]  # Only ever appended to.
+    scope: bytes = b""  # Only sequences of one scope share blocks.
+    unscored: range = range(0)  # The tokens whose log-probabilities are still wanted.
+    computed: int = 0  # How many tokens are in the cache.
+    blocks: list[int] = field(default_factory=list)
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How many may come from the cache: those before any position whose logits are read."""
+        first_read = (self.unscored.start if self.unscored else len(self.tokens)) - 1
+        return first_read // BLOCK_SIZE
+
+    def key(self, block: int) -> bytes:
+        while len(self._keys) <= block:
+            start = len(self._keys) * BLOCK_SIZE
+            previous = self._keys[-1] if self._keys else self.scope
+            self._keys.append(block_key(previous, self.tokens[start : start + BLOCK_SIZE]))
+        return self._keys[block]
+
+    def fork(self, token: int) -> "Sequence":
+        """A continuation on the same blocks. The scheduler counts and copies them as needed."""
+        return Sequence(
+            [*self.tokens, token],
+            self.scope,
+            computed=self.computed,
+            blocks=self.blocks.copy(),
+            _keys=self._keys.copy(),
+        )

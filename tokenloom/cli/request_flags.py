@@ -1,0 +1,94 @@
+"""The flags that set a generation request's fields. The gateway checks their ranges."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, cast
+
+import click
+
+from tokenloom.cli import options
+from tokenloom.cli.options import option
+from tokenloom.cli.text_input import check_argument
+from tokenloom.client.requests import GenerateOptions
+
+COUNT = click.IntRange(0, 2**32 - 1)
+
+
+def _count(flag: str, text: str, **settings: Any) -> Any:
+    return option(flag, type=COUNT, help=text, **settings)
+
+
+def _number(flag: str, text: str) -> Any:
+    return option(flag, type=float, metavar="X", help=text)
+
+
+def _template_args(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        value = text and json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"not valid JSON: {error}") from error
+    if text and not isinstance(value, dict):
+        raise click.BadParameter('give a JSON object, such as {"enable_thinking": false}')
+    return value
+
+
+class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
+    """Text that is not split at spaces when it comes from a variable."""
+
+    name = "text"
+    envvar_list_splitter = "\0"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return check_argument(value)
+
+
+flags = options.group(
+    _count("--max-new-tokens", "The most tokens to generate.  [default: 256, or what fits]"),
+    _count("--min-new-tokens", "Allow no end token before this many."),
+    option("--ignore-eos", is_flag=True, help="Treat the end token as an ordinary one."),
+    _number("--temperature", "0 is greedy.  [default: 1 if a sampling flag is given, else 0]"),
+    _count("--top-k", "Sample from the N likeliest tokens."),
+    _number("--top-p", "Sample from the likeliest tokens that hold this much probability."),
+    _number("--min-p", "Sample from tokens at least this likely, relative to the best."),
+    option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeatable."),
+    _count("--num-sequences", "How many samples or beams to return."),
+    _count("--num-beams", "Search with this many beams."),
+    _number("--length-penalty", "Beams score log-probability / length ** X.  [default: 1]"),
+    option("--early-stopping", is_flag=True, help="End the search once enough beams have ended."),
+    _number("--repetition-penalty", "Above 1, discourages tokens seen before."),
+    _number("--presence-penalty", "Lowers the logit of each token generated before."),
+    _number("--frequency-penalty", "Lowers it once for each time."),
+    _count("--no-repeat-ngram-size", "Let no run of N tokens come twice."),
+    option("--stop", type=_Whole(), multiple=True, help="End before this text. Repeatable."),
+    option(
+        *("--stop-token-id", "stop_token_ids"),
+        type=COUNT,
+        multiple=True,
+        help="End at this token. Repeatable.",
+    ),
+    _count("--logprobs", "Report log-probabilities, with N alternatives. Implies --json."),
+    _count("--prompt-logprobs", "The same for the prompt's tokens."),
+    _count("--truncate-prompt-tokens", "Keep only the last N tokens of a prompt."),
+    option("--literal-special-tokens", is_flag=True, help="Read control tokens as plain text."),
+    option("--fingerprint", help="Let only a worker with this fingerprint answer."),
+    option("--chat", is_flag=True, help="Send each prompt as a user's message."),
+    option("--system", type=_Whole(), help="A system message. Implies --chat."),
+    option(
+        "--template-args",
+        metavar="JSON",
+        callback=_template_args,
+        help="Variables for the chat template. Implies --chat.",
+    ),
+)
+
+
+def generate_options(values: Mapping[str, Any]) -> GenerateOptions:
+    settings = {name: values[name] for name in GenerateOptions.__optional_keys__ - {"model"}}
+    return cast(GenerateOptions, settings)
+
+
+def opening_messages(values: Mapping[str, Any]) -> list[dict[str, str]] | None:
+    """What comes before the user's first message, or None if the prompts are not a chat."""
+    if values["system"] is not None:
+        return [{"role": "system", "content": values["system"]}]
+    return [] if values["chat"] or values["template_args"] is not None else None
