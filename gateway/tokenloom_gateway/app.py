@@ -9,7 +9,8 @@ from tokenloom.runtime import rpc
 from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.runtime.tasks import running
-from tokenloom.v1 import generation_pb2, generation_pb2_grpc, worker_pb2_grpc
+from tokenloom.v1 import generation_pb2, worker_pb2_grpc
+from tokenloom_gateway.api.registration import register
 from tokenloom_gateway.api.service import GenerationService
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
@@ -20,7 +21,7 @@ from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import Tokenizers
 
-_SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
+_SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,13 @@ async def serving(
 
     tokenizers = Tokenizers(tokenizer_address, settings.queue_timeout)
     dispatcher = Dispatcher(queue, worker_address, settings)
-    catalog = Catalog(tokenizers, dispatcher.registry, settings.queue_timeout)
+    catalog = Catalog(tokenizers, dispatcher.registry, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
-    generation_pb2_grpc.add_GenerationServiceServicer_to_server(
-        GenerationService(catalog, Generator(catalog, dispatcher), scorer), public
-    )
+    register(public, _SERVICE, GenerationService(catalog, Generator(catalog, dispatcher), scorer))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
-    health = rpc.Health(public, [_SERVICE])
+    health = rpc.Health(public, [_SERVICE.full_name])
     await health.set(serving=False)
     await internal.start()
     await public.start()

@@ -1,7 +1,9 @@
 """Which models this gateway serves, and which workers and tokenizer a request gets."""
 
 import asyncio
+import contextlib
 import random
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import grpc
@@ -9,6 +11,7 @@ import grpc
 from tokenloom.runtime.errors import RequestError, invalid, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom_gateway.dispatch.registry import Registry, Worker
+from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import ModelTokenizer, Tokenizers
 
 
@@ -20,10 +23,11 @@ class Route:
 
 
 class Catalog:
-    def __init__(self, tokenizers: Tokenizers, registry: Registry, timeout: float):
+    def __init__(self, tokenizers: Tokenizers, registry: Registry, settings: GatewaySettings):
         self._tokenizers = tokenizers
         self._registry = registry
-        self._timeout = timeout
+        self._settings = settings
+        self._waiting = 0
 
     def _names(self) -> list[str]:
         return sorted({*self._tokenizers.hash_by_model, *(w.hello.model for w in self._registry)})
@@ -47,14 +51,26 @@ class Catalog:
         return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
 
     async def wait_for_worker(self, model: str) -> None:
+        async with self._waiting_for(f"model worker for {model}"):
+            while not self._registry.of_model(model):
+                await self._registry.changed.wait()
+
+    @contextlib.asynccontextmanager
+    async def _waiting_for(self, role: str) -> AsyncIterator[None]:
+        """Bounds how long a request waits for a missing role, and how many do."""
+        if self._waiting >= self._settings.max_backlog:
+            raise RequestError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"there is no {role}, and {self._waiting} requests already wait, which is the limit",
+            )
+        self._waiting += 1
         try:
-            async with asyncio.timeout(self._timeout):
-                while not self._registry.of_model(model):
-                    await self._registry.changed.wait()
+            async with asyncio.timeout(seconds := self._settings.queue_timeout):
+                yield
         except TimeoutError:
-            raise unavailable(
-                f"no model worker for {model} has connected within {self._timeout:g} s"
-            ) from None
+            raise unavailable(f"no {role} has answered within {seconds:g} s") from None
+        finally:
+            self._waiting -= 1
 
     async def models(self) -> list[Model]:
         entries = []
@@ -70,15 +86,14 @@ class Catalog:
 
     async def _resolve(self, model: str) -> str:
         if not self._tokenizers.listed.is_set():
-            try:
-                await asyncio.wait_for(self._tokenizers.listed.wait(), self._timeout)
-            except TimeoutError:
-                raise unavailable(
-                    f"the tokenizer worker at {self._tokenizers.address} has not answered"
-                ) from None
+            async with self._waiting_for(f"tokenizer worker at {self._tokenizers.address}"):
+                await self._tokenizers.listed.wait()
         names = self._names()
-        if model in names or (not model and len(names) == 1):
-            return model or names[0]
+        if model in names:
+            return model
+        # By the tokenizer worker's list, so that a stray worker does not take the default away.
+        if not model and len(self._tokenizers.hash_by_model) == 1:
+            return next(iter(self._tokenizers.hash_by_model))
         if not model:
             raise invalid(f"model is empty, but this gateway serves several: {', '.join(names)}")
         raise RequestError(

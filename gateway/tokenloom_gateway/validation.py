@@ -10,11 +10,17 @@ from tokenloom.v1.generation_pb2 import Chat, GenerateRequest
 from tokenloom_gateway import limits
 
 DEFAULT_NEW_TOKENS = 256
+# What a message that does not parse is read as: just the highest field number there is.
+MALFORMED = b"\xf8\xff\xff\xff\x0f\x00"
 
 
 def check_known_fields(message: Message) -> None:
     """A setting from a newer proto would otherwise be dropped, and the answer silently wrong."""
     if unknown := UnknownFieldSet(message):
+        if unknown[0].field_number == 2**29 - 1:
+            raise invalid(
+                f"the {message.DESCRIPTOR.name} is not valid protobuf, or has text that is not UTF-8"
+            )
         raise invalid(
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "
             "is not implemented by this gateway"

@@ -43,7 +43,7 @@ def test_no_child_outlives_serve(deployment, tiny_model, number):
     assert "Traceback" not in server.output()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["starting", "streaming"])
 def test_no_child_outlives_generate(deployment, tiny_model, number, moment):
     flags = ("--model", tiny_model, "--ignore-eos", "--max-new-tokens=400000")
@@ -57,7 +57,7 @@ def test_no_child_outlives_generate(deployment, tiny_model, number, moment):
     if number == signal.SIGKILL:
         wait_until(lambda: not alive(children), 30)
     else:
-        assert (status, alive(children)) == (130, [])
+        assert (status, alive(children)) == (128 + number, [])
     assert "Traceback" not in command.output()
 
 
@@ -104,6 +104,7 @@ def test_an_unreachable_redis_gets_one_line_and_no_fall_back(tiny_model):
         for done in pool.map(lambda c: run(*c, f"--redis-url=redis://{where}"), commands):
             assert_one_line(done, "Redis", where)
     assert_one_line(run(*commands[1], f"--redis-url={where}"), "--redis-url")
+    assert_one_line(run(*commands[1], f"--redis-url=redis://{where}?odd=1"), "--redis-url")
 
 
 def test_an_address_with_no_gateway_gets_one_line():

@@ -86,12 +86,19 @@ def test_mistakes_are_named(client):
     with pytest.raises(TypeError, match="max_tokens"):
         client.generate("a", max_tokens=1)
     with pytest.raises(TypeError, match="bytes"):
-        client.generate(b"a")
+        client.generate([b"a"])
     with pytest.raises(TokenloomError) as caught:
         list(client.stream("a", model="other"))
     assert caught.value.code is grpc.StatusCode.NOT_FOUND
     with pytest.raises(TokenloomError, match="DEADLINE_EXCEEDED"):
         client.generate(["a"], max_new_tokens=400_000, ignore_eos=True, timeout=0.2)
+
+
+def test_any_timeout_means_what_it_says(client):
+    assert client.generate("a", timeout=float("inf"), **SIX).usage
+    for _ in range(20):
+        with pytest.raises(TokenloomError, match="DEADLINE_EXCEEDED"):
+            list(client.stream(["a"] * 50, max_new_tokens=9999, ignore_eos=True, timeout=0.003))
 
 
 def test_list_models(client):

@@ -11,6 +11,7 @@ def test_a_model_is_named_as_it_was_given(tmp_path):
     assert ModelSource.parse("org/model@v2") == ModelSource("org/model", "org/model@v2")
     assert ModelSource.parse("small=org/model") == ModelSource("small", "org/model")
     assert ModelSource.parse(str(folder)) == ModelSource(str(folder), str(folder))
+    assert ModelSource.parse(f"{folder}={folder}") == ModelSource(str(folder), str(folder))
 
 
 def test_a_download_reports_progress_and_then_serves_without_the_hub(tmp_path, monkeypatch):

@@ -54,6 +54,21 @@ async def test_a_field_from_a_newer_proto_is_refused_rather_than_ignored(stub):
     assert "1000" in await refusal(stub.Generate(request))
 
 
+async def test_text_that_is_not_utf8_is_bad_input(address):
+    async with grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
+        call = channel.unary_unary("/tokenloom.v1.GenerationService/Generate")
+        assert "not UTF-8" in await refusal(call(b"\x12\x02\xff\xfe"))
+
+
+async def test_a_batch_is_bounded_in_all_and_not_only_item_by_item(stub):
+    for item, limit in [
+        ({"text": "a" * 2_000_000}, limits.MAX_CALL_TEXT_BYTES),
+        ({"token_ids": {"ids": [1] * 300_000}}, limits.MAX_CALL_TOKENS),
+    ]:
+        call = stub.GenerateBatch(pb.GenerateBatchRequest(requests=[item] * 5))
+        assert f"the limit is {limit}" in await refusal(call)
+
+
 async def test_a_huge_model_name_still_gets_not_found(stub):
     call = stub.Generate(pb.GenerateRequest(model="x" * 100_000, text="a"))
     assert "tiny" in await refusal(call, grpc.StatusCode.NOT_FOUND)

@@ -1,12 +1,13 @@
 """Separate processes that come and go around a real Redis."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 import redis
 
-from tests.support.processes import free_port, health, wait_until
+from tests.support.processes import Process, free_port, health, run, wait_until
 from tokenloom import Client, TokenloomError
 
 ENDLESS = {"max_new_tokens": 400_000, "ignore_eos": True}
@@ -93,3 +94,47 @@ def test_a_worker_serves_every_gateway_and_frees_a_dead_ones_rows(deployment, ti
         next(stream)
         other.kill()
         assert client.generate("the", max_new_tokens=2, timeout=60).usage
+
+
+def test_a_hung_engine_is_dropped_and_does_not_come_back(deployment, tiny_model):
+    deployment.redis()
+    deployment.tokenizer(tiny_model)
+    gateway = deployment.gateway("--worker-timeout=2", "--queue-timeout=3")
+    code = (
+        "import time, tokenloom.cli.main as cli, tokenloom_model.serving.loop as loop\n"
+        "run = loop.EngineLoop.run\n"
+        "loop.EngineLoop.run = lambda self, publish: "
+        "run(self, lambda events: time.sleep(300) if events else publish(events))\n"
+        "cli.main()"
+    )
+    flags = ("--model", tiny_model, "--redis-url", deployment.redis_url)
+    deployment.enter_context(Process(sys.executable, "-c", code, "worker", *flags))
+    deployment.wait_for_workers(1)
+    with Client(deployment.address) as client:
+        for cause in ("went away", "no model worker"):
+            with pytest.raises(TokenloomError, match=f"UNAVAILABLE: .*{cause}"):
+                client.generate("the", timeout=60)
+    assert gateway.output().count("joined") == 1
+
+
+def test_requests_that_wait_for_a_first_worker_are_bounded(deployment, tiny_model):
+    deployment.redis()
+    deployment.tokenizer(tiny_model)
+    gateway = deployment.gateway("--max-backlog=3", "--queue-timeout=2")
+    gateway.wait_until(lambda: health(deployment.address) == "SERVING")
+    with Client(deployment.address) as client:
+        codes = [each.error.code.name for each in client.generate([[1]] * 5, raise_errors=False)]
+    assert codes == ["UNAVAILABLE"] * 3 + ["RESOURCE_EXHAUSTED"] * 2
+
+
+def test_a_one_off_run_keeps_to_itself_on_a_shared_redis(deployment, tiny_model):
+    deployment.redis()
+    deployment.tokenizer(tiny_model)
+    gateway = deployment.gateway()
+    gateway.wait_until(lambda: health(deployment.address) == "SERVING")
+    flags = ("--model", tiny_model, "--redis-url", deployment.redis_url, "--max-new-tokens=3")
+    done = run("generate", *flags, "the")
+    assert (done.returncode, done.stderr) == (0, "")
+    with redis.from_url(deployment.redis_url) as store:
+        assert store.info("commandstats")["cmdstat_rpush"]["calls"] == 1
+    assert "joined" not in gateway.output()

@@ -43,6 +43,7 @@ class Child:
         for future in (self.ready, self.ended):
             future.set_running_or_notify_cancel()  # So that no waiter can cancel it.
         self._title = title
+        self._asked = False
         # The parent has read the TOKENLOOM_ variables, and passes on what applies as flags.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")}
         self._process = subprocess.Popen(
@@ -79,7 +80,9 @@ class Child:
             self.ready.set_exception(FatalError(self.ended.result()))
 
     def ask_to_stop(self) -> None:
-        self._process.terminate()
+        if not self._asked:
+            self._asked = True
+            self._process.terminate()
 
     def wait_or_kill(self, seconds: float) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -67,6 +68,8 @@ def _remote(values: Mapping[str, Any]) -> Iterator[Client]:
 def _embedded(values: Mapping[str, Any]) -> Iterator[Client]:
     settings = dataclasses.asdict(options.settings_from(WorkerSettings, values))
     settings |= {"model": values["model"], "port": 0, "log_level": values["log_level"]}
+    # Its own keys, or its short-lived worker would claim a standing deployment's requests.
+    settings["redis_prefix"] = f"tokenloom:run-{secrets.token_hex(8)}"
     environment = {"TOKENLOOM_REDIS_URL": values["redis_url"]} if values["redis_url"] else {}
     with supervising(stop_seconds=10) as children:
         children.append(

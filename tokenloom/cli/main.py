@@ -17,7 +17,7 @@ def _quiet_libraries() -> None:
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
-    raise SystemExit(0)
+    raise SystemExit(128 + number)
 
 
 def _run() -> int:
@@ -44,7 +44,7 @@ def _run() -> int:
         return error.exit_code
     except click.Abort:
         return 128 + signal.SIGINT
-    except (FatalError, TokenloomError) as error:
+    except (FatalError, TokenloomError, OSError) as error:
         reporting.current().failed(str(error))
         return 1
     finally:
@@ -53,6 +53,8 @@ def _run() -> int:
 
 def main() -> NoReturn:
     _quiet_libraries()
+    if None in (sys.stdin, sys.stdout, sys.stderr):
+        sys.exit("Error: a standard stream is closed; redirect it to /dev/null instead")
     signal.signal(signal.SIGTERM, _terminate)
     try:
         status = _run()

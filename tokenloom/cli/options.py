@@ -100,6 +100,11 @@ models = option(
     callback=_distinct,
     help=f"{MODEL_HELP} Repeatable.",
 )
+redis_prefix = option(
+    "--redis-prefix",
+    default="tokenloom",
+    help="Starts every Redis key. Deployments with different prefixes never meet.",
+)
 host = option("--host", default=GatewaySettings.host, help="The interface to listen on.")
 
 gateway = group(

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import signal
+import sys
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,7 @@ _log = logging.getLogger(__name__)
 @click.command()
 @option("--tokenizer", metavar="HOST:PORT", required=True, help="The tokenizer worker.")
 @option("--redis-url", metavar="URL", required=True, help=_REDIS_HELP)
+@options.redis_prefix
 @options.gateway
 @options.logs()
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
@@ -35,7 +38,8 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     wait_for_redis(redis_url)
 
     async def run() -> None:
-        async with serving(settings, tokenizer, RedisQueue(redis_url)) as running:
+        queue = RedisQueue(redis_url, flags["redis_prefix"])
+        async with serving(settings, tokenizer, queue) as running:
             await running.become_ready()
             _log.info("Gateway ready on %s", running.address)
             reporter.ready(running.address)
@@ -75,6 +79,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @option("--model", type=options.Models(), default=options.DEFAULT_MODEL, help=options.MODEL_HELP)
 @option("--redis-url", metavar="URL", help=f"{_REDIS_HELP}  [required]")
 @click.option("--embedded-queue", hidden=True)  # How `serve` names the gateway that holds it.
+@options.redis_prefix
 @options.worker
 @options.logs()
 def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any) -> None:
@@ -85,6 +90,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
 
     if not (redis_url or embedded_queue):
         raise click.UsageError("Missing option '--redis-url'.")
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # How a server is stopped.
     reporter = options.start_reporting(flags)
     if redis_url:
         wait_for_redis(redis_url)
@@ -99,6 +105,6 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
     _log.info("Model worker ready for %s", model.name)
     reporter.ready()
     if redis_url:
-        run_worker(loaded, partial(RedisQueue, redis_url))
+        run_worker(loaded, partial(RedisQueue, redis_url, flags["redis_prefix"]))
     else:
         run_worker(loaded, partial(EmbeddedQueueClient, embedded_queue))

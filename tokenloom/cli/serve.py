@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
     show_default="the embedded queue",
     help="Pass batches through this Redis, so that other gateways and workers can join.",
 )
+@options.redis_prefix
 @options.gateway
 @options.worker
 @options.logs()
@@ -46,12 +47,13 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         wait_for_redis(redis_url)
     # Fetched once, here, so that every role reads the same revision.
     folders = {m.name: hub.fetch(m, weights=True, progress=reporter.progress) for m in models}
-    arguments = {name: f"{name}={folder}" for name, folder in folders.items()}
+    arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     log_level = {"log_level": flags["log_level"]}
 
     def start_worker(name: str, gateway_address: str) -> Child:
         values = dataclasses.asdict(worker_settings) | log_level | {"model": arguments[name]}
         values["memory_fraction"] = worker_settings.memory_fraction / len(models)
+        values["redis_prefix"] = flags["redis_prefix"]
         values["embedded_queue"] = None if redis_url else gateway_address
         # The URL may hold a password, which a command line would show to every user.
         environment = {"TOKENLOOM_REDIS_URL": redis_url} if redis_url else {}
@@ -61,7 +63,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         values = {"model": list(arguments.values()), "port": 0} | log_level
         children.append(Child("the tokenizer worker", ["tokenizer", *as_flags(values)]))
         tokenizer_address = await asyncio.wrap_future(children[0].ready)
-        queue = RedisQueue(redis_url) if redis_url else EmbeddedQueue()
+        queue = RedisQueue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
         async with serving(settings, tokenizer_address, queue) as gateway:
             children += (start_worker(name, gateway.worker_address) for name in folders)
             async with running(_fail_with_any(children)):

@@ -17,10 +17,16 @@ def run_until_signalled(server: Coroutine[Any, Any, None]) -> None:
             if not task.cancelling():  # A second signal must not cut the clean-up short.
                 task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
+        loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+        for number in signals:
+            loop.add_signal_handler(number, stop)
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        finally:  # A signal that came while the loop closed would print a traceback.
+            for number in signals:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_IGN)
 
     asyncio.run(run())
 

@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack, overload
 import grpc
 
 from tokenloom.client import calls, requests, results
+from tokenloom.client.deadline import Deadline
 from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
 from tokenloom.client.window import Window
@@ -70,15 +71,16 @@ class AsyncClient:
             while message := await outbox.get():
                 yield message
 
+        deadline = Deadline(timeout)
         call: Any
         read: Any = results.read_generation
         if single:
-            call = self._stub.GenerateStream(messages[0], timeout=timeout)
+            call = self._stub.GenerateStream(messages[0], timeout=deadline.left)
         else:
             read = Window(messages, outbox.put_nowait, raise_errors).receive
-            call = self._stub.Exchange(sent(), timeout=timeout)
+            call = self._stub.Exchange(sent(), timeout=deadline.left)
         try:
-            with translated_errors():
+            with translated_errors(deadline):
                 async for response in call:
                     if delta := read(response):
                         yield delta
@@ -166,9 +168,7 @@ class AsyncClient:
         return list(await self._run(calls.list_models(), timeout))
 
     async def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
-        call = getattr(self._stub, plan.method)
-        with translated_errors():
-            responses = [
-                await call(each, timeout=left) for each, left in plan.with_timeouts(timeout)
-            ]
+        call, deadline = getattr(self._stub, plan.method), Deadline(timeout)
+        with translated_errors(deadline):
+            responses = [await call(each, timeout=deadline.left) for each in plan.messages]
         return plan.read(responses)

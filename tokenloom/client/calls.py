@@ -1,6 +1,5 @@
 """The unary calls behind each of the clients' methods, and what to make of their answers."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,12 +25,6 @@ class Calls:
     method: str
     messages: list[Any]
     read: Callable[[list[Any]], Any]  # Takes the responses.
-
-    def with_timeouts(self, timeout: float | None) -> Iterator[tuple[Any, float | None]]:
-        """Each message with what is left, when its turn comes, of one timeout for them all."""
-        start = time.monotonic()
-        for message in self.messages:
-            yield message, None if timeout is None else max(start + timeout - time.monotonic(), 0)
 
 
 def _slices(items: Iterable[Any], size: Callable[[Any], int]) -> Iterator[list[Any]]:

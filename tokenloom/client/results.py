@@ -7,6 +7,7 @@ from typing import Literal
 
 import grpc
 
+from tokenloom.client.deadline import Deadline
 from tokenloom.v1 import generation_pb2 as pb
 
 FinishReason = Literal["length", "eos", "stop"]
@@ -185,8 +186,11 @@ def read_models(response: pb.ListModelsResponse) -> list[Model]:
 
 
 @contextlib.contextmanager
-def translated_errors() -> Iterator[None]:
+def translated_errors(deadline: Deadline) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
+        # gRPC's asyncio side reports a deadline that interrupts a write as INTERNAL.
+        if error.code() is grpc.StatusCode.INTERNAL and deadline.passed:
+            raise TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
         raise TokenloomError(error.code(), error.details() or "") from None

@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack, overload
 import grpc
 
 from tokenloom.client import calls, requests, results
+from tokenloom.client.deadline import Deadline
 from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
 from tokenloom.client.window import Window
@@ -73,16 +74,17 @@ class Client:
         single = requests.is_single(prompt)
         messages = requests.generate_requests([prompt] if single else prompt, options, self._model)
         outbox: queue.SimpleQueue[pb.ExchangeRequest | None] = queue.SimpleQueue()
+        deadline = Deadline(timeout)
         call: Any
         if single:
-            call = self._stub.GenerateStream(messages[0], timeout=timeout)
+            call = self._stub.GenerateStream(messages[0], timeout=deadline.left)
             deltas = map(results.read_generation, call)
         else:
             window = Window(messages, outbox.put, raise_errors)
-            call = self._stub.Exchange(iter(outbox.get, None), timeout=timeout)
+            call = self._stub.Exchange(iter(outbox.get, None), timeout=deadline.left)
             deltas = filter(None, map(window.receive, call))  # type: ignore[assignment]
         try:
-            with translated_errors():
+            with translated_errors(deadline):
                 yield from deltas
         finally:
             call.cancel()
@@ -169,7 +171,7 @@ class Client:
         return list(self._run(calls.list_models(), timeout))
 
     def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
-        call = getattr(self._stub, plan.method)
-        with translated_errors():
-            responses = [call(each, timeout=left) for each, left in plan.with_timeouts(timeout)]
+        call, deadline = getattr(self._stub, plan.method), Deadline(timeout)
+        with translated_errors(deadline):
+            responses = [call(each, timeout=deadline.left) for each in plan.messages]
         return plan.read(responses)

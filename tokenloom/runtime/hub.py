@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,14 @@ class ModelSource:
 
     @classmethod
     def parse(cls, value: str) -> "ModelSource":
-        name, separator, location = value.partition("=")
-        if separator and name and not Path(value).is_dir():
-            return cls(name, location)
-        return cls(value if Path(value).is_dir() else value.partition("@")[0], value)
+        """A folder's own name may hold `=` or `@`, so a reading that finds a folder wins."""
+        if os.path.isdir(value):
+            return cls(value, value)
+        named = [
+            cls(value[:at], value[at + 1 :]) for at in range(1, len(value)) if value[at] == "="
+        ]
+        folders = [source for source in named if os.path.isdir(source.location)]
+        return (*folders, *named, cls(value.partition("@")[0], value))[0]
 
 
 def fetch(source: ModelSource, weights: bool, progress: Progress = no_progress) -> Path:

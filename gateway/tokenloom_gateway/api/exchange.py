@@ -48,7 +48,6 @@ class Exchange:
                 task.cancel()
 
     def _handle(self, request: ExchangeRequest) -> None:
-        limits.at_most("id", len(request.id), "characters", limits.MAX_ID_CHARACTERS)
         if request.HasField("cancel"):
             if request.id in self._open:
                 self._open[request.id].cancel()
@@ -65,6 +64,7 @@ class Exchange:
     async def _answer(self, request: ExchangeRequest) -> ExchangeResponse:
         """Sends every message but the last, which it returns."""
         validation.check_known_fields(request)
+        limits.at_most("id", len(request.id), "characters", limits.MAX_ID_CHARACTERS)
         if not request.HasField("generate"):
             raise invalid("the message has no action; set generate or cancel")
         seconds = request.timeout.seconds + request.timeout.nanos / 1e9

@@ -62,6 +62,9 @@ class GenerationService(GenerationServiceServicer):
         caller = context.peer()
         async with _call(context, request):
             limits.check_items("requests", request.requests)
+            limits.at_most("requests", request.ByteSize(), "bytes", limits.MAX_CALL_TEXT_BYTES)
+            ids = sum(len(item.token_ids.ids) for item in request.requests)
+            limits.at_most("requests", ids, "token ids in all", limits.MAX_CALL_TOKENS)
             results = await all_of(map(result, request.requests))
             return pb.GenerateBatchResponse(results=results)
 
@@ -109,5 +112,5 @@ class GenerationService(GenerationServiceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        async with _call(context):
+        async with _call(context, request):
             return pb.ListModelsResponse(models=await self._catalog.models())

@@ -48,7 +48,8 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(attempts[0].fingerprint)
         if not workers:
             raise StrandedError
-        _check_cache(attempts[0], max(worker.hello.cache_tokens for worker in workers))
+        # The smallest, since any of them may pop it.
+        _check_cache(attempts[0], min(worker.hello.cache_tokens for worker in workers))
         waiting = sum(len(lane) for lane in self._lanes.values())
         if waiting + len(attempts) > self._settings.max_backlog:
             raise RequestError(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from tokenloom.runtime.errors import invalid
@@ -12,7 +12,7 @@ from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
-# Longer texts and whole lists have a line of their own, and never hold up an ordinary prompt.
+# Longer texts and lists have a line of their own, and never hold up an ordinary prompt.
 _LONG_BYTES = 16 << 10
 
 Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
@@ -68,9 +68,11 @@ class _Line:
                     else:
                         waiter.future.set_result(Encoded(ids, full_length))
             except Exception as error:
-                for waiter in batch:
+                # The rest have waited through the same failure, and need not each wait again.
+                for waiter in (*batch, *self._waiters):
                     if not waiter.future.done():
                         waiter.future.set_exception(error)
+                self._waiters.clear()
 
 
 class BatchingEncoder:
@@ -81,5 +83,8 @@ class BatchingEncoder:
     def encode(self, item: EncodeItem) -> asyncio.Future[Encoded]:
         return (self._prompts if item.ByteSize() <= _LONG_BYTES else self._bulk).join(item)
 
-    async def encode_all(self, items: Iterable[EncodeItem]) -> list[list[int]]:
-        return [encoded.ids for encoded in await all_of(map(self._bulk.join, items))]
+    async def encode_all(self, items: list[EncodeItem]) -> list[list[int]]:
+        line = (
+            self._prompts if sum(item.ByteSize() for item in items) <= _LONG_BYTES else self._bulk
+        )
+        return [encoded.ids for encoded in await all_of(map(line.join, items))]

@@ -9,7 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.resources import available_memory
 from tokenloom_model.models.config import Config
+
+_ROWS_AT_ONCE = 4096
 
 Floats = NDArray[np.float64]
 # Takes the settings, the plain frequencies and the context; gives frequencies and an amplitude.
@@ -84,6 +88,10 @@ def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
         values["original_max_position_embeddings"] = original
     settings = Config(values, prefix=f"{key}.")
     theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0))
+    if theta <= 1:
+        raise FatalError(f"config.json: rope_theta is {theta:g}, but must be above 1")
+    if context * head_dim * 4 > available_memory() // 4:
+        raise config.refusal("max_position_embeddings", "too large a rotary table for the memory")
     scaling = settings.choice("rope_type", _SCALINGS)
     plain = np.array([theta ** (-pair / head_dim) for pair in range(0, head_dim, 2)])
     frequencies, amplitude = scaling(settings, plain, context)
@@ -91,6 +99,8 @@ def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
         if (name, values[name]) != ("partial_rotary_factor", 1):
             raise settings.refusal(name, "which is not implemented")
 
-    angles = np.outer(np.arange(context), frequencies)
-    table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * amplitude
-    return torch.from_numpy(table.astype(np.float32))
+    table = np.empty((context, head_dim), np.float32)
+    for start in range(0, context, _ROWS_AT_ONCE):
+        angles = np.outer(np.arange(start, min(start + _ROWS_AT_ONCE, context)), frequencies)
+        table[start : start + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * amplitude
+    return torch.from_numpy(table)

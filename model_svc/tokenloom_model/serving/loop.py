@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.rows import Event, Row
 
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 0.5
 
 
 class EngineLoop:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 
 from tokenloom.runtime.queue import Consumer, QueueError
@@ -10,7 +11,7 @@ from tokenloom.runtime.queue.outage import Outage
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.serving.claims import Claims
-from tokenloom_model.serving.loop import EngineLoop
+from tokenloom_model.serving.loop import HEARTBEAT_SECONDS, EngineLoop
 from tokenloom_model.startup import LoadedModel
 
 _DISCOVERY_SECONDS = 0.5
@@ -23,12 +24,19 @@ class _Network:
         self._engine = engine
         self._claims = Claims(model, engine)
         self._stepped = Signal()
+        self._last_step = time.monotonic()
         self._outage = Outage()
         self.stop = asyncio.Event()
 
     def publish(self, events: list[Event]) -> None:
         self._claims.publish(events)
+        self._last_step = time.monotonic()
         self._stepped.notify()
+
+    @property
+    def _engine_lives(self) -> bool:
+        """A hung engine must neither dial again nor take work that another worker could do."""
+        return time.monotonic() - self._last_step < 2 * HEARTBEAT_SECONDS
 
     async def run(self, open_queue: Callable[[], Consumer]) -> None:
         try:
@@ -42,6 +50,8 @@ class _Network:
 
     async def _discover(self, queue: Consumer) -> None:
         while True:
+            if not self._engine_lives:
+                await self._stepped.wait()
             with self._outage:
                 for address in await queue.gateways():
                     self._claims.dial(address)
@@ -49,7 +59,7 @@ class _Network:
 
     async def _take_batches(self, queue: Consumer) -> None:
         while True:
-            while not self._engine.has_room:
+            while not (self._engine.has_room and self._engine_lives):
                 await self._stepped.wait()
             with contextlib.suppress(QueueError):  # Discovery reports an outage.
                 if entry := await queue.pop(self._fingerprint, _POP_SECONDS):

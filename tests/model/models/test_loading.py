@@ -31,6 +31,8 @@ def folder(tmp_path):
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type is 'longrope'"),
         ({"rope_parameters": {"mrope_section": [1, 2]}}, "rope_parameters.mrope_section"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
+        ({"rope_parameters": {"rope_theta": 1}}, "rope_theta is 1"),
+        ({"max_position_embeddings": 2**40}, "max_position_embeddings"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
         ({"hidden_size": "72"}, "hidden_size"),

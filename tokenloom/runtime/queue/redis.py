@@ -17,23 +17,21 @@ from tokenloom.runtime.queue import QueueError
 
 START_SECONDS = 15.0
 _KEY_SECONDS = 60
-_GATEWAYS = "tokenloom:gateways"
-
-
-def _list(fingerprint: str) -> str:
-    return f"tokenloom:batches:{fingerprint}"
 
 
 class RedisQueue:
-    def __init__(self, url: str):
+    def __init__(self, url: str, prefix: str = "tokenloom"):
+        self._gateways, self._lists = f"{prefix}:gateways", f"{prefix}:batches:"
         try:
             # The client's own retries could push a batch twice.
             self._redis: Any = redis.from_url(
                 url, retry=Retry(NoBackoff(), 0), socket_connect_timeout=2, socket_timeout=5
             )
-        except ValueError as error:
+            self._redis.connection_pool.make_connection()  # Checks the URL's options; no I/O.
+        except (ValueError, TypeError) as error:
             raise FatalError(
-                "--redis-url must look like redis://HOST:PORT/DB, rediss://... or unix://PATH"
+                "--redis-url must look like redis://HOST:PORT/DB, rediss://... or unix://PATH, "
+                "with only options that redis-py knows"
             ) from error
         parts = urlsplit(url)
         self._where = parts.netloc.rpartition("@")[2] or parts.path  # Without the password.
@@ -67,31 +65,33 @@ class RedisQueue:
     async def advertise(self, address: str, seconds: float) -> None:
         with self._translated():
             now = await self._now()
-            commands = self._redis.pipeline().zadd(_GATEWAYS, {address: now + seconds})
-            commands.zremrangebyscore(_GATEWAYS, "-inf", now).expire(_GATEWAYS, _KEY_SECONDS)
+            commands = self._redis.pipeline().zadd(self._gateways, {address: now + seconds})
+            commands.zremrangebyscore(self._gateways, "-inf", now).expire(
+                self._gateways, _KEY_SECONDS
+            )
             await commands.execute()
 
     async def gateways(self) -> set[str]:
         with self._translated():
-            addresses = await self._redis.zrangebyscore(_GATEWAYS, await self._now(), "+inf")
+            addresses = await self._redis.zrangebyscore(self._gateways, await self._now(), "+inf")
         return {address.decode(errors="replace") for address in addresses}
 
     async def push(self, fingerprint: str, batch: bytes) -> None:
-        key = _list(fingerprint)
+        key = self._lists + fingerprint
         with self._translated():
             await self._redis.pipeline().rpush(key, batch).expire(key, _KEY_SECONDS).execute()
 
     async def holds(self, fingerprint: str, batch: bytes) -> bool:
         with self._translated():
-            return await self._redis.lpos(_list(fingerprint), batch) is not None
+            return await self._redis.lpos(self._lists + fingerprint, batch) is not None
 
     async def remove(self, fingerprint: str, batch: bytes) -> None:
         with self._translated():
-            await self._redis.lrem(_list(fingerprint), 0, batch)
+            await self._redis.lrem(self._lists + fingerprint, 0, batch)
 
     async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
         with self._translated():
-            popped = await self._redis.blpop([_list(fingerprint)], wait_seconds)
+            popped = await self._redis.blpop([self._lists + fingerprint], wait_seconds)
         return bytes(popped[1]) if popped else None
 
     async def close(self) -> None:
