@@ -9,7 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workload import THREADS, Job
+from benchmarks.workload import THREADS, Job, Prompt
+
+SCORING_BATCH = 16
 
 
 class Transformers:
@@ -27,9 +29,34 @@ class Transformers:
         ids = torch.tensor([prompt.ids for prompt in job.prompts])
         with torch.inference_mode():
             out = self._model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=job.new_tokens
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=job.new_tokens,
+                num_beams=job.beams,
             )
         return out[:, ids.shape[1] :].tolist()
+
+    def score(self, lines: list[Prompt]) -> list[float]:
+        """Each line's log-probability after the start token, in right-padded batches."""
+        import torch
+        from torch.nn.functional import cross_entropy
+        from torch.nn.utils.rnn import pad_sequence
+
+        totals = []
+        for start in range(0, len(lines), SCORING_BATCH):
+            rows = [
+                torch.tensor([self._model.config.bos_token_id, *line.ids])
+                for line in lines[start : start + SCORING_BATCH]
+            ]
+            ids = pad_sequence(rows, batch_first=True)
+            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+            with torch.inference_mode():
+                logits = self._model(ids, attention_mask=mask, use_cache=False).logits
+                totals += [
+                    -cross_entropy(own[: len(row) - 1], row[1:], reduction="sum").item()
+                    for own, row in zip(logits, rows, strict=True)
+                ]
+        return totals
 
 
 class CTranslate2:
@@ -55,6 +82,7 @@ class CTranslate2:
             [[self._tokenizer.id_to_token(token) for token in p.ids] for p in job.prompts],
             max_batch_size=-(-len(job.prompts) // self._replicas),
             max_length=job.new_tokens,
+            beam_size=job.beams,
             end_token=[],
             include_prompt_in_result=False,  # Lets it run the prompt in one pass.
         )

@@ -1,13 +1,18 @@
 """The benchmark's tables."""
 
+import random
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import psutil
 
-from benchmarks.comparison import OURS, Engines, Rounds, heading, row
+from benchmarks.comparison import OURS, Engines, Rounds, heading, ratio, row
+from benchmarks.peers import SCORING_BATCH
 from benchmarks.service import Service
 from benchmarks.workload import Job, Prose
 
@@ -25,8 +30,8 @@ class Bench:
     def engines(self) -> Engines:
         return {OURS: [self.service], **self.peers}
 
-    def job(self, streams: int) -> Job:
-        return Job([self.prose.take(PROMPT_TOKENS) for _ in range(streams)], NEW_TOKENS)
+    def job(self, streams: int, **settings: Any) -> Job:
+        return Job([self.prose.take(PROMPT_TOKENS) for _ in range(streams)], NEW_TOKENS, **settings)
 
 
 def _peak_mib(process: psutil.Process) -> str:
@@ -50,15 +55,16 @@ def start_up(bench: Bench) -> None:
     row("importing the client", f"{imported:.2f} s")
 
 
-def greedy(bench: Bench) -> None:
+def _side_by_side(bench: Bench, title: str, sizes: list[int], beams: int) -> None:
     heading(
-        f"Greedy, {PROMPT_TOKENS} + {NEW_TOKENS} tokens: generated tokens a second",
+        f"{title}, {PROMPT_TOKENS} + {NEW_TOKENS} tokens: generated tokens a second",
         *("streams", *bench.engines),
         *(f"against {peer}" for peer in bench.peers),
         "rows equal to transformers'",
     )
-    for streams in (1, 8, 32, 64):
-        rounds = Rounds(bench.engines, "generate", lambda n=streams: bench.job(n), bench.rounds)
+    for streams in sizes:
+        job = partial(bench.job, streams, beams=beams)
+        rounds = Rounds(bench.engines, "generate", job, bench.rounds)
         assert all(len(ids) == NEW_TOKENS for rows in rounds.results.values() for ids in rows)
         row(
             streams,
@@ -66,9 +72,76 @@ def greedy(bench: Bench) -> None:
             *map(rounds.speed_up, bench.peers),
             rounds.agreement("transformers"),
         )
-    heading("Peak memory after that load", "process", "value")
-    row("gateway", _peak_mib(bench.service.gateway_process))
-    row("model worker, with its KV cache", _peak_mib(bench.service.worker_process))
 
 
-SECTIONS = {"greedy": greedy}
+def greedy(bench: Bench) -> None:
+    _side_by_side(bench, "Greedy", [1, 8, 32, 64], beams=1)
+    print(f"\nThe gateway's peak memory so far: {_peak_mib(bench.service.gateway_process)}")
+
+
+def beams(bench: Bench) -> None:
+    _side_by_side(bench, "3 beams", [8], beams=3)
+
+
+def sampling(bench: Bench) -> None:
+    """Each run has prompts of its own, or the later ones would find theirs in the prefix cache."""
+    ways = {
+        "greedy": {},
+        "top-k 50, top-p 0.7": {"top_k": 50, "top_p": 0.7},
+        "top-p 0.95": {"top_p": 0.95},
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(bench.rounds):
+        for name, settings in ways.items():
+            seconds[name].append(
+                bench.service.timed("generate", bench.job(64, sampling=settings))[0]
+            )
+    heading("Sampling at 64 streams", "decoding", "tokens a second", "against greedy")
+    for name, times in seconds.items():
+        row(name, f"{64 * NEW_TOKENS / median(times):.0f}", ratio(seconds["greedy"], times))
+
+
+def scoring(bench: Bench) -> None:
+    """It is long enough to even out noise by itself, so it runs once."""
+    chance = random.Random(0)
+    lines = [bench.prose.take(chance.randint(5, 200)) for _ in range(256)]
+    tokens = sum(len(line.ids) for line in lines)
+    (peer,) = bench.peers["transformers"]
+    ours, totals = bench.service.timed("score", lines)
+    heading(
+        f"Scoring 256 lines of 5 to 200 tokens, {tokens} in all, once",
+        *(
+            "engine",
+            "tokens a second",
+            f"{OURS} against it",
+            "largest difference in a line's total",
+        ),
+    )
+    row(OURS, f"{tokens / ours:.0f}", "", "")
+    by_length = sorted(range(len(lines)), key=lambda index: len(lines[index].ids))
+    for name, order in (("in order", range(len(lines))), ("sorted by length", by_length)):
+        theirs, expected = peer.timed("score", [lines[index] for index in order])
+        gap = max(abs(totals[index] - total) for index, total in zip(order, expected, strict=True))
+        name = f"transformers, padded batches of {SCORING_BATCH}, {name}"
+        row(name, f"{tokens / theirs:.0f}", f"{theirs / ours:.2f}x", f"{gap:.4f}")
+
+
+def prefix(bench: Bench) -> None:
+    cold, warm = [], []
+    for _ in range(bench.rounds):
+        shared = bench.prose.take(800).text
+        for times, cached in ((cold, 0), (warm, 800)):
+            ending = bench.prose.take(8).text.strip()
+            seconds, usage = bench.service.timed("first_token", f"{shared} {ending}")
+            assert cached - 16 <= usage.cached_tokens <= cached
+            times.append(seconds)
+    heading(
+        "Time to first token: an 800-token prefix and about 8 new tokens",
+        "first",
+        "repeated",
+        "gain",
+    )
+    row(f"{median(cold) * 1000:.0f} ms", f"{median(warm) * 1000:.0f} ms", ratio(cold, warm))
+
+
+SECTIONS = {each.__name__: each for each in (greedy, sampling, beams, scoring, prefix)}

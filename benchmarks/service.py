@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.workload import MODEL, THREADS, Job, Prompt
 from tests.support.processes import Deployment
-from tokenloom import AsyncClient
+from tokenloom import AsyncClient, Usage
 
 
 class Service(Deployment):
@@ -41,7 +41,19 @@ class Service(Deployment):
 
     async def generate(self, job: Job) -> list[list[int]]:
         async def stream(prompt: Prompt) -> list[int]:
-            deltas = self.client.stream(prompt.text, max_new_tokens=job.new_tokens, ignore_eos=True)
+            deltas = self.client.stream(
+                prompt.text,
+                max_new_tokens=job.new_tokens,
+                num_beams=job.beams,
+                ignore_eos=True,
+                **job.sampling,
+            )
             return [token async for delta in deltas for token in delta.token_ids]
 
         return await asyncio.gather(*map(stream, job.prompts))
+
+    async def score(self, lines: list[Prompt]) -> list[float]:
+        return [score.logprob for score in await self.client.score([line.text for line in lines])]
+
+    async def first_token(self, text: str) -> Usage | None:
+        return (await self.client.generate(text, max_new_tokens=1)).usage

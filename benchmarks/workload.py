@@ -2,8 +2,9 @@
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pydoc_data.topics import topics
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -23,6 +24,8 @@ class Job:
 
     prompts: list[Prompt]
     new_tokens: int
+    beams: int = 1
+    sampling: dict[str, Any] = field(default_factory=dict)  # Only Tokenloom is given any.
 
 
 class Prose:

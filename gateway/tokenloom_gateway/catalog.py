@@ -61,7 +61,7 @@ class Catalog:
         if self._waiting >= self._settings.max_backlog:
             raise RequestError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"there is no {role}, and {self._waiting} requests already wait, which is the limit",
+                f"there is no {role}, and {self._waiting} requests wait, which is the limit",
             )
         self._waiting += 1
         try:

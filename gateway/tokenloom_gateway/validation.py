@@ -19,7 +19,7 @@ def check_known_fields(message: Message) -> None:
     if unknown := UnknownFieldSet(message):
         if unknown[0].field_number == 2**29 - 1:
             raise invalid(
-                f"the {message.DESCRIPTOR.name} is not valid protobuf, or has text that is not UTF-8"
+                f"the {message.DESCRIPTOR.name} is not protobuf, or has text that is not UTF-8"
             )
         raise invalid(
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 
 from tests.support.processes import TOKENLOOM, environment, run
-from tokenloom import Client
+from tokenloom import Client, GenerateOptions
+from tokenloom.cli.generate import generate as generate_command
+from tokenloom.v1.generation_pb2 import GenerateRequest
 
 
 @pytest.fixture
@@ -93,3 +95,19 @@ def test_a_terminal_sees_progress_and_standard_output_does_not(tiny_model, expec
             os.close(terminal)  # Linux's way of saying that the far end has closed.
         assert process.stdout.read().decode() == f"{expected('a')[0]}\n"
     assert f"Loading {tiny_model}".encode() in screen
+
+
+def test_decoding_flags_reach_the_request(generate, tiny_service):
+    flags = ("--seed=3", "--num-sequences=2", "--top-p=0.9", "--stop", "t h", "--stop-token-id=7")
+    settings = {"seed": 3, "num_sequences": 2, "top_p": 0.9, "stop": "t h", "stop_token_ids": [7]}
+    with Client(tiny_service) as client:
+        first, second = client.generate("a", max_new_tokens=9, logprobs=0, **settings).outputs
+    assert generate(*flags, "a").stdout == f"[1] {first.text}\n[2] {second.text}\n"
+    record = json.loads(generate(*flags, "--logprobs=0", "a").stdout)
+    assert (record["seed"], record["outputs"][1]["logprobs"]) == (3, second.logprobs)
+
+
+def test_the_client_and_the_flags_cover_every_field():
+    fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"text", "token_ids", "chat"}
+    assert fields <= GenerateOptions.__optional_keys__
+    assert fields <= {parameter.name for parameter in generate_command.params}

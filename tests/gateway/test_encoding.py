@@ -29,13 +29,26 @@ async def test_what_arrives_during_a_call_forms_the_next_batch():
     assert texts == ["a"]
     later = [encoder.encode(EncodeItem(text=text)) for text in ("bc", "gone", "d")]
     later[1].cancel()
-    release.set_exception(unavailable("down"))
-    with pytest.raises(RequestError, match="down"):
-        await first
+    release.set_result(None)
+    assert (await first).ids == [97]
     texts, release = await calls.started.get()
     assert texts == ["bc", "d"]
     release.set_result(None)
     assert [(await later[0]).ids, (await later[2]).ids] == [[98, 99], [100]]
+
+
+async def test_a_failed_call_fails_those_behind_it_and_the_line_recovers():
+    encoder = BatchingEncoder(calls := HeldCalls())
+    first = encoder.encode(EncodeItem(text="a"))
+    _, release = await calls.started.get()
+    behind = encoder.encode(EncodeItem(text="b"))
+    release.set_exception(unavailable("down"))
+    for waiter in (first, behind):
+        with pytest.raises(RequestError, match="down"):
+            await waiter
+    later = encoder.encode(EncodeItem(text="c"))
+    (await calls.started.get())[1].set_result(None)
+    assert (await later).ids == [99]
 
 
 async def test_a_huge_text_does_not_hold_up_a_prompt():

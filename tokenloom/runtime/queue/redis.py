@@ -27,7 +27,8 @@ class RedisQueue:
             self._redis: Any = redis.from_url(
                 url, retry=Retry(NoBackoff(), 0), socket_connect_timeout=2, socket_timeout=5
             )
-            self._redis.connection_pool.make_connection()  # Checks the URL's options; no I/O.
+            pool: Any = self._redis.connection_pool
+            pool.make_connection()  # Checks the URL's options, and does no I/O.
         except (ValueError, TypeError) as error:
             raise FatalError(
                 "--redis-url must look like redis://HOST:PORT/DB, rediss://... or unix://PATH, "
