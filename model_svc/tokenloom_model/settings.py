@@ -16,3 +16,4 @@ class WorkerSettings:
     kv_cache_tokens: int | None = None  # None: by memory_fraction.
     memory_fraction: float = 0.5
     prefix_cache: bool = True
+    prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.

@@ -43,7 +43,7 @@ def load(
 ) -> LoadedModel:
     threads = settings.threads or available_cores()
     ops = open_backend(settings.backend, threads)
-    model, identity = load_model(folder, ops, partial(progress, f"Loading {name}"))
+    model, identity, weight_bytes = load_model(folder, ops, partial(progress, f"Loading {name}"))
     card = read_card(folder)
     keep_freed_memory()
 
@@ -59,7 +59,7 @@ def load(
     _warm_up(runner, blocks, settings.step_tokens, card.context_length)
     progress(f"Warming up {name}", 1, 1)
 
-    pool = BlockPool(blocks, keep_unused=settings.prefix_cache)
+    pool = BlockPool(blocks, unused_blocks(settings, block_bytes, weight_bytes))
     engine = Engine(Scheduler(pool, settings.step_tokens, settings.max_sequences), runner)
     parts = (identity, card.tokenizer_hash, settings.precision, ops.family, NUMERICS_VERSION)
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -92,6 +92,18 @@ def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, avail
     if blocks == 0:
         raise FatalError(f"no memory is left for the KV cache: {available >> 20} MiB is available")
     return min(blocks, settings.max_sequences * blocks_for(context))
+
+
+def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int) -> int:
+    """How many blocks the prefix cache may keep while no request uses them.
+
+    Unless a size was asked for, it is in proportion to the model, so that a small model does not
+    creep up to half of a large machine's memory.
+    """
+    if not settings.prefix_cache:
+        return 0
+    tokens = settings.prefix_cache_tokens or settings.kv_cache_tokens
+    return blocks_for(tokens) if tokens else max(weight_bytes * 3 // 4, 64 << 20) // block_bytes
 
 
 def _warm_up(runner: PagedRunner, blocks: int, step_tokens: int, context: int) -> None:

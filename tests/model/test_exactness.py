@@ -82,8 +82,8 @@ def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, backend):
     assert answers(engine := bench.engine(), mixed_rows()) == alone
     assert answers(engine, warm := mixed_rows()) == alone
     assert warm[0].cached_tokens == 48
-    for step_tokens, keep_unused in [(256, True), (3, True), (19, False)]:
-        engine = bench.engine(blocks=13, step_tokens=step_tokens, keep_unused=keep_unused)
+    for step_tokens, max_unused in [(256, None), (3, None), (19, 0)]:
+        engine = bench.engine(blocks=13, step_tokens=step_tokens, max_unused=max_unused)
         assert answers(engine, mixed_rows()) == alone
         assert engine.scheduler.preemptions > 0 or step_tokens == 3
 

@@ -22,7 +22,7 @@ class Bench:
 
     def __init__(self, folder, backend=BACKENDS[-1], threads=2):
         self.ops = open_backend(backend, threads)
-        self.model, self.identity = load_model(folder, self.ops)
+        self.model, self.identity, _ = load_model(folder, self.ops)
 
     def engine(self, blocks=256, step_tokens=256, max_sequences=64, **options):
         self.scheduler = Scheduler(BlockPool(blocks, **options), step_tokens, max_sequences)

@@ -191,4 +191,10 @@ worker = group(
         default=WorkerSettings.prefix_cache,
         help="Keep finished requests' KV blocks for later prompts that start alike.",
     ),
+    option(
+        "--prefix-cache-tokens",
+        type=POSITIVE,
+        show_default="three quarters of the weights' size, or --kv-cache-tokens",
+        help="How much of the KV cache may hold such blocks.",
+    ),
 )

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
@@ -25,10 +25,15 @@ _ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel
 _CAUSAL_CLASSES = ("ForCausalLM", "Model")
 
 
+class Loaded(NamedTuple):
+    model: CausalModel
+    identity: str  # Differs whenever the weights or the options do.
+    weight_bytes: int
+
+
 def load_model(
     folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
-) -> tuple[CausalModel, str]:
-    """Returns the model and a text that differs whenever its weights or options do."""
+) -> Loaded:
     config = Config(read_json(folder / CONFIG))
     build = config.choice("model_type", _ARCHITECTURES)
     config.refuse_unimplemented()
@@ -45,4 +50,4 @@ def load_model(
     model = build(config, weights, ops)
     config.report_unknown()
     del config.used["architectures"]
-    return model, weights.finish() + json.dumps(config.used, sort_keys=True)
+    return Loaded(model, weights.finish() + json.dumps(config.used, sort_keys=True), needed)

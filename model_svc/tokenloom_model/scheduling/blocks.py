@@ -20,9 +20,9 @@ def block_key(previous_key: bytes, tokens: list[int]) -> bytes:
 class BlockPool:
     """A block is referenced, unused but still findable by its key, or free."""
 
-    def __init__(self, size: int, keep_unused: bool = True):
+    def __init__(self, size: int, max_unused: int | None = None):
         self.size = size
-        self._keep_unused = keep_unused
+        self._max_unused = size if max_unused is None else max_unused
         self._references: dict[int, int] = {}
         self._unused: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self._freed: list[int] = []
@@ -41,13 +41,12 @@ class BlockPool:
         return self._block_of.get(key)
 
     def take(self) -> int:
+        if not self._freed and self._fresh == self.size:
+            self._evict(next(iter(self._unused)))
         if self._freed:
             block = self._freed.pop()
-        elif self._fresh < self.size:
-            block, self._fresh = self._fresh, self._fresh + 1
         else:
-            block, _ = self._unused.popitem(last=False)
-            self._forget(block)
+            block, self._fresh = self._fresh, self._fresh + 1
         self._references[block] = 1
         return block
 
@@ -61,21 +60,21 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] == 0:
                 del self._references[block]
-                if self._keep_unused and block in self._key_of:
+                if block in self._key_of:
                     self._unused[block] = None
                 else:
-                    self._forget(block)
                     self._freed.append(block)
+        while len(self._unused) > self._max_unused:
+            self._evict(next(iter(self._unused)))
 
     def publish(self, block: int, key: bytes) -> None:
         """The newest copy replaces any other, so that a row's sequences find one another's."""
         if (older := self.find(key)) is not None:
-            self._forget(older)
-            if older in self._unused:
-                del self._unused[older]
-                self._freed.append(older)
+            self._evict(older)
         self._block_of[key], self._key_of[block] = block, key
 
-    def _forget(self, block: int) -> None:
-        if key := self._key_of.pop(block, None):
-            del self._block_of[key]
+    def _evict(self, block: int) -> None:
+        del self._block_of[self._key_of.pop(block)]
+        if block in self._unused:
+            del self._unused[block]
+            self._freed.append(block)

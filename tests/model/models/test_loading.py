@@ -118,3 +118,13 @@ def test_the_cache_is_sized_from_the_memory_available():
         blocks(100_000, kv_cache_tokens=16_000)
     with pytest.raises(FatalError, match="no memory"):
         blocks(1_000)
+
+
+def test_the_prefix_cache_keeps_in_proportion_to_the_weights_unless_told():
+    def blocks(**settings):
+        return startup.unused_blocks(WorkerSettings(**settings), 1 << 20, 400 << 20)
+
+    assert blocks() == 300
+    assert blocks(kv_cache_tokens=16_000) == 1000
+    assert blocks(kv_cache_tokens=16_000, prefix_cache_tokens=160) == 10
+    assert blocks(prefix_cache=False) == 0

@@ -30,13 +30,13 @@ requests = st.tuples(makers, st.integers(0, 30), st.none() | st.integers(0, 20))
     st.integers(0, 8),
     st.integers(1, 90),
     st.integers(4, 12),
-    st.booleans(),
+    st.sampled_from([None, 0, 2]),
 )
 def test_any_traffic_gives_each_row_its_own_answer(traffic, spare, step_tokens, sequences, cache):
     rows = [make() for make, _, _ in traffic]
     blocks = max((row.peak_blocks for row in rows), default=1) + spare
     engine = fake_engine(
-        blocks=blocks, step_tokens=step_tokens, max_sequences=sequences, keep_unused=cache
+        blocks=blocks, step_tokens=step_tokens, max_sequences=sequences, max_unused=cache
     )
     events, step = [], 0
     while step <= 30 or not engine.scheduler.idle:

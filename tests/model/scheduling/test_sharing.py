@@ -28,8 +28,9 @@ def test_a_block_is_reused_only_after_the_same_tokens_and_in_the_same_scope():
     assert cached(engine, greedy(PROMPT, 1)) == 32
 
 
-def test_unused_blocks_are_evicted_oldest_first():
-    engine = fake_engine(blocks=4)
+@pytest.mark.parametrize("bound", [{"blocks": 4}, {"max_unused": 3}])
+def test_unused_blocks_are_evicted_oldest_first(bound):
+    engine = fake_engine(**bound)
     a, b, c, d = ([token] * 17 for token in range(4))
     for prompt in (a, b, c, a, d):
         drain(engine, greedy(prompt, 1))
@@ -44,15 +45,15 @@ def test_scoring_reuses_only_what_comes_before_the_first_scored_token():
         assert [-logprob.value for logprob in row.prompt_logprobs] == list(range(score_from, 40))
 
 
-@pytest.mark.parametrize("keep_unused", [True, False])
-def test_samples_that_start_together_hold_and_compute_one_prompt(keep_unused):
+@pytest.mark.parametrize("max_unused", [None, 0])
+def test_samples_that_start_together_hold_and_compute_one_prompt(max_unused):
     rows = [sampled(PROMPT, 2, sequence_index=index) for index in range(4)]
-    engine = fake_engine(*rows, step_tokens=99, keep_unused=keep_unused)
+    engine = fake_engine(*rows, step_tokens=99, max_unused=max_unused)
     engine.step()
     assert engine.runner.computed == 32 + 4 * 8
     assert engine.scheduler.blocks.available == 64 - (2 + 4)
     drain(engine)
-    assert cached(engine, greedy(PROMPT, 1)) == (32 if keep_unused else 0)
+    assert cached(engine, greedy(PROMPT, 1)) == (0 if max_unused == 0 else 32)
 
 
 def test_beams_compute_each_token_once_and_copy_on_write():
