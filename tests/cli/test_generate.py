@@ -111,3 +111,9 @@ def test_the_client_and_the_flags_cover_every_field():
     fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"text", "token_ids", "chat"}
     assert fields <= GenerateOptions.__optional_keys__
     assert fields <= {parameter.name for parameter in generate_command.params}
+
+
+@pytest.mark.parametrize("command", ["generate", "score"])
+def test_empty_input_is_an_error_and_not_an_empty_prompt(command):
+    done = run(command)
+    assert (done.returncode, done.stderr) == (1, "Error: standard input is empty\n")

@@ -28,6 +28,8 @@ def decode(stream: BinaryIO, name: str) -> str:
             f"{name} is not {encoding.upper()} text: line {line} has the byte "
             f"0x{data[error.start]:02x}; save it as UTF-8"
         ) from error
+    if not text.removeprefix("\ufeff"):
+        raise FatalError(f"{name} is empty")
     if "\0" in text:
         raise FatalError(
             f"{name} has NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
