@@ -21,6 +21,7 @@ _RANGES: dict[str, tuple[float, float, str]] = {
     "length_penalty": (-10, 10, "the default is 1"),
     "num_sequences": (1, limits.MAX_SEQUENCES, "the default is 1"),
     "num_beams": (1, limits.MAX_BEAMS, "1 turns beam search off"),
+    "no_repeat_ngram_size": (0, limits.MAX_NGRAM, "0 turns it off"),
     "logprobs": (0, limits.MAX_ALTERNATIVES, "0 gives no alternatives"),
     "prompt_logprobs": (0, limits.MAX_ALTERNATIVES, "0 gives no alternatives"),
 }

@@ -11,6 +11,7 @@ MAX_ITEMS = 1024  # Requests, texts or lists of ids in one call.
 MAX_ID_CHARACTERS = 256  # An Exchange id.
 MAX_SEQUENCES = 128
 MAX_BEAMS = 64
+MAX_NGRAM = 64  # Finding repeats costs a worker this much for each token of the sequence.
 MAX_ALTERNATIVES = 20
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256

@@ -53,3 +53,9 @@ def test_ctrl_c_stops_an_answer_and_not_the_loop(tiny_service):
         terminal.type("\x04")
         _, errors = terminal.communicate(timeout=60)
     assert (terminal.returncode, errors.count(b"> ")) == (0, 2)
+
+
+def test_a_model_that_cannot_chat_says_so_at_once(tiny_service):
+    with Terminal("--address", tiny_service, "--chat") as terminal:
+        _, errors = terminal.communicate(timeout=60)
+    assert (terminal.returncode, errors.count(b"no chat template")) == (1, 1)

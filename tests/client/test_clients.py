@@ -69,6 +69,12 @@ def test_lists_longer_than_a_call_allows(client):
     assert streamed == {answer.prompt_index: answer.token_ids for answer in answers}
 
 
+def test_a_list_with_more_samples_than_the_backlog_holds(client):
+    settings = {"num_sequences": 128, "max_new_tokens": 1}
+    assert sum(len(each.outputs) for each in client.generate(["a"] * 40, **settings)) == 5120
+    assert sum(len(each.outputs) for each in client.stream(["a"] * 40, **settings)) == 5120
+
+
 @pytest.mark.parametrize("method", ["generate", "stream"])
 def test_a_failed_prompt_raises_or_is_returned_in_place(client, method):
     call = getattr(client, method)
@@ -83,6 +89,10 @@ def test_a_failed_prompt_raises_or_is_returned_in_place(client, method):
 def test_mistakes_are_named(client):
     with pytest.raises(TokenloomError, match="max_new_tokens cannot be -1"):
         client.generate("a", max_new_tokens=-1)
+    with pytest.raises(TokenloomError, match="messages cannot be"):
+        client.generate([{"role": "user", "content": "a"}, "b"])
+    with pytest.raises(TokenloomError, match="template_args applies only to chats"):
+        client.generate("a", template_args={"b": 1})
     with pytest.raises(TypeError, match="max_tokens"):
         client.generate("a", max_tokens=1)
     with pytest.raises(TypeError, match="bytes"):

@@ -1,10 +1,12 @@
 """The rules of who owns a request, one test each."""
 
 import asyncio
+import contextlib
 
 import grpc
 import pytest
 
+from tests.support.rows import beams
 from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
@@ -37,10 +39,9 @@ class Gateway(Dispatcher):
     def __init__(self, **settings):
         super().__init__(EmbeddedQueue(), "gateway", GatewaySettings(**settings))
 
-    def worker(self, fingerprint="f"):
-        self.join(
-            worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint, cache_tokens=99))
-        )
+    def worker(self, fingerprint="f", cache_tokens=96):
+        sizes = {"cache_tokens": cache_tokens, "block_tokens": 16, "max_sequences": 8}
+        self.join(worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint, **sizes)))
         return worker
 
     def claimed_by(self, worker):
@@ -118,6 +119,18 @@ def test_the_backlog_is_bounded_and_running_requests_do_not_count():
     with pytest.raises(RequestError, match="limit is 2") as caught:
         gateway.submit([attempt()])
     assert caught.value.code is grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize(("width", "words"), [(5, None), (6, "KV cache"), (9, "at most 8")])
+def test_a_row_must_fit_the_smallest_worker_by_that_workers_own_count(width, words):
+    gateway = Gateway()
+    gateway.worker(cache_tokens=9600)
+    gateway.worker(cache_tokens=96)
+    mine = attempt(prompt=[1] * 20)
+    mine.row.beams.width = width
+    assert (beams(mine.prompt, 4, width).peak_blocks > 6) == bool(words)
+    with pytest.raises(RequestError, match=words) if words else contextlib.nullcontext():
+        gateway.submit([mine])
 
 
 class QueuedLane(Lane):

@@ -166,6 +166,18 @@ async def test_random_settings(client, model, seed):
     assert {o.finish_reason for a in answers for o in a.outputs} == {"length", "eos", "stop"}
 
 
+async def test_early_stopping_where_it_changes_the_answer(client, model):
+    stops = list(range(5, 400, 4))
+    shared = {"num_beams": 3, "length_penalty": 2.0, "max_new_tokens": 30, "stop_token_ids": stops}
+    answers = {False: [], True: []}
+    for early, found in answers.items():
+        for prompt in ([token] for token in range(10, 20)):
+            settings = shared | {"early_stopping": early}
+            found.append((await client.generate(prompt, **settings)).token_ids)
+            assert found[-1] == expected_outputs(model, prompt, settings)[0][0]
+    assert answers[False] != answers[True]
+
+
 async def test_prompt_logprobs_are_whole_and_equal_whether_cached_or_not(client, model):
     prompt = list(range(100, 150))
     cold = await client.generate(prompt, prompt_logprobs=2, max_new_tokens=0)

@@ -42,6 +42,7 @@ def client(tiny_service):
         ({"stop": ["a", ""]}, r"stop\[1\] is empty"),
         ({"stop": ["a"] * 33}, "33 strings; the limit is 32"),
         ({"stop_token_ids": [403]}, "stop_token_ids holds token id 403"),
+        ({"no_repeat_ngram_size": 65}, "no_repeat_ngram_size is 65.*0 to 64"),
         ({"logprobs": 21}, "logprobs is 21.*20"),
     ],
     ids=str,
@@ -54,7 +55,7 @@ def test_refusals_say_how_to_mend_the_request(client, settings, words):
 def test_the_ends_of_each_range_are_accepted(client):
     for settings in [
         {"repetition_penalty": 0.01, "presence_penalty": -2, "logprobs": 20},
-        {"temperature": 3e38, "top_k": 2**32 - 1, "min_p": 1, "no_repeat_ngram_size": 2**32 - 1},
+        {"temperature": 3e38, "top_k": 2**32 - 1, "min_p": 1, "no_repeat_ngram_size": 64},
         {"num_beams": 64, "num_sequences": 64, "length_penalty": -10, "top_p": 1, "seed": 3},
         {"num_sequences": 128, "top_p": 0.5},
     ]:

@@ -76,6 +76,9 @@ def _answer(
 
 def _converse(client: Client, history: Messages | None, flags: Mapping[str, Any]) -> None:
     """A chat remembers its turns; plain prompts stand alone."""
+    if history is not None:  # A model that cannot chat says so before anything is typed.
+        trial = [*history, {"role": "user", "content": "Hello"}]
+        client.tokenize(trial, template_args=flags["template_args"], timeout=flags["timeout"])
     if sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)

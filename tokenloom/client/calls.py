@@ -12,6 +12,7 @@ from tokenloom.client.requests import (
     chat_message,
     generate_requests,
     is_single,
+    prompts_at_once,
 )
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -27,11 +28,13 @@ class Calls:
     read: Callable[[list[Any]], Any]  # Takes the responses.
 
 
-def _slices(items: Iterable[Any], size: Callable[[Any], int]) -> Iterator[list[Any]]:
+def _slices(
+    items: Iterable[Any], size: Callable[[Any], int], most: int = _CALL_ITEMS
+) -> Iterator[list[Any]]:
     part: list[Any] = []
     total = 0
     for item in items:
-        if len(part) == _CALL_ITEMS or (part and total + size(item) > _CALL_SIZE):
+        if len(part) == most or (part and total + size(item) > _CALL_SIZE):
             yield part
             part, total = [], 0
         part.append(item)
@@ -48,7 +51,8 @@ def generate(prompt: Any, options: GenerateOptions, model: str, raise_errors: bo
     if is_single(prompt):
         messages = generate_requests([prompt], options, model)
         return Calls("Generate", messages, lambda got: results.read_generation(got[0]))
-    parts = _slices(generate_requests(prompt, options, model), pb.GenerateRequest.ByteSize)
+    messages = generate_requests(prompt, options, model)
+    parts = _slices(messages, pb.GenerateRequest.ByteSize, prompts_at_once(messages))
     batches = [pb.GenerateBatchRequest(requests=part) for part in parts]
     return Calls("GenerateBatch", batches, lambda got: results.read_batches(got, raise_errors))
 

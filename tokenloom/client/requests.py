@@ -15,6 +15,7 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 )
+_SEQUENCES_AT_ONCE = 512
 
 Chat = Sequence[Mapping[str, str]]  # Messages, each with a "role" and a "content".
 Prompt = str | Sequence[int] | Chat
@@ -76,7 +77,9 @@ def build(kind: type[Any], **fields: Any) -> Any:
 
 
 def chat_message(chat: Any, template_args: Mapping[str, Any] | None) -> pb.Chat:
-    message: pb.Chat = build(pb.Chat, messages=[dict(each) for each in chat])
+    message: pb.Chat = build(
+        pb.Chat, messages=[dict(m) if isinstance(m, Mapping) else m for m in chat]
+    )
     message.MergeFrom(build(pb.Chat, template_args=template_args and dict(template_args)))
     return message
 
@@ -101,4 +104,13 @@ def generate_requests(
             request = build(pb.GenerateRequest, token_ids={"ids": list(prompt)})
         request.MergeFrom(shared)
         requests.append(request)
+    if template_args and requests and not any(request.HasField("chat") for request in requests):
+        problem = "template_args applies only to chats, and no prompt is one"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
     return requests
+
+
+def prompts_at_once(requests: list[pb.GenerateRequest]) -> int:
+    """How much of a list to send at a time. A gateway's backlog counts each sample."""
+    samples = max((request.num_sequences for request in requests), default=1)
+    return max(_SEQUENCES_AT_ONCE // max(samples, 1), 1)

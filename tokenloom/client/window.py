@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
+from tokenloom.client.requests import prompts_at_once
 from tokenloom.client.results import Generation, read_failure, read_generation
 from tokenloom.v1 import generation_pb2 as pb
-
-_OPEN_REQUESTS = 512
 
 
 class Window:
@@ -24,7 +23,7 @@ class Window:
             for index, request in enumerate(requests)
         )
         self._unsent.append(None)
-        for _ in range(_OPEN_REQUESTS):
+        for _ in range(prompts_at_once(requests)):
             self._send_next()
 
     def receive(self, response: pb.ExchangeResponse) -> Generation | None:

@@ -91,6 +91,7 @@ class Hello(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
+    BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
     tokenizer_hash: _builtins.str
@@ -100,6 +101,7 @@ class Hello(_message.Message):
     context_length: _builtins.int
     cache_tokens: _builtins.int
     max_sequences: _builtins.int
+    block_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -112,10 +114,11 @@ class Hello(_message.Message):
         context_length: _builtins.int = ...,
         cache_tokens: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
+        block_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "precision", b"precision", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "precision", b"precision", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid, unavailable
+from tokenloom.runtime.errors import RequestError, unavailable
 from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom.runtime.queue.outage import Outage
 from tokenloom.v1 import worker_pb2
 from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError
+from tokenloom_gateway.dispatch.capacity import check_fits
 from tokenloom_gateway.dispatch.lane import Lane
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
@@ -48,8 +49,8 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(attempts[0].fingerprint)
         if not workers:
             raise StrandedError
-        # The smallest, since any of them may pop it.
-        _check_cache(attempts[0], min(worker.hello.cache_tokens for worker in workers))
+        for worker in workers:  # Any of them may pop it.
+            check_fits(attempts[0].row, len(attempts[0].prompt), worker.hello)
         waiting = sum(len(lane) for lane in self._lanes.values())
         if waiting + len(attempts) > self._settings.max_backlog:
             raise RequestError(
@@ -153,11 +154,3 @@ class Dispatcher:
             self._lanes[attempt.fingerprint].discard(attempt)
         attempt.error = error
         attempt.wake.set()
-
-
-def _check_cache(attempt: Attempt, cache_tokens: int) -> None:
-    if len(attempt.prompt) + attempt.row.max_new_tokens > cache_tokens:
-        raise invalid(
-            f"the prompt's {len(attempt.prompt)} tokens plus max_new_tokens "
-            f"{attempt.row.max_new_tokens} exceed the worker's KV cache of {cache_tokens} tokens"
-        )

@@ -32,6 +32,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         context_length=model.card.context_length,
         cache_tokens=model.engine.scheduler.blocks.size * BLOCK_SIZE,
         max_sequences=model.engine.scheduler.max_sequences,
+        block_tokens=BLOCK_SIZE,
     )
 
 
@@ -65,17 +66,9 @@ def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> 
         )
 
     scheduler = model.engine.scheduler
-    if row.width > scheduler.max_sequences:
-        raise invalid(
-            f"num_beams is {row.width} and the worker runs at most {scheduler.max_sequences} "
-            "sequences; lower it"
-        )
-    if row.peak_blocks > scheduler.blocks.size:
-        raise invalid(
-            f"the request can need {row.peak_blocks * BLOCK_SIZE} tokens of KV cache and the "
-            f"worker has {scheduler.blocks.size * BLOCK_SIZE}; shorten the prompt, or lower "
-            "max_new_tokens or num_beams"
-        )
+    # The gateway checks this, but only against the workers that it knew at the time.
+    if row.width > scheduler.max_sequences or row.peak_blocks > scheduler.blocks.size:
+        raise invalid("the request exceeds the worker's KV cache or --max-sequences; ask for less")
     return row
 
 

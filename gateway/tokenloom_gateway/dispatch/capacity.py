@@ -1,0 +1,25 @@
+"""Refuses a row that a worker could never finish, before it is queued."""
+
+from tokenloom.runtime.errors import invalid
+from tokenloom.v1.worker_pb2 import Hello, Row
+
+
+def check_fits(row: Row, prompt_tokens: int, worker: Hello) -> None:
+    beams = row.beams.width or 1
+    if beams > worker.max_sequences:
+        raise invalid(
+            f"num_beams is {beams} and a worker runs at most {worker.max_sequences} sequences; "
+            "lower it"
+        )
+    # Beams share the prompt's whole blocks, and may each need their own for the rest.
+    shared = prompt_tokens // worker.block_tokens
+    each = -(-(prompt_tokens + row.max_new_tokens) // worker.block_tokens)
+    needed = (shared + beams * (each - shared)) * worker.block_tokens
+    if needed > worker.cache_tokens:
+        what = f"an input of {prompt_tokens} tokens"
+        what += f" with max_new_tokens {row.max_new_tokens}" if row.max_new_tokens else ""
+        what += f" and num_beams {beams}" if beams > 1 else ""
+        raise invalid(
+            f"{what} can need {needed} tokens of KV cache, and a worker has only "
+            f"{worker.cache_tokens}; ask for less, or raise its --kv-cache-tokens"
+        )
