@@ -113,7 +113,8 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
   // fetching of the next panel, so that memory stays busy through all of them.
   const int64_t all_passes = tiles.count * passes(tiles.height(0));
   const int64_t distance = all_passes == 1 ? 1024 : depth * kPanel;
-  const int lines_per_strip = 2 * ceil_div(kStrip, all_passes);
+  // With only a few rows, the processor's own prefetcher does better left alone.
+  const int lines_per_strip = rows <= 4 && all_passes == 1 ? 0 : 2 * ceil_div(kStrip, all_passes);
 
   team.run(ceil_div(layer.outputs, layer.outputs_per_panel()), [&](int64_t p, Scratch&) {
     const float* panel = layer.panels + p * depth * kPanel;
