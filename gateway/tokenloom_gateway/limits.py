@@ -6,7 +6,7 @@ from tokenloom.runtime.errors import invalid
 
 MAX_TEXT_BYTES = 2 << 20  # One prompt or text.
 MAX_CALL_TEXT_BYTES = 8 << 20  # All the texts of one call.
-MAX_CALL_TOKENS = 1 << 20  # All the token ids of one prompt or one Detokenize.
+MAX_CALL_TOKENS = 1 << 20  # All the token ids of one call.
 MAX_ITEMS = 1024  # Requests, texts or lists of ids in one call.
 MAX_ID_CHARACTERS = 256  # An Exchange id.
 MAX_SEQUENCES = 128

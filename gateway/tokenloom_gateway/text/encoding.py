@@ -81,10 +81,11 @@ class BatchingEncoder:
         self._bulk = _Line(call)
 
     def encode(self, item: EncodeItem) -> asyncio.Future[Encoded]:
-        return (self._prompts if item.ByteSize() <= _LONG_BYTES else self._bulk).join(item)
+        return self._line_for([item]).join(item)
 
     async def encode_all(self, items: list[EncodeItem]) -> list[list[int]]:
-        line = (
-            self._prompts if sum(item.ByteSize() for item in items) <= _LONG_BYTES else self._bulk
-        )
-        return [encoded.ids for encoded in await all_of(map(line.join, items))]
+        return [encoded.ids for encoded in await all_of(map(self._line_for(items).join, items))]
+
+    def _line_for(self, items: list[EncodeItem]) -> _Line:
+        size = sum(item.ByteSize() for item in items)
+        return self._prompts if size <= _LONG_BYTES else self._bulk

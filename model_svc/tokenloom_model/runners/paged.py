@@ -1,7 +1,7 @@
 """Runs a plan as one flat batch through a native model and its paged cache."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,17 @@ def flatten(chunks: list[Chunk]) -> FlatBatch:
     )
 
 
+class _Placed(NamedTuple):
+    """A chunk, where it ends in the flat batch, and what is read from it."""
+
+    chunk: Chunk
+    end: int
+    reading: Reading
+
+    def row_of(self, position: int) -> int:
+        return self.end - self.chunk.end + position
+
+
 class PagedRunner:
     def __init__(self, model: CausalModel, ops: Ops[Any, Any], blocks: int):
         self._model = model
@@ -51,31 +62,31 @@ class PagedRunner:
         batch = flatten(plan.chunks)
         hidden = self._model.forward(batch, self._attention)  # [tokens, width]
 
-        readings = [Reading() for _ in plan.chunks]
-        asked, scored = [], []
-        for chunk, reading, end in zip(
-            plan.chunks, readings, batch.starts.tolist()[1:], strict=True
-        ):
-            if chunk.query:
-                asked.append((end - 1, chunk.query, reading))
-            before = end - chunk.end - 1  # Plus a token's position: the row that predicts it.
-            scored += [
-                (before + at, chunk.sequence.tokens[at], chunk, reading) for at in chunk.scored
-            ]
+        ends = batch.starts.tolist()[1:]
+        placed = [_Placed(c, end, Reading()) for c, end in zip(plan.chunks, ends, strict=True)]
+        self._answer_queries(hidden, placed)
+        self._score_prompts(hidden, placed)
+        return [each.reading for each in placed]
 
+    def _answer_queries(self, hidden: Tensor, placed: list[_Placed]) -> None:
+        asked = [(each, each.chunk.query) for each in placed if each.chunk.query]
         if asked:
-            logits = self._logits(hidden, [row for row, _, _ in asked])
-            answers = self._readout.answer(logits, [query for _, query, _ in asked])
-            for (_, _, reading), choices in zip(asked, answers, strict=True):
-                reading.choices = choices
-        for start in range(0, len(scored), _SCORED_ROWS):
-            rows, tokens, chunks, owners = zip(*scored[start : start + _SCORED_ROWS], strict=True)
-            alternatives = [chunk.row.prompt.alternatives for chunk in chunks]
-            logits = self._logits(hidden, list(rows))
-            logprobs = self._readout.score(logits, list(tokens), alternatives)
-            for reading, logprob in zip(owners, logprobs, strict=True):
-                reading.scored.append(logprob)
-        return readings
+            logits = self._logits(hidden, [each.end - 1 for each, _ in asked])
+            answers = self._readout.answer(logits, [query for _, query in asked])
+            for (each, _), choices in zip(asked, answers, strict=True):
+                each.reading.choices = choices
+
+    def _score_prompts(self, hidden: Tensor, placed: list[_Placed]) -> None:
+        wanted = [(each, position) for each in placed for position in each.chunk.scored]
+        for start in range(0, len(wanted), _SCORED_ROWS):
+            part = wanted[start : start + _SCORED_ROWS]
+            logprobs = self._readout.score(
+                self._logits(hidden, [each.row_of(position - 1) for each, position in part]),
+                [each.chunk.sequence.tokens[position] for each, position in part],
+                [each.chunk.row.prompt.alternatives for each, _ in part],
+            )
+            for (each, _), logprob in zip(part, logprobs, strict=True):
+                each.reading.scored.append(logprob)
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         return self._model.logits(hidden.index_select(0, _indices(rows)))  # [rows, vocab]
