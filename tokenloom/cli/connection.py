@@ -10,7 +10,7 @@ import click
 import grpc
 from click.core import ParameterSource
 
-from tokenloom.cli import options
+from tokenloom.cli import options, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
@@ -37,7 +37,7 @@ flags = options.group(
         show_default="the embedded queue",
         help="Without --address: pass batches through this Redis.",
     ),
-    options.worker,
+    worker_flags.flags,
     options.logs("warning"),
 )
 

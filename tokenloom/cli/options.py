@@ -10,7 +10,7 @@ import click
 from tokenloom.cli import children, reporting
 from tokenloom.runtime.hub import ModelSource
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_model.settings import BACKENDS, PRECISIONS, WorkerSettings
+from tokenloom_model.settings import WorkerSettings
 
 DEFAULT_MODEL = "openai-community/gpt2"
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -106,95 +106,3 @@ redis_prefix = option(
     help="Starts every Redis key. Deployments with different prefixes never meet.",
 )
 host = option("--host", default=GatewaySettings.host, help="The interface to listen on.")
-
-gateway = group(
-    host,
-    option("--port", type=PORT, default=GatewaySettings.port, help="The public port."),
-    option(
-        "--worker-port",
-        type=PORT,
-        default=GatewaySettings.worker_port,
-        show_default="a free one",
-        help="The port that model workers connect to.",
-    ),
-    option(
-        "--advertise-address",
-        metavar="HOST[:PORT]",
-        show_default="this host",
-        help="Where model workers reach this gateway.",
-    ),
-    option(
-        "--max-backlog",
-        type=POSITIVE,
-        default=GatewaySettings.max_backlog,
-        help="How many requests may wait for a worker.",
-    ),
-    option(
-        "--queue-timeout",
-        type=SECONDS,
-        default=GatewaySettings.queue_timeout,
-        help="Seconds that a request waits for a missing worker, tokenizer worker or Redis.",
-    ),
-    option(
-        "--worker-timeout",
-        type=Number(2, 10**9),
-        default=GatewaySettings.worker_timeout,
-        help="Seconds of silence after which a model worker counts as gone.",
-    ),
-)
-
-worker = group(
-    option(
-        "--threads",
-        type=click.IntRange(1, 1024),
-        show_default="the cores available",
-        help="Threads for the kernels.",
-    ),
-    option(
-        "--precision",
-        type=click.Choice(PRECISIONS),
-        default=WorkerSettings.precision,
-        help="What the model computes in.",
-    ),
-    option(
-        "--backend",
-        type=click.Choice(BACKENDS),
-        default=WorkerSettings.backend,
-        help="The kernels to run; auto takes the fastest.",
-    ),
-    option(
-        "--step-tokens",
-        type=POSITIVE,
-        default=WorkerSettings.step_tokens,
-        help="The most tokens in one step. Longer prompts are chunked.",
-    ),
-    option(
-        "--max-sequences",
-        type=POSITIVE,
-        default=WorkerSettings.max_sequences,
-        help="The most sequences that run at once.",
-    ),
-    option(
-        "--kv-cache-tokens",
-        type=POSITIVE,
-        show_default="by --memory-fraction",
-        help="The size of the KV cache.",
-    ),
-    option(
-        "--memory-fraction",
-        type=Number(0, 1, min_open=True),
-        default=WorkerSettings.memory_fraction,
-        help="How much of the memory left after loading the KV cache may grow into.",
-    ),
-    option(
-        "--prefix-cache/--no-prefix-cache",
-        default=WorkerSettings.prefix_cache,
-        help="Keep finished requests' KV blocks for later prompts that start alike.",
-    ),
-    option(
-        "--prefix-cache-tokens",
-        type=POSITIVE,
-        show_default="three quarters of the weights' size, or --kv-cache-tokens",
-        help="How much of the KV cache may hold such blocks.",
-    ),
-)

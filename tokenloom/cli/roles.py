@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import options
+from tokenloom.cli import gateway_flags, options, worker_flags
 from tokenloom.cli.options import option
 from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.hub import ModelSource
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 @option("--tokenizer", metavar="HOST:PORT", required=True, help="The tokenizer worker.")
 @option("--redis-url", metavar="URL", required=True, help=_REDIS_HELP)
 @options.redis_prefix
-@options.gateway
+@gateway_flags.flags
 @options.logs()
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
@@ -80,7 +80,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @option("--redis-url", metavar="URL", help=f"{_REDIS_HELP}  [required]")
 @click.option("--embedded-queue", hidden=True)  # How `serve` names the gateway that holds it.
 @options.redis_prefix
-@options.worker
+@worker_flags.flags
 @options.logs()
 def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any) -> None:
     """Run one model worker."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import options
+from tokenloom.cli import gateway_flags, options, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
@@ -29,8 +29,8 @@ _log = logging.getLogger(__name__)
     help="Pass batches through this Redis, so that other gateways and workers can join.",
 )
 @options.redis_prefix
-@options.gateway
-@options.worker
+@gateway_flags.flags
+@worker_flags.flags
 @options.logs()
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""

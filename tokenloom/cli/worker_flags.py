@@ -1,0 +1,62 @@
+"""The flags of a model worker, one for each field of WorkerSettings."""
+
+import click
+
+from tokenloom.cli.options import POSITIVE, Number, group, option
+from tokenloom_model.settings import BACKENDS, PRECISIONS, WorkerSettings
+
+flags = group(
+    option(
+        "--threads",
+        type=click.IntRange(1, 1024),
+        show_default="the cores available",
+        help="Threads for the kernels.",
+    ),
+    option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        default=WorkerSettings.precision,
+        help="What the model computes in.",
+    ),
+    option(
+        "--backend",
+        type=click.Choice(BACKENDS),
+        default=WorkerSettings.backend,
+        help="The kernels to run; auto takes the fastest.",
+    ),
+    option(
+        "--step-tokens",
+        type=POSITIVE,
+        default=WorkerSettings.step_tokens,
+        help="The most tokens in one step. Longer prompts are chunked.",
+    ),
+    option(
+        "--max-sequences",
+        type=POSITIVE,
+        default=WorkerSettings.max_sequences,
+        help="The most sequences that run at once.",
+    ),
+    option(
+        "--kv-cache-tokens",
+        type=POSITIVE,
+        show_default="by --memory-fraction",
+        help="The size of the KV cache.",
+    ),
+    option(
+        "--memory-fraction",
+        type=Number(0, 1, min_open=True),
+        default=WorkerSettings.memory_fraction,
+        help="How much of the memory left after loading the KV cache may grow into.",
+    ),
+    option(
+        "--prefix-cache/--no-prefix-cache",
+        default=WorkerSettings.prefix_cache,
+        help="Keep finished requests' KV blocks for later prompts that start alike.",
+    ),
+    option(
+        "--prefix-cache-tokens",
+        type=POSITIVE,
+        show_default="three quarters of the weights' size, or --kv-cache-tokens",
+        help="How much of the KV cache may hold such blocks.",
+    ),
+)
