@@ -7,7 +7,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench format stubs kernels redis clean
+.PHONY: run test lint bench format stubs kernels redis espeak clean
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -15,7 +15,7 @@ run: .venv/installed
 		"I would like to walk with my cat" \
 		"The purpose of this workshop is to check whether we can"
 
-test: lint redis
+test: lint redis espeak
 	$(BIN)/pytest
 
 lint: .venv/installed-dev
@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/buf lint
 	$(BIN)/python scripts/generate_stubs.py --check
 
-bench: .venv/installed-bench redis
+bench: .venv/installed-bench redis espeak
 	$(BIN)/python -m benchmarks $(ARGS)
 
 format: .venv/installed-dev
@@ -40,7 +40,10 @@ kernels: .venv/installed-dev
 	$(BIN)/python scripts/build_kernels.py
 
 redis:
-	@scripts/install_redis.sh
+	@scripts/install_program.sh redis-server redis
+
+espeak:
+	@scripts/install_program.sh espeak-ng
 
 clean:
 	rm -rf .venv .tools dist model_svc/tokenloom_model/kernels/cpu/*.so
