@@ -26,7 +26,7 @@ from tokenloom.v1 import generation_pb2 as tokenloom_dot_v1_dot_generation__pb2
 from tokenloom.v1 import tokenizer_pb2 as tokenloom_dot_v1_dot_tokenizer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\x1a\x1ctokenloom/v1/tokenizer.proto\"\xb2\x01\n\rAttachRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.HelloH\x00\x12$\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ClaimH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.StepH\x00\x12&\n\x06reject\x18\x04 \x01(\x0b\x32\x14.tokenloom.v1.RejectH\x00\x42\t\n\x07message\" \n\x0e\x41ttachResponse\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x03(\x06\"\xd1\x01\n\x05Hello\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x03 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x04\x12\x15\n\rmax_sequences\x18\t \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\n \x01(\r\"\x19\n\x05\x43laim\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x06\"0\n\x04Step\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.RowUpdate\"\x9a\x01\n\tRowUpdate\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.OutputH\x00\x12,\n\x06prompt\x18\x04 \x01(\x0b\x32\x1a.tokenloom.v1.PromptReportH\x00\x12\x0c\n\x04last\x18\x05 \x01(\x08\x42\x06\n\x04news\"M\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x05score\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.TextScore\"=\n\x06Reject\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Error\"c\n\x05\x42\x61tch\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x1f\n\x04rows\x18\x02 \x03(\x0b\x32\x11.tokenloom.v1.Row\x12(\n\x07prompts\x18\x03 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\"\xaa\x03\n\x03Row\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\r\x12\x12\n\nend_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x16\n\x0emin_new_tokens\x18\x05 \x01(\r\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\t \x01(\r\x12\x19\n\x0c\x61lternatives\x18\n \x01(\rH\x01\x88\x01\x01\x12\x12\n\nscore_from\x18\x0b \x01(\r\x12\x1b\n\x13prompt_alternatives\x18\x0c \x01(\r\x12\x0f\n\x07request\x18\r \x01(\x06\x12*\n\x08sampling\x18\x0e \x01(\x0b\x32\x16.tokenloom.v1.SamplingH\x00\x12$\n\x05\x62\x65\x61ms\x18\x0f \x01(\x0b\x32\x13.tokenloom.v1.BeamsH\x00\x42\n\n\x08\x64\x65\x63odingB\x0f\n\r_alternatives\"r\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0esequence_index\x18\x06 \x01(\r\"X\n\x05\x42\x65\x61ms\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08returned\x18\x02 \x01(\r\x12\x16\n\x0elength_penalty\x18\x03 \x01(\x02\x12\x16\n\x0e\x65\x61rly_stopping\x18\x04 \x01(\x08\"7\n\nPopRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"+\n\x0bPopResponse\x12\x12\n\x05\x62\x61tch\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_batch2X\n\rWorkerService\x12G\n\x06\x41ttach\x12\x1b.tokenloom.v1.AttachRequest\x1a\x1c.tokenloom.v1.AttachResponse(\x01\x30\x01\x32J\n\x0cQueueService\x12:\n\x03Pop\x12\x18.tokenloom.v1.PopRequest\x1a\x19.tokenloom.v1.PopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\x1a\x1ctokenloom/v1/tokenizer.proto\"\xd8\x01\n\rAttachRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.HelloH\x00\x12$\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ClaimH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.StepH\x00\x12&\n\x06reject\x18\x04 \x01(\x0b\x32\x14.tokenloom.v1.RejectH\x00\x12$\n\x05leave\x18\x05 \x01(\x0b\x32\x13.tokenloom.v1.LeaveH\x00\x42\t\n\x07message\" \n\x0e\x41ttachResponse\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x03(\x06\"\xd1\x01\n\x05Hello\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x03 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x04\x12\x15\n\rmax_sequences\x18\t \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\n \x01(\r\"\x19\n\x05\x43laim\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x06\"0\n\x04Step\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.RowUpdate\"\x9a\x01\n\tRowUpdate\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.OutputH\x00\x12,\n\x06prompt\x18\x04 \x01(\x0b\x32\x1a.tokenloom.v1.PromptReportH\x00\x12\x0c\n\x04last\x18\x05 \x01(\x08\x42\x06\n\x04news\"M\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x05score\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.TextScore\"=\n\x06Reject\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Error\"\x14\n\x05Leave\x12\x0b\n\x03now\x18\x01 \x01(\x08\"c\n\x05\x42\x61tch\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x1f\n\x04rows\x18\x02 \x03(\x0b\x32\x11.tokenloom.v1.Row\x12(\n\x07prompts\x18\x03 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\"\xeb\x03\n\x03Row\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\r\x12\x12\n\nend_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x16\n\x0emin_new_tokens\x18\x05 \x01(\r\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\t \x01(\r\x12\x19\n\x0c\x61lternatives\x18\n \x01(\rH\x01\x88\x01\x01\x12\x12\n\nscore_from\x18\x0b \x01(\r\x12\x1b\n\x13prompt_alternatives\x18\x0c \x01(\r\x12\x0f\n\x07request\x18\r \x01(\x06\x12*\n\x08sampling\x18\x0e \x01(\x0b\x32\x16.tokenloom.v1.SamplingH\x00\x12$\n\x05\x62\x65\x61ms\x18\x0f \x01(\x0b\x32\x13.tokenloom.v1.BeamsH\x00\x12\x11\n\tgenerated\x18\x10 \x03(\r\x12\x0f\n\x07suspect\x18\x11 \x01(\x08\x12\r\n\x05scope\x18\x12 \x01(\x0c\x12\x0c\n\x04\x62ulk\x18\x13 \x01(\x08\x42\n\n\x08\x64\x65\x63odingB\x0f\n\r_alternatives\"r\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0esequence_index\x18\x06 \x01(\r\"X\n\x05\x42\x65\x61ms\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08returned\x18\x02 \x01(\r\x12\x16\n\x0elength_penalty\x18\x03 \x01(\x02\x12\x16\n\x0e\x65\x61rly_stopping\x18\x04 \x01(\x08\"7\n\nPopRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"+\n\x0bPopResponse\x12\x12\n\x05\x62\x61tch\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_batch2X\n\rWorkerService\x12G\n\x06\x41ttach\x12\x1b.tokenloom.v1.AttachRequest\x1a\x1c.tokenloom.v1.AttachResponse(\x01\x30\x01\x32J\n\x0cQueueService\x12:\n\x03Pop\x12\x18.tokenloom.v1.PopRequest\x1a\x19.tokenloom.v1.PopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,35 +34,37 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.worker_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ATTACHREQUEST']._serialized_start=105
-  _globals['_ATTACHREQUEST']._serialized_end=283
-  _globals['_ATTACHRESPONSE']._serialized_start=285
-  _globals['_ATTACHRESPONSE']._serialized_end=317
-  _globals['_HELLO']._serialized_start=320
-  _globals['_HELLO']._serialized_end=529
-  _globals['_CLAIM']._serialized_start=531
-  _globals['_CLAIM']._serialized_end=556
-  _globals['_STEP']._serialized_start=558
-  _globals['_STEP']._serialized_end=606
-  _globals['_ROWUPDATE']._serialized_start=609
-  _globals['_ROWUPDATE']._serialized_end=763
-  _globals['_PROMPTREPORT']._serialized_start=765
-  _globals['_PROMPTREPORT']._serialized_end=842
-  _globals['_REJECT']._serialized_start=844
-  _globals['_REJECT']._serialized_end=905
-  _globals['_BATCH']._serialized_start=907
-  _globals['_BATCH']._serialized_end=1006
-  _globals['_ROW']._serialized_start=1009
-  _globals['_ROW']._serialized_end=1435
-  _globals['_SAMPLING']._serialized_start=1437
-  _globals['_SAMPLING']._serialized_end=1551
-  _globals['_BEAMS']._serialized_start=1553
-  _globals['_BEAMS']._serialized_end=1641
-  _globals['_POPREQUEST']._serialized_start=1643
-  _globals['_POPREQUEST']._serialized_end=1698
-  _globals['_POPRESPONSE']._serialized_start=1700
-  _globals['_POPRESPONSE']._serialized_end=1743
-  _globals['_WORKERSERVICE']._serialized_start=1745
-  _globals['_WORKERSERVICE']._serialized_end=1833
-  _globals['_QUEUESERVICE']._serialized_start=1835
-  _globals['_QUEUESERVICE']._serialized_end=1909
+  _globals['_ATTACHREQUEST']._serialized_end=321
+  _globals['_ATTACHRESPONSE']._serialized_start=323
+  _globals['_ATTACHRESPONSE']._serialized_end=355
+  _globals['_HELLO']._serialized_start=358
+  _globals['_HELLO']._serialized_end=567
+  _globals['_CLAIM']._serialized_start=569
+  _globals['_CLAIM']._serialized_end=594
+  _globals['_STEP']._serialized_start=596
+  _globals['_STEP']._serialized_end=644
+  _globals['_ROWUPDATE']._serialized_start=647
+  _globals['_ROWUPDATE']._serialized_end=801
+  _globals['_PROMPTREPORT']._serialized_start=803
+  _globals['_PROMPTREPORT']._serialized_end=880
+  _globals['_REJECT']._serialized_start=882
+  _globals['_REJECT']._serialized_end=943
+  _globals['_LEAVE']._serialized_start=945
+  _globals['_LEAVE']._serialized_end=965
+  _globals['_BATCH']._serialized_start=967
+  _globals['_BATCH']._serialized_end=1066
+  _globals['_ROW']._serialized_start=1069
+  _globals['_ROW']._serialized_end=1560
+  _globals['_SAMPLING']._serialized_start=1562
+  _globals['_SAMPLING']._serialized_end=1676
+  _globals['_BEAMS']._serialized_start=1678
+  _globals['_BEAMS']._serialized_end=1766
+  _globals['_POPREQUEST']._serialized_start=1768
+  _globals['_POPREQUEST']._serialized_end=1823
+  _globals['_POPRESPONSE']._serialized_start=1825
+  _globals['_POPRESPONSE']._serialized_end=1868
+  _globals['_WORKERSERVICE']._serialized_start=1870
+  _globals['_WORKERSERVICE']._serialized_end=1958
+  _globals['_QUEUESERVICE']._serialized_start=1960
+  _globals['_QUEUESERVICE']._serialized_end=2034
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class AttachRequest(_message.Message):
     CLAIM_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     REJECT_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """First, and only once."""
@@ -38,6 +39,8 @@ class AttachRequest(_message.Message):
     def step(self) -> Global___Step: ...
     @_builtins.property
     def reject(self) -> Global___Reject: ...
+    @_builtins.property
+    def leave(self) -> Global___Leave: ...
     def __init__(
         self,
         *,
@@ -45,12 +48,13 @@ class AttachRequest(_message.Message):
         claim: Global___Claim | None = ...,
         step: Global___Step | None = ...,
         reject: Global___Reject | None = ...,
+        leave: Global___Leave | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject", "leave"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -258,6 +262,28 @@ class Reject(_message.Message):
 Global___Reject: _TypeAlias = Reject  # noqa: Y015
 
 @_typing.final
+class Leave(_message.Message):
+    """The worker is stopping and takes no more batches."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NOW_FIELD_NUMBER: _builtins.int
+    now: _builtins.bool
+    """It gives up its claims, through no fault of theirs. Unset: it runs them on."""
+    def __init__(
+        self,
+        *,
+        now: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["now", b"now"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Leave: _TypeAlias = Leave  # noqa: Y015
+
+@_typing.final
 class Batch(_message.Message):
     """An entry of the queue."""
 
@@ -308,6 +334,10 @@ class Row(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     BEAMS_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    BULK_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
@@ -322,6 +352,11 @@ class Row(_message.Message):
     prompt_alternatives: _builtins.int
     request: _builtins.int
     """The same for all the rows of one request."""
+    suspect: _builtins.bool
+    """It may be what killed other workers. A worker runs one of these at a time."""
+    scope: _builtins.bytes
+    """Only rows of one scope share cached blocks."""
+    bulk: _builtins.bool
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -330,6 +365,10 @@ class Row(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def beams(self) -> Global___Beams: ...
+    @_builtins.property
+    def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of earlier attempts. Beams have none, and replay instead."""
+
     def __init__(
         self,
         *,
@@ -348,10 +387,14 @@ class Row(_message.Message):
         request: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
         beams: Global___Beams | None = ...,
+        generated: _abc.Iterable[_builtins.int] | None = ...,
+        suspect: _builtins.bool = ...,
+        scope: _builtins.bytes = ...,
+        bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "beams", b"beams", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
