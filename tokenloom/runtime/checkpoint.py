@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.speech_tokens import SpeechTokens, parse_speech_tokens
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -59,7 +60,8 @@ class ModelCard:
     vocab_size: int
     start_token: int | None
     end_tokens: tuple[int, ...]
-    tokenizer_hash: str  # Covers the tokenizer's files and the fields above.
+    tokenizer_hash: str  # Covers the tokenizer's files and the other fields.
+    speech: SpeechTokens | None = None  # Set: the model transcribes.
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -80,12 +82,17 @@ def read_card(folder: Path) -> ModelCard:
         return tuple(token for token in ids if 0 <= token < vocab_size)
 
     vocab_size = size("vocab_size")
-    context_length = size("max_position_embeddings", "n_positions")
+    context_length = size("max_position_embeddings", "n_positions", "max_target_positions")
     end_tokens = tokens("eos_token_id")
     start_token = next(iter(tokens("bos_token_id") + end_tokens), None)
 
     digest = hashlib.sha256(repr((context_length, vocab_size, start_token, end_tokens)).encode())
+    speech = None
+    if config.get("model_type") == "whisper":
+        speech = parse_speech_tokens(generation, vocab_size)
+        digest.update(json.dumps(vars(speech), default=sorted).encode())
     for path in [*vocabulary_files(folder), *(folder / name for name in _TOKENIZER_SETTINGS)]:
         if path.is_file():
             digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    return ModelCard(context_length, vocab_size, start_token, end_tokens, digest.hexdigest()[:32])
+    tokenizer_hash = digest.hexdigest()[:32]
+    return ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
