@@ -96,6 +96,7 @@ class Hello(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
     tokenizer_hash: _builtins.str
@@ -106,6 +107,8 @@ class Hello(_message.Message):
     cache_tokens: _builtins.int
     max_sequences: _builtins.int
     block_tokens: _builtins.int
+    speech: _builtins.bool
+    """The model transcribes, so every row must have audio."""
     def __init__(
         self,
         *,
@@ -119,10 +122,11 @@ class Hello(_message.Message):
         cache_tokens: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
         block_tokens: _builtins.int = ...,
+        speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "precision", b"precision", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "precision", b"precision", "speech", b"speech", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -217,24 +221,59 @@ class PromptReport(_message.Message):
 
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     @_builtins.property
     def score(self) -> _generation_pb2.TextScore:
         """Only logprobs and alternatives."""
+
+    @_builtins.property
+    def speech(self) -> Global___SpeechReport:
+        """For a row with audio."""
 
     def __init__(
         self,
         *,
         cached_tokens: _builtins.int = ...,
         score: _generation_pb2.TextScore | None = ...,
+        speech: Global___SpeechReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "score", b"score", "speech", b"speech"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PromptReport: _TypeAlias = PromptReport  # noqa: Y015
+
+@_typing.final
+class SpeechReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LANGUAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    LANGUAGE_PROBABILITY_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROBABILITY_FIELD_NUMBER: _builtins.int
+    language_token: _builtins.int
+    """Given or detected. Absent for an English-only model."""
+    language_probability: _builtins.float
+    """Among the languages; 0 unless it was detected."""
+    no_speech_probability: _builtins.float
+    def __init__(
+        self,
+        *,
+        language_token: _builtins.int | None = ...,
+        language_probability: _builtins.float = ...,
+        no_speech_probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_language_token", b"_language_token", "language_token", b"language_token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_language_token", b"_language_token", "language_probability", b"language_probability", "language_token", b"language_token", "no_speech_probability", b"no_speech_probability"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__language_token: _TypeAlias = _typing.Literal["language_token"]  # noqa: Y015
+    _WhichOneofArgType__language_token: _TypeAlias = _typing.Literal["_language_token", b"_language_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__language_token) -> _WhichOneofReturnType__language_token | None: ...
+
+Global___SpeechReport: _TypeAlias = SpeechReport  # noqa: Y015
 
 @_typing.final
 class Reject(_message.Message):
@@ -338,6 +377,7 @@ class Row(_message.Message):
     SUSPECT_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     BULK_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
@@ -369,6 +409,8 @@ class Row(_message.Message):
     def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Of earlier attempts. Beams have none, and replay instead."""
 
+    @_builtins.property
+    def audio(self) -> Global___Audio: ...
     def __init__(
         self,
         *,
@@ -391,10 +433,11 @@ class Row(_message.Message):
         suspect: _builtins.bool = ...,
         scope: _builtins.bytes = ...,
         bulk: _builtins.bool = ...,
+        audio: Global___Audio | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
@@ -406,6 +449,34 @@ class Row(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_decoding) -> _WhichOneofReturnType_decoding | None: ...
 
 Global___Row: _TypeAlias = Row  # noqa: Y015
+
+@_typing.final
+class Audio(_message.Message):
+    """One window of speech. The row's prompt is the decoder's, and its outputs always have
+    log-probabilities, taken after Whisper's rules.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    DETECT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    samples: _builtins.bytes
+    """Mono, 16 kHz, little-endian int16; at most 30 s, padded with silence."""
+    detect_language: _builtins.bool
+    """The worker replaces the language token after the start token."""
+    def __init__(
+        self,
+        *,
+        samples: _builtins.bytes = ...,
+        detect_language: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detect_language", b"detect_language", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
