@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
+from tokenloom.runtime.resources import available_memory
 from tokenloom_model.scheduling.queries import Draw
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
 NUMERICS_VERSION = 1
+
+CPU = torch.device("cpu")
 
 
 class Activation(IntEnum):
@@ -53,7 +57,10 @@ AttentionT = TypeVar("AttentionT")
 
 
 class Ops(ABC, Generic[LinearT, AttentionT]):
-    """A back end. Tensors are contiguous, and float32 unless they hold indices.
+    """A back end. Tensors are contiguous, on its device, and float32 unless they hold indices.
+
+    The exceptions are results that are bound for a linear layer: those of a norm, of attention, and
+    of a linear layer with an activation and no residual. They are in the back end's `dtype`.
 
     `LinearT` and `AttentionT` are a layer in whatever form the back end computes on; models hold
     them without looking inside.
@@ -62,12 +69,18 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     name: str  # As ListModels reports it.
     family: str  # Back ends of one family give the same bits.
     exact: bool  # Whether a row's result is independent of the rest of the batch.
+    device = CPU
+    dtype = torch.float32  # Of the linear layers' weights and the cache.
+
+    def available_memory(self) -> int:
+        """The bytes that can still be claimed on the device."""
+        return available_memory()
 
     @abstractmethod
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
     ) -> LinearT:
-        """Takes an [outputs, inputs] weight of any strides.
+        """Takes an [outputs, inputs] weight of any strides, on any device.
 
         The first half of a gated layer's outputs is activated and then scales the second half.
         """

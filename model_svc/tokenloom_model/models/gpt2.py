@@ -56,7 +56,7 @@ class Gpt2(CausalModel):
             ops.prepare_linear,
         )
         context = config.size("max_position_embeddings", config.size("n_positions", 1024))
-        self._positions = weights.take("wpe.weight", context, width).clone()
+        self._positions = weights.keep("wpe.weight", context, width)
         self._layers = [
             Layer(
                 norm(f"h.{index}.ln_1"),

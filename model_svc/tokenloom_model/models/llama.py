@@ -38,7 +38,8 @@ class Llama(CausalModel):
         self._eps = config.get("rms_norm_eps", 1e-6)
         self._activation = config.activation("hidden_act", "silu")
         self._rotated_heads = shape.heads + shape.kv_heads
-        self._rotary = rotary_table(config, dim, config.size("max_position_embeddings"))
+        context = config.size("max_position_embeddings")
+        self._rotary = rotary_table(config, dim, context).to(ops.device)
 
         def linear(at: str, inputs: int, bias: bool, gated: bool = False, **parts: int) -> Any:
             """Joins the named projections, each with that many outputs, into one."""
@@ -47,8 +48,8 @@ class Llama(CausalModel):
             return ops.prepare_linear(torch.cat(rows), torch.cat(biases) if bias else None, gated)
 
         def head_norms(at: str) -> Tensor:
-            query = weights.take(f"{at}.q_norm.weight", dim).expand(shape.heads, dim)
-            key = weights.take(f"{at}.k_norm.weight", dim).expand(shape.kv_heads, dim)
+            query = weights.vector(f"{at}.q_norm.weight", dim).expand(shape.heads, dim)
+            key = weights.vector(f"{at}.k_norm.weight", dim).expand(shape.kv_heads, dim)
             return torch.cat([query, key])
 
         def layer(at: str) -> Layer:

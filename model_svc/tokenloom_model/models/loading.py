@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.resources import available_memory
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.config import Config
@@ -41,10 +40,11 @@ def load_model(
     if not all(str(name).endswith(_CAUSAL_CLASSES) for name in classes):
         raise config.refusal("architectures", "which is not a text generation model")
 
-    weights = Weights(folder, on_read)
-    if (needed := weights.values * 4) > (available := available_memory()):
+    weights = Weights(folder, ops.device, on_read)
+    if (needed := weights.values * ops.dtype.itemsize) > (available := ops.available_memory()):
+        precision = str(ops.dtype).removeprefix("torch.")
         raise FatalError(
-            f"the weights take {needed >> 20} MiB in float32 "
+            f"the weights take {needed >> 20} MiB in {precision} "
             f"and only {available >> 20} MiB of memory is available"
         )
     model = build(config, weights, ops)

@@ -42,7 +42,8 @@ def _files(folder: Path) -> list[Path]:
 
 
 class Weights:
-    def __init__(self, folder: Path, on_read: Callable[[int, int], None]):
+    def __init__(self, folder: Path, device: torch.device, on_read: Callable[[int, int], None]):
+        self._device = device
         self._on_read = on_read  # Called with the values read so far and in all.
         self._unread: dict[str, tuple[Path, str]] = {}
         self._digests: dict[str, str] = {}
@@ -57,7 +58,7 @@ class Weights:
                         self.values += math.prod(file.get_slice(key).get_shape())
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """A float32 tensor that may be a view of the file: pack it or clone it."""
+        """A float32 tensor that may be a view of the file, for the back end to pack."""
         if name not in self._unread:
             raise FatalError(f"the checkpoint has no tensor {name}")
         path, key = self._unread.pop(name)
@@ -76,8 +77,12 @@ class Weights:
         self._on_read(self._values_read, self.values)
         return tensor
 
+    def keep(self, name: str, *shape: int) -> Tensor:
+        """A float32 copy on the device."""
+        return self.take(name, *shape).to(self._device, copy=True)
+
     def vector(self, name: str, size: int) -> Tensor:
-        return self.take(name, size).clone()
+        return self.keep(name, size)
 
     def embedding_and_head(
         self, name: str, shape: tuple[int, int], tied: bool, prepare: Callable[[Tensor], Any]

@@ -74,10 +74,10 @@ class Readout:
 
 def _apply(edits: Edits, scores: Tensor) -> None:
     if edits.repeated:
-        ids = torch.tensor(list(edits.repeated))
-        old, penalty = scores[ids], torch.tensor([edits.repetition_penalty])
+        ids = torch.tensor(list(edits.repeated), device=scores.device)
+        old, penalty = scores[ids], scores.new_tensor([edits.repetition_penalty])
         scores[ids] = torch.where(old < 0, old * penalty, old / penalty)
     if edits.lowered:
-        scores[list(edits.lowered)] -= torch.tensor(list(edits.lowered.values()))
+        scores[list(edits.lowered)] -= scores.new_tensor(list(edits.lowered.values()))
     if edits.banned:
         scores[list(edits.banned)] = -torch.inf
