@@ -8,11 +8,17 @@ from typing import Any
 import grpc
 
 from tokenloom.runtime import rpc
+from tokenloom.runtime.speech_tokens import SpeechTokens
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
 from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
+    names = pb.SpeechControls.DESCRIPTOR.fields_by_name
+    return pb.SpeechControls(**{name: getattr(tokens, name) for name in names}) if tokens else None
 
 
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
@@ -44,6 +50,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
             vocab_size=encoder.card.vocab_size,
             start_token=encoder.card.start_token,
             end_tokens=encoder.card.end_tokens,
+            speech=_speech_controls(encoder.card.speech),
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:

@@ -104,6 +104,7 @@ class GetTokenizerResponse(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     START_TOKEN_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     definition: _builtins.str
     """The tokenizers library's JSON."""
     context_length: _builtins.int
@@ -112,6 +113,10 @@ class GetTokenizerResponse(_message.Message):
     start_token: _builtins.int
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def speech(self) -> Global___SpeechControls:
+        """Set: the model transcribes."""
+
     def __init__(
         self,
         *,
@@ -120,16 +125,103 @@ class GetTokenizerResponse(_message.Message):
         vocab_size: _builtins.int = ...,
         start_token: _builtins.int | None = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        speech: Global___SpeechControls | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "start_token", b"start_token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "speech", b"speech", "start_token", b"start_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "context_length", b"context_length", "definition", b"definition", "end_tokens", b"end_tokens", "start_token", b"start_token", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "context_length", b"context_length", "definition", b"definition", "end_tokens", b"end_tokens", "speech", b"speech", "start_token", b"start_token", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start_token: _TypeAlias = _typing.Literal["start_token"]  # noqa: Y015
     _WhichOneofArgType__start_token: _TypeAlias = _typing.Literal["_start_token", b"_start_token"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start_token) -> _WhichOneofReturnType__start_token | None: ...
 
 Global___GetTokenizerResponse: _TypeAlias = GetTokenizerResponse  # noqa: Y015
+
+@_typing.final
+class SpeechControls(_message.Message):
+    """The control tokens that Whisper's prompts and timestamps are made of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LanguagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TasksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    START_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    NO_TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    FIRST_TIMESTAMP_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    LANGUAGES_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    previous: _builtins.int
+    no_timestamps: _builtins.int
+    first_timestamp: _builtins.int
+    end: _builtins.int
+    """Every token before it is text."""
+    @_builtins.property
+    def languages(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Empty for an English-only model."""
+
+    @_builtins.property
+    def tasks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Likewise."""
+
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        previous: _builtins.int = ...,
+        no_timestamps: _builtins.int = ...,
+        first_timestamp: _builtins.int = ...,
+        end: _builtins.int = ...,
+        languages: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        tasks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "first_timestamp", b"first_timestamp", "languages", b"languages", "no_timestamps", b"no_timestamps", "previous", b"previous", "start", b"start", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeechControls: _TypeAlias = SpeechControls  # noqa: Y015
 
 @_typing.final
 class EncodeRequest(_message.Message):
