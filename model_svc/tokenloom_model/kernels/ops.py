@@ -133,6 +133,20 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
 
     @abstractmethod
+    def write_cache(self, kv: Tensor, layer: AttentionT, batch: FlatBatch) -> None:
+        """The first half of `attention`. `kv` is [tokens, 2 * kv_heads * head_dim]."""
+
+    @abstractmethod
+    def full_attention(
+        self, queries: Tensor, layer: AttentionT, batch: FlatBatch, length: int
+    ) -> Tensor:
+        """Every query attends to the first `length` cached positions of its sequence's blocks.
+
+        `queries` is [tokens, heads * head_dim]. The layer has no window, and of the batch only
+        `starts` and `block_table` are read.
+        """
+
+    @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:
         """A row whose largest logit is NaN or infinite comes out as NaNs."""
 

@@ -1,6 +1,6 @@
 """The operations in plain torch: the specification, and the fall-back without a compiler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -89,27 +89,20 @@ class ReferenceOps(Ops[Linear, Attention]):
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
-        spec = layer.spec
-        heads = qkv.view(len(qkv), -1, spec.head_dim)
-        queries = heads[:, : spec.heads]
-        pairs = heads[:, spec.heads :].reshape(-1, 2, spec.kv_heads, spec.head_dim)
-        spans = [slice(start, end) for start, end in pairwise(batch.starts.tolist())]
-        for span, blocks in zip(spans, batch.block_table, strict=True):
+        width = layer.spec.heads * layer.spec.head_dim
+        self.write_cache(qkv[:, width:], layer, batch)
+        return _attend(qkv[:, :width], layer, batch, batch.positions)
+
+    def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
+        pairs = kv.reshape(-1, 2, layer.spec.kv_heads, layer.spec.head_dim)
+        for span, blocks in _sequences(batch):
             positions = batch.positions[span]
             layer.cache[blocks[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = pairs[span]
 
-        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for span, blocks in zip(spans, batch.block_table, strict=True):
-            positions = batch.positions[span]
-            past = torch.arange(int(positions[-1]) + 1, device=qkv.device)
-            cached = layer.cache[blocks[past // BLOCK_SIZE], past % BLOCK_SIZE]
-            keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, dim=2).unbind(1)
-            age = positions[:, None] - past  # [queries, past]
-            hidden = (age < 0) | (age >= (spec.window or len(past)))
-            scores = torch.einsum("qhd,khd->hqk", queries[span], keys) * spec.scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[span] = torch.einsum("hqk,khd->qhd", weights, values)
-        return out.flatten(1)
+    def full_attention(
+        self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
+    ) -> Tensor:
+        return _attend(queries, layer, batch, batch.starts.new_full([len(queries)], length - 1))
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
@@ -122,3 +115,25 @@ class ReferenceOps(Ops[Linear, Attention]):
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         tokens = [draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
+
+
+def _sequences(batch: FlatBatch) -> Iterable[tuple[slice, Tensor]]:
+    """Each sequence's tokens and its blocks."""
+    spans = [slice(start, end) for start, end in pairwise(batch.starts.tolist())]
+    return zip(spans, batch.block_table, strict=True)
+
+
+def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tensor) -> Tensor:
+    spec = layer.spec
+    queries = queries.reshape(-1, spec.heads, spec.head_dim)
+    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for span, blocks in _sequences(batch):
+        past = torch.arange(int(last_seen[span][-1]) + 1, device=queries.device)
+        cached = layer.cache[blocks[past // BLOCK_SIZE], past % BLOCK_SIZE]
+        keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, dim=2).unbind(1)
+        age = last_seen[span, None] - past  # [queries, past]
+        hidden = (age < 0) | (age >= (spec.window or len(past)))
+        scores = torch.einsum("qhd,khd->hqk", queries[span], keys) * spec.scale
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        out[span] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out.flatten(1)

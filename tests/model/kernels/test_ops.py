@@ -105,6 +105,25 @@ def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
     agree(attend)
 
 
+@pytest.mark.parametrize("length", [1, 16, 139])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (3, 1, 12), (2, 2, 100)])
+def test_full_attention_over_keys_written_in_pieces(agree, heads, kv_heads, dim, length):
+    def attend(ops):
+        cache = ops.new_cache(CacheShape(2, kv_heads, dim), 27)
+        cache.fill_(torch.nan)
+        layer = ops.prepare_attention(AttentionSpec(heads, kv_heads, dim, 0.2), cache, 1)
+        table = torch.randperm(27, dtype=torch.int32).view(3, 9)
+        for piece in torch.arange(length, dtype=torch.int32).split(70):
+            positions = piece.repeat(3)
+            batch = FlatBatch(positions, positions, ints(range(4)) * len(piece), table)
+            ops.write_cache(torch.randn(len(positions), 2 * kv_heads * dim), layer, batch)
+        unused = ints([0] * 63)
+        batch = FlatBatch(unused, unused, ints([0, 1, 58, 63]), table)
+        return ops.full_attention(torch.randn(63, heads * dim), layer, batch, length)
+
+    agree(attend)
+
+
 def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
     logits = torch.full((6, 101), -5.0)
     logits[0, [40, 17, 99]] = 2

@@ -18,6 +18,8 @@ _KERNELS = {
     "tl_head_norm": "ppiiiipf",
     "tl_rotary": "ppiiiipp",
     "tl_attention": "ppppppiip",
+    "tl_write_cache": "ppppppii",
+    "tl_full_attention": "pppppiiip",
     "tl_log_softmax": "ppiip",
     "tl_top_k": "ppiiipp",
     "tl_sample": "ppiipp",

@@ -147,6 +147,23 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return out
 
+    def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
+        self._kernels.tl_write_cache(
+            *(self._team, layer.address, kv.data_ptr()),
+            *(batch.positions.data_ptr(), batch.starts.data_ptr()),
+            *(batch.block_table.data_ptr(), *batch.block_table.shape),
+        )
+
+    def full_attention(
+        self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
+    ) -> Tensor:
+        out = torch.empty_like(queries)
+        self._kernels.tl_full_attention(
+            *(self._team, layer.address, queries.data_ptr(), batch.starts.data_ptr()),
+            *(batch.block_table.data_ptr(), *batch.block_table.shape, length, out.data_ptr()),
+        )
+        return out
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
         self._kernels.tl_log_softmax(self._team, logits.data_ptr(), *logits.shape, out.data_ptr())

@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, for a flat batch of prompt chunks and single tokens.
+// Attention over a paged cache, for a flat batch of prompt chunks and single tokens.
 //
 // A score is one chain along the head; the softmax denominator puts position p in lane p % 16; an
 // output is one chain along the positions. A masked position adds an exact zero to the last two,
@@ -166,14 +166,16 @@ static int64_t run_of(const int32_t* firsts, int64_t runs, int64_t item) {
   return std::upper_bound(firsts, firsts + runs, item) - firsts - 1;
 }
 
-static void write_cache(Team& team, const Attention& layer, const Batch& batch, const float* qkv) {
+// Each token's keys and then its values, [2][kv_heads][head_dim], lie `stride` floats apart.
+static void write_cache(Team& team, const Attention& layer, const Batch& batch, const float* kv,
+                        int64_t stride) {
   const int64_t dim = layer.head_dim, tokens = batch.starts[batch.sequences];
   team.for_rows(tokens, layer.kv_heads * dim * kBlock, [&](int64_t token) {
     const int64_t sequence = run_of(batch.starts, batch.sequences, token);
     const int64_t position = batch.positions[token], slot = position % kBlock;
     const int64_t block = batch.blocks[sequence * batch.table_width + position / kBlock];
     for (int64_t head = 0; head < layer.kv_heads; head++) {
-      const float* key = qkv + token * layer.qkv_width() + (layer.heads + head) * dim;
+      const float* key = kv + token * stride + head * dim;
       float* keys = layer.keys(block, head);
       // A decoding row's block is in main memory, and stores alone would miss one at a time.
       if (batch.starts[sequence] == token) {
@@ -186,34 +188,49 @@ static void write_cache(Team& team, const Attention& layer, const Batch& batch, 
   });
 }
 
-// qkv is [tokens][heads + 2 * kv_heads][head_dim]; out is [tokens][heads][head_dim].
-static void attention(Team& team, const Attention& layer, const Batch& batch, const float* qkv,
-                      float* out) {
-  write_cache(team, layer, batch, qkv);
-
+// Queries are [tokens][stride] and out is [tokens][heads][head_dim]. last_seen(token) is the last
+// position that a token attends to.
+template <class LastSeen>
+static void attend_all(Team& team, const Attention& layer, const Batch& batch, const float* queries,
+                       int64_t stride, LastSeen last_seen, float* out) {
   const int64_t group = layer.heads / layer.kv_heads;
-  const auto queries = [&](int64_t s) { return (batch.starts[s + 1] - batch.starts[s]) * group; };
+  const auto asked = [&](int64_t s) { return (batch.starts[s + 1] - batch.starts[s]) * group; };
   int32_t* first_task = team.shared.get<int32_t>(batch.sequences + 1);
   first_task[0] = 0;
   for (int64_t s = 0; s < batch.sequences; s++) {
-    first_task[s + 1] = first_task[s] + layer.kv_heads * ceil_div(queries(s), kTileQueries);
+    first_task[s + 1] = first_task[s] + layer.kv_heads * ceil_div(asked(s), kTileQueries);
   }
 
   team.run(first_task[batch.sequences], [&](int64_t task, Scratch& scratch) {
     const int64_t s = run_of(first_task, batch.sequences, task);
-    const int64_t tiles = ceil_div(queries(s), kTileQueries), index = task - first_task[s];
+    const int64_t tiles = ceil_div(asked(s), kTileQueries), index = task - first_task[s];
     const int64_t first = index % tiles * kTileQueries;
-    const int count = std::min<int64_t>(kTileQueries, queries(s) - first);
+    const int count = std::min<int64_t>(kTileQueries, asked(s) - first);
     QueryTile tile{};
     tile.blocks = batch.blocks + s * batch.table_width;
     tile.kv_head = index / tiles;
     for (int q = 0; q < count; q++) {
       const int64_t token = batch.starts[s] + (first + q) / group;
       const int64_t head = tile.kv_head * group + (first + q) % group;
-      tile.query[q] = qkv + token * layer.qkv_width() + head * layer.head_dim;
+      tile.query[q] = queries + token * stride + head * layer.head_dim;
       tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
-      tile.position[q] = batch.positions[token];
+      tile.position[q] = last_seen(token);
     }
     with_constant<kTileQueries>(count, [&](auto Q) { attend<Q()>(layer, tile, scratch); });
   });
+}
+
+// qkv is [tokens][heads + 2 * kv_heads][head_dim].
+static void attention(Team& team, const Attention& layer, const Batch& batch, const float* qkv,
+                      float* out) {
+  write_cache(team, layer, batch, qkv + layer.heads * layer.head_dim, layer.qkv_width());
+  const auto itself = [&](int64_t token) { return batch.positions[token]; };
+  attend_all(team, layer, batch, qkv, layer.qkv_width(), itself, out);
+}
+
+// Every query sees the first `length` positions of its sequence's blocks.
+static void full_attention(Team& team, const Attention& layer, const Batch& batch, int64_t length,
+                           const float* queries, float* out) {
+  const auto last = [&](int64_t) { return length - 1; };
+  attend_all(team, layer, batch, queries, layer.heads * layer.head_dim, last, out);
 }

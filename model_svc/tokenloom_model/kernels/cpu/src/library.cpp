@@ -70,6 +70,20 @@ EXPORT void tl_attention(Team* team, const Attention* layer, const float* qkv,
   attention(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, qkv, out);
 }
 
+EXPORT void tl_write_cache(Team* team, const Attention* layer, const float* kv,
+                           const int32_t* positions, const int32_t* starts, const int32_t* blocks,
+                           int64_t sequences, int64_t table_width) {
+  write_cache(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, kv,
+              2 * layer->kv_heads * layer->head_dim);
+}
+
+EXPORT void tl_full_attention(Team* team, const Attention* layer, const float* queries,
+                              const int32_t* starts, const int32_t* blocks, int64_t sequences,
+                              int64_t table_width, int64_t length, float* out) {
+  full_attention(*team, *layer, Batch{nullptr, starts, blocks, sequences, table_width}, length,
+                 queries, out);
+}
+
 EXPORT void tl_log_softmax(Team* team, const float* logits, int64_t rows, int64_t n, float* out) {
   team->for_rows(rows, n, [&](int64_t r) { log_softmax(logits + r * n, n, out + r * n); });
 }
