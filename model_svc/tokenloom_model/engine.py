@@ -14,5 +14,5 @@ class Engine:
 
     def step(self) -> list[Event]:
         plan = self.scheduler.plan()
-        readings = self.runner.run(plan) if plan.chunks else []
+        readings = self.runner.run(plan) if plan.chunks or plan.encodings else []
         return self.scheduler.commit(plan, readings)

@@ -1,15 +1,20 @@
-"""Gives sequences their blocks: found in the cache, shared, copied on write, or new."""
+"""Gives sequences and clips their blocks: found in the cache, shared, copied on write, or new."""
 
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.sequence import Sequence
 
 
 def blocks_to_start(pool: BlockPool, row: Row) -> int:
-    """How many available blocks all the row's known tokens would take."""
+    """How many available blocks all the row's known tokens, and its clip, would take."""
     shareable = {s.key(block) for s in row.sequences for block in range(s.reusable_blocks)}
     own = sum(blocks_for(len(s.tokens)) - s.reusable_blocks for s in row.sequences)
+    if row.clip and _is_cached(pool, row.clip):
+        shareable.update(row.clip.keys)
+    elif row.clip:
+        own += len(row.clip.keys)
     return own + sum(not pool.references(pool.find(key)) for key in shareable)
 
 
@@ -44,6 +49,31 @@ def free(pool: BlockPool, sequences: list[Sequence]) -> None:
     for sequence in sequences:
         pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def place_clip(pool: BlockPool, clip: Clip) -> None:
+    """Gives it the cached encoding of the same audio, or else blocks for the encoder to fill."""
+    if _is_cached(pool, clip):
+        clip.blocks = [block for key in clip.keys if (block := pool.find(key)) is not None]
+        clip.encoded = clip.positions
+        pool.share(clip.blocks)
+    else:
+        clip.blocks = [pool.take() for _ in clip.keys]
+
+
+def publish_clip(pool: BlockPool, clip: Clip) -> None:
+    for block, key in zip(clip.blocks, clip.keys, strict=True):
+        pool.publish(block, key)
+
+
+def free_clip(pool: BlockPool, clip: Clip) -> None:
+    pool.release(clip.blocks)
+    clip.blocks, clip.encoded = [], 0
+
+
+def _is_cached(pool: BlockPool, clip: Clip) -> bool:
+    """Each position depends on all the others, so a part of an encoding saves nothing."""
+    return all(pool.find(key) is not None for key in clip.keys)
 
 
 def _must_copy(pool: BlockPool, sequence: Sequence) -> bool:

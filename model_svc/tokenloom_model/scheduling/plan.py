@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tokenloom_model.scheduling.clips import Encoding
 from tokenloom_model.scheduling.queries import Query, Reading
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.sequence import Sequence
@@ -31,6 +32,7 @@ class Plan:
 
     copies: list[tuple[int, int]] = field(default_factory=list)  # Block to block, done first.
     chunks: list[Chunk] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)  # In order. No chunk depends on them.
 
 
 class Runner(Protocol):

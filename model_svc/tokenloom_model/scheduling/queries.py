@@ -25,6 +25,11 @@ class Edits:
     repetition_penalty: float = 1.0
     lowered: Mapping[int, float] = field(default_factory=dict)
     banned: Collection[int] = ()
+    banned_spans: Collection[slice] = ()
+    allowed: Collection[int] | None = None  # Set: every other token is banned.
+    # Set: the tokens before this one are banned if the rest together are likelier than each.
+    pooled_from: int | None = None
+    renormalised: bool = False  # The log-probabilities reported are those of the edited scores.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,11 @@
 """What the scheduler runs, and what comes of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.queries import Choice, Logprob, Query
 from tokenloom_model.scheduling.sequence import Sequence
 
@@ -15,12 +17,22 @@ class Finish(Enum):
 
 
 @dataclass(frozen=True)
+class Heard:
+    """What the model makes of a clip before it writes anything."""
+
+    language_token: int | None
+    language_probability: float  # 0 unless the language was detected.
+    no_speech_probability: float
+
+
+@dataclass(frozen=True)
 class PromptRead:
     """A row's first event."""
 
     row: "Row"
     cached_tokens: int
     logprobs: list[Logprob]
+    heard: Heard | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,7 @@ class Row(ABC):
     """A request inside a worker. Each way of decoding is a subclass."""
 
     width = 1  # The most sequences that it can have.
+    clip: Clip | None = None  # Set: its sequences attend to this, and wait until it is encoded.
 
     def __init__(self, prompt: Prompt):
         self.prompt = prompt
@@ -68,6 +81,16 @@ class Row(ABC):
         self.prompt_reported = False
 
     @property
+    def pending(self) -> int:
+        """The work, in tokens, that it has waiting."""
+        return sum(s.pending for s in self.sequences) + (self.clip.pending if self.clip else 0)
+
+    @property
+    def ready(self) -> bool:
+        """Whether its sequences can be computed."""
+        return not (self.clip and self.clip.pending)
+
+    @property
     @abstractmethod
     def peak_blocks(self) -> int:
         """The most cache blocks that it can need at once."""
@@ -77,5 +100,7 @@ class Row(ABC):
         """What to read from the logits after the sequence's last token, if anything."""
 
     @abstractmethod
-    def advance(self, sequence: Sequence, choices: list[Choice]) -> list[Update] | Failure:
+    def advance(
+        self, sequence: Sequence, choices: list[Choice]
+    ) -> Iterable[PromptRead | Update] | Failure:
         """Takes the answer to `query`: extends or forks sequences, or finishes."""

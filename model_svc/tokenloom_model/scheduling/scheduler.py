@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
+from tokenloom_model.scheduling.clips import EncoderQueue
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
@@ -20,6 +21,7 @@ class Scheduler:
         self._waiting: OrderedDict[Row, None] = OrderedDict()
         self._running: OrderedDict[Row, None] = OrderedDict()
         self._running_width = 0
+        self._encoder = EncoderQueue()
 
     @property
     def idle(self) -> bool:
@@ -29,12 +31,14 @@ class Scheduler:
     def has_room(self) -> bool:
         """Whether the next step could start every waiting row and one more."""
         width = self._running_width + sum(row.width for row in self._waiting)
-        waiting = [sequence.pending for row in self._waiting for sequence in row.sequences]
-        running = sum(sequence.pending for row in self._running for sequence in row.sequences)
+        tokens = sum(row.pending for row in (*self._running, *self._waiting) if row.ready)
+        blocks = sum(blocks_for(s.pending) for row in self._waiting for s in row.sequences)
+        clips = [row.clip for row in self._waiting if row.clip]
         return (
             width < self.max_sequences
-            and running + sum(waiting) < self.step_tokens
-            and sum(map(blocks_for, waiting)) < self.blocks.available
+            and tokens < self.step_tokens
+            and blocks + sum(len(clip.keys) for clip in clips) < self.blocks.available
+            and self._encoder.has_room(len(clips))
         )
 
     def add(self, row: Row) -> None:
@@ -48,6 +52,9 @@ class Scheduler:
             del self._running[row]
             self._running_width -= row.width
             placement.free(self.blocks, row.sequences)
+            if row.clip:
+                self._encoder.discard(row.clip)
+                placement.free_clip(self.blocks, row.clip)
 
     def plan(self) -> Plan:
         plan = Plan()
@@ -56,12 +63,15 @@ class Scheduler:
             if row in self._running:
                 budget -= self._schedule(row, budget, plan)
         while budget and self._waiting and self._can_admit(row := next(iter(self._waiting))):
-            del self._waiting[row]
-            self._running[row] = None
-            self._running_width += row.width
+            self._admit(row)
             budget -= self._schedule(row, budget, plan)
             if row not in self._running:
                 break
+        # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
+        plan.encodings = self._encoder.take(budget)
+        for encoding in plan.encodings:
+            if not encoding.clip.pending:
+                placement.publish_clip(self.blocks, encoding.clip)
         return plan
 
     def commit(self, plan: Plan, readings: list[Reading]) -> list[Event]:
@@ -78,10 +88,19 @@ class Scheduler:
             and placement.blocks_to_start(self.blocks, row) <= self.blocks.available
         )
 
+    def _admit(self, row: Row) -> None:
+        del self._waiting[row]
+        self._running[row] = None
+        self._running_width += row.width
+        if row.clip:
+            placement.place_clip(self.blocks, row.clip)
+            if row.clip.pending:
+                self._encoder.add(row.clip)
+
     def _schedule(self, row: Row, budget: int, plan: Plan) -> int:
         """Adds as much of the row as budget and blocks allow, and returns that many tokens."""
         used = 0
-        for sequence in row.sequences:
+        for sequence in row.sequences if row.ready else ():
             if used == budget or not sequence.pending:
                 continue
             if not sequence.blocks:

@@ -1,0 +1,83 @@
+"""Audio that a row attends to: where its encoding lives, and whose turn it is at the encoder."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tokenloom_model.scheduling.blocks import block_key, blocks_for
+
+SAMPLE_RATE = 16_000
+CLIP_SAMPLES = 30 * SAMPLE_RATE  # A shorter clip is padded to this, so all cost the same.
+CLIP_POSITIONS = 1500
+
+_LOOKAHEAD = 16  # How many clips a worker holds for its encoder before it stops taking more.
+_YIELDS_PER_SECOND = 2  # How many later clips a second of audio lets go first.
+
+
+@dataclass(eq=False)
+class Clip:
+    """The encoder's output is kept as the decoder's keys and values, in blocks like any others."""
+
+    samples: bytes  # Little-endian int16.
+    scope: bytes = b""  # Only clips of one scope share blocks.
+    positions: int = CLIP_POSITIONS
+    encoded: int = 0  # Work done so far, in positions through the whole encoder.
+    blocks: list[int] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return self.positions - self.encoded
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / 2 / SAMPLE_RATE
+
+    @cached_property
+    def digest(self) -> bytes:
+        """The scope of every sequence that attends to it."""
+        return hashlib.sha256(hashlib.sha256(self.samples).digest() + self.scope).digest()
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        """A name for each block. A sequence's names hash 16 tokens, so none is the same."""
+        return [block_key(self.digest, [index]) for index in range(blocks_for(self.positions))]
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """Take a clip's `encoded` from `start` to `end`. Only one clip at a time is under way."""
+
+    clip: Clip
+    start: int
+    end: int
+
+
+class EncoderQueue:
+    """Short clips go first, since they finish soonest. A long one is passed only so many times."""
+
+    def __init__(self) -> None:
+        self._turns: dict[Clip, float] = {}
+        self._arrivals = 0
+
+    def has_room(self, arriving: int) -> bool:
+        return len(self._turns) + arriving < _LOOKAHEAD
+
+    def add(self, clip: Clip) -> None:
+        self._arrivals += 1
+        self._turns[clip] = self._arrivals + clip.seconds * _YIELDS_PER_SECOND
+
+    def discard(self, clip: Clip) -> None:
+        self._turns.pop(clip, None)
+
+    def take(self, budget: int) -> list[Encoding]:
+        """Spends the budget, a token for each position. The work counts as done from now."""
+        encodings = []
+        while budget and self._turns:
+            clip = min(self._turns, key=lambda clip: (not clip.encoded, self._turns[clip]))
+            work = min(budget, clip.pending)
+            encodings.append(Encoding(clip, clip.encoded, clip.encoded + work))
+            clip.encoded += work
+            budget -= work
+            if not clip.pending:
+                del self._turns[clip]
+        return encodings
