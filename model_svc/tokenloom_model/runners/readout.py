@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tokenloom_model.kernels.ops import Ops
-from tokenloom_model.scheduling.queries import Choice, Draw, Edits, Logprob, Query
+from tokenloom_model.runners.edits import apply_edits
+from tokenloom_model.scheduling.queries import Choice, Draw, Logprob, Query
 
 
 class Readout:
@@ -22,21 +22,24 @@ class Readout:
     def answer(self, logits: Tensor, queries: Sequence[Query]) -> list[list[Choice]]:
         """Takes a row of logits for each query, and may change them."""
         reported = [row for row, query in enumerate(queries) if query.alternatives is not None]
+        late = [row for row in reported if (edits := queries[row].edits) and edits.renormalised]
+        early = [row for row in reported if row not in late]
         searching = [row for row, query in enumerate(queries) if isinstance(query.pick, int)]
-        own = self._ops.log_softmax(logits[reported]) if reported else logits[:0]
+        own = self._ops.log_softmax(logits[early]) if early else logits[:0]
 
         answers = self._draw(logits, queries) if len(searching) < len(queries) else {}
         if searching:
-            found = self._candidates(logits[searching], [queries[row] for row in searching])
+            logprobs = self._ops.log_softmax(logits[searching])
+            found = self._candidates(logprobs, [queries[row] for row in searching])
             answers |= dict(zip(searching, found, strict=True))
+            if late:
+                logits[searching] = logprobs  # Now edited, as the drawing rows' logits are.
 
-        counts = [queries[row].alternatives or 0 for row in reported]
-        for row, logprobs, best in zip(reported, own, self._best(own, counts), strict=True):
-            values = logprobs[[choice.token for choice in answers[row]]].tolist()
-            answers[row] = [
-                choice._replace(logprob=Logprob(value, best))
-                for choice, value in zip(answers[row], values, strict=True)
-            ]
+        answers |= self._with_logprobs(answers, queries, early, own)
+        if late:
+            answers |= self._with_logprobs(
+                answers, queries, late, self._ops.log_softmax(logits[late])
+            )
         return [answers[row] for row in range(len(queries))]
 
     def score(self, logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:
@@ -46,23 +49,37 @@ class Readout:
 
     def _draw(self, logits: Tensor, queries: Sequence[Query]) -> dict[int, list[Choice]]:
         """Rows that want candidates instead are left as they are, and their draws mean nothing."""
-        for row, query in enumerate(queries):
-            if query.edits and isinstance(query.pick, Draw):
-                _apply(query.edits, logits[row])
+        edits = [query.edits if isinstance(query.pick, Draw) else None for query in queries]
+        apply_edits(self._ops, edits, logits)
         draws = [query.pick if isinstance(query.pick, Draw) else Draw() for query in queries]
         tokens = self._ops.sample(logits, draws).tolist()
         return {row: [Choice(token)] if token >= 0 else [] for row, token in enumerate(tokens)}
 
-    def _candidates(self, logits: Tensor, queries: list[Query]) -> list[list[Choice]]:
-        logprobs = self._ops.log_softmax(logits)
-        for row, query in enumerate(queries):
-            if query.edits:
-                _apply(query.edits, logprobs[row])
+    def _candidates(self, logprobs: Tensor, queries: list[Query]) -> list[list[Choice]]:
+        apply_edits(self._ops, [query.edits for query in queries], logprobs)
         counts = [query.pick for query in queries if isinstance(query.pick, int)]
         return [
             [Choice(token, score=score) for token, score in best if math.isfinite(score)]
             for best in self._best(logprobs, counts)
         ]
+
+    def _with_logprobs(
+        self,
+        answers: dict[int, list[Choice]],
+        queries: Sequence[Query],
+        rows: list[int],
+        logprobs: Tensor,
+    ) -> dict[int, list[Choice]]:
+        """The answers of `rows`, which each have a row of `logprobs`."""
+        counts = [queries[row].alternatives or 0 for row in rows]
+        reports = {}
+        for row, own, best in zip(rows, logprobs, self._best(logprobs, counts), strict=True):
+            values = own[[choice.token for choice in answers[row]]].tolist()
+            reports[row] = [
+                choice._replace(logprob=Logprob(value, best))
+                for choice, value in zip(answers[row], values, strict=True)
+            ]
+        return reports
 
     def _best(self, values: Tensor, counts: list[int]) -> list[tuple[tuple[int, float], ...]]:
         if not any(counts):
@@ -70,14 +87,3 @@ class Readout:
         ids, best = self._ops.top_k(values, max(counts))
         rows = zip(ids.tolist(), best.tolist(), counts, strict=True)
         return [tuple(zip(row[:count], scores, strict=False)) for row, scores, count in rows]
-
-
-def _apply(edits: Edits, scores: Tensor) -> None:
-    if edits.repeated:
-        ids = torch.tensor(list(edits.repeated), device=scores.device)
-        old, penalty = scores[ids], scores.new_tensor([edits.repetition_penalty])
-        scores[ids] = torch.where(old < 0, old * penalty, old / penalty)
-    if edits.lowered:
-        scores[list(edits.lowered)] -= scores.new_tensor(list(edits.lowered.values()))
-    if edits.banned:
-        scores[list(edits.banned)] = -torch.inf

@@ -1,0 +1,76 @@
+"""Whisper: a decoder that also attends to what its encoder made of a clip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tokenloom_model.kernels.ops import CacheShape, FlatBatch, Ops
+from tokenloom_model.models.config import Config
+from tokenloom_model.models.weights import Weights
+from tokenloom_model.models.whisper_encoder import WhisperEncoder
+from tokenloom_model.models.whisper_layers import FeedForward, LayerReader, Norm, SplitAttention
+from tokenloom_model.scheduling.clips import CLIP_POSITIONS
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Any
+    attention_out: Any
+    cross: SplitAttention
+    feed_forward: FeedForward
+
+
+class Whisper:
+    """A clip's keys and values have the shape of the decoder's own, so one cache holds both."""
+
+    def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
+        if config.get("scale_embedding", False):
+            raise config.refusal("scale_embedding", "which is not implemented")
+        self.encoder = WhisperEncoder(config, weights, ops)
+        read = LayerReader("decoder", config, weights, ops)
+        spec = read.attention_spec
+        self.attention_specs = [spec] * len(read.layers)
+        self.cache_shape = CacheShape(len(read.layers), spec.kv_heads, spec.head_dim)
+        self._ops = ops
+        self._embedding, self._head = weights.embedding_and_head(
+            "decoder.embed_tokens.weight",
+            (config.size("vocab_size"), read.width),
+            config.get("tie_word_embeddings", True),
+            ops.prepare_linear,
+        )
+        self._positions = read.positions(config.size("max_target_positions", 448))
+        self._layers = [
+            Layer(
+                read.norm(f"{at}.self_attn_layer_norm"),
+                read.projections(f"{at}.self_attn", "q", "k", "v"),
+                read.projections(f"{at}.self_attn", "out"),
+                read.split_attention(f"{at}.encoder_attn"),
+                read.feed_forward(at),
+            )
+            for at in read.layers
+        ]
+        self._final_norm = read.norm("layer_norm")
+
+    def write_clip(self, encoded: Tensor, attention: Sequence[Any], batch: FlatBatch) -> None:
+        """Caches each layer's keys and values for a run of the encoder's output."""
+        for layer, cached in zip(self._layers, attention, strict=True):
+            self._ops.write_cache(self._ops.linear(encoded, layer.cross.kv), cached, batch)
+
+    def forward(self, batch: FlatBatch, clips: FlatBatch, attention: Sequence[Any]) -> Tensor:
+        """`clips` has the same tokens as `batch`, with the blocks of the clips they attend to."""
+        ops = self._ops
+        x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
+        x += self._positions.index_select(0, batch.positions)
+        for layer, cached in zip(self._layers, attention, strict=True):
+            qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
+            x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
+            queries = ops.linear(ops.layer_norm(x, *layer.cross.norm), layer.cross.query)
+            heard = ops.full_attention(queries, cached, clips, CLIP_POSITIONS)
+            x = layer.feed_forward(ops.linear(heard, layer.cross.out, residual=x))
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), self._head)
