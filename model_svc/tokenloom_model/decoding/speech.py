@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tokenloom.runtime.speech_tokens import SpeechTokens
+from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.decoding.rules import NO_TOKEN
 from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.queries import Choice, Edits, Query

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tokenloom.runtime.speech_tokens import SpeechTokens
+from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.scheduling.queries import Edits
 
