@@ -2,23 +2,29 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.progress import Progress, no_progress
-from tokenloom.runtime.resources import available_cores, available_memory
+from tokenloom.runtime.resources import available_cores
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
-from tokenloom_model.kernels.ops import NUMERICS_VERSION
+from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.kernels.select import open_backend
-from tokenloom_model.models.loading import load_model
+from tokenloom_model.models.loading import is_native, load_model, read_config
 from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.rows import Prompt
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
@@ -38,43 +44,82 @@ class LoadedModel:
     prefix_cache: bool
 
 
+def check(folder: Path, settings: WorkerSettings) -> None:
+    """Refuses a model that its small files rule out, so that its weights need not be fetched."""
+    if is_native(folder):
+        read_config(folder)
+    else:
+        from tokenloom_model.fallback.loading import check_fallback
+
+        check_fallback(folder, open_backend(settings.backend, 1))
+    read_card(folder)
+
+
+def _open_model(
+    folder: Path, settings: WorkerSettings, threads: int, on_read: Callable[[int, int], None]
+) -> tuple[Runnable, Ops[Any, Any]]:
+    if not is_native(folder):
+        from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
+
+        ops = open_backend(settings.backend, 1)
+        torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
+        return load_fallback(folder, ops, on_read), ops
+    ops = open_backend(settings.backend, threads)
+    model, identity, weight_bytes = load_model(folder, ops, on_read)
+    runnable = Runnable(
+        new_runner=partial(PagedRunner, model, ops),
+        identity=identity,
+        weight_bytes=weight_bytes,
+        block_bytes=ops.block_bytes(model.cache_shape),
+        backend=ops.name,
+        family=ops.family,
+        exact=ops.exact,
+    )
+    return runnable, ops
+
+
 def load(
     name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
 ) -> LoadedModel:
     threads = settings.threads or available_cores()
-    ops = open_backend(settings.backend, threads)
-    model, identity, weight_bytes = load_model(folder, ops, partial(progress, f"Loading {name}"))
+    model, ops = _open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
     card = read_card(folder)
     keep_freed_memory()
 
-    block_bytes = ops.block_bytes(model.cache_shape)
-    blocks = cache_blocks(settings, block_bytes, card.context_length, available_memory())
+    block_bytes = model.block_bytes
+    blocks = cache_blocks(settings, block_bytes, card.context_length, ops.available_memory())
     if blocks * BLOCK_SIZE < card.context_length:
         _log.warning(
             "The KV cache holds %d tokens, so it cannot run the whole context of %d",
             *(blocks * BLOCK_SIZE, card.context_length),
         )
-    runner = PagedRunner(model, ops, blocks)
+    runner = model.new_runner(blocks)
     progress(f"Warming up {name}", 0, 1)
     _warm_up(runner, blocks, settings.step_tokens, card.context_length)
     progress(f"Warming up {name}", 1, 1)
 
-    pool = BlockPool(blocks, unused_blocks(settings, block_bytes, weight_bytes))
+    pool = BlockPool(blocks, unused_blocks(settings, block_bytes, model.weight_bytes))
     engine = Engine(Scheduler(pool, settings.step_tokens, settings.max_sequences), runner)
-    parts = (identity, card.tokenizer_hash, settings.precision, ops.family, NUMERICS_VERSION)
+    parts = (
+        model.identity,
+        card.tokenizer_hash,
+        settings.precision,
+        model.family,
+        NUMERICS_VERSION,
+    )
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
     _log.info(
         "Loaded %s on %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
-        *(name, ops.name, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
+        *(name, model.backend, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
     )
     return LoadedModel(
         name,
         card,
         engine,
         fingerprint,
-        ops.name,
+        model.backend,
         settings.precision,
-        ops.exact,
+        model.exact,
         settings.prefix_cache,
     )
 
@@ -106,7 +151,7 @@ def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int)
     return blocks_for(tokens) if tokens else max(weight_bytes * 3 // 4, 64 << 20) // block_bytes
 
 
-def _warm_up(runner: PagedRunner, blocks: int, step_tokens: int, context: int) -> None:
+def _warm_up(runner: Runner, blocks: int, step_tokens: int, context: int) -> None:
     """Runs a full step and a few small ones, so that no request pays for first use.
 
     It has a scheduler of its own, so that nothing of it stays in the prefix cache.

@@ -1,9 +1,15 @@
+import shutil
+from types import SimpleNamespace
+
 import huggingface_hub
 import pytest
 
+from tests.support import tiny
 from tests.support.processes import DISTILGPT2
+from tokenloom.cli.fetching import fetch_model
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom_model.settings import WorkerSettings
 
 
 def test_a_model_is_named_as_it_was_given(tmp_path):
@@ -29,3 +35,26 @@ def test_a_download_reports_progress_and_then_serves_without_the_hub(tmp_path, m
     assert fetch(source, weights=False) == folder
     with pytest.raises(FatalError, match=r"'org/other' .* no route"):
         fetch(ModelSource.parse("org/other"), weights=False)
+
+
+def test_weights_are_downloaded_only_once_the_config_has_passed(tmp_path, monkeypatch):
+    tiny.save_model(remote := tmp_path / "remote")
+    (cache := tmp_path / "cache").mkdir()
+    files = [SimpleNamespace(rfilename=path.name) for path in remote.iterdir()]
+    info = SimpleNamespace(sha="0", siblings=files)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **__: shutil.copy(remote / name, cache)
+    )
+    source = ModelSource.parse("org/model")
+
+    tiny.edit_json(remote / "config.json", quantization_config={"quant_method": "gptq"})
+    with pytest.raises(FatalError, match="quantization_config"):
+        fetch_model(source, WorkerSettings())
+    assert not (cache / "model.safetensors").exists()
+
+    shown = []
+    for _ in range(2):
+        assert fetch(source, weights=True, before_weights=shown.append) == cache
+    assert shown == [cache]
+    assert (cache / "model.safetensors").exists()

@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 VOCAB_SIZE = 403  # Fills neither a panel nor a vector.
+ABSENT = object()  # Leaves out a size that an architecture does not have.
 CORPUS = ["the cat sat on the mat , and a dog walked over there .\nnaïve café, 日本語 🙈 12 34"] * 4
 
 
@@ -54,7 +55,8 @@ def save_model(folder, model_type="llama", tokenizer=None, shard="1GB", seed=0, 
     if model_type != "gpt2":
         sizes |= {"intermediate_size": 90, "num_key_value_heads": 2}
     tokens = {"bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | options)
+    values = {k: v for k, v in (sizes | tokens | options).items() if v is not ABSENT}
+    config = transformers.AutoConfig.for_model(model_type, **values)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide faults.

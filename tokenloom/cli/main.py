@@ -23,7 +23,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def _run() -> int:
     import click
 
-    from tokenloom.cli import generate, reporting, roles, score, serve
+    from tokenloom.cli import fetching, generate, reporting, roles, score, serve
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -34,7 +34,7 @@ def _run() -> int:
 
     for command in (
         *(generate.generate, score.score, serve.serve),
-        *(roles.gateway, roles.tokenizer, roles.worker),
+        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check),
     ):
         tokenloom.add_command(command)
     try:

@@ -16,6 +16,7 @@ _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
 SMALL_FILES = {_GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]}
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -64,12 +65,36 @@ class ModelCard:
     speech: SpeechTokens | None = None  # Set: the model transcribes.
 
 
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images or sound keeps its text half's options apart."""
+    if config.get("model_type") in ("bloom", "falcon"):  # Their configs leave the context out.
+        return {"max_position_embeddings": 2048} | config
+    text = config.get("text_config")
+    stated = {name: value for name, value in config.items() if value is not None}
+    return text | stated if isinstance(text, dict) else config
+
+
+def _batch_dependent_from(config: dict[str, Any]) -> list[int]:
+    """Lengths past which transformers computes a row by the longest row of its batch."""
+    limits = [config.get("floor_scale")] if config.get("attn_temperature_tuning") else []
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
+        limits += [each.get("original_max_position_embeddings") for each in (config, rope)]
+    return [limit for limit in limits if type(limit) is int and limit > 0]
+
+
 def read_card(folder: Path) -> ModelCard:
-    config = read_json(folder / CONFIG)
+    config = _text_config(read_json(folder / CONFIG))
     generation = read_json(folder / _GENERATION_CONFIG, optional=True)
 
     def size(*names: str) -> int:
-        value = next((config[name] for name in names if name in config), None)
+        if not config.keys() & names:
+            raise FatalError(
+                f"{folder / CONFIG} has no {names[0]}: either model_type "
+                f"{config.get('model_type')!r} is not an attention model that generates text, or "
+                "the file must be saved again with transformers' save_pretrained"
+            )
+        value = next(config[name] for name in names if name in config)
         if type(value) is not int or not 0 < value < 2**31:
             raise FatalError(f"{folder / CONFIG}: {names[0]} is {value!r}, not a positive integer")
         return value
@@ -82,7 +107,7 @@ def read_card(folder: Path) -> ModelCard:
         return tuple(token for token in ids if 0 <= token < vocab_size)
 
     vocab_size = size("vocab_size")
-    context_length = size("max_position_embeddings", "n_positions", "max_target_positions")
+    context_length = min([size(*_CONTEXT_NAMES), *_batch_dependent_from(config)])
     end_tokens = tokens("eos_token_id")
     start_token = next(iter(tokens("bos_token_id") + end_tokens), None)
 

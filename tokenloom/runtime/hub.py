@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,16 @@ class ModelSource:
         return (*folders, *named, cls(value.partition("@")[0], value))[0]
 
 
-def fetch(source: ModelSource, weights: bool, progress: Progress = no_progress) -> Path:
-    """Only JSON, text and safetensors files are ever downloaded."""
+def fetch(
+    source: ModelSource,
+    weights: bool,
+    progress: Progress = no_progress,
+    before_weights: Callable[[Path], None] = lambda folder: None,
+) -> Path:
+    """Only JSON, text and safetensors files are ever downloaded.
+
+    If weights are to be downloaded, `before_weights` is first shown the small files, and may raise.
+    """
     folder = Path(source.location).expanduser()
     if source.location and folder.is_dir():
         return folder
@@ -43,10 +52,12 @@ def fetch(source: ModelSource, weights: bool, progress: Progress = no_progress) 
         )
     if source.location.startswith(("/", ".", "~")) or source.location.count("/") > 1:
         raise FatalError(f"model folder {source.location!r} does not exist")
-    return _download(source.location, weights, progress)
+    return _download(source.location, weights, progress, before_weights)
 
 
-def _download(location: str, weights: bool, progress: Progress) -> Path:
+def _download(
+    location: str, weights: bool, progress: Progress, before_weights: Callable[[Path], None]
+) -> Path:
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
     repository, _, revision = location.partition("@")
@@ -71,15 +82,20 @@ def _download(location: str, weights: bool, progress: Progress) -> Path:
 
     for name in sorted(listed & SMALL_FILES):
         get(name)
+    folder = get(CONFIG).parent
+    large = []
     if weights and WEIGHTS in listed:
-        get(WEIGHTS)
+        large = [WEIGHTS]
     elif weights and WEIGHTS_INDEX in listed:
-        for name in shard_names(get(WEIGHTS_INDEX)):
-            get(name)
+        large = shard_names(get(WEIGHTS_INDEX))
+    if not all((folder / name).exists() for name in large):
+        before_weights(folder)
+    for name in large:
+        get(name)
     # Asking by name records which commit the revision means, for a later start without the hub.
     # It comes last so that the record never points at a partial download.
     get(CONFIG, revision or None)
-    return get(CONFIG).parent
+    return folder
 
 
 def _cached(repository: str, revision: str, error: Exception) -> Path:

@@ -30,24 +30,38 @@ class Loaded(NamedTuple):
     weight_bytes: int
 
 
-def load_model(
-    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
-) -> Loaded:
+def is_native(folder: Path) -> bool:
+    return Config(read_json(folder / CONFIG)).get("model_type", "") in _ARCHITECTURES
+
+
+def read_config(folder: Path) -> Config:
+    """Refuses what no native model runs."""
     config = Config(read_json(folder / CONFIG))
-    build = config.choice("model_type", _ARCHITECTURES)
+    config.choice("model_type", _ARCHITECTURES)
     config.refuse_unimplemented()
     classes: list[object] = config.get("architectures", [])
     if not all(str(name).endswith(_CAUSAL_CLASSES) for name in classes):
         raise config.refusal("architectures", "which is not a text generation model")
+    return config
 
-    weights = Weights(folder, ops.device, on_read)
-    if (needed := weights.values * ops.dtype.itemsize) > (available := ops.available_memory()):
+
+def refuse_if_too_large(values: int, ops: Ops[Any, Any]) -> None:
+    if (needed := values * ops.dtype.itemsize) > (available := ops.available_memory()):
         precision = str(ops.dtype).removeprefix("torch.")
         raise FatalError(
             f"the weights take {needed >> 20} MiB in {precision} "
             f"and only {available >> 20} MiB of memory is available"
         )
-    model = build(config, weights, ops)
+
+
+def load_model(
+    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
+) -> Loaded:
+    config = read_config(folder)
+    weights = Weights(folder, ops.device, on_read)
+    refuse_if_too_large(weights.values, ops)
+    model = config.choice("model_type", _ARCHITECTURES)(config, weights, ops)
     config.report_unknown()
     del config.used["architectures"]
-    return Loaded(model, weights.finish() + json.dumps(config.used, sort_keys=True), needed)
+    identity = weights.finish() + json.dumps(config.used, sort_keys=True)
+    return Loaded(model, identity, weights.values * ops.dtype.itemsize)

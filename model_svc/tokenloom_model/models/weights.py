@@ -22,7 +22,7 @@ _HEAD = "lm_head.weight"
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
             yield file
@@ -30,7 +30,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise FatalError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def _files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     if (folder / WEIGHTS_INDEX).exists():
@@ -49,8 +49,8 @@ class Weights:
         self._digests: dict[str, str] = {}
         self._values_read = 0
         self.values = 0
-        for path in _files(folder):
-            with _opened(path) as file:
+        for path in weight_files(folder):
+            with opened(path) as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     if not key.endswith(_BUFFERS):
                         name = key.split(".", 1)[1] if key.startswith(_PREFIXES) else key
@@ -63,7 +63,7 @@ class Weights:
             raise FatalError(f"the checkpoint has no tensor {name}")
         path, key = self._unread.pop(name)
         # Opened for each tensor, so that the pages read so far do not stay mapped.
-        with _opened(path) as file:
+        with opened(path) as file:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise FatalError(

@@ -1,0 +1,48 @@
+"""From a model folder to a transformers model that has passed its trial."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenloom.runtime.checkpoint import CONFIG, read_card, read_json
+from tokenloom_model.fallback.architecture import Architecture, read_architecture, refusing
+from tokenloom_model.fallback.model import FallbackModel
+from tokenloom_model.fallback.runner import FallbackRunner
+from tokenloom_model.fallback.trial import try_out
+from tokenloom_model.fallback.weights import load_module
+from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.models.loading import refuse_if_too_large
+from tokenloom_model.runners.runnable import Runnable
+
+BACKEND = "transformers"
+
+
+def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
+    """Refuses all that can be told without the weights."""
+    architecture = read_architecture(read_json(folder / CONFIG))
+    refuse_if_too_large(architecture.values, ops)
+    return architecture
+
+
+def load_fallback(
+    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]
+) -> Runnable:
+    """`ops` gives the device and the precision, and picks the tokens from the logits."""
+    architecture = check_fallback(folder, ops)
+    module, identity = load_module(architecture, folder, ops.device, ops.dtype, on_read)
+    with refusing(f"{architecture.name} cannot run here in a padded, cached batch"):
+        model = FallbackModel(module, ops.device, ops.dtype)
+        try_out(model, architecture.name, read_card(folder).vocab_size)
+    return Runnable(
+        new_runner=partial(FallbackRunner, model, ops),
+        identity=identity,
+        weight_bytes=architecture.values * ops.dtype.itemsize,
+        block_bytes=model.block_bytes,
+        backend=BACKEND,
+        family=f"{BACKEND} {transformers.__version__}, torch {torch.__version__}, {ops.family}",
+        exact=False,  # Torch picks the order of a sum by the shape of the batch.
+    )

@@ -1,0 +1,31 @@
+"""An architecture with no native model, through the whole service."""
+
+import pytest
+
+from tests.support import oracle, tiny
+from tests.support.processes import Deployment
+from tokenloom import AsyncClient
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gemma")
+    model = tiny.save_model(folder, "gemma", head_dim=16, eos_token_id=oracle.END_TOKENS)
+    with Deployment() as deployment:  # A cache this small preempts rows.
+        flags = ("--threads=1", "--kv-cache-tokens=400", "--step-tokens=37")
+        deployment.serve(f"--model=gemma={folder}", *flags)
+        yield deployment.address, model
+
+
+async def test_every_way_of_decoding_agrees_with_transformers(served):
+    address, model = served
+    async with AsyncClient(address) as client:
+        await oracle.assert_random_requests_agree(client, model, seed=0, rounds=8)
+        deltas = [delta.text async for delta in client.stream("the cat", max_new_tokens=9)]
+        assert "".join(deltas) == (await client.generate("the cat", max_new_tokens=9)).text
+
+
+async def test_the_back_end_is_reported_as_not_exact(served):
+    async with AsyncClient(served[0]) as client:
+        (model,) = await client.list_models()
+    assert (model.backend, model.exact, model.context_length) == ("transformers", False, 256)
