@@ -109,12 +109,21 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
   });
 }
 
-// Writes Groups * 16 dimensions of each output, from dimension d on.
+// Writes Groups * 16 dimensions of each output, from dimension d on. The sums can be taken over
+// several spans of positions: without totals they are left in the output, for the next to resume.
 template <int Q, int Groups>
-static void mix(const Attention& layer, const QueryTile& tile, const float* totals, int64_t d) {
+static void mix_group(const Attention& layer, const QueryTile& tile, bool resume,
+                      const float* totals, int64_t d) {
   constexpr int Vecs = Groups * kParts;
   const int64_t dim = layer.padded_dim();
   Vec acc[Q][Vecs] = {};
+  if (resume) {
+    UNROLL for (int q = 0; q < Q; q++) {
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        acc[q][v] = load(tile.out[q] + d + v * kWidth, layer.head_dim - d - v * kWidth);
+      }
+    }
+  }
   const float* weights = tile.scores + tile.begin - tile.origin();
   for (int64_t position = tile.begin; position < tile.end;) {
     const int64_t block = position / kBlock, stop = std::min(tile.end, (block + 1) * kBlock);
@@ -135,9 +144,19 @@ static void mix(const Attention& layer, const QueryTile& tile, const float* tota
   UNROLL for (int q = 0; q < Q; q++) {
     UNROLL for (int v = 0; v < Vecs; v++) {
       const int64_t i = d + v * kWidth;
-      store(tile.out[q] + i, acc[q][v] / totals[q], layer.head_dim - i);
+      store(tile.out[q] + i, totals ? acc[q][v] / totals[q] : acc[q][v], layer.head_dim - i);
     }
   }
+}
+
+template <int Q>
+static void mix(const Attention& layer, const QueryTile& tile, bool resume, const float* totals) {
+  constexpr int Wide = lane_groups(Q);
+  int64_t d = 0;
+  for (; d + Wide * kLanes <= layer.padded_dim(); d += Wide * kLanes) {
+    mix_group<Q, Wide>(layer, tile, resume, totals, d);
+  }
+  for (; d < layer.padded_dim(); d += kLanes) mix_group<Q, 1>(layer, tile, resume, totals, d);
 }
 
 template <int Q>
@@ -153,12 +172,7 @@ static void attend(const Attention& layer, QueryTile& tile, Scratch& scratch) {
     totals[q] = weigh(tile.scores + q * tile.stride, count,
                       layer.first_visible(tile.position[q]) - origin, tile.position[q] - origin);
   }
-  constexpr int Wide = lane_groups(Q);
-  int64_t d = 0;
-  for (; d + Wide * kLanes <= layer.padded_dim(); d += Wide * kLanes) {
-    mix<Q, Wide>(layer, tile, totals, d);
-  }
-  for (; d < layer.padded_dim(); d += kLanes) mix<Q, 1>(layer, tile, totals, d);
+  mix<Q>(layer, tile, false, totals);
 }
 
 // The index of the run that holds `item`, given each run's first item.
@@ -188,35 +202,38 @@ static void write_cache(Team& team, const Attention& layer, const Batch& batch, 
   });
 }
 
-// Queries are [tokens][stride] and out is [tokens][heads][head_dim]. last_seen(token) is the last
-// position that a token attends to.
-template <class LastSeen>
-static void attend_all(Team& team, const Attention& layer, const Batch& batch, const float* queries,
-                       int64_t stride, LastSeen last_seen, float* out) {
+// Cuts each sequence's queries of one key-value head into runs of up to `Tiles` tiles, and calls
+// task(tiles, queries, scratch) with each. Queries are [tokens][stride] and out is
+// [tokens][heads][head_dim]. A tile has its positions only if the batch has them.
+template <int Tiles, class Task>
+static void for_tiles(Team& team, const Attention& layer, const Batch& batch, const float* queries,
+                      int64_t stride, float* out, Task task) {
+  constexpr int64_t kRun = Tiles * kTileQueries;
   const int64_t group = layer.heads / layer.kv_heads;
   const auto asked = [&](int64_t s) { return (batch.starts[s + 1] - batch.starts[s]) * group; };
   int32_t* first_task = team.shared.get<int32_t>(batch.sequences + 1);
   first_task[0] = 0;
   for (int64_t s = 0; s < batch.sequences; s++) {
-    first_task[s + 1] = first_task[s] + layer.kv_heads * ceil_div(asked(s), kTileQueries);
+    first_task[s + 1] = first_task[s] + layer.kv_heads * ceil_div(asked(s), kRun);
   }
 
-  team.run(first_task[batch.sequences], [&](int64_t task, Scratch& scratch) {
-    const int64_t s = run_of(first_task, batch.sequences, task);
-    const int64_t tiles = ceil_div(asked(s), kTileQueries), index = task - first_task[s];
-    const int64_t first = index % tiles * kTileQueries;
-    const int count = std::min<int64_t>(kTileQueries, asked(s) - first);
-    QueryTile tile{};
-    tile.blocks = batch.blocks + s * batch.table_width;
-    tile.kv_head = index / tiles;
-    for (int q = 0; q < count; q++) {
-      const int64_t token = batch.starts[s] + (first + q) / group;
-      const int64_t head = tile.kv_head * group + (first + q) % group;
+  team.run(first_task[batch.sequences], [&](int64_t number, Scratch& scratch) {
+    const int64_t s = run_of(first_task, batch.sequences, number);
+    const int64_t runs = ceil_div(asked(s), kRun), index = number - first_task[s];
+    const int64_t first = index % runs * kRun;
+    const int count = std::min(kRun, asked(s) - first);
+    QueryTile tiles[Tiles] = {};
+    for (int i = 0; i < count; i++) {
+      QueryTile& tile = tiles[i / kTileQueries];
+      tile.blocks = batch.blocks + s * batch.table_width;
+      tile.kv_head = index / runs;
+      const int64_t token = batch.starts[s] + (first + i) / group;
+      const int64_t head = tile.kv_head * group + (first + i) % group, q = i % kTileQueries;
       tile.query[q] = queries + token * stride + head * layer.head_dim;
       tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
-      tile.position[q] = last_seen(token);
+      if (batch.positions) tile.position[q] = batch.positions[token];
     }
-    with_constant<kTileQueries>(count, [&](auto Q) { attend<Q()>(layer, tile, scratch); });
+    task(tiles, count, scratch);
   });
 }
 
@@ -224,13 +241,8 @@ static void attend_all(Team& team, const Attention& layer, const Batch& batch, c
 static void attention(Team& team, const Attention& layer, const Batch& batch, const float* qkv,
                       float* out) {
   write_cache(team, layer, batch, qkv + layer.heads * layer.head_dim, layer.qkv_width());
-  const auto itself = [&](int64_t token) { return batch.positions[token]; };
-  attend_all(team, layer, batch, qkv, layer.qkv_width(), itself, out);
-}
-
-// Every query sees the first `length` positions of its sequence's blocks.
-static void full_attention(Team& team, const Attention& layer, const Batch& batch, int64_t length,
-                           const float* queries, float* out) {
-  const auto last = [&](int64_t) { return length - 1; };
-  attend_all(team, layer, batch, queries, layer.heads * layer.head_dim, last, out);
+  for_tiles<1>(team, layer, batch, qkv, layer.qkv_width(), out,
+               [&](QueryTile* tile, int count, Scratch& scratch) {
+    with_constant<kTileQueries>(count, [&](auto Q) { attend<Q()>(layer, *tile, scratch); });
+  });
 }

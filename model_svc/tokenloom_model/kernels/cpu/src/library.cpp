@@ -1,5 +1,6 @@
 // The C interface that library.py loads. This one source is compiled once per instruction set.
 #include "attention.h"
+#include "full_attention.h"
 #include "linear.h"
 #include "logits.h"
 #include "norms.h"
