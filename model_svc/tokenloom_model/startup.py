@@ -14,20 +14,21 @@ from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
-from tokenloom_model.decoding.rules import Rules
-from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.kernels.select import open_backend
 from tokenloom_model.models.loading import is_native, load_model, read_config
+from tokenloom_model.models.whisper_loading import is_whisper, load_whisper, read_whisper_config
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.runners.runnable import Runnable
+from tokenloom_model.runners.speech import SpeechRunner
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.clips import CLIP_BLOCKS
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.rows import Prompt
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
+from tokenloom_model.warm_up import warm_up
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def check(folder: Path, settings: WorkerSettings) -> None:
     """Refuses a model that its small files rule out, so that its weights need not be fetched."""
     if is_native(folder):
         read_config(folder)
+    elif is_whisper(folder):
+        read_whisper_config(folder)
     else:
         from tokenloom_model.fallback.loading import check_fallback
 
@@ -58,19 +61,25 @@ def check(folder: Path, settings: WorkerSettings) -> None:
 def _open_model(
     folder: Path, settings: WorkerSettings, threads: int, on_read: Callable[[int, int], None]
 ) -> tuple[Runnable, Ops[Any, Any]]:
-    if not is_native(folder):
+    if not (is_native(folder) or is_whisper(folder)):
         from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
 
         ops = open_backend(settings.backend, 1)
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
         return load_fallback(folder, ops, on_read), ops
     ops = open_backend(settings.backend, threads)
-    model, identity, weight_bytes = load_model(folder, ops, on_read)
+    new_runner: Callable[[int], Runner]
+    if is_whisper(folder):
+        whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
+        new_runner, cache_shape = partial(SpeechRunner, whisper, ops), whisper.cache_shape
+    else:
+        model, identity, weight_bytes = load_model(folder, ops, on_read)
+        new_runner, cache_shape = partial(PagedRunner, model, ops), model.cache_shape
     runnable = Runnable(
-        new_runner=partial(PagedRunner, model, ops),
+        new_runner=new_runner,
         identity=identity,
         weight_bytes=weight_bytes,
-        block_bytes=ops.block_bytes(model.cache_shape),
+        block_bytes=ops.block_bytes(cache_shape),
         backend=ops.name,
         family=ops.family,
         exact=ops.exact,
@@ -87,7 +96,13 @@ def load(
     keep_freed_memory()
 
     block_bytes = model.block_bytes
-    blocks = cache_blocks(settings, block_bytes, card.context_length, ops.available_memory())
+    row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
+    blocks = cache_blocks(settings, block_bytes, row_tokens, ops.available_memory())
+    if card.speech and blocks < blocks_for(row_tokens):
+        raise FatalError(
+            f"the KV cache holds {blocks * BLOCK_SIZE} tokens and one window of speech takes "
+            f"{row_tokens}; raise --kv-cache-tokens or --memory-fraction"
+        )
     if blocks * BLOCK_SIZE < card.context_length:
         _log.warning(
             "The KV cache holds %d tokens, so it cannot run the whole context of %d",
@@ -95,7 +110,7 @@ def load(
         )
     runner = model.new_runner(blocks)
     progress(f"Warming up {name}", 0, 1)
-    _warm_up(runner, blocks, settings.step_tokens, card.context_length)
+    warm_up(runner, card, blocks, settings.step_tokens)
     progress(f"Warming up {name}", 1, 1)
 
     pool = BlockPool(blocks, unused_blocks(settings, block_bytes, model.weight_bytes))
@@ -149,16 +164,3 @@ def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int)
         return 0
     tokens = settings.prefix_cache_tokens or settings.kv_cache_tokens
     return blocks_for(tokens) if tokens else max(weight_bytes * 3 // 4, 64 << 20) // block_bytes
-
-
-def _warm_up(runner: Runner, blocks: int, step_tokens: int, context: int) -> None:
-    """Runs a full step and a few small ones, so that no request pays for first use.
-
-    It has a scheduler of its own, so that nothing of it stays in the prefix cache.
-    """
-    engine = Engine(Scheduler(BlockPool(blocks), step_tokens, 1), runner)
-    length = min(context, blocks * BLOCK_SIZE, step_tokens + 3)
-    if length > 3:
-        engine.scheduler.add(SingleRow(Prompt([0] * (length - 3)), Rules(max_new_tokens=3)))
-    while not engine.scheduler.idle:
-        engine.step()

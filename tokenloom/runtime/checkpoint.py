@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.speech_tokens import SpeechTokens, parse_speech_tokens
+from tokenloom.runtime.speech_tokens import parse_speech_tokens
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

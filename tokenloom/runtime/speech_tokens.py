@@ -1,4 +1,4 @@
-"""Whisper's control tokens, as a checkpoint's generation_config.json names them."""
+"""Reads Whisper's control tokens from a checkpoint's generation_config.json."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,7 @@
 """Reads a config.json so that no option is passed over: each is used, harmless or refused."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -52,9 +52,10 @@ _HARMLESS = (
 
 
 class Config:
-    def __init__(self, values: Mapping[str, Any], prefix: str = ""):
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", harmless: Iterable[str] = ()):
         self._values = values
         self._prefix = prefix
+        self._harmless = (*_HARMLESS, *harmless)
         self.used: dict[str, Any] = {}  # With defaults filled in: all that shapes the model.
 
     def __contains__(self, name: str) -> bool:
@@ -102,16 +103,16 @@ class Config:
     def unread(self) -> list[str]:
         return [k for k, value in self._values.items() if k not in self.used and value is not None]
 
-    def refuse_unimplemented(self) -> None:
+    def refuse_unimplemented(self, *implemented: str) -> None:
         for name, neutral in _UNIMPLEMENTED.items():
-            if self._values.get(name) not in (None, *neutral):
+            if name not in implemented and self._values.get(name) not in (None, *neutral):
                 raise self.refusal(name, "which is not implemented")
 
     def report_unknown(self) -> None:
         unknown = [
             name
             for name in self.unread()
-            if name not in _UNIMPLEMENTED and not any(fnmatchcase(name, p) for p in _HARMLESS)
+            if name not in _UNIMPLEMENTED and not any(fnmatchcase(name, p) for p in self._harmless)
         ]
         if unknown:
             _log.warning("config.json: not options of this architecture: %s", ", ".join(unknown))

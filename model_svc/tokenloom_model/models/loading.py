@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
@@ -22,6 +22,7 @@ _ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel
     "qwen3": Llama,
 }
 _CAUSAL_CLASSES = ("ForCausalLM", "Model")
+ModelT = TypeVar("ModelT")
 
 
 class Loaded(NamedTuple):
@@ -58,10 +59,22 @@ def load_model(
     folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
 ) -> Loaded:
     config = read_config(folder)
+    build = config.choice("model_type", _ARCHITECTURES)
+    return Loaded(*build_model(build, config, folder, ops, on_read))
+
+
+def build_model(
+    build: Callable[[Config, Weights, Ops[Any, Any]], ModelT],
+    config: Config,
+    folder: Path,
+    ops: Ops[Any, Any],
+    on_read: Callable[[int, int], None],
+) -> tuple[ModelT, str, int]:
+    """Returns the fields of `Loaded`, for a model of any kind."""
     weights = Weights(folder, ops.device, on_read)
     refuse_if_too_large(weights.values, ops)
-    model = config.choice("model_type", _ARCHITECTURES)(config, weights, ops)
+    model = build(config, weights, ops)
     config.report_unknown()
     del config.used["architectures"]
     identity = weights.finish() + json.dumps(config.used, sort_keys=True)
-    return Loaded(model, identity, weights.values * ops.dtype.itemsize)
+    return model, identity, weights.values * ops.dtype.itemsize

@@ -18,7 +18,6 @@ from tokenloom.runtime.errors import FatalError, first_line
 _PREFIXES = ("transformer.", "model.")
 # Constants that older releases of transformers saved with the weights.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
-_HEAD = "lm_head.weight"
 
 
 @contextlib.contextmanager
@@ -85,17 +84,22 @@ class Weights:
         return self.keep(name, size)
 
     def embedding_and_head(
-        self, name: str, shape: tuple[int, int], tied: bool, prepare: Callable[[Tensor], Any]
+        self,
+        name: str,
+        shape: tuple[int, int],
+        tied: bool,
+        prepare: Callable[[Tensor], Any],
+        head_name: str = "lm_head.weight",
     ) -> tuple[Any, Any]:
         """As in transformers, a tied head that is stored with values of its own keeps them."""
-        if tied and name not in self._unread and _HEAD in self._unread:
-            self._unread[name] = self._unread.pop(_HEAD)
+        if tied and name not in self._unread and head_name in self._unread:
+            self._unread[name] = self._unread.pop(head_name)
         embedding = prepare(self.take(name, *shape))
-        if tied and _HEAD not in self._unread:
+        if tied and head_name not in self._unread:
             return embedding, embedding
-        head = self.take(_HEAD, *shape)
-        if self._digests[_HEAD] == self._digests[name]:
-            del self._digests[_HEAD]
+        head = self.take(head_name, *shape)
+        if self._digests[head_name] == self._digests[name]:
+            del self._digests[head_name]
             return embedding, embedding
         return embedding, prepare(head)
 

@@ -27,8 +27,6 @@ class Whisper:
     """A clip's keys and values have the shape of the decoder's own, so one cache holds both."""
 
     def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
-        if config.get("scale_embedding", False):
-            raise config.refusal("scale_embedding", "which is not implemented")
         self.encoder = WhisperEncoder(config, weights, ops)
         read = LayerReader("decoder", config, weights, ops)
         spec = read.attention_spec
@@ -40,6 +38,7 @@ class Whisper:
             (config.size("vocab_size"), read.width),
             config.get("tie_word_embeddings", True),
             ops.prepare_linear,
+            "proj_out.weight",
         )
         self._positions = read.positions(config.size("max_target_positions", 448))
         self._layers = [

@@ -15,8 +15,6 @@ from tokenloom_model.scheduling.clips import CLIP_POSITIONS
 
 class WhisperEncoder:
     def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
-        if config.size("max_source_positions", CLIP_POSITIONS) != CLIP_POSITIONS:
-            raise config.refusal("max_source_positions", f"but must be {CLIP_POSITIONS} (30 s)")
         read = LayerReader("encoder", config, weights, ops)
         mels = config.size("num_mel_bins", 80)
         self.attention_spec = read.attention_spec

@@ -8,8 +8,7 @@ import torch
 from tokenloom_model.kernels.ops import CacheShape, FlatBatch, Ops
 from tokenloom_model.models.whisper import Whisper
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.blocks import blocks_for
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS, Encoding
+from tokenloom_model.scheduling.clips import CLIP_BLOCKS, CLIP_POSITIONS, Encoding
 
 
 class ClipEncoder:
@@ -23,10 +22,10 @@ class ClipEncoder:
         self._model = model
         self._device = ops.device
         self._decoder_attention = decoder_attention
-        spec, blocks = model.encoder.attention_spec, blocks_for(CLIP_POSITIONS)
-        cache = ops.new_cache(CacheShape(1, spec.kv_heads, spec.head_dim), blocks)
+        spec = model.encoder.attention_spec
+        cache = ops.new_cache(CacheShape(1, spec.kv_heads, spec.head_dim), CLIP_BLOCKS)
         self._attention = ops.prepare_attention(spec, cache, 0)  # The layers take turns.
-        self._own_blocks = range(blocks)
+        self._own_blocks = range(CLIP_BLOCKS)
         self._positions = indices(range(CLIP_POSITIONS), ops.device)
         self._x = torch.empty(0)  # [positions, width], of the clip under way.
 

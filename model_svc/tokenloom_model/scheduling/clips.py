@@ -9,6 +9,7 @@ from tokenloom_model.scheduling.blocks import block_key, blocks_for
 SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE  # A shorter clip is padded to this, so all cost the same.
 CLIP_POSITIONS = 1500
+CLIP_BLOCKS = blocks_for(CLIP_POSITIONS)
 
 _LOOKAHEAD = 16  # How many clips a worker holds for its encoder before it stops taking more.
 _YIELDS_PER_SECOND = 2  # How many later clips a second of audio lets go first.

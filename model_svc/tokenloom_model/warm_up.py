@@ -1,0 +1,36 @@
+"""Runs a full step and a few small ones at start, so that no request pays for first use."""
+
+from functools import partial
+
+from tokenloom.runtime.checkpoint import ModelCard
+from tokenloom.runtime.control_tokens import SpeechTokens
+from tokenloom_model.decoding.rules import Rules
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.decoding.speech import SpeechRow
+from tokenloom_model.decoding.speech_rules import SpeechRules
+from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
+from tokenloom_model.scheduling.clips import CLIP_SAMPLES
+from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.scheduling.rows import Prompt, Row
+from tokenloom_model.scheduling.scheduler import Scheduler
+
+_NEW_TOKENS = 3
+
+
+def warm_up(runner: Runner, card: ModelCard, blocks: int, step_tokens: int) -> None:
+    """It has a scheduler of its own, so that nothing of it stays in the prefix cache."""
+    engine = Engine(Scheduler(BlockPool(blocks), step_tokens, 1), runner)
+    length = min(card.context_length, blocks * BLOCK_SIZE, step_tokens + _NEW_TOKENS)
+    if card.speech:
+        engine.scheduler.add(_silence(card.speech))
+    elif length > _NEW_TOKENS:
+        engine.scheduler.add(SingleRow(Prompt([0] * (length - _NEW_TOKENS)), Rules(_NEW_TOKENS)))
+    while not engine.scheduler.idle:
+        engine.step()
+
+
+def _silence(speech: SpeechTokens) -> Row:
+    decode = partial(SingleRow, rules=SpeechRules(_NEW_TOKENS, alternatives=0, speech=speech))
+    prompt = Prompt([speech.start, *list(speech.languages.values())[:1]])
+    return SpeechRow(prompt, bytes(2 * CLIP_SAMPLES), speech, False, decode)
