@@ -1,0 +1,1 @@
+"""The operations as Triton kernels. Importing any module here needs Triton."""

@@ -1,0 +1,47 @@
+"""How every kernel is declared and started."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# With TRITON_INTERPRET=1, kernels run in NumPy on CPU tensors.
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+INFINITY = tl.constexpr(float("inf"))
+
+
+def kernel(*varying: str) -> Any:
+    """`varying` names every integer that is not a constant, and every array of indices.
+
+    Triton would otherwise compile again whenever one became 1, or a multiple of 16, or moved to an
+    address that is not.
+    """
+    return triton.jit(do_not_specialize=varying)
+
+
+def launch(
+    function: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1
+) -> None:
+    """No multiply and add are fused unasked, since two compilations might fuse different ones."""
+    if all(grid):
+        function[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+
+
+def span(count: int) -> int:
+    """The length of the range that covers `count` elements. Triton's are powers of two."""
+    return 1 << (count - 1).bit_length()
+
+
+def tiles(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, summed in float32 and never through TF32."""
+    if INTERPRETED:  # NumPy has no bfloat16, and in float32 the order of its sums would show.
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        total = tl.dot(a, b, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
