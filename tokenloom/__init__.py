@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Usage,
     )
     from tokenloom.client.sync import Client
+    from tokenloom.tls import Tls
 
 __all__ = [
     "AsyncClient",
@@ -26,14 +27,20 @@ __all__ = [
     "Output",
     "Score",
     "Scores",
+    "Tls",
     "TokenloomError",
     "Usage",
 ]
-_MODULES = {"AsyncClient": "aio", "Client": "sync", "GenerateOptions": "requests"}
+_MODULES = {
+    "AsyncClient": "client.aio",
+    "Client": "client.sync",
+    "GenerateOptions": "client.requests",
+    "Tls": "tls",
+}
 
 if not TYPE_CHECKING:
     # On first use, so that the command line can set gRPC's environment before gRPC loads.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
-        return getattr(import_module(f"tokenloom.client.{_MODULES.get(name, 'results')}"), name)
+        return getattr(import_module(f"tokenloom.{_MODULES.get(name, 'client.results')}"), name)

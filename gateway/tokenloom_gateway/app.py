@@ -1,27 +1,39 @@
 """Puts a gateway together: one port for callers and one for model workers."""
 
+import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import grpc
+
 from tokenloom.runtime import rpc
-from tokenloom.runtime.queue import Producer, QueueError
+from tokenloom.runtime.health import Health
+from tokenloom.runtime.queue import Producer
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
+from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
+from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import generation_pb2, worker_pb2_grpc
+from tokenloom_gateway.access import Access
 from tokenloom_gateway.api.registration import register
 from tokenloom_gateway.api.service import GenerationService
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.worker_service import WorkerService
+from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import Tokenizers
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
+_NOTICE_SECONDS = 1.0  # For balancers to see that it is not ready, before it refuses anything.
+_FLUSH_SECONDS = 1.0  # For the last statuses to reach their callers.
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,15 +41,41 @@ class Gateway:
     address: str
     worker_address: str
     registry: Registry
+    _settings: GatewaySettings
     _tokenizers: Tokenizers
-    _health: rpc.Health
+    _health: Health
+    _gate: Gate
+    _public: grpc.aio.Server
 
     async def become_ready(self, models: frozenset[str] = frozenset()) -> None:
         """Reports SERVING once the tokenizer worker has answered and each model has a worker."""
         await self._tokenizers.listed.wait()
-        while not all(self.registry.of_model(model) for model in models):
+        while not all(map(self.registry.of_model, models)):
             await self.registry.changed.wait()
-        await self._health.set(serving=True)
+        await self._health.set(ready=True)
+
+    async def answer_for_workers(self, models: frozenset[str]) -> None:
+        """Fails health while a model has no worker, for a process whose own workers they are."""
+        while True:
+            served = all(map(self.registry.of_model, models))
+            await self._health.set(ready=served, live=served)
+            await self.registry.changed.wait()
+
+    async def drain(self, stop: Stop) -> None:
+        """Open calls finish, or at the deadline are told to resume on another gateway."""
+        await self._health.set(ready=False)
+        if self._gate:
+            _log.info("Draining %d calls", len(self._gate))
+        self._gate.draining.set()
+        async with stop.grace(min(_NOTICE_SECONDS, self._settings.drain_timeout)):
+            await self._gate.emptied()
+        closed = asyncio.ensure_future(self._public.stop(self._settings.drain_timeout + 10))
+        async with stop.grace(self._settings.drain_timeout - _NOTICE_SECONDS):
+            await self._gate.emptied()
+        if self._gate:
+            _log.info("Handing over %d calls", len(self._gate))
+        await self._gate.cut_off()
+        await asyncio.wait([closed], timeout=_FLUSH_SECONDS)  # A health watch would never end.
 
 
 def advertised_address(settings: GatewaySettings, worker_port: int) -> str:
@@ -53,40 +91,48 @@ def advertised_address(settings: GatewaySettings, worker_port: int) -> str:
 
 @contextlib.asynccontextmanager
 async def serving(
-    settings: GatewaySettings, tokenizer_address: str, queue: Producer
+    settings: GatewaySettings,
+    access: Access,
+    tokenizer_address: str,
+    queue: Producer,
+    trust: Trust = ANYONE,
 ) -> AsyncIterator[Gateway]:
     """Runs a gateway for as long as the block does. It starts as NOT_SERVING."""
-    public, port = rpc.listen(settings.host, settings.port)
+    public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls))
     if isinstance(queue, EmbeddedQueue):  # Its workers are on this host.
-        internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port)
+        internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, trust)
         worker_address = rpc.join_address("127.0.0.1", worker_port)
         queue.add_to(internal)
     else:
-        internal, worker_port = rpc.listen(settings.host, settings.worker_port)
+        internal, worker_port = rpc.listen(settings.host, settings.worker_port, trust)
         worker_address = advertised_address(settings, worker_port)
 
-    tokenizers = Tokenizers(tokenizer_address, settings.queue_timeout)
+    gate = Gate(access.callers, settings.write_timeout)
+    tokenizers = Tokenizers(tokenizer_address, settings.queue_timeout, trust)
     dispatcher = Dispatcher(queue, worker_address, settings)
     catalog = Catalog(tokenizers, dispatcher.registry, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
-    register(public, _SERVICE, GenerationService(catalog, Generator(catalog, dispatcher), scorer))
+    generator = Generator(catalog, dispatcher)
+    register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
-    health = rpc.Health(public, [_SERVICE.full_name])
-    await health.set(serving=False)
+    health = Health([_SERVICE.full_name])
+    health.add_to(public)
+    await health.set(ready=False)
     await internal.start()
     await public.start()
     try:
-        async with running(
-            tokenizers.keep_listed(), dispatcher.keep_advertised(), dispatcher.keep_queue_filled()
+        async with (
+            health.on_own_port(settings.host, settings.health_port),
+            running(tokenizers.keep_listed(), dispatcher.feeder.run()),
         ):
-            address = rpc.join_address(settings.host, port)
-            yield Gateway(address, worker_address, dispatcher.registry, tokenizers, health)
+            address, registry = rpc.join_address(settings.host, port), dispatcher.registry
+            yield Gateway(
+                address, worker_address, registry, settings, tokenizers, health, gate, public
+            )
     finally:
         await public.stop(grace=None)
         await internal.stop(grace=None)
         await tokenizers.close()
-        with contextlib.suppress(QueueError):
-            await queue.advertise(worker_address, 0)
-        await queue.close()
+        await dispatcher.feeder.withdraw()

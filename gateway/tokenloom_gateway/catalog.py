@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid, quoted, unavailable
+from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import ModelTokenizer, Tokenizers
+
+_ATTACH_SECONDS = 2.0  # Workers find a new gateway within this.
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,32 @@ class Catalog:
             live = sorted({worker.hello.fingerprint for worker in workers})
             workers = [worker for worker in workers if worker.hello.fingerprint == fingerprint]
             if not workers:
-                raise RequestError(
-                    grpc.StatusCode.FAILED_PRECONDITION,
+                raise _mismatch(
                     f"no worker of {model} has fingerprint {quoted(fingerprint)}; "
-                    f"there are: {', '.join(live) or 'none'}",
+                    f"there are: {', '.join(live) or 'none'}"
                 )
         if not workers:
             tokenizer_hash = self._tokenizers.hash_by_model[model]
             return Route(model, await self._tokenizers.get(tokenizer_hash), "")
         hello = random.choice(workers).hello  # Each fingerprint gets its workers' share.
         return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
+
+    async def route_to_resume(self, model: str, fingerprint: str) -> Route:
+        """Waits for the worker too: it may be restarting, or this gateway may have just started."""
+        model = await self._resolve(model)
+        if not self._registry.of_fingerprint(fingerprint):
+            await self.wait_for_worker(model)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ATTACH_SECONDS):
+                    while not self._registry.of_fingerprint(fingerprint):
+                        await self._registry.changed.wait()
+        for worker in self._registry.of_fingerprint(fingerprint):
+            if not worker.hello.exact:
+                raise _mismatch(
+                    f"{model} runs on a back end ({worker.hello.backend}) that is not exact, so "
+                    "a stream cannot be resumed; send the request anew"
+                )
+        return await self.route(model, fingerprint)
 
     async def wait_for_worker(self, model: str) -> None:
         async with self._waiting_for(f"model worker for {model}"):
@@ -59,9 +77,8 @@ class Catalog:
     async def _waiting_for(self, role: str) -> AsyncIterator[None]:
         """Bounds how long a request waits for a missing role, and how many do."""
         if self._waiting >= self._settings.max_backlog:
-            raise RequestError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"there is no {role}, and {self._waiting} requests wait, which is the limit",
+            raise overloaded(
+                f"there is no {role}, and {self._waiting} requests wait, which is the limit"
             )
         self._waiting += 1
         try:
@@ -100,6 +117,10 @@ class Catalog:
             grpc.StatusCode.NOT_FOUND,
             f"model {quoted(model)} is not served; this gateway has: {', '.join(names)}",
         )
+
+
+def _mismatch(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def _entry(workers: list[Worker]) -> Model:

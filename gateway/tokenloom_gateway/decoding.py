@@ -47,6 +47,10 @@ def _temperature(request: GenerateRequest) -> float:
     return _value(request, "temperature", float(sampling and request.num_beams <= 1))
 
 
+def samples(request: GenerateRequest) -> bool:
+    return _temperature(request) != 0
+
+
 def check_settings(request: GenerateRequest) -> None:
     """Refuses what is out of range, and what cannot do what the caller meant."""
     for field, (least, most, hint) in _RANGES.items():
@@ -112,7 +116,7 @@ def _check_draws(request: GenerateRequest) -> None:
 
 def choose_seed(request: GenerateRequest) -> int | None:
     """None unless it samples. A drawn seed survives JSON, whose numbers are doubles."""
-    if _temperature(request) == 0:
+    if not samples(request):
         return None
     return request.seed if request.HasField("seed") else secrets.randbits(53)
 

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Sequence
 
-from tokenloom.runtime.errors import unavailable
+from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.tasks import all_of
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import decoding, outputs, validation
+from tokenloom_gateway import decoding, outputs, resuming, validation
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog, Route
-from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_id, news
+from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.prompts import prompt_ids
 from tokenloom_gateway.scoring import total_up
@@ -19,45 +21,67 @@ from tokenloom_gateway.text.detokenizer import Detokenizer
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
 
 
+def _sequences(request: pb.GenerateRequest) -> int:
+    return max(request.num_beams, decoding.output_count(request))
+
+
 class Generator:
     def __init__(self, catalog: Catalog, dispatcher: Dispatcher):
         self._catalog = catalog
         self._dispatcher = dispatcher
 
-    async def stream(self, request: pb.GenerateRequest, caller: str) -> Deltas:
+    async def stream(self, request: pb.GenerateRequest, caller: Caller) -> Deltas:
         """Tokens that come while the reader is busy join the next delta. Closing it cancels."""
         validation.check_request(request)
         decoding.check_settings(request)
-        while True:
-            route = await self._catalog.route(request.model, request.fingerprint)
-            started = False
-            try:
-                async with contextlib.aclosing(self._run(request, route, caller)) as deltas:
-                    async for delta in deltas:
-                        started = True
-                        yield delta
-                return
-            except StrandedError:
-                if started:
-                    raise unavailable(f"the workers for {route.model} went away") from None
-                await self._catalog.wait_for_worker(route.model)
+        resuming.check_received(request)
+        job = Job(caller, validation.is_bulk(request.priority), pinned=bool(request.received))
+        self._dispatcher.check_room(1, job.bulk)
+        route_to = self._catalog.route_to_resume if request.received else self._catalog.route
+        with caller.holding(_sequences(request)):
+            while True:
+                route = await route_to(request.model, request.fingerprint)
+                try:
+                    async with contextlib.aclosing(self._run(request, route, job)) as deltas:
+                        async for delta in deltas:
+                            yield delta
+                    return
+                except StrandedError:
+                    await self._catalog.wait_for_worker(route.model)
 
-    async def answer(self, request: pb.GenerateRequest, caller: str) -> pb.GenerateResponse:
-        whole = pb.GenerateResponse()
+    async def answer(self, request: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
+        whole, parts = pb.GenerateResponse(), defaultdict(list)
         async with contextlib.aclosing(self.stream(request, caller)) as deltas:
             async for delta in deltas:
                 whole.MergeFrom(delta)
-        joined = _by_index(whole.outputs)
+        for part in whole.outputs:
+            parts[part.index].append(part)
+        joined = [outputs.join(parts[index]) for index in sorted(parts)]
         del whole.outputs[:]
         whole.outputs.extend(joined)
         return whole
 
-    async def _run(self, request: pb.GenerateRequest, route: Route, caller: str) -> Deltas:
+    async def answer_all(
+        self, requests: Sequence[pb.GenerateRequest], caller: Caller
+    ) -> list[pb.GenerateResult]:
+        """A list longer than the caller's limit runs a part at a time."""
+        places = asyncio.Semaphore(caller.limit // max(map(_sequences, requests), default=1) or 1)
+
+        async def result(request: pb.GenerateRequest) -> pb.GenerateResult:
+            try:
+                async with places:
+                    return pb.GenerateResult(response=await self.answer(request, caller))
+            except RequestError as error:
+                return pb.GenerateResult(error=error.to_proto())
+
+        return await all_of(map(result, requests))
+
+    async def _run(self, request: pb.GenerateRequest, route: Route, job: Job) -> Deltas:
         prompt, max_new_tokens = await prompt_ids(request, route.tokenizer)
         seed = decoding.choose_seed(request)
         rows = decoding.make_rows(request, route.tokenizer, max_new_tokens, seed)
-        wake, group = asyncio.Event(), new_id()
-        attempts = [Attempt.of(row, prompt, route.fingerprint, caller, group, wake) for row in rows]
+        wake = asyncio.Event()
+        attempts = [job.attempt(row, prompt, route.fingerprint, wake) for row in rows]
         # A chat's answer is a text of its own; any other continues its prompt.
         before = () if request.HasField("chat") else prompt
         texts = [
@@ -68,17 +92,27 @@ class Generator:
         delta = pb.GenerateResponse(
             seed=seed, fingerprint=route.fingerprint, request_id=uuid.uuid4().hex
         )
+        if request.received:
+            delta.outputs.extend(await _resume(request, route, attempts, texts))
+            usage.generated_tokens = sum(len(progress.token_ids) for progress in request.received)
+            if all(text.finished for text in texts):
+                delta.usage.CopyFrom(usage)
+                yield delta
+                return
+            if len(attempts) > 1:
+                attempts = [a for a, text in zip(attempts, texts, strict=True) if not text.finished]
         with self._dispatcher.running(attempts):
+            scored = bool(attempts[0].row.score_from)
             while not (report := attempts[0].report):
                 await news(*attempts)
-            usage.cached_tokens = report.cached_tokens
-            if rows[0].score_from:
+            usage.cached_tokens = min(report.cached_tokens, len(prompt))
+            if scored:
                 delta.prompt_score.CopyFrom(total_up(prompt[1:], [report.score]))
             while not all(text.finished for text in texts):
                 while not any(attempt.outputs for attempt in attempts):
                     await news(*attempts)
                 for attempt in attempts:
-                    for output in _by_index(attempt.take_outputs()):
+                    for output in attempt.take_outputs():
                         texts[output.index].fill(output)
                         delta.outputs.append(output)
                         usage.generated_tokens += len(output.token_ids)
@@ -91,8 +125,19 @@ class Generator:
                 delta = pb.GenerateResponse()
 
 
-def _by_index(parts: Iterable[pb.Output]) -> list[pb.Output]:
-    grouped = defaultdict(list)
-    for part in parts:
-        grouped[part.index].append(part)
-    return [outputs.join(grouped[index]) for index in sorted(grouped)]
+async def _resume(
+    request: pb.GenerateRequest,
+    route: Route,
+    attempts: list[Attempt],
+    texts: list[outputs.OutputText],
+) -> list[pb.Output]:
+    """Returns the text that the received tokens make and the caller lacks."""
+    missing = []
+    attempts[0].row.score_from = 0  # The prompt's score came with the broken stream's first delta.
+    for progress in request.received:
+        attempt = attempts[0 if len(attempts) == 1 else progress.index]
+        attempt.tokens[progress.index] = progress.token_ids[:]
+        text, vocab_size = texts[progress.index], route.tokenizer.vocab_size
+        if rest := await resuming.catch_up(progress, text, attempt.row, vocab_size):
+            missing.append(rest)
+    return missing

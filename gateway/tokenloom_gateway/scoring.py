@@ -12,8 +12,9 @@ from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom.v1.worker_pb2 import PromptReport, Row
 from tokenloom_gateway import limits, validation
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog, Route
-from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_id, news
+from tokenloom_gateway.dispatch.attempts import Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.prompts import start_token
 
@@ -55,45 +56,52 @@ class Scorer:
     def __init__(self, catalog: Catalog, dispatcher: Dispatcher, max_backlog: int):
         self._catalog = catalog
         self._dispatcher = dispatcher
-        self._rows_in_flight = min(_ROWS_IN_FLIGHT, max_backlog)
+        self._rows_in_flight = min(_ROWS_IN_FLIGHT, max_backlog // 2 or 1)
 
-    async def score(self, request: pb.ScoreRequest, caller: str) -> pb.ScoreResponse:
+    async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         limits.check_text("context", request.context)
         limits.check_texts("texts", request.texts)
-        while True:
-            route = await self._catalog.route(request.model)
-            try:
-                return await self._score(request, route, caller)
-            except StrandedError:
-                await self._catalog.wait_for_worker(route.model)
+        job = Job(caller, validation.is_bulk(request.priority))
+        self._dispatcher.check_room(1, job.bulk)
+        width = min(self._rows_in_flight, caller.limit)
+        width = width if request.HasField("stride") else min(width, len(request.texts))
+        with caller.holding(width):
+            while True:
+                route = await self._catalog.route(request.model)
+                try:
+                    return await self._score(request, route, job, width)
+                except StrandedError:
+                    await self._catalog.wait_for_worker(route.model)
 
-    async def _score(self, request: pb.ScoreRequest, route: Route, caller: str) -> pb.ScoreResponse:
+    async def _score(
+        self, request: pb.ScoreRequest, route: Route, job: Job, width: int
+    ) -> pb.ScoreResponse:
         context, texts = await _encode(request, route)
         plans = _plan(request, len(context), texts, route.tokenizer.context_length)
-        jobs = [(text, window) for text, plan in zip(texts, plans, strict=True) for window in plan]
+        rows = [(text, window) for text, plan in zip(texts, plans, strict=True) for window in plan]
         reports: dict[int, PromptReport] = {}
-        pending, group = enumerate(jobs), new_id()
+        pending = enumerate(rows)
 
         async def work() -> None:
             for index, (text, window) in pending:
                 from_text = text[max(window.start - len(context), 0) : window.end - len(context)]
                 prompt = context[window.start :] + from_text
                 row = Row(score_from=window.first - window.start)
-                attempt = Attempt.of(row, prompt, route.fingerprint, caller, group, asyncio.Event())
+                attempt = job.attempt(row, prompt, route.fingerprint, asyncio.Event())
                 with self._dispatcher.running([attempt]):
                     while not (attempt.complete and attempt.report):
                         await news(attempt)
                 reports[index] = attempt.report
 
-        await all_of(work() for _ in range(min(self._rows_in_flight, len(jobs))))
-        parts = (reports[index].score for index in range(len(jobs)))
+        await all_of(work() for _ in range(min(width, len(rows))))
+        parts = (reports[index].score for index in range(len(rows)))
         return pb.ScoreResponse(
             scores=[
                 total_up(text, islice(parts, len(plan)))
                 for text, plan in zip(texts, plans, strict=True)
             ],
             usage=pb.Usage(
-                prompt_tokens=sum(window.end - window.start for _, window in jobs),
+                prompt_tokens=sum(window.end - window.start for _, window in rows),
                 cached_tokens=sum(report.cached_tokens for report in reports.values()),
             ),
         )

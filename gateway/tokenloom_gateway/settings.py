@@ -1,6 +1,7 @@
 """A gateway's settings."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -8,7 +9,15 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 50051
     worker_port: int = 0  # 0: a free one.
+    health_port: int | None = None
     advertise_address: str | None = None  # None: this host and the worker port.
     max_backlog: int = 4096
     queue_timeout: float = 60.0
-    worker_timeout: float = 60.0
+    worker_timeout: float = 5.0
+    write_timeout: float = 30.0
+    drain_timeout: float = 25.0
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    api_keys: Path | None = None
+    key_concurrency: int = 512

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tokenloom.runtime.errors import invalid
-from tokenloom.v1.generation_pb2 import Chat, GenerateRequest
+from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
 from tokenloom_gateway import limits
 
 DEFAULT_NEW_TOKENS = 256
@@ -25,6 +25,12 @@ def check_known_fields(message: Message) -> None:
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "
             "is not implemented by this gateway"
         )
+
+
+def is_bulk(priority: int) -> bool:
+    if priority not in (PRIORITY_UNSPECIFIED, PRIORITY_BULK):
+        raise invalid(f"priority is {priority}; it must be PRIORITY_BULK or absent")
+    return priority == PRIORITY_BULK
 
 
 def check_request(request: GenerateRequest) -> None:

@@ -11,16 +11,17 @@ from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.v1 import generation_pb2, worker_pb2
-from tokenloom_gateway.dispatch.attempts import Attempt, StrandedError, new_id
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.dispatch.attempts import Job, StrandedError
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.lane import BATCH_ROWS, BATCH_TOKENS, Lane
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.settings import GatewaySettings
 
 
-def attempt(caller="a", prompt=(1,)):
-    row = worker_pb2.Row(attempt=new_id(), max_new_tokens=4)
-    return Attempt(row, list(prompt), "f", caller, asyncio.Event())
+def attempt(caller="a", prompt=(1,), job=None, bulk=False):
+    job = job or Job(Caller(caller), bulk)
+    return job.attempt(worker_pb2.Row(max_new_tokens=4), list(prompt), "f", asyncio.Event())
 
 
 def step(of, position, token, finish=0):
@@ -32,7 +33,7 @@ def step(of, position, token, finish=0):
 
 
 def cancels(worker):
-    return [worker.cancels.get_nowait() for _ in range(worker.cancels.qsize())]
+    return list(worker.take_cancels())
 
 
 class Gateway(Dispatcher):
@@ -55,10 +56,11 @@ def test_the_first_claim_wins_and_anyone_else_is_told_to_cancel():
     first, second = gateway.worker(), gateway.worker()
     mine = gateway.claimed_by(first)
     gateway.claim(second, [mine.id])
+    assert cancels(second) == [mine.id]
     gateway.step(second, step(mine, 0, 66))
     gateway.step(first, step(mine, 0, 7))
-    assert (cancels(first), cancels(second)) == ([], [mine.id, mine.id])
-    assert [list(output.token_ids) for output in mine.outputs] == [[7]]
+    assert (cancels(first), cancels(second)) == ([], [mine.id])
+    assert [list(output.token_ids) for output in mine.take_outputs()] == [[7]]
 
 
 def test_a_worker_with_another_fingerprint_cannot_claim():
@@ -84,14 +86,14 @@ def test_only_an_unfinished_attempt_is_cancelled_at_its_worker():
     gateway.step(worker, step(finished, 0, 7, generation_pb2.FINISH_REASON_EOS))
     gateway.withdraw(finished)
     gateway.withdraw(unfinished)
-    assert (cancels(worker), worker.claims) == ([unfinished.id], set())
+    assert (cancels(worker), worker.claims) == ([unfinished.id], {})
 
 
 def test_a_token_out_of_position_fails_the_attempt_rather_than_splicing():
     gateway = Gateway()
     mine = gateway.claimed_by(worker := gateway.worker())
     gateway.step(worker, step(mine, 1, 7))
-    assert (mine.outputs, mine.error.code) == ([], grpc.StatusCode.INTERNAL)
+    assert (mine.outputs, mine.error.code) == ({}, grpc.StatusCode.INTERNAL)
 
 
 def test_a_rejection_is_final():
@@ -101,13 +103,13 @@ def test_a_rejection_is_final():
     assert (mine.error.code, str(mine.error)) == (grpc.StatusCode.INVALID_ARGUMENT, "no")
 
 
-def test_a_closed_stream_ends_its_own_claims_and_the_last_one_strands_the_rest():
+def test_a_closed_stream_frees_its_own_claims_and_the_last_one_strands_the_rest():
     gateway = Gateway()
     first, second = gateway.worker(), gateway.worker()
     lost, kept = gateway.claimed_by(first), gateway.claimed_by(second)
     gateway.submit([waiting := attempt()])
     gateway.leave(first)
-    assert (lost.error.code, kept.error, waiting.error) == (grpc.StatusCode.UNAVAILABLE, None, None)
+    assert (lost.owner, lost.error, kept.owner, waiting.error) == (None, None, second, None)
     gateway.leave(second)
     assert isinstance(waiting.error, StrandedError)
 

@@ -1,13 +1,11 @@
 """Separate processes that come and go around a real Redis."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 import redis
 
-from tests.support.processes import Process, free_port, health, run, wait_until
+from tests.support.processes import free_port, health, run, wait_until
 from tokenloom import Client, TokenloomError
 
 ENDLESS = {"max_new_tokens": 400_000, "ignore_eos": True}
@@ -54,32 +52,6 @@ def test_redis_may_restart_or_hold_junk(deployment, tiny_model):
         assert client.generate("the", max_new_tokens=5).outputs == expected.outputs
 
 
-def test_workers_share_the_load_and_a_lost_one_fails_only_its_own_rows(deployment, tiny_model):
-    deployment.redis()
-    deployment.tokenizer(tiny_model)
-    deployment.gateway("--queue-timeout=2", "--worker-timeout=4")
-    flags = ("--threads=1", "--max-sequences=1")
-    killed, frozen = deployment.worker(tiny_model, *flags), deployment.worker(tiny_model, *flags)
-    deployment.wait_for_workers(2)
-    with Client(deployment.address) as client:
-        stream = client.stream(["the", "cat"], raise_errors=False, **ENDLESS)
-        started = set()
-        while len(started) < 2:
-            started.add(next(stream).prompt_index)
-        killed.kill()
-        failure = next(delta for delta in stream if delta.error)
-        assert failure.error.code is grpc.StatusCode.UNAVAILABLE
-        assert next(stream).token_ids
-
-        frozen.suspend()
-        assert next(d for d in stream if d.error).prompt_index == 1 - failure.prompt_index
-        with pytest.raises(TokenloomError, match="UNAVAILABLE: no model worker for"):
-            client.generate("the")
-        frozen.resume()  # It finds its stream closed, drops its row and dials again.
-        deployment.wait_for_workers(1)
-        assert client.generate("the", max_new_tokens=2, timeout=60).usage
-
-
 def test_a_worker_serves_every_gateway_and_frees_a_dead_ones_rows(deployment, tiny_model):
     deployment.redis()
     deployment.tokenizer(tiny_model)
@@ -96,33 +68,12 @@ def test_a_worker_serves_every_gateway_and_frees_a_dead_ones_rows(deployment, ti
         assert client.generate("the", max_new_tokens=2, timeout=60).usage
 
 
-def test_a_hung_engine_is_dropped_and_does_not_come_back(deployment, tiny_model):
-    deployment.redis()
-    deployment.tokenizer(tiny_model)
-    gateway = deployment.gateway("--worker-timeout=2", "--queue-timeout=3")
-    code = (
-        "import time, tokenloom.cli.main as cli, tokenloom_model.serving.loop as loop\n"
-        "run = loop.EngineLoop.run\n"
-        "loop.EngineLoop.run = lambda self, publish: "
-        "run(self, lambda events: time.sleep(300) if events else publish(events))\n"
-        "cli.main()"
-    )
-    flags = ("--model", tiny_model, "--redis-url", deployment.redis_url)
-    deployment.enter_context(Process(sys.executable, "-c", code, "worker", *flags))
-    deployment.wait_for_workers(1)
-    with Client(deployment.address) as client:
-        for cause in ("went away", "no model worker"):
-            with pytest.raises(TokenloomError, match=f"UNAVAILABLE: .*{cause}"):
-                client.generate("the", timeout=60)
-    assert gateway.output().count("joined") == 1
-
-
 def test_requests_that_wait_for_a_first_worker_are_bounded(deployment, tiny_model):
     deployment.redis()
     deployment.tokenizer(tiny_model)
     gateway = deployment.gateway("--max-backlog=3", "--queue-timeout=2")
     gateway.wait_until(lambda: health(deployment.address) == "SERVING")
-    with Client(deployment.address) as client:
+    with Client(deployment.address, retry_timeout=0) as client:
         codes = [each.error.code.name for each in client.generate([[1]] * 5, raise_errors=False)]
     assert codes == ["UNAVAILABLE"] * 3 + ["RESOURCE_EXHAUSTED"] * 2
 

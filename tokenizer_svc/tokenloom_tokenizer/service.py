@@ -8,12 +8,17 @@ from typing import Any
 import grpc
 
 from tokenloom.runtime import rpc
+from tokenloom.runtime.health import Health
 from tokenloom.runtime.speech_tokens import SpeechTokens
+from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
 from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
+# A gateway looks the name up again only when a connection ends, and so finds new replicas.
+_OPTIONS = [("grpc.max_connection_age_ms", 30_000)]
+_DRAIN_SECONDS = 2.0  # A gateway sends a call that takes longer to another replica.
 
 
 def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
@@ -59,14 +64,23 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
 
 
 @contextlib.asynccontextmanager
-async def serving(encoders: Mapping[str, Encoder], host: str, port: int) -> AsyncIterator[str]:
+async def serving(
+    encoders: Mapping[str, Encoder],
+    host: str,
+    port: int,
+    trust: Trust = ANYONE,
+    health_port: int | None = None,
+) -> AsyncIterator[str]:
     """Serves each model's encoder for as long as the block runs, and gives the address."""
-    server, port = rpc.listen(host, port)
+    server, port = rpc.listen(host, port, trust, _OPTIONS)
     tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerService(encoders), server)
-    health = rpc.Health(server, [pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name])
-    await health.set(serving=True)
-    await server.start()
-    try:
-        yield rpc.join_address(host, port)
-    finally:
-        await server.stop(grace=1)
+    health = Health([pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name])
+    health.add_to(server)
+    await health.set(ready=True)
+    async with health.on_own_port(host, health_port):
+        await server.start()
+        try:
+            yield rpc.join_address(host, port)
+        finally:
+            await health.set(ready=False)
+            await server.stop(grace=_DRAIN_SECONDS)

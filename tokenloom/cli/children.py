@@ -99,11 +99,15 @@ def supervising(stop_seconds: float = _STOP_SECONDS) -> Iterator[list[Child]]:
     try:
         yield children
     finally:
-        deadline = time.monotonic() + stop_seconds
-        for child in children:
-            child.ask_to_stop()
-        for child in children:
-            child.wait_or_kill(max(deadline - time.monotonic(), 0))
+        stop_all(children, stop_seconds)
+
+
+def stop_all(children: Sequence[Child], seconds: float = _STOP_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
+    for child in children:
+        child.ask_to_stop()
+    for child in children:
+        child.wait_or_kill(max(deadline - time.monotonic(), 0))
 
 
 def stop_with_parent() -> None:

@@ -15,6 +15,7 @@ from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
 from tokenloom.runtime.errors import FatalError
+from tokenloom.tls import Tls
 from tokenloom_model.settings import WorkerSettings
 
 flags = options.group(
@@ -28,8 +29,13 @@ flags = options.group(
         "--address",
         metavar="HOST:PORT",
         show_default="start the service for this run",
-        help="The gateway to call.",
+        help="The gateway to call, or several separated by commas, to fail over between.",
     ),
+    options.option("--api-key", metavar="KEY", help="For --address. Prefer its variable."),
+    options.option("--tls", is_flag=True, help="Call --address over TLS."),
+    options.option("--tls-ca", type=options.FILE, help="Who signed the gateway. Implies --tls."),
+    options.option("--client-cert", type=options.FILE, help="For mutual TLS. Implies --tls."),
+    options.option("--client-key", type=options.FILE, help="The certificate's key."),
     options.option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
     options.option(
         "--redis-url",
@@ -54,10 +60,23 @@ def _remote(values: Mapping[str, Any]) -> Iterator[Client]:
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} sets up a local service, so it excludes --address.")
-    with Client(values["address"], model=values["model"] or "") as client:
+    try:
+        files = values["tls_ca"], values["client_cert"], values["client_key"]
+        client = Client(
+            values["address"],
+            model=values["model"] or "",
+            api_key=values["api_key"],
+            tls=Tls(*files) if any(files) else values["tls"],
+        )
+    except ValueError as error:
+        raise FatalError(str(error)) from error
+    with client:
         try:
             client.list_models(timeout=10)
         except TokenloomError as error:
+            if error.code is grpc.StatusCode.UNAUTHENTICATED:
+                problem = "does not know this" if values["api_key"] else "needs an"
+                raise FatalError(f"the gateway {problem} --api-key") from error
             wrong_service = error.code is grpc.StatusCode.UNIMPLEMENTED
             reason = "it is another service" if wrong_service else error.message.split("; ")[-1]
             raise FatalError(f"no gateway answers at {values['address']}: {reason}") from error
@@ -75,5 +94,6 @@ def _embedded(values: Mapping[str, Any]) -> Iterator[Client]:
         children.append(
             service := Child("the service", ["serve", *as_flags(settings)], environment)
         )
-        with Client(service.ready.result()) as client:
+        # If this service ends, no other will take its place.
+        with Client(service.ready.result(), retry_timeout=2) as client:
             yield client

@@ -1,6 +1,7 @@
 """The flags of a gateway, one for each field of GatewaySettings."""
 
-from tokenloom.cli.options import PORT, POSITIVE, SECONDS, Number, group, host, option
+from tokenloom.cli import server_flags
+from tokenloom.cli.options import FILE, PORT, POSITIVE, SECONDS, Number, group, host, option
 from tokenloom_gateway.settings import GatewaySettings
 
 flags = group(
@@ -13,6 +14,7 @@ flags = group(
         show_default="a free one",
         help="The port that model workers connect to.",
     ),
+    server_flags.health_port,
     option(
         "--advertise-address",
         metavar="HOST[:PORT]",
@@ -36,5 +38,26 @@ flags = group(
         type=Number(2, 10**9),
         default=GatewaySettings.worker_timeout,
         help="Seconds of silence after which a model worker counts as gone.",
+    ),
+    option(
+        "--write-timeout",
+        type=SECONDS,
+        default=GatewaySettings.write_timeout,
+        help="Seconds after which a caller that reads nothing is cancelled.",
+    ),
+    server_flags.drain_timeout,
+    option("--tls-cert", type=FILE, help="Serve the public port with TLS: its certificate chain."),
+    option("--tls-key", type=FILE, help="The certificate's key."),
+    option("--tls-client-ca", type=FILE, help="Mutual TLS: who must have signed each caller."),
+    option(
+        "--api-keys",
+        type=FILE,
+        help="Require an API key. Each line is a key, or a key and its concurrency limit.",
+    ),
+    option(
+        "--key-concurrency",
+        type=POSITIVE,
+        default=GatewaySettings.key_concurrency,
+        help="How many sequences a key with no limit of its own may have open.",
     ),
 )

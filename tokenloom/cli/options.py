@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -16,6 +17,7 @@ DEFAULT_MODEL = "openai-community/gpt2"
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", GatewaySettings, WorkerSettings)
 
+FILE = click.Path(path_type=Path, readable=False)  # Whoever reads it says what is wrong.
 PORT = click.IntRange(0, 65535)
 POSITIVE = click.IntRange(1, 2**31 - 1)
 
@@ -46,6 +48,8 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     settings.setdefault("show_default", settings.get("default") is not None)
     if isinstance(kind := settings.get("type"), click.IntRange | click.FloatRange):
         settings["metavar"] = "N" if isinstance(kind, click.IntRange) else "X"
+    elif kind is FILE:
+        settings["metavar"] = "FILE"
     return click.option(flag, *names, envvar=variable, cls=_Option, **settings)
 
 

@@ -70,6 +70,11 @@ flags = options.group(
     _count("--prompt-logprobs", "The same for the prompt's tokens."),
     _count("--truncate-prompt-tokens", "Keep only the last N tokens of a prompt."),
     option("--literal-special-tokens", is_flag=True, help="Read control tokens as plain text."),
+    option(
+        "--priority",
+        type=click.Choice(["interactive", "bulk"]),
+        help="Bulk work gives way to interactive work.  [default: interactive]",
+    ),
     option("--fingerprint", help="Let only a worker with this fingerprint answer."),
     option("--chat", is_flag=True, help="Send each prompt as a user's message."),
     option("--system", type=_Whole(), help="A system message. Implies --chat."),

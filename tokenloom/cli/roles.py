@@ -1,6 +1,5 @@
 """The commands that run one role each."""
 
-import asyncio
 import logging
 import signal
 import sys
@@ -9,11 +8,14 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, worker_flags
+from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
 from tokenloom.cli.options import option
+from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.hub import ModelSource
+from tokenloom.runtime.stopping import Stop
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_model.serving.settings import ServingSettings
 from tokenloom_model.settings import WorkerSettings
 
 _REDIS_HELP = "The Redis that carries batches, such as redis://127.0.0.1:6379."
@@ -21,58 +23,67 @@ _log = logging.getLogger(__name__)
 
 
 @click.command()
-@option("--tokenizer", metavar="HOST:PORT", required=True, help="The tokenizer worker.")
+@option(
+    "--tokenizer",
+    metavar="HOST:PORT",
+    required=True,
+    help="The tokenizer workers, separated by commas.",
+)
 @option("--redis-url", metavar="URL", required=True, help=_REDIS_HELP)
 @options.redis_prefix
 @gateway_flags.flags
+@server_flags.internal
 @options.logs()
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
-    from tokenloom.cli.servers import run_until_signalled, wait_for_redis
-    from tokenloom.runtime.queue.redis import RedisQueue
+    from tokenloom_gateway.access import Access
     from tokenloom_gateway.app import serving
 
     reporter = options.start_reporting(flags)
     settings = options.settings_from(GatewaySettings, flags)
+    access, trust = Access.read(settings), server_flags.trust(flags)
     rpc.check_port(settings.host, settings.port)
     wait_for_redis(redis_url)
 
-    async def run() -> None:
-        queue = RedisQueue(redis_url, flags["redis_prefix"])
-        async with serving(settings, tokenizer, queue) as running:
-            await running.become_ready()
+    async def run(stop: Stop) -> None:
+        queue = redis_queue(redis_url, flags["redis_prefix"])
+        async with serving(settings, access, tokenizer, queue, trust) as running:
+            await unless_stopped(stop, running.become_ready())
             _log.info("Gateway ready on %s", running.address)
             reporter.ready(running.address)
-            await asyncio.Future()
+            await stop.asked.wait()
+            await running.drain(stop)
 
-    run_until_signalled(run())
+    run_until_signalled(run)
 
 
 @click.command()
 @options.models
 @options.host
 @option("--port", type=options.PORT, default=50052, help="The port to listen on.")
+@server_flags.health_port
+@server_flags.internal
 @options.logs()
 def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: Any) -> None:
     """Run one tokenizer worker."""
-    from tokenloom.cli.servers import run_until_signalled
     from tokenloom_tokenizer.encoder import Encoder
     from tokenloom_tokenizer.service import serving
 
     reporter = options.start_reporting(flags)
+    trust = server_flags.trust(flags)
     rpc.check_port(host, port)
     encoders = {
         model.name: Encoder(hub.fetch(model, weights=False, progress=reporter.progress))
         for model in models
     }
 
-    async def run() -> None:
-        async with serving(encoders, host, port) as address:
+    async def run(stop: Stop) -> None:
+        async with serving(encoders, host, port, trust, flags["health_port"]) as address:
             _log.info("Tokenizer worker ready on %s", address)
             reporter.ready(address)
-            await asyncio.Future()
+            await stop.asked.wait()
 
-    run_until_signalled(run())
+    run_until_signalled(run)
 
 
 @click.command()
@@ -81,17 +92,26 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @click.option("--embedded-queue", hidden=True)  # How `serve` names the gateway that holds it.
 @options.redis_prefix
 @worker_flags.flags
+@options.host
+@server_flags.health_port
+@server_flags.drain_timeout
+@server_flags.step_timeout
+@server_flags.internal
 @options.logs()
 def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any) -> None:
     """Run one model worker."""
-    from tokenloom.cli.servers import wait_for_redis
     from tokenloom.runtime.queue.embedded import EmbeddedQueueClient
-    from tokenloom.runtime.queue.redis import RedisQueue
 
     if not (redis_url or embedded_queue):
         raise click.UsageError("Missing option '--redis-url'.")
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # How a server is stopped.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # Nothing to drain yet.
     reporter = options.start_reporting(flags)
+    names = ("host", "health_port", "drain_timeout", "step_timeout")
+    serving = ServingSettings(
+        **{name: flags[name] for name in names}, trust=server_flags.trust(flags)
+    )
+    if serving.health_port is not None:
+        rpc.check_port(serving.host, serving.health_port)
     if redis_url:
         wait_for_redis(redis_url)
     folder = hub.fetch(model, weights=True, progress=reporter.progress)
@@ -105,6 +125,6 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
     _log.info("Model worker ready for %s", model.name)
     reporter.ready()
     if redis_url:
-        run_worker(loaded, partial(RedisQueue, redis_url, flags["redis_prefix"]))
+        run_worker(loaded, partial(redis_queue, redis_url, flags["redis_prefix"]), serving)
     else:
-        run_worker(loaded, partial(EmbeddedQueueClient, embedded_queue))
+        run_worker(loaded, partial(EmbeddedQueueClient, embedded_queue, serving.trust), serving)

@@ -3,16 +3,20 @@
 import asyncio
 import dataclasses
 import logging
+import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, worker_flags
-from tokenloom.cli.children import Child, as_flags, supervising
+from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
+from tokenloom.cli.children import Child, as_flags, stop_all, supervising
+from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
+from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_model.settings import WorkerSettings
@@ -31,55 +35,63 @@ _log = logging.getLogger(__name__)
 @options.redis_prefix
 @gateway_flags.flags
 @worker_flags.flags
+@server_flags.step_timeout
+@server_flags.internal
 @options.logs()
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
-    from tokenloom.cli.servers import run_until_signalled, wait_for_redis
     from tokenloom.runtime.queue.embedded import EmbeddedQueue
-    from tokenloom.runtime.queue.redis import RedisQueue
+    from tokenloom_gateway.access import Access
     from tokenloom_gateway.app import serving
 
     reporter = options.start_reporting(flags)
     settings = options.settings_from(GatewaySettings, flags)
     worker_settings = options.settings_from(WorkerSettings, flags)
+    access, trust = Access.read(settings), server_flags.trust(flags)
+    if not (redis_url or trust.secret):  # No role but its own children has any business here.
+        trust = dataclasses.replace(trust, secret=secrets.token_hex(16))
     rpc.check_port(settings.host, settings.port)
     if redis_url:
         wait_for_redis(redis_url)
     # Fetched once, here, so that every role reads the same revision.
     folders = {m.name: hub.fetch(m, weights=True, progress=reporter.progress) for m in models}
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
-    log_level = {"log_level": flags["log_level"]}
+    shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
+    # Not as flags, which would show a secret or a password to every user of the host.
+    hidden = {"TOKENLOOM_INTERNAL_SECRET": trust.secret, "TOKENLOOM_REDIS_URL": redis_url}
+    environment = {name: value for name, value in hidden.items() if value}
 
     def start_worker(name: str, gateway_address: str) -> Child:
-        values = dataclasses.asdict(worker_settings) | log_level | {"model": arguments[name]}
+        values = dataclasses.asdict(worker_settings) | shared | {"model": arguments[name]}
         values["memory_fraction"] = worker_settings.memory_fraction / len(models)
-        values["redis_prefix"] = flags["redis_prefix"]
+        values |= {flag: flags[flag] for flag in ("redis_prefix", "step_timeout")}
         values["embedded_queue"] = None if redis_url else gateway_address
-        # The URL may hold a password, which a command line would show to every user.
-        environment = {"TOKENLOOM_REDIS_URL": redis_url} if redis_url else {}
+        values["drain_timeout"] = 0  # It is stopped once this gateway has drained.
         return Child(f"the worker for {name}", ["worker", *as_flags(values)], environment)
 
-    async def run(children: list[Child]) -> None:
-        values = {"model": list(arguments.values()), "port": 0} | log_level
-        children.append(Child("the tokenizer worker", ["tokenizer", *as_flags(values)]))
-        tokenizer_address = await asyncio.wrap_future(children[0].ready)
-        queue = RedisQueue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
-        async with serving(settings, tokenizer_address, queue) as gateway:
+    async def run(children: list[Child], stop: Stop) -> None:
+        values = {"model": list(arguments.values()), "port": 0} | shared
+        tokenizer = Child("the tokenizer worker", ["tokenizer", *as_flags(values)], environment)
+        children.append(tokenizer)
+        tokenizer_address = await unless_stopped(stop, asyncio.wrap_future(tokenizer.ready))
+        queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
+        async with serving(settings, access, tokenizer_address, queue, trust) as gateway:
             children += (start_worker(name, gateway.worker_address) for name in folders)
-            async with running(_fail_with_any(children)):
-                for child in children:
-                    await asyncio.wrap_future(child.ready)
-                await gateway.become_ready(frozenset(folders))
-                _log.info("Serving %s on %s", ", ".join(folders), gateway.address)
-                reporter.ready(gateway.address)
-                try:
-                    await asyncio.Future()
-                finally:  # Before the gateway goes, or they would report having lost it.
+            try:
+                async with running(_fail_with_any(children)):
                     for child in children:
-                        child.ask_to_stop()
+                        await unless_stopped(stop, asyncio.wrap_future(child.ready))
+                    await unless_stopped(stop, gateway.become_ready(frozenset(folders)))
+                    _log.info("Serving %s on %s", ", ".join(folders), gateway.address)
+                    reporter.ready(gateway.address)
+                    async with running(gateway.answer_for_workers(frozenset(folders))):
+                        await stop.asked.wait()
+                await gateway.drain(stop)
+            finally:  # Before the gateway goes, or they would report having lost it.
+                await asyncio.to_thread(stop_all, children)
 
     with supervising() as children:
-        run_until_signalled(run(children))
+        run_until_signalled(partial(run, children))
 
 
 async def _fail_with_any(children: Sequence[Child]) -> None:

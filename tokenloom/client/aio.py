@@ -6,22 +6,36 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, results
-from tokenloom.client.deadline import Deadline
-from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
-from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
-from tokenloom.client.window import Window
+from tokenloom.client import calls, requests, streams, unary
+from tokenloom.client.gateways import RETRY_SECONDS, Gateways
+from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
+from tokenloom.client.results import (
+    Generation,
+    Model,
+    Score,
+    Scores,
+    TokenloomError,
+    translated_errors,
+)
+from tokenloom.client.retries import Retries
+from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
 
 class AsyncClient:
     """`Client` for asyncio, with the same calls. Make it inside the loop that will use it."""
 
-    def __init__(self, address: str = requests.DEFAULT_ADDRESS, *, model: str = ""):
+    def __init__(
+        self,
+        address: str | Sequence[str] = requests.DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+        retry_timeout: float = RETRY_SECONDS,
+    ):
         self._model = model
-        self._channel = grpc.aio.insecure_channel(address, options=requests.CHANNEL_OPTIONS)
-        self._stub = GenerationServiceStub(self._channel)
+        self._gateways = Gateways(grpc.aio, address, api_key, tls, retry_timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -30,7 +44,8 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._gateways.channels:
+            await channel.close()
 
     @overload
     async def generate(
@@ -63,30 +78,28 @@ class AsyncClient:
         raise_errors: bool = True,
         **options: Unpack[GenerateOptions],
     ) -> AsyncGenerator[Generation, None]:
-        single = requests.is_single(prompt)
-        messages = requests.generate_requests([prompt] if single else prompt, options, self._model)
-        outbox: asyncio.Queue[pb.ExchangeRequest | None] = asyncio.Queue()
-
-        async def sent() -> AsyncIterator[pb.ExchangeRequest]:
-            while message := await outbox.get():
-                yield message
-
-        deadline = Deadline(timeout)
-        call: Any
-        read: Any = results.read_generation
-        if single:
-            call = self._stub.GenerateStream(messages[0], timeout=deadline.left)
-        else:
-            read = Window(messages, outbox.put_nowait, raise_errors).receive
-            call = self._stub.Exchange(sent(), timeout=deadline.left)
-        try:
-            with translated_errors(deadline):
-                async for response in call:
-                    if delta := read(response):
-                        yield delta
-        finally:
-            call.cancel()
-            outbox.put_nowait(None)
+        retries = Retries(self._gateways, timeout)
+        plan = streams.plan(prompt, options, self._model, retries, raise_errors)
+        while not plan.done:
+            outbox: asyncio.Queue[pb.ExchangeRequest | None] = asyncio.Queue()
+            call = retries.call(plan.method, plan.begin(outbox.put_nowait, _sent(outbox)))
+            try:
+                with translated_errors(retries.deadline):
+                    async for response in call:
+                        if delta := plan.receive(response):
+                            yield delta
+                        if plan.call_is_spent:
+                            break
+                pause = plan.pause
+            except TokenloomError as error:
+                pause = (
+                    0 if plan.done and error.prompt_index is None else retries.pause_after(error)
+                )
+            finally:
+                call.cancel()
+                outbox.put_nowait(None)
+            if not plan.done:
+                await asyncio.sleep(pause)
 
     @overload
     async def score(
@@ -95,6 +108,7 @@ class AsyncClient:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -105,6 +119,7 @@ class AsyncClient:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -114,10 +129,13 @@ class AsyncClient:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
-        return await self._run(calls.score(text, context, stride, model or self._model), timeout)
+        return await self._run(
+            calls.score(text, context, stride, model or self._model, priority), timeout
+        )
 
     @overload
     async def tokenize(
@@ -168,7 +186,22 @@ class AsyncClient:
         return list(await self._run(calls.list_models(), timeout))
 
     async def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
-        call, deadline = getattr(self._stub, plan.method), Deadline(timeout)
-        with translated_errors(deadline):
-            responses = [await call(each, timeout=deadline.left) for each in plan.messages]
-        return plan.read(responses)
+        retries = Retries(self._gateways, timeout)
+        steps, outcome = unary.steps(plan, retries), None
+        while True:
+            try:
+                pause, message = steps.send(outcome)
+            except StopIteration as end:
+                return end.value
+            if pause:
+                await asyncio.sleep(pause)
+            try:
+                with translated_errors(retries.deadline):
+                    outcome = await retries.call(plan.method, message)
+            except TokenloomError as error:
+                outcome = error
+
+
+async def _sent(outbox: asyncio.Queue[Any]) -> AsyncIterator[Any]:
+    while message := await outbox.get():
+        yield message

@@ -8,10 +8,12 @@ from typing import Any
 from tokenloom.client import results
 from tokenloom.client.requests import (
     GenerateOptions,
+    Priority,
     build,
     chat_message,
     generate_requests,
     is_single,
+    priority_number,
     prompts_at_once,
 )
 from tokenloom.v1 import generation_pb2 as pb
@@ -57,10 +59,13 @@ def generate(prompt: Any, options: GenerateOptions, model: str, raise_errors: bo
     return Calls("GenerateBatch", batches, lambda got: results.read_batches(got, raise_errors))
 
 
-def score(text: Any, context: str, stride: int | None, model: str) -> Calls:
+def score(
+    text: Any, context: str, stride: int | None, model: str, priority: Priority | None
+) -> Calls:
     single = is_single(text)
+    shared = {"model": model, "context": context, "priority": priority_number(priority)}
     messages = [
-        build(pb.ScoreRequest, model=model, context=context, texts=part, stride=stride)
+        build(pb.ScoreRequest, **shared, texts=part, stride=stride)
         for part in _slices([text] if single else text, len)
     ]
     return Calls("Score", messages, lambda got: _one_or_all(single, results.read_scores(got)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import grpc
 
@@ -13,10 +13,18 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # In fact, how long connecting may take.
+    # A gateway whose host is gone sends nothing, not even a reset.
+    ("grpc.keepalive_time_ms", 6_000),
+    ("grpc.keepalive_timeout_ms", 6_000),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 _SEQUENCES_AT_ONCE = 512
 
+Priority = Literal["interactive", "bulk"]
 Chat = Sequence[Mapping[str, str]]  # Messages, each with a "role" and a "content".
 Prompt = str | Sequence[int] | Chat
 Texts = list[str] | tuple[str, ...]  # Not Sequence[str], which one text is too.
@@ -49,6 +57,7 @@ class GenerateOptions(TypedDict, total=False):
     prompt_logprobs: int | None
     truncate_prompt_tokens: int | None
     literal_special_tokens: bool
+    priority: Priority | None
     fingerprint: str | None
     template_args: Mapping[str, Any] | None  # For chat prompts.
 
@@ -76,6 +85,13 @@ def build(kind: type[Any], **fields: Any) -> Any:
     return message
 
 
+def priority_number(priority: str | None) -> int:
+    if priority not in (None, "interactive", "bulk"):
+        problem = f"priority cannot be {priority!r}: it is 'interactive' or 'bulk'"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+    return pb.PRIORITY_BULK if priority == "bulk" else pb.PRIORITY_UNSPECIFIED
+
+
 def chat_message(chat: Any, template_args: Mapping[str, Any] | None) -> pb.Chat:
     message: pb.Chat = build(
         pb.Chat, messages=[dict(m) if isinstance(m, Mapping) else m for m in chat]
@@ -91,6 +107,7 @@ def generate_requests(
         raise TypeError(f"unknown option {min(unknown)!r}")
     fields: dict[str, Any] = {**options, "model": options.get("model") or model}
     template_args = fields.pop("template_args", None)
+    fields["priority"] = priority_number(options.get("priority"))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]  # Or each of its characters would be a stop.
     shared = build(pb.GenerateRequest, **fields)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import grpc
 
@@ -20,13 +20,23 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class TokenloomError(Exception):
-    """A refused or failed call. `prompt_index` is set when one prompt of a list is the cause."""
+    """A refused or failed call. `prompt_index` is set when one prompt of a list is the cause.
 
-    def __init__(self, code: grpc.StatusCode, message: str, prompt_index: int | None = None):
+    `retry_after` is set when the same call may succeed that many seconds later.
+    """
+
+    def __init__(
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        prompt_index: int | None = None,
+        retry_after: float | None = None,
+    ):
         super().__init__(code, message, prompt_index)
         self.code = code
         self.message = message
         self.prompt_index = prompt_index
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         where = "" if self.prompt_index is None else f" (prompt {self.prompt_index})"
@@ -161,9 +171,13 @@ def read_scores(responses: list[pb.ScoreResponse]) -> Scores:
     return scores
 
 
+def retry_hint(error: pb.Error) -> float | None:
+    return error.retry_after.ToMilliseconds() / 1000 if error.HasField("retry_after") else None
+
+
 def read_failure(error: pb.Error, prompt_index: int, raise_errors: bool) -> Generation:
     code = _CODES.get(error.code, grpc.StatusCode.UNKNOWN)
-    failure = TokenloomError(code, error.message, prompt_index)
+    failure = TokenloomError(code, error.message, prompt_index, retry_hint(error))
     if raise_errors:
         raise failure
     return Generation([], prompt_index, error=failure)
@@ -193,4 +207,13 @@ def translated_errors(deadline: Deadline) -> Iterator[None]:
         # gRPC's asyncio side reports a deadline that interrupts a write as INTERNAL.
         if error.code() is grpc.StatusCode.INTERNAL and deadline.passed:
             raise TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
-        raise TokenloomError(error.code(), error.details() or "") from None
+        raise TokenloomError(error.code(), error.details() or "", None, _pushback(error)) from None
+
+
+def _pushback(error: grpc.RpcError) -> float | None:
+    trailers: Any = error.trailing_metadata() or ()
+    for name, value in trailers:
+        if name == "grpc-retry-pushback-ms":
+            return int(value) / 1000 if value.isdigit() else None
+    # No gateway gave this status, so the connection broke.
+    return 0 if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL) else None

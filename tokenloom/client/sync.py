@@ -1,30 +1,47 @@
 """The blocking client."""
 
 import queue
+import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, results
-from tokenloom.client.deadline import Deadline
-from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
-from tokenloom.client.results import Generation, Model, Score, Scores, translated_errors
-from tokenloom.client.window import Window
+from tokenloom.client import calls, requests, streams, unary
+from tokenloom.client.gateways import RETRY_SECONDS, Gateways
+from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
+from tokenloom.client.results import (
+    Generation,
+    Model,
+    Score,
+    Scores,
+    TokenloomError,
+    translated_errors,
+)
+from tokenloom.client.retries import Retries
+from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
 
 class Client:
     """A connection to a gateway, safe to share between threads. Failures raise TokenloomError.
 
     `model` is used by every call that names none. A `timeout` is in seconds, for the whole call.
+    A call that breaks, or is refused with a hint to retry, goes on at the next address for as long
+    as something gets through every `retry_timeout` seconds; a stream resumes where it was.
     """
 
-    def __init__(self, address: str = requests.DEFAULT_ADDRESS, *, model: str = ""):
+    def __init__(
+        self,
+        address: str | Sequence[str] = requests.DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+        retry_timeout: float = RETRY_SECONDS,
+    ):
         self._model = model
-        self._channel = grpc.insecure_channel(address, options=requests.CHANNEL_OPTIONS)
-        self._stub = GenerationServiceStub(self._channel)
+        self._gateways = Gateways(grpc, address, api_key, tls, retry_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -33,7 +50,8 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._gateways.channels:
+            channel.close()
 
     @overload
     def generate(
@@ -71,24 +89,28 @@ class Client:
         **options: Unpack[GenerateOptions],
     ) -> Generator[Generation, None, None]:
         """Yields what is new, for a list in the order that it comes. Closing it cancels."""
-        single = requests.is_single(prompt)
-        messages = requests.generate_requests([prompt] if single else prompt, options, self._model)
-        outbox: queue.SimpleQueue[pb.ExchangeRequest | None] = queue.SimpleQueue()
-        deadline = Deadline(timeout)
-        call: Any
-        if single:
-            call = self._stub.GenerateStream(messages[0], timeout=deadline.left)
-            deltas = map(results.read_generation, call)
-        else:
-            window = Window(messages, outbox.put, raise_errors)
-            call = self._stub.Exchange(iter(outbox.get, None), timeout=deadline.left)
-            deltas = filter(None, map(window.receive, call))  # type: ignore[assignment]
-        try:
-            with translated_errors(deadline):
-                yield from deltas
-        finally:
-            call.cancel()
-            outbox.put(None)
+        retries = Retries(self._gateways, timeout)
+        plan = streams.plan(prompt, options, self._model, retries, raise_errors)
+        while not plan.done:
+            outbox: queue.SimpleQueue[pb.ExchangeRequest | None] = queue.SimpleQueue()
+            call = retries.call(plan.method, plan.begin(outbox.put, iter(outbox.get, None)))
+            try:
+                with translated_errors(retries.deadline):
+                    for response in call:
+                        if delta := plan.receive(response):
+                            yield delta
+                        if plan.call_is_spent:
+                            break
+                pause = plan.pause
+            except TokenloomError as error:
+                pause = (
+                    0 if plan.done and error.prompt_index is None else retries.pause_after(error)
+                )
+            finally:
+                call.cancel()
+                outbox.put(None)
+            if not plan.done:
+                time.sleep(pause)
 
     @overload
     def score(
@@ -97,6 +119,7 @@ class Client:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -107,6 +130,7 @@ class Client:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -116,11 +140,14 @@ class Client:
         *,
         context: str = "",
         stride: int | None = None,
+        priority: Priority | None = None,
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
         """Scores one text, or each of a list, as what follows `context`."""
-        return self._run(calls.score(text, context, stride, model or self._model), timeout)
+        return self._run(
+            calls.score(text, context, stride, model or self._model, priority), timeout
+        )
 
     @overload
     def tokenize(
@@ -171,7 +198,17 @@ class Client:
         return list(self._run(calls.list_models(), timeout))
 
     def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
-        call, deadline = getattr(self._stub, plan.method), Deadline(timeout)
-        with translated_errors(deadline):
-            responses = [call(each, timeout=deadline.left) for each in plan.messages]
-        return plan.read(responses)
+        retries = Retries(self._gateways, timeout)
+        steps, outcome = unary.steps(plan, retries), None
+        while True:
+            try:
+                pause, message = steps.send(outcome)
+            except StopIteration as end:
+                return end.value
+            if pause:
+                time.sleep(pause)
+            try:
+                with translated_errors(retries.deadline):
+                    outcome = retries.call(plan.method, message)
+            except TokenloomError as error:
+                outcome = error

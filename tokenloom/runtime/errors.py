@@ -12,18 +12,22 @@ class FatalError(Exception):
 
 
 class RequestError(Exception):
-    """Ends one request with a status."""
+    """Ends one request with a status. With `retry_after`, it may succeed that many seconds on."""
 
-    def __init__(self, code: grpc.StatusCode, message: str):
+    def __init__(self, code: grpc.StatusCode, message: str, retry_after: float | None = None):
         super().__init__(message)
         self.code = code
+        self.retry_after = retry_after
 
     @classmethod
     def from_proto(cls, error: generation_pb2.Error) -> "RequestError":
         return cls(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message)
 
     def to_proto(self) -> generation_pb2.Error:
-        return generation_pb2.Error(code=self.code.value[0], message=str(self))
+        error = generation_pb2.Error(code=self.code.value[0], message=str(self))
+        if self.retry_after is not None:
+            error.retry_after.FromMilliseconds(round(self.retry_after * 1000))
+        return error
 
 
 def invalid(message: str) -> RequestError:
@@ -32,6 +36,10 @@ def invalid(message: str) -> RequestError:
 
 def unavailable(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.UNAVAILABLE, message)
+
+
+def overloaded(message: str, retry_after: float = 1.0) -> RequestError:
+    return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_after)
 
 
 def quoted(value: str) -> str:

@@ -1,13 +1,12 @@
 """gRPC servers and internal channels, set up the same way in every role."""
 
 import socket
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.trust import ANYONE, Trust
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -39,7 +38,11 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def internal_channel(address: str) -> grpc.aio.Channel:
+def internal_channel(address: str, trust: Trust) -> grpc.aio.Channel:
+    """Calls on it must carry `trust.metadata`."""
+    if trust.tls:
+        options = (*_CHANNEL_OPTIONS, *trust.tls.channel_options)
+        return grpc.aio.secure_channel(address, trust.tls.channel_credentials(), options)
     return grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
 
 
@@ -55,28 +58,16 @@ def check_port(host: str, port: int) -> None:
         raise FatalError(f"cannot listen on {join_address(host, port)}: {reason}") from error
 
 
-def listen(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+def listen(
+    host: str, port: int, trust: Trust = ANYONE, options: Sequence[tuple[str, int]] = ()
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Port 0 takes a free one."""
     check_port(host, port)
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(options=[*_SERVER_OPTIONS, *options], interceptors=trust.interceptors)
+    address = join_address(host, port)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if trust.tls:
+            return server, server.add_secure_port(address, trust.tls.server_credentials())
+        return server, server.add_insecure_port(address)
     except RuntimeError as error:
-        raise FatalError(f"cannot listen on {join_address(host, port)}") from error
-
-
-class Health:
-    """The standard health and reflection services."""
-
-    def __init__(self, server: grpc.aio.Server, services: Iterable[str]):
-        self._names = ["", *services]
-        self._servicer = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
-        listed = [*self._names[1:], health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, server)
-
-    async def set(self, serving: bool) -> None:
-        """Call this before the server starts too: the servicer begins as SERVING."""
-        statuses = health_pb2.HealthCheckResponse
-        for name in self._names:
-            await self._servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        raise FatalError(f"cannot listen on {address}") from error

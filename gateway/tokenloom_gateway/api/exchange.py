@@ -9,13 +9,13 @@ from functools import partial
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid, quoted
+from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom.v1.generation_pb2 import ExchangeRequest, ExchangeResponse, GenerateRequest
 from tokenloom_gateway import limits, validation
+from tokenloom_gateway.gate import stopping
 from tokenloom_gateway.generation import Deltas
 
-MAX_OPEN_REQUESTS = 4096
 _log = logging.getLogger(__name__)
 
 
@@ -32,20 +32,32 @@ class Exchange:
         self._outbox: deque[tuple[ExchangeResponse, asyncio.Event | None]] = deque()
         self._queued = Signal()
         self._written = Signal()
+        self._more_may_come = True
 
-    async def run(self, requests: AsyncIterator[ExchangeRequest]) -> None:
+    async def run(self, requests: AsyncIterator[ExchangeRequest], draining: asyncio.Event) -> None:
         """Returns once the caller has stopped sending and every request has been answered."""
         try:
-            async with running(self._write_outbox()):
+            async with running(self._write_outbox(), self._drain(draining)):
                 async for request in requests:
                     self._handle(request)
-                    while len(self._outbox) > 2 * MAX_OPEN_REQUESTS:  # The caller is not reading.
+                    while len(self._outbox) > 2 * limits.MAX_OPEN_REQUESTS:  # Nobody is reading.
                         await self._written.wait()
-                while self._open or self._outbox:
-                    await self._written.wait()
+                self._more_may_come = False
+                await self._answered()
         finally:
             for task in self._open.values():
                 task.cancel()
+
+    async def _drain(self, draining: asyncio.Event) -> None:
+        await draining.wait()
+        self._queue(ExchangeResponse(draining=True))
+        await self._answered()
+        if self._more_may_come:
+            raise stopping()
+
+    async def _answered(self) -> None:
+        while self._open or self._outbox:
+            await self._written.wait()
 
     def _handle(self, request: ExchangeRequest) -> None:
         if request.HasField("cancel"):
@@ -53,9 +65,9 @@ class Exchange:
                 self._open[request.id].cancel()
         elif request.id in self._open:
             raise invalid(f"id {quoted(request.id)} is already open on this stream")
-        elif len(self._open) >= MAX_OPEN_REQUESTS:
-            full = f"this stream has {MAX_OPEN_REQUESTS} open requests, which is the limit"
-            self._queue(_failed(request.id, grpc.StatusCode.RESOURCE_EXHAUSTED, full))
+        elif len(self._open) >= limits.MAX_OPEN_REQUESTS:
+            full = f"this stream has {len(self._open)} open requests, which is the limit"
+            self._queue(_refused(request.id, overloaded(full)))
         else:
             task = self._open[request.id] = asyncio.create_task(self._answer(request))
             # A callback, since a task that is cancelled before it starts runs none of its code.
@@ -85,7 +97,7 @@ class Exchange:
         try:
             last = task.result()
         except RequestError as error:
-            last = _failed(request_id, error.code, str(error))
+            last = _refused(request_id, error)
         except asyncio.CancelledError:
             last = _failed(request_id, grpc.StatusCode.CANCELLED, "cancelled by the caller")
         except TimeoutError:
@@ -112,4 +124,8 @@ class Exchange:
 
 
 def _failed(request_id: str, code: grpc.StatusCode, message: str) -> ExchangeResponse:
-    return ExchangeResponse(id=request_id, error=RequestError(code, message).to_proto(), done=True)
+    return _refused(request_id, RequestError(code, message))
+
+
+def _refused(request_id: str, error: RequestError) -> ExchangeResponse:
+    return ExchangeResponse(id=request_id, error=error.to_proto(), done=True)

@@ -1,13 +1,20 @@
-"""One try at running one row, as the gateway tracks it."""
+"""A row as the gateway tracks it, through every worker that has a try at it."""
 
 import asyncio
 import secrets
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
+
+import grpc
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2, worker_pb2
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.registry import Worker
+
+# One death says little about a row, so its first retry need not wait its turn among suspects.
+SUSPECT_STRIKES = 2
+FINAL_STRIKES = 3
 
 
 def new_id() -> int:
@@ -15,63 +22,99 @@ def new_id() -> int:
 
 
 class StrandedError(Exception):
-    """No worker has the attempt's fingerprint, and none had claimed it.
+    """No worker has the job's fingerprint, and no token has pinned it.
 
     The request must be prepared anew, since the next worker may need another tokenizer.
     """
 
 
 @dataclass(eq=False)
+class Job:
+    """What the rows of one request share. It outlasts a StrandedError."""
+
+    caller: Caller
+    bulk: bool = False
+    id: int = field(default_factory=new_id)
+    pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
+    strikes: int = 0  # Of its stranded attempts, for those that replace them.
+
+    def attempt(
+        self, row: worker_pb2.Row, prompt: list[int], fingerprint: str, wake: asyncio.Event
+    ) -> "Attempt":
+        row.request, row.scope, row.bulk = self.id, self.caller.scope, self.bulk
+        return Attempt(self, row, prompt, fingerprint, wake, strikes=self.strikes)
+
+
+@dataclass(eq=False)
 class Attempt:
+    job: Job
     row: worker_pb2.Row
     prompt: list[int]
     fingerprint: str
-    caller: str
-    wake: asyncio.Event  # Set whenever a field below changes. A request's attempts share one.
+    wake: asyncio.Event  # Set whenever a field below changes. Attempts may share one.
     owner: Worker | None = None
+    strikes: int = 0  # Workers that died with it since its last new token.
     report: worker_pb2.PromptReport | None = None
-    outputs: list[generation_pb2.Output] = field(default_factory=list)  # Not yet taken.
-    received: Counter[int] = field(default_factory=Counter)  # Tokens so far, by output.
+    # By output: every token so far, and what has not been taken yet.
+    tokens: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    outputs: dict[int, generation_pb2.Output] = field(default_factory=dict)
     complete: bool = False
     error: RequestError | StrandedError | None = None
-
-    @classmethod
-    def of(
-        cls,
-        row: worker_pb2.Row,
-        prompt: list[int],
-        fingerprint: str,
-        caller: str,
-        request: int,
-        wake: asyncio.Event,
-    ) -> "Attempt":
-        row.attempt, row.request = new_id(), request
-        return cls(row, prompt, fingerprint, caller, wake)
 
     @property
     def id(self) -> int:
         return self.row.attempt
 
-    def record(self, update: worker_pb2.RowUpdate) -> bool:
-        """False if the tokens do not follow those before them."""
+    def renew(self) -> None:
+        """Readies it to be pushed, under an id that no worker has seen."""
+        self.row.attempt, self.owner = new_id(), None
+        self.row.suspect = self.strikes >= SUSPECT_STRIKES
+        if not self.row.HasField("beams"):
+            self.row.generated[:] = self.tokens.get(self.row.sampling.sequence_index, ())
+        if self.report:
+            self.row.score_from = 0
+
+    def record(self, update: worker_pb2.RowUpdate) -> None:
+        """Raises RequestError if the tokens do not follow those before them."""
         if update.HasField("prompt"):
-            self.report = update.prompt
-        elif update.position == self.received[update.output.index]:
-            self.received[update.output.index] += len(update.output.token_ids)
-            self.outputs.append(update.output)
+            self.report = self.report or update.prompt
         else:
-            return False
+            output = update.output
+            known = self.tokens[output.index]
+            if update.position != len(known):
+                _drop_replayed(output, update.position, known)
+            if output.token_ids:
+                known += output.token_ids
+                self.job.pinned, self.strikes = True, 0
+            elif not output.finish_reason:
+                return
+            # Copied, since a part of a Step would keep all of it in memory.
+            if output.index not in self.outputs:
+                self.outputs[output.index] = generation_pb2.Output()
+            self.outputs[output.index].MergeFrom(output)
         self.complete = update.last
         self.wake.set()
-        return True
 
     def take_outputs(self) -> list[generation_pb2.Output]:
-        taken, self.outputs = self.outputs, []
-        return taken
+        """All that is new of each output, in one piece."""
+        taken, self.outputs = self.outputs, {}
+        return [taken[index] for index in sorted(taken)]
+
+
+def _drop_replayed(output: generation_pb2.Output, position: int, known: list[int]) -> None:
+    if position > len(known):
+        problem = f"the worker sent token {position} out of order"
+        raise RequestError(grpc.StatusCode.INTERNAL, problem)
+    replayed = len(known) - position
+    expected = known[position : None if output.finish_reason else position + len(output.token_ids)]
+    if output.token_ids[:replayed] != expected:
+        problem = f"output {output.index} does not start with the tokens already received"
+        raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, problem)
+    del output.token_ids[:replayed], output.logprobs[:replayed], output.alternatives[:replayed]
 
 
 async def news(*attempts: Attempt) -> None:
-    """Waits for a change in any of one request's attempts, or raises the error of one."""
+    """Waits for a change in any of the attempts that share a `wake`, or raises the error of one."""
     for attempt in attempts:
         if attempt.error:
             raise attempt.error

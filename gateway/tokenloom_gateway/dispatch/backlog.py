@@ -1,44 +1,73 @@
-"""Attempts that wait in the gateway: those pushed before go first, then callers take turns."""
+"""Attempts that wait in the gateway: retries, then by priority, then callers in turn."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
+BULK_TURN = 8  # Bulk work gets at least one place in this many, so it cannot be starved.
 
 
-class Backlog(Generic[T]):
+class _Turns(Generic[T]):
     def __init__(self) -> None:
-        self._retries: OrderedDict[T, None] = OrderedDict()
-        self._turns: OrderedDict[str, OrderedDict[T, None]] = OrderedDict()
-        self._callers: dict[T, str] = {}
-
-    def __len__(self) -> int:
-        return len(self._retries) + len(self._callers)
-
-    def __iter__(self) -> Iterator[T]:
-        return iter([*self._retries, *self._callers])
+        self._lines: OrderedDict[str, OrderedDict[T, None]] = OrderedDict()
+        self.callers: dict[T, str] = {}
 
     def add(self, item: T, caller: str) -> None:
-        self._turns.setdefault(caller, OrderedDict())[item] = None
-        self._callers[item] = caller
-
-    def add_retry(self, item: T) -> None:
-        self._retries[item] = None
+        self._lines.setdefault(caller, OrderedDict())[item] = None
+        self.callers[item] = caller
 
     def peek(self) -> T:
-        return next(iter(self._retries or next(iter(self._turns.values()))))
+        return next(iter(next(iter(self._lines.values()))))
 
     def pop(self) -> T:
-        item = self.peek()
-        if item in self._callers:
-            self._turns.move_to_end(self._callers[item])
+        self._lines.move_to_end(self.callers[item := self.peek()])
         self.discard(item)
         return item
 
     def discard(self, item: T) -> None:
-        self._retries.pop(item, None)
-        if (caller := self._callers.pop(item, None)) is not None:
-            del self._turns[caller][item]
-            if not self._turns[caller]:
-                del self._turns[caller]
+        if (caller := self.callers.pop(item, None)) is not None:
+            del self._lines[caller][item]
+            if not self._lines[caller]:
+                del self._lines[caller]
+
+
+class Backlog(Generic[T]):
+    def __init__(self) -> None:
+        self._classes = self._retries, self._interactive, self._bulk = (
+            _Turns[T](),
+            _Turns[T](),
+            _Turns[T](),
+        )
+        self._passed_over = 0  # Places given since bulk work last had one.
+
+    def __len__(self) -> int:
+        return sum(len(each.callers) for each in self._classes)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter([item for each in self._classes for item in each.callers])
+
+    def add(self, item: T, caller: str, bulk: bool = False) -> None:
+        (self._bulk if bulk else self._interactive).add(item, caller)
+
+    def add_retry(self, item: T) -> None:
+        self._retries.add(item, "")
+
+    def peek(self) -> T:
+        return self._next().peek()
+
+    def pop(self) -> T:
+        turns = self._next()
+        waits = turns is not self._bulk and self._bulk.callers
+        self._passed_over = self._passed_over + 1 if waits else 0
+        return turns.pop()
+
+    def discard(self, item: T) -> None:
+        for each in self._classes:
+            each.discard(item)
+
+    def _next(self) -> _Turns[T]:
+        if self._retries.callers:
+            return self._retries
+        due = self._bulk.callers and self._passed_over >= BULK_TURN - 1
+        return self._interactive if self._interactive.callers and not due else self._bulk

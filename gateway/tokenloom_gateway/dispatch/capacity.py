@@ -1,7 +1,21 @@
-"""Refuses a row that a worker could never finish, before it is queued."""
+"""Refuses rows before they are queued: too many for now, or too large for a worker ever."""
 
-from tokenloom.runtime.errors import invalid
+import grpc
+
+from tokenloom.runtime.errors import RequestError, invalid, overloaded
 from tokenloom.v1.worker_pb2 import Hello, Row
+
+
+def check_backlog(waiting: int, rows: int, bulk: bool, limit: int) -> None:
+    if rows > limit:
+        problem = f"this request has {rows} rows, and no more than {limit} may wait for a worker"
+        raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+    room = limit // 2 if bulk else limit  # Bulk work must not have interactive work refused.
+    if waiting and waiting + rows > room:
+        raise overloaded(
+            f"{waiting} rows wait for a worker, this request adds {rows} and the limit is "
+            f"{room}{' for bulk work' if bulk else ''}; try again later"
+        )
 
 
 def check_fits(row: Row, prompt_tokens: int, worker: Hello) -> None:

@@ -11,8 +11,18 @@ from tokenloom.v1.worker_pb2 import Hello
 @dataclass(eq=False)
 class Worker:
     hello: Hello
-    claims: set[int] = field(default_factory=set)
-    cancels: asyncio.Queue[int] = field(default_factory=asyncio.Queue)  # To be sent to it.
+    claims: dict[int, None] = field(default_factory=dict)  # Oldest first.
+    cancels: set[int] = field(default_factory=set)  # To be sent to it.
+    has_cancels: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def cancel(self, attempt: int) -> None:
+        self.cancels.add(attempt)
+        self.has_cancels.set()
+
+    def take_cancels(self) -> set[int]:
+        taken, self.cancels = self.cancels, set()
+        self.has_cancels.clear()
+        return taken
 
 
 class Registry:
@@ -27,9 +37,10 @@ class Registry:
         self._workers.append(worker)
         self.changed.notify()
 
-    def remove(self, worker: Worker) -> None:
-        self._workers.remove(worker)
-        self.changed.notify()
+    def discard(self, worker: Worker) -> None:
+        if worker in self._workers:
+            self._workers.remove(worker)
+            self.changed.notify()
 
     def of_model(self, model: str) -> list[Worker]:
         return [worker for worker in self._workers if worker.hello.model == model]

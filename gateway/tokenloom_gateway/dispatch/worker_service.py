@@ -1,18 +1,36 @@
 """The gateway's end of each worker's stream."""
 
 import asyncio
+import contextlib
 import logging
 from typing import Any
 
 import grpc
 
 from tokenloom.runtime.tasks import running
-from tokenloom.v1 import worker_pb2, worker_pb2_grpc
+from tokenloom.v1 import worker_pb2_grpc
+from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import Worker
 
-Context = grpc.aio.ServicerContext[worker_pb2.AttachRequest, worker_pb2.AttachResponse]
+Context = grpc.aio.ServicerContext[AttachRequest, AttachResponse]
+_TICK_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
+
+
+class _Silence:
+    """Counted in ticks, so that a gateway which was itself held up does not blame its workers."""
+
+    def __init__(self, limit: float):
+        self.seconds = 0.0
+        self._limit = limit
+
+    async def watch(self) -> None:
+        while self.seconds < self._limit:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.seconds += _TICK_SECONDS
+        raise TimeoutError
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
@@ -21,15 +39,26 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._silence_seconds = silence_seconds
 
     async def Attach(self, request_iterator: Any, context: Context) -> None:  # type: ignore[override]
-        first = await self._read(context)
-        if not first or not first.hello.fingerprint:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first message must be Hello")
-        worker = Worker(first.hello)
-        self._dispatcher.join(worker)
-        _log.info("A worker for %s joined on %s", first.hello.model, first.hello.backend)
+        silence = _Silence(self._silence_seconds)
         try:
-            async with running(self._send_cancels(worker, context)):
-                while message := await self._read(context):
+            async with running(silence.watch()):
+                first = await context.read()
+                if isinstance(first, AttachRequest) and first.hello.fingerprint:
+                    await self._serve(Worker(first.hello), context, silence)
+                    return
+        except TimeoutError:
+            _log.warning("A worker sent nothing for %g s", self._silence_seconds)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this worker was silent for too long")
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first message must be Hello")
+
+    async def _serve(self, worker: Worker, context: Context, silence: _Silence) -> None:
+        self._dispatcher.join(worker)
+        _log.info("A worker for %s joined on %s", worker.hello.model, worker.hello.backend)
+        clean = False
+        try:
+            async with running(_keep_writing(worker, context)):
+                while not clean and isinstance(message := await context.read(), AttachRequest):
+                    silence.seconds = 0.0
                     match message.WhichOneof("message"):
                         case "claim":
                             self._dispatcher.claim(worker, message.claim.attempts)
@@ -37,22 +66,23 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                             self._dispatcher.step(worker, message.step)
                         case "reject":
                             self._dispatcher.reject(worker, message.reject)
+                        case "leave":
+                            self._dispatcher.retire(worker)
+                            clean = message.leave.now
         finally:
-            self._dispatcher.leave(worker)
-            _log.info("A worker for %s left", first.hello.model)
+            _log.log(
+                logging.WARNING if worker.claims and not clean else logging.INFO,
+                "A worker for %s %s with %d rows",
+                *(worker.hello.model, "left" if clean else "was lost", len(worker.claims)),
+            )
+            self._dispatcher.leave(worker, clean)
 
-    async def _read(self, context: Context) -> worker_pb2.AttachRequest | None:
-        """None once the stream has ended, or its engine has gone silent."""
-        try:
-            async with asyncio.timeout(self._silence_seconds):
-                message = await context.read()
-        except TimeoutError:
-            _log.warning("A worker sent nothing for %g s", self._silence_seconds)
-            return None
-        return message if isinstance(message, worker_pb2.AttachRequest) else None
 
-    async def _send_cancels(self, worker: Worker, context: Context) -> None:
+async def _keep_writing(worker: Worker, context: Context) -> None:
+    """A worker takes batches only while it hears from a gateway."""
+    with contextlib.suppress(grpc.aio.InternalError):  # The stream has ended; the reader sees it.
         while True:
-            attempts = [await worker.cancels.get()]
-            attempts += (worker.cancels.get_nowait() for _ in range(worker.cancels.qsize()))
-            await context.write(worker_pb2.AttachResponse(cancel=attempts))
+            await context.write(AttachResponse(cancel=worker.take_cancels()))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                    await worker.has_cancels.wait()

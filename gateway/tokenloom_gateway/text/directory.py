@@ -1,19 +1,16 @@
 """What the tokenizer worker offers. The gateway has no model files of its own."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-import grpc
-
-from tokenloom.runtime.errors import RequestError, unavailable
-from tokenloom.runtime.rpc import internal_channel
+from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.trust import Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
-from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from tokenloom_gateway.text.detokenizer import Vocabulary
 from tokenloom_gateway.text.encoding import BatchingEncoder
+from tokenloom_gateway.text.replicas import Replicas
 
 _REFRESH_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
@@ -29,16 +26,16 @@ class ModelTokenizer:
     vocab_size: int
     start_token: int | None
     end_tokens: tuple[int, ...]
+    speech: pb.SpeechControls | None
 
 
 class Tokenizers:
-    def __init__(self, address: str, timeout: float):
+    def __init__(self, address: str, timeout: float, trust: Trust):
         self.address = address
         self.hash_by_model: dict[str, str] = {}
         self.listed = asyncio.Event()  # Set once the tokenizer worker has answered.
-        self._timeout = timeout
-        self._channel = internal_channel(address)
-        self._stub = TokenizerServiceStub(self._channel)
+        self._replicas = Replicas(address, trust)
+        self._call = partial(self._replicas.call, patience=timeout)
         self._loaded: dict[str, asyncio.Task[ModelTokenizer]] = {}
 
     async def get(self, tokenizer_hash: str) -> ModelTokenizer:
@@ -52,8 +49,7 @@ class Tokenizers:
         reachable = True
         while True:
             try:
-                with self._translated():
-                    listing = await self._stub.ListTokenizers(pb.ListTokenizersRequest(), timeout=5)
+                listing = await self._call("ListTokenizers", pb.ListTokenizersRequest(), patience=0)
                 for tokenizer_hash in listing.hash_by_model.values():
                     await self.get(tokenizer_hash)
             except RequestError as error:
@@ -67,29 +63,17 @@ class Tokenizers:
             await asyncio.sleep(_REFRESH_SECONDS if reachable else _RETRY_SECONDS)
 
     async def close(self) -> None:
-        await self._channel.close()
-
-    @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.aio.AioRpcError as error:
-            raise unavailable(
-                f"the tokenizer worker at {self.address} cannot be used: {error.details()}"
-            ) from error
+        await self._replicas.close()
 
     async def _load(self, tokenizer_hash: str) -> ModelTokenizer:
         async def encode(items: list[pb.EncodeItem]) -> pb.EncodeResponse:
             request = pb.EncodeRequest(tokenizer_hash=tokenizer_hash, items=items)
-            with self._translated():
-                return await self._stub.Encode(request, timeout=self._timeout, wait_for_ready=True)
+            response: pb.EncodeResponse = await self._call("Encode", request)
+            return response
 
-        with self._translated():
-            found = await self._stub.GetTokenizer(
-                pb.GetTokenizerRequest(tokenizer_hash=tokenizer_hash),
-                timeout=self._timeout,
-                wait_for_ready=True,
-            )
+        found = await self._call(
+            "GetTokenizer", pb.GetTokenizerRequest(tokenizer_hash=tokenizer_hash)
+        )
         return ModelTokenizer(
             hash=tokenizer_hash,
             encoder=BatchingEncoder(encode),
@@ -98,4 +82,5 @@ class Tokenizers:
             vocab_size=found.vocab_size,
             start_token=found.start_token if found.HasField("start_token") else None,
             end_tokens=tuple(found.end_tokens),
+            speech=found.speech if found.HasField("speech") else None,
         )

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from tokenloom.runtime.errors import invalid
+from tokenloom.runtime.errors import invalid, overloaded
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
@@ -14,6 +14,9 @@ from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
 _BATCH_BYTES = 256 << 10
 # Longer texts and lists have a line of their own, and never hold up an ordinary prompt.
 _LONG_BYTES = 16 << 10
+# What may wait in each line.
+MAX_WAITING_TEXTS = 16_384
+MAX_WAITING_BYTES = 64 << 20
 
 Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
 
@@ -35,14 +38,22 @@ class _Line:
     def __init__(self, call: Call):
         self._call = call
         self._waiters: deque[_Waiter] = deque()
+        self._bytes = 0
         self._task: asyncio.Task[None] | None = None
 
-    def join(self, item: EncodeItem) -> asyncio.Future[Encoded]:
-        waiter = _Waiter(item, item.ByteSize(), asyncio.get_running_loop().create_future())
-        self._waiters.append(waiter)
+    def join(self, items: list[EncodeItem], sizes: list[int]) -> list[asyncio.Future[Encoded]]:
+        texts, size = len(self._waiters) + len(items), self._bytes + sum(sizes)
+        if texts > MAX_WAITING_TEXTS or size > MAX_WAITING_BYTES:
+            raise overloaded(
+                f"{len(self._waiters)} texts of {self._bytes} bytes wait for the tokenizer worker; "
+                f"the limits are {MAX_WAITING_TEXTS} and {MAX_WAITING_BYTES}"
+            )
+        futures = [asyncio.get_running_loop().create_future() for _ in items]
+        self._waiters += map(_Waiter, items, sizes, futures)
+        self._bytes = size
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._drain())
-        return waiter.future
+        return futures
 
     def _next_batch(self) -> list[_Waiter]:
         batch: list[_Waiter] = []
@@ -51,7 +62,8 @@ class _Line:
             width = max(width, self._waiters[0].size)
             if batch and width * (len(batch) + 1) > _BATCH_BYTES:
                 break
-            if not (waiter := self._waiters.popleft()).future.cancelled():
+            self._bytes -= (waiter := self._waiters.popleft()).size
+            if not waiter.future.cancelled():
                 batch.append(waiter)
         return batch
 
@@ -73,6 +85,7 @@ class _Line:
                     if not waiter.future.done():
                         waiter.future.set_exception(error)
                 self._waiters.clear()
+                self._bytes = 0
 
 
 class BatchingEncoder:
@@ -81,11 +94,11 @@ class BatchingEncoder:
         self._bulk = _Line(call)
 
     def encode(self, item: EncodeItem) -> asyncio.Future[Encoded]:
-        return self._line_for([item]).join(item)
+        return self._join([item])[0]
 
     async def encode_all(self, items: list[EncodeItem]) -> list[list[int]]:
-        return [encoded.ids for encoded in await all_of(map(self._line_for(items).join, items))]
+        return [encoded.ids for encoded in await all_of(self._join(items))]
 
-    def _line_for(self, items: list[EncodeItem]) -> _Line:
-        size = sum(item.ByteSize() for item in items)
-        return self._prompts if size <= _LONG_BYTES else self._bulk
+    def _join(self, items: list[EncodeItem]) -> list[asyncio.Future[Encoded]]:
+        sizes = [item.ByteSize() for item in items]
+        return (self._prompts if sum(sizes) <= _LONG_BYTES else self._bulk).join(items, sizes)

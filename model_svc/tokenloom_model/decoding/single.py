@@ -1,5 +1,7 @@
 """A row of one sequence: greedy, one sample, or with no new tokens just a prompt to score."""
 
+from collections.abc import Iterable
+
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
 from tokenloom_model.scheduling.blocks import blocks_for
 from tokenloom_model.scheduling.queries import Choice, Draw, Query
@@ -10,8 +12,12 @@ GREEDY = Draw()
 
 
 class SingleRow(Row):
-    def __init__(self, prompt: Prompt, rules: Rules, draw: Draw = GREEDY):
+    def __init__(
+        self, prompt: Prompt, rules: Rules, draw: Draw = GREEDY, generated: Iterable[int] = ()
+    ):
+        """It goes on after `generated`, the tokens of earlier attempts."""
         super().__init__(prompt)
+        self.sequences[0].tokens += generated
         self._rules = rules
         self._draw = draw
 

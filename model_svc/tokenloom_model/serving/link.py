@@ -9,10 +9,13 @@ import grpc
 
 from tokenloom.runtime.rpc import internal_channel
 from tokenloom.runtime.tasks import running
-from tokenloom.v1 import worker_pb2, worker_pb2_grpc
+from tokenloom.runtime.trust import Trust
+from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse, Hello
+from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenloom_model.scheduling.rows import Row
 
 _OUTBOX_MESSAGES = 4096
+_QUIET_SECONDS = 3.0  # A gateway writes at least once a second.
 
 
 class Link:
@@ -21,42 +24,56 @@ class Link:
     def __init__(
         self,
         address: str,
-        hello: worker_pb2.Hello,
-        on_cancel: Callable[["Link", Iterable[int]], None],
+        trust: Trust,
+        hello: Hello,
+        on_message: Callable[["Link", Iterable[int]], None],
         on_close: Callable[["Link"], None],
     ):
         self.address = address
         self.rows: dict[int, Row] = {}  # What is claimed over this stream, by attempt.
         self.last_sent = 0.0
         self.failure = ""
-        self._on_cancel = on_cancel
-        self._outbox: asyncio.Queue[worker_pb2.AttachRequest] = asyncio.Queue(_OUTBOX_MESSAGES)
-        self.task = asyncio.create_task(self._run())
+        self._last_heard = -_QUIET_SECONDS
+        self._on_message = on_message
+        self._outbox: asyncio.Queue[tuple[AttachRequest, Callable[[], None] | None]]
+        self._outbox = asyncio.Queue(_OUTBOX_MESSAGES)
+        self.task = asyncio.create_task(self._run(trust))
         self.task.add_done_callback(lambda _: on_close(self))
-        self.send(worker_pb2.AttachRequest(hello=hello))
+        self.send(AttachRequest(hello=hello))
 
-    def send(self, message: worker_pb2.AttachRequest) -> None:
+    @property
+    def up(self) -> bool:
+        return time.monotonic() - self._last_heard < _QUIET_SECONDS
+
+    def send(self, message: AttachRequest, on_written: Callable[[], None] | None = None) -> None:
         self.last_sent = time.monotonic()
         try:
-            self._outbox.put_nowait(message)
+            self._outbox.put_nowait((message, on_written))
         except asyncio.QueueFull:
-            self.failure = "it has stopped reading"
-            self.task.cancel()
+            self.close("it has stopped reading")
 
-    async def _run(self) -> None:
-        async with internal_channel(self.address) as channel:
-            call = worker_pb2_grpc.WorkerServiceStub(channel).Attach()
+    def close(self, failure: str = "") -> None:
+        self.failure = failure
+        self.task.cancel()
+
+    async def _run(self, trust: Trust) -> None:
+        async with internal_channel(self.address, trust) as channel:
+            call = WorkerServiceStub(channel).Attach(metadata=trust.metadata)
             try:
                 async with running(self._write(call)):
                     async for message in call:
-                        self._on_cancel(self, message.cancel)
+                        self._last_heard = time.monotonic()
+                        self._on_message(self, message.cancel)
             except grpc.aio.AioRpcError as error:
                 self.failure = error.details() or error.code().name
 
     async def _write(
-        self, call: "grpc.aio.StreamStreamCall[worker_pb2.AttachRequest, worker_pb2.AttachResponse]"
+        self, call: "grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]"
     ) -> None:
         # When the stream ends, the reader is told why.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
-                await call.write(await self._outbox.get())
+                message, on_written = await self._outbox.get()
+                await call.write(message)
+                if on_written:
+                    on_written()

@@ -50,14 +50,14 @@ class EngineLoop:
             with self._changed:
                 if scheduler.idle and not (self._added or self._error):
                     self._changed.wait(HEARTBEAT_SECONDS)
-                if self._error:
-                    raise self._error
                 for row in self._added:
                     scheduler.add(row)
                 for row in self._removed:
                     scheduler.remove(row)
                 self._added, self._added_tokens, self._removed = [], 0, []
                 self._scheduler_has_room = scheduler.has_room
+                if self._error:
+                    raise self._error
             events = self._engine.step()
             self._scheduler_has_room = scheduler.has_room
             publish(events)

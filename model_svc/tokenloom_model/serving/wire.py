@@ -40,7 +40,7 @@ def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> 
     """Raises RequestError for a row that this worker could never finish."""
     _check_bounds(message, tokens, model)
     # Without the prefix cache, the rows of one request still share their blocks.
-    scope = b"" if model.prefix_cache else message.request.to_bytes(8)
+    scope = message.scope if model.prefix_cache else message.request.to_bytes(8)
     prompt = Prompt(tokens, scope, message.score_from or None, message.prompt_alternatives)
     rules = Rules(
         max_new_tokens=message.max_new_tokens,
@@ -61,9 +61,8 @@ def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> 
         )
     else:
         s = message.sampling
-        row = SingleRow(
-            prompt, rules, Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
-        )
+        draw = Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
+        row = SingleRow(prompt, rules, draw, message.generated)
 
     scheduler = model.engine.scheduler
     # The gateway checks this, but only against the workers that it knew at the time.
@@ -77,7 +76,9 @@ def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: LoadedModel
     length = len(tokens) + message.max_new_tokens
     if not tokens or length > model.card.context_length:
         raise invalid(f"the row's {length} tokens do not fit the model's context")
-    largest = max(*tokens, *message.end_tokens, *message.stop_tokens, 0)
+    if len(message.generated) >= max(message.max_new_tokens, 1):
+        raise invalid("the row already has all the tokens that it may generate")
+    largest = max(*tokens, *message.generated, *message.end_tokens, *message.stop_tokens, 0)
     if largest >= model.card.vocab_size:
         raise invalid(f"token id {largest} is outside the model's vocabulary")
     if not 0 <= message.sampling.temperature < math.inf:

@@ -10,6 +10,7 @@ import grpc
 from tokenloom.runtime.queue import QueueError
 from tokenloom.runtime.rpc import internal_channel
 from tokenloom.runtime.tasks import Signal
+from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import worker_pb2, worker_pb2_grpc
 
 
@@ -53,9 +54,10 @@ class EmbeddedQueue(worker_pb2_grpc.QueueServiceServicer):
 class EmbeddedQueueClient:
     """A worker's side."""
 
-    def __init__(self, address: str):
+    def __init__(self, address: str, trust: Trust = ANYONE):
         self._address = address
-        self._channel = internal_channel(address)
+        self._metadata = trust.metadata
+        self._channel = internal_channel(address, trust)
         self._stub = worker_pb2_grpc.QueueServiceStub(self._channel)
 
     async def gateways(self) -> set[str]:
@@ -64,7 +66,9 @@ class EmbeddedQueueClient:
     async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
         request = worker_pb2.PopRequest(fingerprint=fingerprint, wait_seconds=wait_seconds)
         try:
-            response = await self._stub.Pop(request, timeout=wait_seconds + 3)
+            response = await self._stub.Pop(
+                request, timeout=wait_seconds + 3, metadata=self._metadata
+            )
         except grpc.aio.AioRpcError as error:
             raise QueueError(f"cannot reach the gateway at {self._address}") from error
         return response.batch if response.HasField("batch") else None

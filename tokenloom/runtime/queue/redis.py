@@ -4,16 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import urlsplit
 
-from redis import asyncio as redis
 from redis import exceptions
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.queue import QueueError
+from tokenloom.runtime.queue.redis_url import open_clients, where
 
 START_SECONDS = 15.0
 _KEY_SECONDS = 60
@@ -22,27 +18,18 @@ _KEY_SECONDS = 60
 class RedisQueue:
     def __init__(self, url: str, prefix: str = "tokenloom"):
         self._gateways, self._lists = f"{prefix}:gateways", f"{prefix}:batches:"
-        try:
-            # The client's own retries could push a batch twice.
-            self._redis: Any = redis.from_url(
-                url, retry=Retry(NoBackoff(), 0), socket_connect_timeout=2, socket_timeout=5
-            )
-            pool: Any = self._redis.connection_pool
-            pool.make_connection()  # Checks the URL's options, and does no I/O.
-        except (ValueError, TypeError) as error:
-            raise FatalError(
-                "--redis-url must look like redis://HOST:PORT/DB, rediss://... or unix://PATH, "
-                "with only options that redis-py knows"
-            ) from error
-        parts = urlsplit(url)
-        self._where = parts.netloc.rpartition("@")[2] or parts.path  # Without the password.
+        self._clients = open_clients(url)
+        self._redis = self._clients[0]
+        self._where = where(url)
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
         try:
             yield
         except (exceptions.RedisError, OSError) as error:
-            raise QueueError(f"cannot use Redis at {self._where}: {first_line(error)}") from error
+            # A failed pipeline's message starts by quoting the command, and with it the prompts.
+            reason = first_line(error).rpartition("caused error: ")[2]
+            raise QueueError(f"cannot use Redis at {self._where}: {reason}") from error
 
     async def wait_until_reachable(self, seconds: float = START_SECONDS) -> None:
         deadline = time.monotonic() + seconds
@@ -96,4 +83,5 @@ class RedisQueue:
         return bytes(popped[1]) if popped else None
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        for client in self._clients:
+            await client.aclose()

@@ -1,0 +1,31 @@
+"""Takes a gRPC call through the gate, and gives it the status of a RequestError raised inside."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from tokenloom.runtime.errors import RequestError
+from tokenloom_gateway import validation
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.gate import Gate
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@contextlib.asynccontextmanager
+async def call(
+    gate: Gate, context: Context, request: Message | None = None
+) -> AsyncIterator[Caller]:
+    headers = {name: value for name, value in context.invocation_metadata() or ()}  # noqa: C416
+    try:
+        async with gate.admitted(str(headers.get("authorization", "")), context.peer()) as caller:
+            if request:
+                validation.check_known_fields(request)
+            yield caller
+    except RequestError as error:
+        # Every gRPC library's retry policy obeys this trailer. Below zero means not to retry.
+        wait = -1 if error.retry_after is None else round(error.retry_after * 1000)
+        await context.abort(error.code, str(error), (("grpc-retry-pushback-ms", str(wait)),))

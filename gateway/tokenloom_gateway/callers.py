@@ -1,0 +1,104 @@
+"""Who is calling: API keys, and how much each may have running at once."""
+
+import codecs
+import contextlib
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from tokenloom.runtime.errors import FatalError, RequestError, overloaded
+
+_RETRY_SECONDS = 0.25
+_MAX_FILE_BYTES = 16 << 20
+
+
+@dataclass(eq=False)
+class Caller:
+    """An API key or, on a gateway without keys, a connection."""
+
+    name: str  # Callers take turns in the backlog by it.
+    scope: bytes = b""  # Only callers of one scope share cached prefixes.
+    limit: int = sys.maxsize  # Sequences at once.
+    _held: int = 0
+
+    @contextlib.contextmanager
+    def holding(self, sequences: int) -> Iterator[None]:
+        """A request that is larger than the limit may run, but only alone."""
+        if self._held and self._held + sequences > self.limit:
+            raise overloaded(
+                f"this API key has {self._held} sequences running, the request adds {sequences} "
+                f"and its limit is {self.limit}",
+                _RETRY_SECONDS,
+            )
+        self._held += sequences
+        try:
+            yield
+        finally:
+            self._held -= sequences
+
+
+class Callers:
+    def __init__(self, keys_file: Path | None = None, default_limit: int = sys.maxsize):
+        """Raises FatalError for a file that cannot be used."""
+        limits = read_keys(keys_file, default_limit) if keys_file else {}
+        # By digest, so that the time a look-up takes says nothing about a key.
+        self._by_digest = {
+            (digest := _digest(key)): Caller(digest.hex(), _digest(digest.hex())[:16], limit)
+            for key, limit in limits.items()
+        }
+
+    def identify(self, authorization: str, peer: str) -> Caller:
+        if not self._by_digest:
+            return Caller(peer)
+        scheme, _, key = authorization.strip().partition(" ")
+        if scheme.lower() != "bearer":
+            problem = "this gateway needs an API key; send 'authorization: Bearer KEY'"
+        elif caller := self._by_digest.get(_digest(key.strip())):
+            return caller
+        else:
+            problem = "this gateway does not know that API key"
+        raise RequestError(grpc.StatusCode.UNAUTHENTICATED, problem)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def read_keys(path: Path, default_limit: int) -> dict[str, int]:
+    """Each line is a key and perhaps its limit. No message repeats a line, which is a secret."""
+    limits = {}
+    for number, line in enumerate(_text(path).splitlines(), 1):
+        words = f" {line}".replace("\t", " ").partition(" #")[0].split()
+        if not words:
+            continue
+        key, *rest = words
+        limit = " ".join(rest) or str(default_limit)
+        if not (key.isascii() and key.isprintable()):
+            problem = "a key can hold only printable ASCII"
+        elif key in limits:
+            problem = "this key is listed twice"
+        elif not (limit.isascii() and limit.isdigit() and len(limit) < 20 and int(limit) > 0):
+            problem = "write a key, and after it nothing or a limit of 1 or more"
+        else:
+            limits[key] = int(limit)
+            continue
+        raise FatalError(f"--api-keys {path}, line {number}: {problem}")
+    if not limits:
+        raise FatalError(f"--api-keys {path} holds no key")
+    return limits
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise FatalError(f"cannot read --api-keys {path}: {error.strerror}") from error
+    if len(data) > _MAX_FILE_BYTES:
+        raise FatalError(f"--api-keys {path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

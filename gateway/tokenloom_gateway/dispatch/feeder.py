@@ -1,0 +1,85 @@
+"""The gateway's end of the queue: keeps its address advertised and each lane's batches pushed."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from tokenloom.runtime.queue import Producer, QueueError
+from tokenloom.runtime.queue.outage import Outage
+from tokenloom.runtime.tasks import running
+from tokenloom_gateway.dispatch.lane import Lane
+from tokenloom_gateway.dispatch.registry import Registry
+
+AUDIT_SECONDS = 1.0
+_ADVERTISED_SECONDS = 10.0
+
+
+class Feeder:
+    def __init__(
+        self,
+        queue: Producer,
+        address: str,
+        registry: Registry,
+        patience: float,
+        give_up: Callable[[Lane, str], None],
+    ):
+        """`give_up` gets a lane that has lacked the queue or a worker for too long, and why."""
+        self.lanes: dict[str, Lane] = {}
+        self._queue = queue
+        self._address = address
+        self._registry = registry
+        self._patience = patience
+        self._give_up = give_up
+        self._new_lanes: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
+        self._outage = Outage()
+
+    def open_lane(self, fingerprint: str, model: str) -> None:
+        if fingerprint not in self.lanes:
+            self.lanes[fingerprint] = Lane(fingerprint, self._queue, self._address)
+            self._new_lanes.put_nowait((fingerprint, model))
+        self.lanes[fingerprint].changed.set()
+
+    async def run(self) -> None:
+        async with running(self._keep_advertised()), asyncio.TaskGroup() as lanes:
+            while True:
+                lanes.create_task(self._feed(*await self._new_lanes.get()))
+
+    async def withdraw(self) -> None:
+        """Leaves nothing in the queue. What it cannot remove expires."""
+        with contextlib.suppress(QueueError, TimeoutError):
+            async with asyncio.timeout(AUDIT_SECONDS):
+                await self._queue.advertise(self._address, 0)
+                for lane in self.lanes.values():
+                    await lane.refill(workers=0)
+        await self._queue.close()
+
+    async def _keep_advertised(self) -> None:
+        while True:
+            with self._outage:
+                await self._queue.advertise(self._address, _ADVERTISED_SECONDS)
+            await asyncio.sleep(AUDIT_SECONDS)
+
+    async def _feed(self, fingerprint: str, model: str) -> None:
+        lane = self.lanes[fingerprint]
+        next_audit = 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(AUDIT_SECONDS):
+                    await lane.changed.wait()
+            lane.changed.clear()
+            with contextlib.suppress(QueueError):  # Advertising, also a write, sees the outage.
+                if time.monotonic() >= next_audit:
+                    await lane.audit()
+                    next_audit = time.monotonic() + AUDIT_SECONDS
+                await lane.refill(len(self._registry.of_fingerprint(fingerprint)))
+            if self._registry.of_fingerprint(fingerprint):
+                lane.last_served = time.monotonic()
+            elif time.monotonic() - lane.last_served > self._patience:
+                self._give_up(
+                    lane,
+                    f"no model worker for {model} with fingerprint {fingerprint} has taken the "
+                    f"request over within {self._patience:g} s",
+                )
+            if self._outage.seconds > self._patience:
+                self._give_up(lane, str(self._outage.error))

@@ -1,0 +1,66 @@
+"""Takes a request up where a broken stream left it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from tokenloom.runtime.errors import invalid
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom.v1.worker_pb2 import Row
+from tokenloom_gateway import decoding, validation
+from tokenloom_gateway.outputs import OutputText
+
+
+def check_received(request: pb.GenerateRequest) -> None:
+    """All that can be told without the model."""
+    if not request.received:
+        return
+    if not request.fingerprint:
+        raise invalid("received is set without fingerprint; give the one that the stream reported")
+    if decoding.samples(request) and not request.HasField("seed"):
+        raise invalid("received is set without seed; give the one that the stream reported")
+    count, seen = decoding.output_count(request), set()
+    for progress in request.received:
+        validation.check_known_fields(progress)
+        if progress.index >= count:
+            raise invalid(f"received has index {progress.index}; it must be 0 to {count - 1}")
+        if progress.index in seen:
+            raise invalid(f"received has index {progress.index} twice")
+        seen.add(progress.index)
+
+
+async def catch_up(
+    progress: pb.Progress, text: OutputText, row: Row, vocab_size: int
+) -> pb.Output | None:
+    """Replays an output's tokens into its text, and returns any of that which has not arrived.
+
+    What is held back, for a possible stop string or half a character, is then held back again.
+    """
+    field, tokens = f"received for index {progress.index}", progress.token_ids
+    if len(tokens) > row.max_new_tokens:
+        raise invalid(f"{field} has {len(tokens)} tokens; max_new_tokens is {row.max_new_tokens}")
+    validation.check_ids(field, tokens, vocab_size)
+    output = pb.Output(token_ids=tokens, finish_reason=_finish_reason(tokens, row))
+    await asyncio.to_thread(text.fill, output)  # A long answer must not hold up other streams.
+    if len(output.token_ids) < len(tokens) or {*tokens[:-1]} & {*row.end_tokens, *row.stop_tokens}:
+        raise invalid(f"{field} goes on past a token or a stop string that ends the output")
+    data = output.text.encode()
+    if progress.text_bytes > len(data):
+        raise invalid(f"{field} has text_bytes {progress.text_bytes}; its tokens give {len(data)}")
+    try:
+        rest = data[progress.text_bytes :].decode()
+    except UnicodeDecodeError:
+        raise invalid(f"{field} has text_bytes {progress.text_bytes}, inside a character") from None
+    if not rest:
+        return None
+    return pb.Output(index=progress.index, text=rest, finish_reason=output.finish_reason)
+
+
+def _finish_reason(tokens: Sequence[int], row: Row) -> "pb.FinishReason.ValueType":
+    if not tokens:
+        return pb.FINISH_REASON_UNSPECIFIED
+    if tokens[-1] in row.stop_tokens:
+        return pb.FINISH_REASON_STOP
+    if tokens[-1] in row.end_tokens:
+        return pb.FINISH_REASON_EOS
+    full = len(tokens) == row.max_new_tokens
+    return pb.FINISH_REASON_LENGTH if full else pb.FINISH_REASON_UNSPECIFIED

@@ -1,0 +1,106 @@
+"""All that a worker does besides stepping its engine, on an event loop of its own."""
+
+import asyncio
+import contextlib
+import logging
+
+from tokenloom.runtime.health import Health
+from tokenloom.runtime.queue import Consumer, QueueError
+from tokenloom.runtime.queue.outage import Outage
+from tokenloom.runtime.stopping import Stop
+from tokenloom.runtime.tasks import Signal, running
+from tokenloom_model.scheduling.rows import Event
+from tokenloom_model.serving import wire
+from tokenloom_model.serving.claims import Claims
+from tokenloom_model.serving.intake import Intake
+from tokenloom_model.serving.links import Links
+from tokenloom_model.serving.loop import EngineLoop
+from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
+from tokenloom_model.serving.settings import ServingSettings
+from tokenloom_model.startup import LoadedModel
+
+_DISCOVERY_SECONDS = 0.5
+_POP_SECONDS = 2.0
+_log = logging.getLogger(__name__)
+
+
+class Network:
+    def __init__(self, model: LoadedModel, engine: EngineLoop, settings: ServingSettings):
+        self.stop = Stop()
+        self._fingerprint = model.fingerprint
+        self._engine = engine
+        self._settings = settings
+        self._changed = Signal()
+        self._claims = Claims(model, engine)
+        self._links = Links(wire.hello(model), settings.trust, self._claims.drop, self._changed)
+        self._pulse = Pulse(settings.step_timeout)
+
+    def publish(self, events: list[Event]) -> None:
+        self._claims.publish(events)
+        self._pulse.stepped()
+        self._changed.notify()
+
+    async def run(self, queue: Consumer) -> None:
+        """Returns once the worker has been told to stop and has drained."""
+        health = Health()
+        await health.set(ready=True)
+        async with (
+            health.on_own_port(self._settings.host, self._settings.health_port),
+            running(self._keep_beating(health)),
+        ):
+            async with running(self._discover(queue), self._take_batches(queue)):
+                await self.stop.asked.wait()
+            await queue.close()
+            await health.set(ready=False)
+            await self._drain()
+
+    async def _drain(self) -> None:
+        self._links.announce_leaving()
+        if self._claims:
+            _log.info("Draining %d rows", len(self._claims))
+        async with self.stop.grace(self._settings.drain_timeout):
+            while self._claims:
+                await self._changed.wait()
+        if self._claims:
+            _log.info("Handing over %d rows", len(self._claims))
+        await self._links.leave()
+
+    async def _keep_beating(self, health: Health) -> None:
+        """Heartbeats vouch for the engine: gRPC's own pings would outlive a hung one."""
+        was_hung = False
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._pulse.tick()
+            if (hung := self._pulse.hung) != was_hung:
+                was_hung = hung
+                await health.set(ready=not (hung or self.stop.asked.is_set()), live=not hung)
+                if hung:
+                    _log.error("A step has run for over %g s; leaving", self._pulse.patience)
+            if hung:
+                await self._links.close()
+            else:
+                self._links.beat()
+
+    async def _discover(self, queue: Consumer) -> None:
+        outage = Outage()
+        while True:
+            with outage:
+                for address in await queue.gateways():
+                    if not self._pulse.hung:
+                        self._links.dial(address)
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+
+    async def _take_batches(self, queue: Consumer) -> None:
+        intake = Intake(self._links, self._claims)
+        while True:
+            while not self._wants_work():
+                await self._changed.wait()
+            with contextlib.suppress(QueueError):  # Discovery reports an outage.
+                if entry := await queue.pop(self._fingerprint, _POP_SECONDS):
+                    await intake.take(entry)
+                continue
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+
+    def _wants_work(self) -> bool:
+        attached = any(link.up for link in self._links)
+        return attached and self._engine.has_room and not self._pulse.late

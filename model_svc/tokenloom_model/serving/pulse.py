@@ -1,0 +1,35 @@
+"""Tells an engine that is stuck inside a step from one that is only slow."""
+
+TICK_SECONDS = 0.25
+_LEAST_PATIENCE = 5.0
+_TIMES_SLOWEST = 4
+
+
+class Pulse:
+    """Time is counted in ticks, so that a process which was frozen does not blame its engine."""
+
+    def __init__(self, limit: float | None, slowest: float = 0.0):
+        """With no limit, a step may take a few times as long as the slowest so far."""
+        self._limit = limit
+        self._slowest = slowest
+        self._age = 0.0
+
+    def tick(self) -> None:
+        self._age += TICK_SECONDS
+
+    def stepped(self) -> None:
+        self._slowest = max(self._slowest, self._age)
+        self._age = 0.0
+
+    @property
+    def patience(self) -> float:
+        return self._limit or max(_LEAST_PATIENCE, _TIMES_SLOWEST * self._slowest)
+
+    @property
+    def hung(self) -> bool:
+        return self._age > self.patience
+
+    @property
+    def late(self) -> bool:
+        """Whether work taken now might wait here while another worker could do it."""
+        return self._age > 1.0

@@ -1,0 +1,46 @@
+"""The gateways that a client may call: it stays with one until that fails."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenloom.client.requests import CHANNEL_OPTIONS
+from tokenloom.tls import Tls
+
+RETRY_SECONDS = 15.0
+
+
+class Gateways:
+    def __init__(
+        self,
+        library: Any,
+        address: str | Sequence[str],
+        api_key: str | None,
+        tls: Tls | bool,
+        retry_timeout: float,
+    ):
+        """`library` is `grpc` or `grpc.aio`."""
+        listed = address.split(",") if isinstance(address, str) else address
+        # In gRPC's own forms, such as "ipv4:a:1,b:1", the commas are gRPC's to read.
+        if isinstance(address, str) and address.startswith(("ipv4:", "ipv6:", "unix:")):
+            listed = [address]
+        targets = [each.strip() for each in listed if each.strip()]
+        if not targets:
+            raise ValueError("address is empty")
+        api_key = (api_key or "").strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise ValueError("an API key can hold only printable ASCII")
+        if tls := Tls() if tls is True else tls:
+            credentials, options = tls.channel_credentials(), CHANNEL_OPTIONS + tls.channel_options
+            self.channels = [library.secure_channel(each, credentials, options) for each in targets]
+        else:
+            self.channels = [library.insecure_channel(each, CHANNEL_OPTIONS) for each in targets]
+        self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self.retry_timeout = retry_timeout
+        self.current = 0
+        self.reached = False  # Whether any of them has ever answered.
+        self._stubs: dict[tuple[type, int], Any] = {}
+
+    def stub(self, kind: type, index: int) -> Any:
+        if (kind, index) not in self._stubs:
+            self._stubs[kind, index] = kind(self.channels[index])
+        return self._stubs[kind, index]
