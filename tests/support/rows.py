@@ -49,3 +49,8 @@ def answer(events, row):
         choices[update.index] += update.choices
         endings[update.index] = update.finish, update.score
     return dict(choices), endings, row.prompt_logprobs
+
+
+def bulk(row):
+    row.bulk = True
+    return row

@@ -68,6 +68,7 @@ class Row(ABC):
     """A request inside a worker. Each way of decoding is a subclass."""
 
     width = 1  # The most sequences that it can have.
+    bulk = False  # Whether it gives way to other rows.
     clip: Clip | None = None  # Set: its sequences attend to this, and wait until it is encoded.
 
     def __init__(self, prompt: Prompt):

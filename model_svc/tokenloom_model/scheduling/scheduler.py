@@ -1,55 +1,60 @@
 """Continuous batching: rows join at any step, oldest first, and leave the moment they finish."""
 
-from collections import OrderedDict
-
 from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import EncoderQueue
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
+from tokenloom_model.scheduling.tiers import StarvationWatch, Tier
 
 
 class Scheduler:
-    """Every running row is older than every waiting one, and the oldest always makes progress."""
+    """Interactive rows rank above bulk ones, and then older above newer.
+
+    A row takes room only from those below it, so the first always makes progress.
+    """
 
     def __init__(self, blocks: BlockPool, step_tokens: int, max_sequences: int):
         self.blocks = blocks
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.preemptions = 0
-        self._waiting: OrderedDict[Row, None] = OrderedDict()
-        self._running: OrderedDict[Row, None] = OrderedDict()
+        self._tiers = self._interactive, self._bulk = Tier(), Tier()
         self._running_width = 0
         self._encoder = EncoderQueue()
+        self._watch = StarvationWatch()
+        self._promoted: Row | None = None
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting)
+        return not any(self._tiers)
 
     @property
     def has_room(self) -> bool:
-        """Whether the next step could start every waiting row and one more."""
-        width = self._running_width + sum(row.width for row in self._waiting)
-        tokens = sum(row.pending for row in (*self._running, *self._waiting) if row.ready)
-        blocks = sum(blocks_for(s.pending) for row in self._waiting for s in row.sequences)
-        clips = [row.clip for row in self._waiting if row.clip]
-        return (
-            width < self.max_sequences
-            and tokens < self.step_tokens
-            and blocks + sum(len(clip.keys) for clip in clips) < self.blocks.available
-            and self._encoder.has_room(len(clips))
-        )
+        """Whether the next step could start every waiting interactive row and one more."""
+        yielded = sum(len(s.blocks) for row in self._bulk.running for s in row.sequences)
+        return self._fits([self._interactive], self.blocks.available + yielded)
+
+    @property
+    def has_bulk_room(self) -> bool:
+        """Whether it could start every waiting row and one more."""
+        return self._fits([*self._tiers], self.blocks.available)
+
+    @property
+    def holds_bulk(self) -> bool:
+        return bool(self._bulk)
 
     def add(self, row: Row) -> None:
         assert row.peak_blocks <= self.blocks.size
         assert row.width <= self.max_sequences
-        self._waiting[row] = None
+        (self._bulk if row.bulk else self._interactive).waiting[row] = None
 
     def remove(self, row: Row) -> None:
-        self._waiting.pop(row, None)
-        if row in self._running:
-            del self._running[row]
+        tier = self._tier(row)
+        tier.waiting.pop(row, None)
+        if row in tier.running:
+            del tier.running[row]
             self._running_width -= row.width
             placement.free(self.blocks, row.sequences)
             if row.clip:
@@ -57,16 +62,10 @@ class Scheduler:
                 placement.free_clip(self.blocks, row.clip)
 
     def plan(self) -> Plan:
+        self._promote()
         plan = Plan()
-        budget = self.step_tokens
-        for row in list(self._running):
-            if row in self._running:
-                budget -= self._schedule(row, budget, plan)
-        while budget and self._waiting and self._can_admit(row := next(iter(self._waiting))):
-            self._admit(row)
-            budget -= self._schedule(row, budget, plan)
-            if row not in self._running:
-                break
+        budget = self._schedule_tier(self._interactive, self.step_tokens, plan)
+        budget = self._schedule_tier(self._bulk, budget, plan)
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
         plan.encodings = self._encoder.take(budget)
         for encoding in plan.encodings:
@@ -81,6 +80,52 @@ class Scheduler:
                 events += self._commit(chunk, reading)
         return events
 
+    def _tier(self, row: Row) -> Tier:
+        return self._bulk if row in self._bulk else self._interactive
+
+    def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
+        rows = [row for tier in tiers for row in tier]
+        waiting = [row for tier in tiers for row in tier.waiting]
+        blocks = sum(blocks_for(s.pending) for row in waiting for s in row.sequences)
+        clips = [row.clip for row in waiting if row.clip]
+        return (
+            sum(row.width for row in rows) < self.max_sequences
+            and sum(row.pending for row in rows if row.ready) < self.step_tokens
+            and blocks + sum(len(clip.keys) for clip in clips) < available_blocks
+            and self._encoder.has_room(len(clips))
+        )
+
+    def _promote(self) -> None:
+        """A starved bulk row joins the interactive ones as their newest. One at a time does."""
+        if self._promoted and self._promoted in self._interactive:
+            return
+        self._promoted = row = self._watch.starved(self._bulk)
+        if row:
+            self.remove(row)
+            self._interactive.waiting[row] = None
+
+    def _schedule_tier(self, tier: Tier, budget: int, plan: Plan) -> int:
+        """Returns what is left of the budget."""
+        for row in list(tier.running):
+            if row in tier.running:
+                budget -= self._schedule(row, budget, plan)
+        while budget and tier.waiting and self._clear_way(row := next(iter(tier.waiting))):
+            self._admit(row)
+            budget -= self._schedule(row, budget, plan)
+            if row not in tier.running:
+                break
+        return budget
+
+    def _clear_way(self, row: Row) -> bool:
+        """Whether it can be admitted, once the bulk rows in an interactive row's way are gone."""
+        if row in self._bulk:
+            return not self._interactive.waiting and self._can_admit(row)
+        while not self._can_admit(row):
+            if not self._bulk.running:
+                return False
+            self._preempt(next(reversed(self._bulk.running)))
+        return True
+
     def _can_admit(self, row: Row) -> bool:
         """Asks for room for all its known tokens, so that it is not preempted at once."""
         return (
@@ -89,8 +134,8 @@ class Scheduler:
         )
 
     def _admit(self, row: Row) -> None:
-        del self._waiting[row]
-        self._running[row] = None
+        tier = self._tier(row)
+        tier.running[row] = tier.waiting.pop(row)
         self._running_width += row.width
         if row.clip:
             placement.place_clip(self.blocks, row.clip)
@@ -120,17 +165,18 @@ class Scheduler:
         return used
 
     def _make_room(self, needed: int, row: Row) -> bool:
-        """Preempts rows newer than this one, the newest first, until the blocks are there."""
+        """Preempts rows that rank below this one, the lowest first, until the blocks are there."""
         while self.blocks.available < needed:
-            if (newest := next(reversed(self._running))) is row:
+            if (lowest := next(reversed(self._bulk.running or self._interactive.running))) is row:
                 return False
-            self._preempt(newest)
+            self._preempt(lowest)
         return True
 
     def _preempt(self, row: Row) -> None:
+        tier = self._tier(row)
         self.remove(row)
-        self._waiting[row] = None
-        self._waiting.move_to_end(row, last=False)
+        tier.waiting[row] = None
+        tier.waiting.move_to_end(row, last=False)
         self.preemptions += 1
 
     def _commit(self, chunk: Chunk, reading: Reading) -> list[Event]:

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.fake_runner import continuation, fake_engine
-from tests.support.rows import answer, beams, drain, greedy, scored, updates
+from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
 from tokenloom_model.scheduling.queries import Choice, Reading
 from tokenloom_model.scheduling.rows import Failure, Finish
 
@@ -21,7 +21,11 @@ makers = st.one_of(
     ),
 )
 # A row, the step at which it arrives, and the steps until it is cancelled.
-requests = st.tuples(makers, st.integers(0, 30), st.none() | st.integers(0, 20))
+requests = st.tuples(
+    makers | makers.map(lambda make: lambda: bulk(make())),
+    st.integers(0, 30),
+    st.none() | st.integers(0, 20),
+)
 
 
 @settings(max_examples=300)
