@@ -60,7 +60,7 @@ class Expected:
     logprobs: list[float]
     language_token: int | None
     language_probability: float
-    no_speech_probability: float
+    no_speech: float
 
 
 @torch.inference_mode()

@@ -1,0 +1,178 @@
+"""Whisper through the engine: equal to transformers, and the same bits whatever surrounds it."""
+
+import functools
+import logging
+
+import pytest
+import transformers
+
+from tests.support.engines import NATIVE
+from tests.support.rows import answer, drain
+from tests.support.speech import WHISPER_BASE, WHISPER_TINY, passage, say, silence
+from tests.support.tiny import edit_json
+from tests.support.tiny_whisper import save_whisper
+from tests.support.transcribing import Window, expected
+from tokenloom.runtime.checkpoint import read_card
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom_model import startup
+from tokenloom_model.engine import Engine
+from tokenloom_model.kernels.select import open_backend
+from tokenloom_model.models.whisper_loading import load_whisper
+from tokenloom_model.runners.speech import SpeechRunner
+from tokenloom_model.scheduling.blocks import BlockPool
+from tokenloom_model.scheduling.rows import PromptRead
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.settings import WorkerSettings
+
+
+class Listener:
+    def __init__(self, folder, backend=NATIVE[-1], threads=2):
+        self.card = read_card(folder)
+        self.ops = open_backend(backend, threads)
+        self.model = load_whisper(folder, self.ops)[0]
+
+    def engine(self, blocks=1024, step_tokens=256, max_unused=None):
+        scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, 64)
+        return Engine(scheduler, SpeechRunner(self.model, self.ops, blocks))
+
+    def transcribe(self, windows, engine=None):
+        """For each window, its choices and what was heard."""
+        engine = engine or self.engine()
+        rows = [window.row(self.card) for window in windows]
+        events = drain(engine, *rows)
+        assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
+        reports = [event for event in events if isinstance(event, PromptRead)]
+        assert len(reports) == len(rows)
+        heard = {report.row: report.heard for report in reports}
+        return [(answer(events, row)[0][0], heard[row]) for row in rows]
+
+    def check(self, model, windows):
+        results = self.transcribe(windows)
+        for window, (choices, heard) in zip(windows, results, strict=True):
+            theirs = expected(model, self.card.speech, window)
+            close = functools.partial(pytest.approx, abs=2e-3)
+            assert [choice.token for choice in choices] == theirs.tokens
+            assert [choice.logprob.value for choice in choices] == close(theirs.logprobs)
+            assert heard.language_token == theirs.language_token
+            assert heard.language_probability == close(theirs.language_probability)
+            assert heard.no_speech_probability == pytest.approx(theirs.no_speech, rel=2e-3)
+        return results
+
+
+def published(name):
+    folder = fetch(ModelSource.parse(name), weights=True)
+    return Listener(folder), transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+
+
+def test_whisper_tiny_equals_transformers_in_a_mixed_batch_and_alone():
+    listener, model = published(WHISPER_TINY)
+    german = say("Das Wetter ist heute sehr schön und wir gehen spazieren.", "de")
+    windows = [
+        Window(passage(2, first=2), previous=tuple(range(300, 320)), beams=3, timestamps=True),
+        Window(passage(7), "en", timestamps=True),
+        Window(german, task="translate"),
+        Window(silence(3), "en", beams=2),
+    ]
+    results = listener.check(model, windows)
+    assert listener.transcribe(windows[:1]) == results[:1]
+    languages = listener.card.speech.languages
+    assert [heard.language_token for _, heard in results[::2]] == [languages["en"], languages["de"]]
+    assert [heard.no_speech_probability > 0.6 for _, heard in results] == [False] * 3 + [True]
+
+
+def test_whisper_base_equals_transformers():
+    listener, model = published(WHISPER_BASE)
+    listener.check(model, [Window(passage(2, first=8), timestamps=True, beams=2)])
+
+
+def mixed_windows():
+    """The prompts' lengths put the start token on both sides of a block's edge."""
+    short, long = passage(1), passage(5, first=3)
+    return [
+        Window(short, timestamps=True),
+        Window(long, "de", "translate", beams=3, previous=tuple(range(20, 34))),
+        Window(long, timestamps=True, beams=4, previous=tuple(range(20, 35))),
+        Window(silence(1), "en", timestamps=True, previous=tuple(range(20, 34))),
+        Window(short, new_tokens=5),
+    ]
+
+
+@pytest.fixture(scope="module")
+def random_whisper(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper")
+    return folder, save_whisper(folder)
+
+
+@pytest.fixture(scope="module")
+def alone(random_whisper):
+    listener = Listener(random_whisper[0], threads=1)
+    return [listener.transcribe([window])[0] for window in mixed_windows()]
+
+
+@pytest.mark.parametrize("backend", ["reference", NATIVE[-1]])
+def test_128_mels_equal_transformers(random_whisper, backend):
+    folder, model = random_whisper
+    Listener(folder, backend, threads=1).check(model, mixed_windows())
+
+
+def test_an_english_only_model_with_its_own_head_equals_transformers(tmp_path):
+    model = save_whisper(tmp_path, multilingual=False, num_mel_bins=80, tie_word_embeddings=False)
+    # With timestamps the start token ends the prompt: here mid-block, and at either end of one.
+    prompts = [(), tuple(range(20, 34)), tuple(range(20, 35))]
+    windows = [Window(passage(1), timestamps=True, previous=each) for each in prompts]
+    Listener(tmp_path).check(model, [*windows, Window(passage(1), beams=2)])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_the_bits_are_the_same_on_every_build(random_whisper, alone, backend):
+    count = 1 if backend == "cpu-portable" else None  # It is slow on x86.
+    listener = Listener(random_whisper[0], backend, threads=3)
+    assert listener.transcribe(mixed_windows()[:count]) == alone[:count]
+
+
+@pytest.mark.parametrize("step_tokens", [7, 499, 4000])
+def test_the_bits_are_the_same_however_the_encoder_is_cut_up_or_cached(
+    random_whisper, alone, step_tokens
+):
+    listener = Listener(random_whisper[0])
+    engine = listener.engine(step_tokens=step_tokens)
+    assert listener.transcribe(mixed_windows(), engine) == alone
+    listener.model.encoder.embed = None  # Every clip is in the cache by now.
+    assert listener.transcribe(mixed_windows(), engine) == alone
+
+
+@pytest.mark.parametrize("max_unused", [None, 0])
+def test_the_bits_are_the_same_after_preemption(random_whisper, alone, max_unused):
+    listener = Listener(random_whisper[0])
+    engine = listener.engine(blocks=2 * 94 + 5, max_unused=max_unused)
+    assert listener.transcribe(mixed_windows(), engine) == alone
+    assert engine.scheduler.preemptions > 0
+
+
+def test_a_published_checkpoint_has_no_unknown_option(caplog):
+    with caplog.at_level(logging.WARNING):
+        Listener(fetch(ModelSource.parse(WHISPER_TINY), weights=True))
+    assert "config.json" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"architectures": ["WhisperForAudioClassification"]},
+        {"max_source_positions": 750},
+        {"scale_embedding": True},
+        {"quantization_config": {"bits": 4}},
+    ],
+)
+def test_what_is_not_implemented_is_refused_before_the_weights_are_read(tmp_path, change):
+    save_whisper(tmp_path)
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(FatalError, match=next(iter(change))):
+        startup.check(tmp_path, WorkerSettings())
+
+
+def test_a_cache_too_small_for_one_window_is_refused_at_start(random_whisper):
+    settings = WorkerSettings(threads=1, kv_cache_tokens=1500)
+    with pytest.raises(FatalError, match="one window of speech takes 1568; raise --kv-cache"):
+        startup.load("random", random_whisper[0], settings)
