@@ -1,12 +1,22 @@
 """Writes the Python stubs for protos/. With --check, fails if the committed ones differ."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+
+# A stub refuses any runtime older than its generator, though it uses nothing new. Installs get
+# their floors from pyproject.toml, and `make gpu-check` must run on whatever a host has.
+VERSION_GUARDS = re.compile(
+    r"^from google.protobuf import runtime_version .*?\n"
+    r"|^_runtime_version.ValidateProtobufRuntimeVersion\(.*?^\)\n"
+    r"|^GRPC_GENERATED_VERSION = .*?^    \)\n",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def stubs_in(root: Path) -> dict[str, bytes]:
@@ -23,6 +33,8 @@ def generate(root: Path) -> None:
         check=True,
         env=os.environ | {"PATH": path},
     )
+    for stub in (root / "tokenloom/v1").glob("*_pb2*.py"):
+        stub.write_text(VERSION_GUARDS.sub("", stub.read_text()))
 
 
 if __name__ == "__main__":
