@@ -1,3 +1,6 @@
+import os
+from collections import Counter
+
 import pytest
 import transformers
 from hypothesis import HealthCheck, settings
@@ -5,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from tests.support import tiny
 from tests.support.processes import Deployment
 
+# The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +20,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="Interpret every kernel case.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton's interpreter is slow, so a test marked `one_in(n)` gives it every nth case."""
+    seen, dropped = Counter(), set()
+    for item in [] if config.getoption("every_case") else items:
+        if (share := item.get_closest_marker("one_in")) and item.get_closest_marker("triton"):
+            if seen[item.function] % share.args[0]:
+                dropped.add(item)
+            seen[item.function] += 1
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

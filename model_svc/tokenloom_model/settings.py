@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
-PRECISIONS = ("float32",)
+DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
+PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,8 @@ class WorkerSettings:
     threads: int | None = None  # None: the cores available.
     precision: str = "float32"
     backend: str = "auto"
+    device: str = "auto"
+    cublas: bool = False
     step_tokens: int = 256
     max_sequences: int = 128
     kv_cache_tokens: int | None = None  # None: by memory_fraction.

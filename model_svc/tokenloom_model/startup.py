@@ -2,27 +2,24 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
+from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
+from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
-from tokenloom_model.kernels.select import open_backend
-from tokenloom_model.models.loading import is_native, load_model, read_config
-from tokenloom_model.models.whisper_loading import is_whisper, load_whisper, read_whisper_config
-from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.models.loading import is_native, read_config
+from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
+from tokenloom_model.opening import open_model
 from tokenloom_model.runners.runnable import Runnable
-from tokenloom_model.runners.speech import SpeechRunner
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS
 from tokenloom_model.scheduling.plan import Runner
@@ -43,6 +40,7 @@ class LoadedModel:
     precision: str
     exact: bool
     prefix_cache: bool
+    step_seconds: float  # What a full step took while warming up.
 
 
 def check(folder: Path, settings: WorkerSettings) -> None:
@@ -54,50 +52,23 @@ def check(folder: Path, settings: WorkerSettings) -> None:
     else:
         from tokenloom_model.fallback.loading import check_fallback
 
-        check_fallback(folder, open_backend(settings.backend, 1))
+        check_fallback(folder, open_device(settings, 1))
     read_card(folder)
 
 
-def _open_model(
-    folder: Path, settings: WorkerSettings, threads: int, on_read: Callable[[int, int], None]
-) -> tuple[Runnable, Ops[Any, Any]]:
-    if not (is_native(folder) or is_whisper(folder)):
-        from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
-
-        ops = open_backend(settings.backend, 1)
-        torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
-        return load_fallback(folder, ops, on_read), ops
-    ops = open_backend(settings.backend, threads)
-    new_runner: Callable[[int], Runner]
-    if is_whisper(folder):
-        whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
-        new_runner, cache_shape = partial(SpeechRunner, whisper, ops), whisper.cache_shape
-    else:
-        model, identity, weight_bytes = load_model(folder, ops, on_read)
-        new_runner, cache_shape = partial(PagedRunner, model, ops), model.cache_shape
-    runnable = Runnable(
-        new_runner=new_runner,
-        identity=identity,
-        weight_bytes=weight_bytes,
-        block_bytes=ops.block_bytes(cache_shape),
-        backend=ops.name,
-        family=ops.family,
-        exact=ops.exact,
-    )
-    return runnable, ops
-
-
+@fatal_if_the_gpu_fails()
 def load(
     name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
 ) -> LoadedModel:
     threads = settings.threads or available_cores()
-    model, ops = _open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
+    model, ops = open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
     card = read_card(folder)
     keep_freed_memory()
 
     block_bytes = model.block_bytes
     row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
-    blocks = cache_blocks(settings, block_bytes, row_tokens, ops.available_memory())
+    available = _memory_for_cache(model, ops, card, settings.step_tokens)
+    blocks = cache_blocks(settings, block_bytes, row_tokens, available)
     if card.speech and blocks < blocks_for(row_tokens):
         raise FatalError(
             f"the KV cache holds {blocks * BLOCK_SIZE} tokens and one window of speech takes "
@@ -110,10 +81,13 @@ def load(
         )
     runner = model.new_runner(blocks)
     progress(f"Warming up {name}", 0, 1)
-    warm_up(runner, card, blocks, settings.step_tokens)
+    step_seconds = warm_up(runner, card, blocks, settings.step_tokens)
     progress(f"Warming up {name}", 1, 1)
 
-    pool = BlockPool(blocks, unused_blocks(settings, block_bytes, model.weight_bytes))
+    unused = unused_blocks(settings, block_bytes, model.weight_bytes)
+    if unused and ops.device.type == "cuda" and not settings.prefix_cache_tokens:
+        unused = blocks  # A GPU's cache is all claimed at start, so an empty block saves nothing.
+    pool = BlockPool(blocks, unused)
     engine = Engine(Scheduler(pool, settings.step_tokens, settings.max_sequences), runner)
     parts = (
         model.identity,
@@ -136,7 +110,23 @@ def load(
         settings.precision,
         model.exact,
         settings.prefix_cache,
+        step_seconds,
     )
+
+
+def _memory_for_cache(model: Runnable, ops: Ops[Any, Any], card: ModelCard, step: int) -> int:
+    """On a GPU, what a runner with a small cache leaves free during a full step."""
+    if ops.device.type != "cuda":
+        return ops.available_memory()
+    from tokenloom_model.kernels.cuda.memory import free_at_peak
+
+    def trial() -> Runner:
+        blocks = blocks_for(step) + 1 + (CLIP_BLOCKS if card.speech else 0)
+        runner = model.new_runner(blocks)
+        warm_up(runner, card, blocks, step)
+        return runner
+
+    return free_at_peak(ops.device, trial)
 
 
 def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, available: int) -> int:

@@ -1,5 +1,6 @@
 """Runs a full step and a few small ones at start, so that no request pays for first use."""
 
+import time
 from functools import partial
 
 from tokenloom.runtime.checkpoint import ModelCard
@@ -18,16 +19,24 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 _NEW_TOKENS = 3
 
 
-def warm_up(runner: Runner, card: ModelCard, blocks: int, step_tokens: int) -> None:
-    """It has a scheduler of its own, so that nothing of it stays in the prefix cache."""
+def warm_up(runner: Runner, card: ModelCard, blocks: int, step_tokens: int) -> float:
+    """Returns the seconds that the longest step took.
+
+    It has a scheduler of its own, so that nothing of it stays in the prefix cache.
+    """
     engine = Engine(Scheduler(BlockPool(blocks), step_tokens, 1), runner)
     length = min(card.context_length, blocks * BLOCK_SIZE, step_tokens + _NEW_TOKENS)
     if card.speech:
         engine.scheduler.add(_silence(card.speech))
     elif length > _NEW_TOKENS:
-        engine.scheduler.add(SingleRow(Prompt([0] * (length - _NEW_TOKENS)), Rules(_NEW_TOKENS)))
+        rules = Rules(_NEW_TOKENS, alternatives=1)
+        engine.scheduler.add(SingleRow(Prompt([0] * (length - _NEW_TOKENS)), rules))
+    longest = 0.0
     while not engine.scheduler.idle:
+        start = time.monotonic()
         engine.step()
+        longest = max(longest, time.monotonic() - start)
+    return longest
 
 
 def _silence(speech: SpeechTokens) -> Row:

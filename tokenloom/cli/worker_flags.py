@@ -1,11 +1,27 @@
 """The flags of a model worker, one for each field of WorkerSettings."""
 
+import re
+
 import click
 
 from tokenloom.cli.options import POSITIVE, Number, group, option
-from tokenloom_model.settings import BACKENDS, PRECISIONS, WorkerSettings
+from tokenloom_model.settings import BACKENDS, DEVICE_PATTERN, PRECISIONS, WorkerSettings
+
+
+def _device(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    if not re.fullmatch(DEVICE_PATTERN, value):
+        raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
+    return value
+
 
 flags = group(
+    option(
+        "--device",
+        metavar="[auto|cpu|cuda|cuda:N]",
+        default=WorkerSettings.device,
+        callback=_device,
+        help="Where the model runs; auto takes a GPU if there is one.",
+    ),
     option(
         "--threads",
         type=click.IntRange(1, 1024),
@@ -16,13 +32,18 @@ flags = group(
         "--precision",
         type=click.Choice(PRECISIONS),
         default=WorkerSettings.precision,
-        help="What the model computes in.",
+        help="What the model computes in. The 16-bit types need a GPU.",
     ),
     option(
         "--backend",
         type=click.Choice(BACKENDS),
         default=WorkerSettings.backend,
-        help="The kernels to run; auto takes the fastest.",
+        help="The CPU kernels to run; auto takes the fastest.",
+    ),
+    option(
+        "--cublas/--no-cublas",
+        default=WorkerSettings.cublas,
+        help="On a GPU, run linear layers through cuBLAS. Answers are then not exact.",
     ),
     option(
         "--step-tokens",

@@ -1,5 +1,7 @@
 """One step's work, as the scheduler hands it to a runner."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -38,3 +40,14 @@ class Plan:
 class Runner(Protocol):
     def run(self, plan: Plan) -> list[Reading]:
         """Returns a reading for each chunk."""
+
+
+class DeviceRunner(ABC):
+    """A runner that leaves the host free while a device works."""
+
+    def run(self, plan: Plan) -> list[Reading]:
+        return self.start(plan)()
+
+    @abstractmethod
+    def start(self, plan: Plan) -> Callable[[], list[Reading]]:
+        """Sets a device to work on the plan, and returns what waits for the readings."""

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 
 from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.plan import DeviceRunner
 from tokenloom_model.scheduling.rows import Event, Row
 
 HEARTBEAT_SECONDS = 0.5
@@ -29,7 +30,7 @@ class EngineLoop:
     def add(self, rows: list[Row]) -> None:
         with self._changed:
             self._added += rows
-            self._added_tokens += sum(s.pending for row in rows for s in row.sequences)
+            self._added_tokens += sum(row.pending for row in rows)
             self._changed.notify()
 
     def remove(self, rows: Iterable[Row]) -> None:
@@ -44,8 +45,19 @@ class EngineLoop:
             self._changed.notify()
 
     def run(self, publish: Callable[[list[Event]], None]) -> None:
-        """Calls `publish` after every step, and once a heartbeat when there is none to run."""
+        """Calls `publish` after every step, and once a heartbeat when there is none to run.
+
+        With a GPU it waits until that has the next step. Sending takes the GIL, and would otherwise
+        hold up the launch rather than overlap the work.
+        """
         scheduler = self._engine.scheduler
+        overlaps = isinstance(self._engine.runner, DeviceRunner)
+        unsent: list[list[Event]] = []
+
+        def send() -> None:
+            while unsent:
+                publish(unsent.pop(0))
+
         while True:
             with self._changed:
                 if scheduler.idle and not (self._added or self._error):
@@ -58,6 +70,7 @@ class EngineLoop:
                 self._scheduler_has_room = scheduler.has_room
                 if self._error:
                     raise self._error
-            events = self._engine.step()
+            unsent.append(self._engine.step(send))
             self._scheduler_has_room = scheduler.has_room
-            publish(events)
+            if scheduler.idle or not overlaps:
+                send()

@@ -2,6 +2,9 @@ import pytest
 
 from tests.support.fake_runner import fake_engine
 from tests.support.rows import greedy, updates
+from tokenloom.runtime.errors import FatalError
+from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.plan import DeviceRunner
 from tokenloom_model.serving import loop as loop_module
 from tokenloom_model.serving.loop import EngineLoop
 
@@ -57,3 +60,40 @@ def test_rows_not_yet_seen_by_the_engine_count_against_its_room(engine):
     assert loop.has_room
     loop.add([greedy([1] * 32, 1)])
     assert not loop.has_room
+
+
+class Device(DeviceRunner):
+    def __init__(self, runner, log):
+        self._runner, self._log = runner, log
+
+    def start(self, plan):
+        self._log.append("start")
+        return lambda: self._log.append("wait") or self._runner.run(plan)
+
+
+def test_a_steps_tokens_are_sent_while_a_device_runs_the_next(engine):
+    log, row = [], greedy([1], 3)
+    loop = EngineLoop(Engine(engine.scheduler, Device(engine.runner, log)))
+    loop.add([row])
+    assert run(loop, *[lambda: log.append("send")] * 3) == [[row], [row], [row], []]
+    assert log == ["start", "wait", "start", "send", "wait", "start", "send", "wait", "send"]
+
+
+@pytest.mark.parametrize(
+    ("message", "raised", "words"),
+    [
+        ("CUDA error: an illegal memory access\nAdvice.", FatalError, "GPU failed.*memory access$"),
+        ("Triton Error [CUDA]: unspecified launch failure", FatalError, "GPU failed.*launch"),
+        ("CUDA out of memory. Tried to allocate 2 GiB", FatalError, "lower --memory-fraction"),
+        ("shapes do not match", RuntimeError, "shapes"),
+    ],
+)
+def test_a_cuda_error_ends_the_loop_with_one_clear_line(engine, message, raised, words):
+    def fail(plan):
+        raise RuntimeError(message)
+
+    engine.runner.run = fail
+    loop = EngineLoop(engine)
+    loop.add([greedy([1], 3)])
+    with pytest.raises(raised, match=words):
+        loop.run(lambda events: None)

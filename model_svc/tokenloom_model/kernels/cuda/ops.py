@@ -8,15 +8,13 @@ import triton
 from torch import Tensor
 
 from tokenloom_model.kernels.cuda import cache as paged
-from tokenloom_model.kernels.cuda import linear, norms, sampling, tiling
+from tokenloom_model.kernels.cuda import linear, memory, norms, sampling, tiling
 from tokenloom_model.kernels.cuda import logits as rowwise
 from tokenloom_model.kernels.cuda.attention import attend
 from tokenloom_model.kernels.cuda.cache import Attention
 from tokenloom_model.kernels.cuda.linear import Linear
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
 from tokenloom_model.scheduling.queries import Draw
-
-_SPARE_BYTES = 256 << 20  # For the driver, and for what the allocator rounds up.
 
 
 class CudaOps(Ops[Linear, Attention]):
@@ -36,10 +34,8 @@ class CudaOps(Ops[Linear, Attention]):
         self.family = f"{self.name}-triton-{triton.__version__}"
 
     def available_memory(self) -> int:
-        if self.device.type != "cuda":
-            return super().available_memory()
-        torch.cuda.empty_cache()
-        return max(torch.cuda.mem_get_info(self.device)[0] - _SPARE_BYTES, 0)
+        on_gpu = self.device.type == "cuda"
+        return memory.free_bytes(self.device) if on_gpu else super().available_memory()
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False

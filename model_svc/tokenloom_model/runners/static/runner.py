@@ -8,20 +8,20 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from tokenloom_model.kernels.cuda import edits
 from tokenloom_model.kernels.cuda.cache import copy_blocks
-from tokenloom_model.kernels.cuda.ops import CudaOps
-from tokenloom_model.kernels.ops import FlatBatch
+from tokenloom_model.kernels.ops import FlatBatch, Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.runners.static import graphs, reads
 from tokenloom_model.runners.static.buffers import Inputs, Mirror
 from tokenloom_model.runners.static.reads import ENTRY_WORDS, Order, Packed, Read
 from tokenloom_model.scheduling.blocks import blocks_for
-from tokenloom_model.scheduling.plan import Plan
+from tokenloom_model.scheduling.plan import DeviceRunner, Plan
 from tokenloom_model.scheduling.queries import Reading
 
 
@@ -35,11 +35,11 @@ class StepLimits:
     spare_words: int = 1 << 21
 
 
-class StaticRunner:
+class StaticRunner(DeviceRunner):
     def __init__(
         self,
         model: CausalModel,
-        ops: CudaOps,
+        ops: Ops[Any, Any],  # The CUDA back end.
         blocks: int,
         limits: StepLimits,
         capture: graphs.Capture = graphs.capture,
@@ -77,11 +77,7 @@ class StaticRunner:
         replays = capture(works[::-1], ops.device)[::-1]
         self._forwards, self._readouts = replays[::2], replays[1::2]
 
-    def run(self, plan: Plan) -> list[Reading]:
-        return self.start(plan)()
-
     def start(self, plan: Plan) -> Callable[[], list[Reading]]:
-        """Sets the device to work, and returns what waits for the readings."""
         rung = bisect_left(self._sizes, sum(chunk.end - chunk.start for chunk in plan.chunks))
         words = self._stage(plan, self._sizes[rung])
         wanted, readings = reads.list_reads(plan.chunks)

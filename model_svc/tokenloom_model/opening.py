@@ -1,0 +1,61 @@
+"""Loads a model of any kind onto its device, with the runner that suits the two."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokenloom.runtime.checkpoint import read_card
+from tokenloom_model.kernels.devices import open_device
+from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.models.base import CausalModel
+from tokenloom_model.models.loading import is_native, load_model
+from tokenloom_model.models.whisper_loading import is_whisper, load_whisper
+from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.runners.runnable import Runnable
+from tokenloom_model.runners.speech import SpeechRunner
+from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.settings import WorkerSettings
+
+
+def open_model(
+    folder: Path, settings: WorkerSettings, threads: int, on_read: Callable[[int, int], None]
+) -> tuple[Runnable, Ops[Any, Any]]:
+    if not (is_native(folder) or is_whisper(folder)):
+        from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
+
+        ops = open_device(settings, 1)
+        torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
+        return load_fallback(folder, ops, on_read), ops
+    ops = open_device(settings, threads)
+    new_runner: Callable[[int], Runner]
+    if is_whisper(folder):
+        whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
+        new_runner, cache_shape = partial(SpeechRunner, whisper, ops), whisper.cache_shape
+    else:
+        model, identity, weight_bytes = load_model(folder, ops, on_read)
+        new_runner, cache_shape = _text_runner(model, ops, folder, settings), model.cache_shape
+    runnable = Runnable(
+        new_runner=new_runner,
+        identity=identity,
+        weight_bytes=weight_bytes,
+        block_bytes=ops.block_bytes(cache_shape),
+        backend=ops.name,
+        family=ops.family,
+        exact=ops.exact,
+    )
+    return runnable, ops
+
+
+def _text_runner(
+    model: CausalModel, ops: Ops[Any, Any], folder: Path, settings: WorkerSettings
+) -> Callable[[int], Runner]:
+    if not ops.name.startswith("cuda"):
+        return partial(PagedRunner, model, ops)
+    from tokenloom_model.runners.static.runner import StaticRunner, StepLimits  # Needs Triton.
+
+    context = read_card(folder).context_length
+    limits = StepLimits(settings.step_tokens, settings.max_sequences, context)
+    return partial(StaticRunner, model, ops, limits=limits)
