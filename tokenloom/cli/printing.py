@@ -25,10 +25,14 @@ def write(text: str, dim: bool = False) -> None:
     sys.stdout.buffer.flush()
 
 
-def write_json(record: object) -> None:
+def json_line(record: object) -> str:
     """One line, for any reader's idea of a line and for any terminal."""
     line = json.dumps(record, ensure_ascii=False)
-    write(_UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
+
+
+def write_json(record: object) -> None:
+    write(json_line(record))
 
 
 def _whole(deltas: list[Generation]) -> Generation:

@@ -29,15 +29,17 @@ class Reporter:
     def failed(self, message: str) -> None:
         self._print(f"Error: {message}")
 
-    def progress(self, task: str, done: int, total: int) -> None:
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
         if not sys.stderr.isatty():
             return
         with self._lock:
             if done < total:
                 bars = self._bars = self._bars or _start_bars()
                 if task not in self._tasks:
-                    self._tasks[task] = bars.add_task(task, total=None)
-                bars.update(self._tasks[task], completed=done, total=total if done else None)
+                    self._tasks[task] = bars.add_task(task, total=None, detail="")
+                bars.update(
+                    self._tasks[task], completed=done, total=total if done else None, detail=detail
+                )
             elif self._bars and task in self._tasks:
                 self._bars.remove_task(self._tasks.pop(task))
                 if not self._tasks:
@@ -66,6 +68,7 @@ def _start_bars() -> "Progress":
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[detail]}", markup=False),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
@@ -94,7 +97,7 @@ class PipeReporter(Reporter):
     def failed(self, message: str) -> None:
         self._send("failed", message)
 
-    def progress(self, task: str, done: int, total: int) -> None:
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
         self._send("progress", task, done, total)
 
 

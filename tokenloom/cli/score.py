@@ -8,7 +8,7 @@ import click
 import grpc
 
 from tokenloom.cli import connection, reporting
-from tokenloom.cli.options import option
+from tokenloom.cli.options import group, option
 from tokenloom.cli.printing import write_json
 from tokenloom.cli.request_flags import COUNT
 from tokenloom.cli.text_input import check_argument, decode
@@ -16,12 +16,16 @@ from tokenloom.client.results import Score, Scores, TokenloomError
 
 _LINES_PER_CALL = 128
 
+score_flags = group(
+    option("--context", default="", show_default=False, help="Text that comes before every line."),
+    option("--stride", type=COUNT, help="Score a line past the context in windows this far apart."),
+    option("--per-token", is_flag=True, help="Also give each token's id and log-probability."),
+)
+
 
 @click.command()
 @click.argument("file", type=click.File("rb"), default="-")
-@option("--context", default="", show_default=False, help="Text that comes before every line.")
-@option("--stride", type=COUNT, help="Score a line past the context in windows this far apart.")
-@option("--per-token", is_flag=True, help="Also print each token's id and log-probability.")
+@score_flags
 @connection.flags
 def score(file: BinaryIO, context: str, stride: int | None, per_token: bool, **flags: Any) -> int:
     """Print the log-probability and perplexity of each line of FILE, or of standard input.
@@ -52,7 +56,7 @@ def score(file: BinaryIO, context: str, stride: int | None, per_token: bool, **f
                     reporter.failed(f"line {number}: {problem}")
                     record["error"], status = {"code": result.code.name, "message": problem}, 1
                 else:
-                    record |= _fields(result, per_token)
+                    record |= score_fields(result, per_token)
                 write_json(record)
     return status
 
@@ -73,7 +77,7 @@ def _score_each(
             yield from _score_each(call, texts[len(texts) // 2 :])
 
 
-def _fields(result: Score, per_token: bool) -> dict[str, object]:
+def score_fields(result: Score, per_token: bool) -> dict[str, object]:
     fields: dict[str, object] = {
         "tokens": len(result.token_ids),
         "logprob": result.logprob,

@@ -1,11 +1,15 @@
 """Text as people save it: UTF-8 or UTF-16, with or without a byte-order mark, any line ending."""
 
 import codecs
+import io
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from tokenloom.runtime.errors import FatalError
 
 MAX_INPUT_BYTES = 256 << 20
+MAX_LINE_CHARACTERS = 8 << 20
+_PIECE_BYTES = 1 << 18
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's.
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -19,23 +23,53 @@ def decode(stream: BinaryIO, name: str) -> str:
     data = stream.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise FatalError(f"{name} is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+    return "".join(_pieces(io.BytesIO(data), name))
+
+
+def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    """The lines of a stream of any length, without their endings."""
+    number, unfinished = 1, ""
+    for piece in _pieces(stream, name):
+        lines = (unfinished + piece).split("\n")
+        if len(lines[0]) > MAX_LINE_CHARACTERS:
+            raise FatalError(
+                f"line {number} of {name} is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters"
+            )
+        unfinished = lines.pop()
+        number += len(lines)
+        yield from lines
+    if unfinished:
+        yield unfinished
+
+
+def _pieces(stream: BinaryIO, name: str) -> Iterator[str]:
+    data = stream.read(_PIECE_BYTES)
     encoding = next((each for mark, each in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FatalError(
-            f"{name} is not {encoding.upper()} text: line {line} has the byte "
-            f"0x{data[error.start]:02x}; save it as UTF-8"
-        ) from error
-    if not text.removeprefix("\ufeff"):
+    data = data.removeprefix(codecs.BOM_UTF8)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line, empty = 1, True
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise FatalError(
+                f"{name} is not {encoding.upper()} text: line {line} has the byte "
+                f"0x{error.object[error.start]:02x}; save it as UTF-8"
+            ) from error
+        if "\0" in text:
+            raise FatalError(
+                f"{name} has NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
+                "save it as UTF-8"
+            )
+        line, empty = line + text.count("\n"), empty and not text
+        yield text
+        if not data:
+            break
+        data = stream.read(_PIECE_BYTES)
+    if empty:
         raise FatalError(f"{name} is empty")
-    if "\0" in text:
-        raise FatalError(
-            f"{name} has NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
-            "save it as UTF-8"
-        )
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_argument(text: str) -> str:
