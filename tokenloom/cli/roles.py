@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
+from tokenloom.cli.fetching import fetch_model
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
@@ -114,13 +115,13 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
         rpc.check_port(serving.host, serving.health_port)
     if redis_url:
         wait_for_redis(redis_url)
-    folder = hub.fetch(model, weights=True, progress=reporter.progress)
+    settings = options.settings_from(WorkerSettings, flags)
+    folder = fetch_model(model, settings)
     reporter.progress(f"Loading {model.name}", 0, 1)
 
     from tokenloom_model.serving.worker import run_worker
     from tokenloom_model.startup import load
 
-    settings = options.settings_from(WorkerSettings, flags)
     loaded = load(model.name, folder, settings, reporter.progress)
     _log.info("Model worker ready for %s", model.name)
     reporter.ready()

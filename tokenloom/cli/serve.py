@@ -12,8 +12,9 @@ import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
 from tokenloom.cli.children import Child, as_flags, stop_all, supervising
+from tokenloom.cli.fetching import fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
-from tokenloom.runtime import hub, rpc
+from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
@@ -54,7 +55,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     if redis_url:
         wait_for_redis(redis_url)
     # Fetched once, here, so that every role reads the same revision.
-    folders = {m.name: hub.fetch(m, weights=True, progress=reporter.progress) for m in models}
+    folders = {m.name: fetch_model(m, worker_settings) for m in models}
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
     # Not as flags, which would show a secret or a password to every user of the host.
