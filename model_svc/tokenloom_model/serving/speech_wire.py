@@ -45,6 +45,7 @@ def _check_prompt(tokens: list[int], speech: SpeechTokens, detect_language: bool
 
 
 def write_heard(heard: Heard, message: worker_pb2.SpeechReport) -> None:
+    message.SetInParent()
     if heard.language_token is not None:
         message.language_token = heard.language_token
     message.language_probability = heard.language_probability

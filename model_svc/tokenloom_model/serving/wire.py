@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import generation_pb2, worker_pb2
@@ -11,6 +12,7 @@ from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.queries import Draw, Logprob
 from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Update
+from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
 from tokenloom_model.startup import LoadedModel
 
 _FINISH_REASONS = {
@@ -33,6 +35,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         cache_tokens=model.engine.scheduler.blocks.size * BLOCK_SIZE,
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
+        speech=model.card.speech is not None,
     )
 
 
@@ -53,22 +56,27 @@ def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> 
         no_repeat_ngram_size=message.no_repeat_ngram_size,
         alternatives=message.alternatives if message.HasField("alternatives") else None,
     )
-    row: Row
-    if message.HasField("beams"):
-        b = message.beams
-        row = BeamRow(
-            prompt, rules, BeamSettings(b.width, b.returned, b.length_penalty, b.early_stopping)
-        )
+    if model.card.speech or message.HasField("audio"):
+        row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
     else:
-        s = message.sampling
-        draw = Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
-        row = SingleRow(prompt, rules, draw, message.generated)
+        row = _decode(message, rules, prompt)
 
     scheduler = model.engine.scheduler
     # The gateway checks this, but only against the workers that it knew at the time.
     if row.width > scheduler.max_sequences or row.peak_blocks > scheduler.blocks.size:
         raise invalid("the request exceeds the worker's KV cache or --max-sequences; ask for less")
     return row
+
+
+def _decode(message: worker_pb2.Row, rules: Rules, prompt: Prompt) -> Row:
+    if message.HasField("beams"):
+        b = message.beams
+        return BeamRow(
+            prompt, rules, BeamSettings(b.width, b.returned, b.length_penalty, b.early_stopping)
+        )
+    s = message.sampling
+    draw = Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
+    return SingleRow(prompt, rules, draw, message.generated)
 
 
 def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> None:
@@ -90,6 +98,8 @@ def write_event(event: PromptRead | Update, message: worker_pb2.RowUpdate) -> No
         message.prompt.cached_tokens = event.cached_tokens
         message.prompt.SetInParent()
         _write_logprobs(event.logprobs, message.prompt.score)
+        if event.heard:
+            write_heard(event.heard, message.prompt.speech)
         return
     message.position = event.position
     output = message.output
