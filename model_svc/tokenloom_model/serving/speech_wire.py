@@ -1,6 +1,7 @@
 """The part of the wire format that only windows of speech have."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tokenloom.runtime.control_tokens import SpeechTokens
@@ -30,7 +31,7 @@ def read_speech_row(
     if message.score_from or not message.max_new_tokens:
         raise invalid("a window of speech can only be transcribed, not scored")
     _check_prompt(prompt.tokens, speech, detect)
-    rules = SpeechRules(**vars(rules) | {"alternatives": rules.alternatives or 0}, speech=speech)
+    rules = SpeechRules(**vars(replace(rules, alternatives=rules.alternatives or 0)), speech=speech)
     return SpeechRow(prompt, samples, speech, detect, partial(decode, rules))
 
 
