@@ -29,6 +29,16 @@ class Tls:
         assert cert
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=bool(ca))
 
+    def server_context(self) -> ssl.SSLContext:
+        """The same terms as `server_credentials`, for a server that is not gRPC's."""
+        assert self.cert
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.cert, self.key, password="")
+        if self.ca:
+            context.load_verify_locations(self.ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(*self._read())
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import sys
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.runtime.tasks import all_of
@@ -19,10 +20,16 @@ from tokenloom_gateway.scoring import total_up
 from tokenloom_gateway.text.detokenizer import Detokenizer
 
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
+OnPrompt = Callable[[Route, list[int]], None]
 
 
 def _sequences(request: pb.GenerateRequest) -> int:
     return max(request.num_beams, decoding.output_count(request))
+
+
+def places_for(requests: Sequence[pb.GenerateRequest], sequences: int) -> asyncio.Semaphore:
+    """Lets as many of the requests run at once as stay within that many sequences."""
+    return asyncio.Semaphore(sequences // max(map(_sequences, requests), default=1) or 1)
 
 
 class Generator:
@@ -30,8 +37,18 @@ class Generator:
         self._catalog = catalog
         self._dispatcher = dispatcher
 
-    async def stream(self, request: pb.GenerateRequest, caller: Caller) -> Deltas:
-        """Tokens that come while the reader is busy join the next delta. Closing it cancels."""
+    async def stream(
+        self,
+        request: pb.GenerateRequest,
+        caller: Caller,
+        on_prompt: OnPrompt | None = None,
+        open_ended: bool = False,
+    ) -> Deltas:
+        """Tokens that come while the reader is busy join the next delta. Closing it cancels.
+
+        `on_prompt` is told the prompt's ids before the first delta. An `open_ended` request with
+        no max_new_tokens may go on for as long as the model and its workers can.
+        """
         validation.check_request(request)
         decoding.check_settings(request)
         resuming.check_received(request)
@@ -41,8 +58,9 @@ class Generator:
         with caller.holding(_sequences(request)):
             while True:
                 route = await route_to(request.model, request.fingerprint)
+                deltas = self._run(request, route, job, on_prompt, open_ended)
                 try:
-                    async with contextlib.aclosing(self._run(request, route, job)) as deltas:
+                    async with contextlib.aclosing(deltas):
                         async for delta in deltas:
                             yield delta
                     return
@@ -65,7 +83,7 @@ class Generator:
         self, requests: Sequence[pb.GenerateRequest], caller: Caller
     ) -> list[pb.GenerateResult]:
         """A list longer than the caller's limit runs a part at a time."""
-        places = asyncio.Semaphore(caller.limit // max(map(_sequences, requests), default=1) or 1)
+        places = places_for(requests, caller.limit)
 
         async def result(request: pb.GenerateRequest) -> pb.GenerateResult:
             try:
@@ -76,8 +94,25 @@ class Generator:
 
         return await all_of(map(result, requests))
 
-    async def _run(self, request: pb.GenerateRequest, route: Route, job: Job) -> Deltas:
+    def _longest_sequence(self, route: Route) -> int:
+        workers = self._dispatcher.registry.of_fingerprint(route.fingerprint)
+        cache = min((worker.hello.cache_tokens for worker in workers), default=sys.maxsize)
+        return min(cache, route.tokenizer.context_length)
+
+    async def _run(
+        self,
+        request: pb.GenerateRequest,
+        route: Route,
+        job: Job,
+        on_prompt: OnPrompt | None,
+        open_ended: bool,
+    ) -> Deltas:
         prompt, max_new_tokens = await prompt_ids(request, route.tokenizer)
+        if open_ended and not request.HasField("max_new_tokens") and request.num_beams <= 1:
+            room = self._longest_sequence(route) - len(prompt)
+            max_new_tokens = max(room, request.min_new_tokens, 1)
+        if on_prompt:
+            on_prompt(route, prompt)
         seed = decoding.choose_seed(request)
         rows = decoding.make_rows(request, route.tokenizer, max_new_tokens, seed)
         wake = asyncio.Event()

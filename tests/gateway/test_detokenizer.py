@@ -63,3 +63,11 @@ def test_a_prompt_that_ends_inside_a_character_is_not_echoed(pair):
     tokenizer, vocabulary = pair
     ids = plain_ids(tokenizer, "the cat🦩")
     assert "".join(pieces(vocabulary, ids[-1:], ids[:-1])) == tokenizer.decode(ids[-1:])
+
+
+@given(st.text())
+def test_the_bytes_of_tokens_join_to_their_text(pair, text):
+    tokenizer, vocabulary = pair
+    text = f" the cat{text} 🦩\xad\ufffd\x7f".replace("▁", "")
+    ids = plain_ids(tokenizer, text)
+    assert b"".join(map(vocabulary.bytes_of, ids)) == text.encode()

@@ -21,6 +21,7 @@ READINESS = "readiness"
 
 class Health:
     def __init__(self, services: Iterable[str] = ()):
+        self.ready = False
         self._services = list(services)
         self._servicer = health.aio.HealthServicer() if _INSTALLED else None
 
@@ -32,6 +33,7 @@ class Health:
 
     async def set(self, ready: bool, live: bool = True) -> None:
         """Call this before a server starts too: the servicer begins as SERVING."""
+        self.ready = ready
         if self._servicer:
             statuses = health_pb2.HealthCheckResponse
             states = dict.fromkeys(["", READINESS, *self._services], ready) | {LIVENESS: live}

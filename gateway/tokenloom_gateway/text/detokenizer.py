@@ -8,6 +8,11 @@ from tokenizers import Tokenizer
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _ANCHOR_SEARCH = 64
+# A byte-level vocabulary spells a visible byte as itself, and the others from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
 
 
 class Vocabulary:
@@ -29,6 +34,15 @@ class Vocabulary:
         """None for an id that only pads the model's vocabulary."""
         spelling: str | None = self._tokenizer.id_to_token(token)
         return spelling
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be a part of a character."""
+        spelling, alone = self.spelling(token) or "", self.decode([token])
+        if _REPLACEMENT in alone and _BYTE_TOKEN.fullmatch(spelling):
+            return bytes([int(spelling[3:5], 16)])
+        if _REPLACEMENT in alone and all(letter in _BYTE_OF for letter in spelling):
+            return bytes(_BYTE_OF[letter] for letter in spelling)
+        return self.decode([token, token])[len(alone) :].encode()
 
     def anchor(self, prompt: Sequence[int]) -> list[int]:
         """A whole token of the prompt for the answer to be decoded after.
