@@ -14,7 +14,8 @@ from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
-from tokenloom_gateway.dispatch.lane import BATCH_ROWS, BATCH_TOKENS, Lane
+from tokenloom_gateway.dispatch.lane import Lane
+from tokenloom_gateway.dispatch.line import BATCH_ROWS, BATCH_TOKENS
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.settings import GatewaySettings
 
@@ -142,10 +143,10 @@ class QueuedLane(Lane):
         for each in attempts:
             self.add(each)
 
-    async def pop_all(self):
+    async def pop_all(self, name="f"):
         """The prompts of each batch in the queue."""
         batches = []
-        while entry := (await self.queue.Pop(worker_pb2.PopRequest(fingerprint="f"), None)).batch:
+        while entry := (await self.queue.Pop(worker_pb2.PopRequest(fingerprint=name), None)).batch:
             batches.append(strip_padding(worker_pb2.Batch.FromString(entry).prompts))
         return batches
 
@@ -170,6 +171,15 @@ async def test_a_burst_is_spread_over_workers_and_a_long_prompt_travels_alone():
     lane = QueuedLane(attempt(), attempt(prompt=[1] * BATCH_TOKENS))
     await lane.refill(workers=1)
     assert [len(batch) for batch in await lane.pop_all()] == [1, 1]
+
+
+async def test_an_interactive_attempt_waits_behind_no_bulk_batch():
+    lane = QueuedLane(*(attempt(bulk=True) for _ in range(BATCH_ROWS * 5)))
+    await lane.refill(workers=1)
+    lane.add(attempt(prompt=[9]))
+    await lane.refill(workers=1)
+    assert await lane.pop_all() == [[[9]]]
+    assert [len(batch) for batch in await lane.pop_all("f:bulk")] == [BATCH_ROWS] * 2
 
 
 async def test_callers_take_turns():

@@ -1,11 +1,10 @@
-"""Attempts that wait in the gateway: retries, then by priority, then callers in turn."""
+"""Attempts that wait in the gateway: retries, then callers in turn."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
-BULK_TURN = 8  # Bulk work gets at least one place in this many, so it cannot be starved.
 
 
 class _Turns(Generic[T]):
@@ -34,12 +33,7 @@ class _Turns(Generic[T]):
 
 class Backlog(Generic[T]):
     def __init__(self) -> None:
-        self._classes = self._retries, self._interactive, self._bulk = (
-            _Turns[T](),
-            _Turns[T](),
-            _Turns[T](),
-        )
-        self._passed_over = 0  # Places given since bulk work last had one.
+        self._classes = self._retries, self._new = _Turns[T](), _Turns[T]()
 
     def __len__(self) -> int:
         return sum(len(each.callers) for each in self._classes)
@@ -47,8 +41,8 @@ class Backlog(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return iter([item for each in self._classes for item in each.callers])
 
-    def add(self, item: T, caller: str, bulk: bool = False) -> None:
-        (self._bulk if bulk else self._interactive).add(item, caller)
+    def add(self, item: T, caller: str) -> None:
+        self._new.add(item, caller)
 
     def add_retry(self, item: T) -> None:
         self._retries.add(item, "")
@@ -57,17 +51,11 @@ class Backlog(Generic[T]):
         return self._next().peek()
 
     def pop(self) -> T:
-        turns = self._next()
-        waits = turns is not self._bulk and self._bulk.callers
-        self._passed_over = self._passed_over + 1 if waits else 0
-        return turns.pop()
+        return self._next().pop()
 
     def discard(self, item: T) -> None:
         for each in self._classes:
             each.discard(item)
 
     def _next(self) -> _Turns[T]:
-        if self._retries.callers:
-            return self._retries
-        due = self._bulk.callers and self._passed_over >= BULK_TURN - 1
-        return self._interactive if self._interactive.callers and not due else self._bulk
+        return self._retries if self._retries.callers else self._new

@@ -38,12 +38,8 @@ class Scheduler:
 
     @property
     def has_bulk_room(self) -> bool:
-        """Whether it could start every waiting row and one more."""
-        return self._fits([*self._tiers], self.blocks.available)
-
-    @property
-    def holds_bulk(self) -> bool:
-        return bool(self._bulk)
+        """Whether it could start every waiting row and one more, or has no bulk row to promote."""
+        return not self._bulk or self._fits([*self._tiers], self.blocks.available)
 
     def add(self, row: Row) -> None:
         assert row.peak_blocks <= self.blocks.size

@@ -38,6 +38,7 @@ class Claims:
             except RequestError as error:
                 rejections.append((message.attempt, error))
                 continue
+            row.bulk = message.bulk
             link.rows[message.attempt] = row
             self._owners[row] = link, message.attempt
             self._suspect = row if message.suspect else self._suspect

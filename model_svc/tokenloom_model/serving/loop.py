@@ -15,22 +15,27 @@ class EngineLoop:
         self._engine = engine
         self._changed = threading.Condition()
         self._added: list[Row] = []
-        self._added_tokens = 0
+        self._added_tokens = 0  # Of interactive rows.
         self._removed: list[Row] = []
-        self._scheduler_has_room = True
+        self._scheduler_has_room = self._scheduler_has_bulk_room = True
         self._error: BaseException | None = None
 
     @property
     def has_room(self) -> bool:
-        """Whether a row added now could start in the next step."""
+        """Whether an interactive row added now could start in the next step."""
         with self._changed:
             budget = self._engine.scheduler.step_tokens
             return self._scheduler_has_room and self._added_tokens < budget
 
+    @property
+    def has_bulk_room(self) -> bool:
+        with self._changed:
+            return self._scheduler_has_bulk_room and not any(row.bulk for row in self._added)
+
     def add(self, rows: list[Row]) -> None:
         with self._changed:
             self._added += rows
-            self._added_tokens += sum(row.pending for row in rows)
+            self._added_tokens += sum(row.pending for row in rows if not row.bulk)
             self._changed.notify()
 
     def remove(self, rows: Iterable[Row]) -> None:
@@ -67,10 +72,15 @@ class EngineLoop:
                 for row in self._removed:
                     scheduler.remove(row)
                 self._added, self._added_tokens, self._removed = [], 0, []
-                self._scheduler_has_room = scheduler.has_room
+                self._note_room()
                 if self._error:
                     raise self._error
             unsent.append(self._engine.step(send))
-            self._scheduler_has_room = scheduler.has_room
+            self._note_room()
             if scheduler.idle or not overlaps:
                 send()
+
+    def _note_room(self) -> None:
+        """For the other thread, which may not look into the scheduler."""
+        self._scheduler_has_room = self._engine.scheduler.has_room
+        self._scheduler_has_bulk_room = self._engine.scheduler.has_bulk_room

@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 from tokenloom.runtime.health import Health
-from tokenloom.runtime.queue import Consumer, QueueError
+from tokenloom.runtime.queue import Consumer, QueueError, list_name
 from tokenloom.runtime.queue.outage import Outage
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import Signal, running
@@ -33,6 +33,7 @@ class Network:
         self._changed = Signal()
         self._claims = Claims(model, engine)
         self._links = Links(wire.hello(model), settings.trust, self._claims.drop, self._changed)
+        self._intake = Intake(self._links, self._claims)
         self._pulse = Pulse(settings.step_timeout)
 
     def publish(self, events: list[Event]) -> None:
@@ -48,7 +49,8 @@ class Network:
             health.on_own_port(self._settings.host, self._settings.health_port),
             running(self._keep_beating(health)),
         ):
-            async with running(self._discover(queue), self._take_batches(queue)):
+            takers = [self._take_batches(queue, bulk) for bulk in (False, True)]
+            async with running(self._discover(queue), *takers):
                 await self.stop.asked.wait()
             await queue.close()
             await health.set(ready=False)
@@ -90,17 +92,17 @@ class Network:
                         self._links.dial(address)
             await asyncio.sleep(_DISCOVERY_SECONDS)
 
-    async def _take_batches(self, queue: Consumer) -> None:
-        intake = Intake(self._links, self._claims)
+    async def _take_batches(self, queue: Consumer, bulk: bool) -> None:
         while True:
-            while not self._wants_work():
+            while not self._wants_work(bulk):
                 await self._changed.wait()
             with contextlib.suppress(QueueError):  # Discovery reports an outage.
-                if entry := await queue.pop(self._fingerprint, _POP_SECONDS):
-                    await intake.take(entry)
+                if entry := await queue.pop(list_name(self._fingerprint, bulk), _POP_SECONDS):
+                    await self._intake.take(entry)
                 continue
             await asyncio.sleep(_DISCOVERY_SECONDS)
 
-    def _wants_work(self) -> bool:
+    def _wants_work(self, bulk: bool) -> bool:
         attached = any(link.up for link in self._links)
-        return attached and self._engine.has_room and not self._pulse.late
+        room = self._engine.has_bulk_room if bulk else self._engine.has_room
+        return attached and room and not self._pulse.late

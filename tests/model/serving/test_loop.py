@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.fake_runner import fake_engine
-from tests.support.rows import greedy, updates
+from tests.support.rows import bulk, greedy, updates
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.plan import DeviceRunner
@@ -97,3 +97,15 @@ def test_a_cuda_error_ends_the_loop_with_one_clear_line(engine, message, raised,
     loop.add([greedy([1], 3)])
     with pytest.raises(raised, match=words):
         loop.run(lambda events: None)
+
+
+def test_bulk_rows_take_none_of_the_room_for_interactive_ones(engine):
+    loop, rooms = EngineLoop(engine), []
+
+    def look():
+        rooms.append((loop.has_room, loop.has_bulk_room))
+
+    loop.add([bulk(greedy([1] * 100, 1))])
+    look()
+    run(loop, look)
+    assert rooms == [(True, False)] * 2

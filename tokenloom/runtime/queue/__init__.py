@@ -3,6 +3,11 @@
 from typing import Protocol
 
 
+def list_name(fingerprint: str, bulk: bool) -> str:
+    """What to push to and pop from. Bulk batches lie apart, so that no other waits behind them."""
+    return f"{fingerprint}:bulk" if bulk else fingerprint
+
+
 class QueueError(Exception):
     """The queue cannot be reached, or refused. What was asked may have happened all the same."""
 
