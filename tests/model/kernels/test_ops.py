@@ -4,26 +4,45 @@ import pytest
 import torch
 
 from tests.support.engines import NATIVE
+from tests.support.interpreter import DTYPES, interpreted
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.kernels.select import open_backend
 from tokenloom_model.scheduling.queries import Draw
+
+# An overflow to infinity is meant, and NumPy would report it from under Triton's interpreter.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
 
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def triton(*variants):
+    return [pytest.param(variant, marks=pytest.mark.triton) for variant in variants]
+
+
+in_every_precision = pytest.mark.parametrize("agree", ["native", *triton(*DTYPES)], indirect=True)
+in_float32 = pytest.mark.parametrize("agree", ["native", *triton("float32")], indirect=True)
+
+
 @pytest.fixture(scope="module")
-def agree():
+def agree(request):
     reference = open_backend("reference", 1)
-    builds = [open_backend(name, threads) for name in NATIVE for threads in (1, 3)]
+    if getattr(request, "param", "native") == "native":
+        builds = [open_backend(name, threads) for name in NATIVE for threads in (1, 3)]
+    else:
+        builds = [interpreted(request.param)]
 
     def check(operation, tolerance=2e-5):
         results = []
         for ops in (reference, *builds):
             torch.manual_seed(0)
             results.append(operation(ops))
-        torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=tolerance)
+        rounding = 0
+        if builds[0].dtype != torch.float32 and results[0].numel():
+            rounding = 4 * torch.finfo(builds[0].dtype).eps * results[0].abs().max().item()
+        result = results[1].float() if results[1].dtype == builds[0].dtype else results[1]
+        torch.testing.assert_close(result, results[0], atol=tolerance + rounding, rtol=tolerance)
         assert all(torch.equal(result, results[1]) for result in results[2:])
         return results[1]
 
@@ -32,6 +51,8 @@ def agree():
 
 @pytest.mark.parametrize("rows", [0, *range(1, 14), 25, 100])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 96), (77, 45)])
+@in_every_precision
+@pytest.mark.one_in(5)
 def test_linear_of_any_shape(agree, rows, inputs, outputs):
     def linear(ops):
         layer = ops.prepare_linear(torch.randn(inputs, outputs).T, torch.randn(outputs))
@@ -42,6 +63,7 @@ def test_linear_of_any_shape(agree, rows, inputs, outputs):
 
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize("bias", [False, True])
+@in_every_precision
 def test_gated_linear(agree, activation, bias):
     def linear(ops):
         layer = ops.prepare_linear(torch.randn(74, 20) / 4, torch.randn(74) if bias else None, True)
@@ -51,18 +73,21 @@ def test_gated_linear(agree, activation, bias):
 
 
 @pytest.mark.parametrize("activation", Activation)
+@in_float32
 def test_activations_over_the_whole_range(agree, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -3e3, -90, 90, 3e3, 1e30])])
     identity = torch.ones(1, 1)
     agree(lambda ops: ops.linear(x[:, None], ops.prepare_linear(identity), activation), 1e-6)
 
 
+@in_float32
 def test_embedding_reads_back_the_weight(agree):
     weight, ids = torch.randn(70, 19), ints([0, 69, 31, 32, 0])
     assert torch.equal(agree(lambda ops: ops.embed(ops.prepare_linear(weight), ids)), weight[ids])
 
 
 @pytest.mark.parametrize("width", [2, 16, 77, 768])
+@in_every_precision
 def test_norms(agree, width):
     def vector():
         return torch.randn(width)
@@ -72,6 +97,7 @@ def test_norms(agree, width):
 
 
 @pytest.mark.parametrize("dim", [2, 12, 64])
+@in_float32
 def test_head_norm_and_rotary_leave_the_values_alone(agree, dim):
     original = torch.randn(3, 5 * dim)
 
@@ -86,6 +112,8 @@ def test_head_norm_and_rotary_leave_the_values_alone(agree, dim):
 
 @pytest.mark.parametrize("window", [None, 1, 5, 16, 37])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (7, 1, 12), (6, 2, 100)])
+@in_every_precision
+@pytest.mark.one_in(19)
 def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
     def attend(ops):
         cache = ops.new_cache(CacheShape(2, kv_heads, dim), 24)
@@ -107,6 +135,8 @@ def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
 
 @pytest.mark.parametrize("length", [1, 16, 139])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (3, 1, 12), (2, 2, 100)])
+@in_every_precision
+@pytest.mark.one_in(14)
 def test_full_attention_over_keys_written_in_pieces(agree, heads, kv_heads, dim, length):
     def attend(ops):
         cache = ops.new_cache(CacheShape(2, kv_heads, dim), 27)
@@ -124,6 +154,7 @@ def test_full_attention_over_keys_written_in_pieces(agree, heads, kv_heads, dim,
     agree(attend)
 
 
+@in_float32
 def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
     logits = torch.full((6, 101), -5.0)
     logits[0, [40, 17, 99]] = 2
@@ -135,11 +166,14 @@ def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
 
 
 @pytest.mark.parametrize("size", [1, 17, 50_257])
+@in_float32
 def test_log_softmax(agree, size):
     agree(lambda ops: ops.log_softmax(torch.randn(3, size) * 6 - 100))
 
 
 @pytest.mark.parametrize("k", [1, 5, 300, 5000])
+@in_float32
+@pytest.mark.one_in(4)
 def test_top_k_with_ties_bans_and_nans(agree, k):
     values = torch.randint(0, 40, (4, 1003)).float()
     values[1] = torch.arange(1003)  # Every value beats all before it.
@@ -149,22 +183,52 @@ def test_top_k_with_ties_bans_and_nans(agree, k):
     agree(lambda ops: ops.top_k(values, k)[1], tolerance=0)
 
 
-@pytest.mark.parametrize("temperature", [1e-44, 1e-30, 0.3, 1, 7, 3e38])
-@pytest.mark.parametrize(
-    "filters",
-    [
-        {},
-        {"top_k": 7},
-        {"top_k": 2**32 - 1},
-        {"top_p": 0.9},
-        {"top_p": 1e-30},
-        {"top_p": 0.9999999},
-        {"min_p": 0.02},
-        {"min_p": 1},
-        {"top_k": 50, "top_p": 0.7, "min_p": 0.05},
-    ],
-    ids=str,
-)
+@in_float32
+def test_top_k_of_long_rows_whose_best_lie_a_power_of_two_apart(agree):
+    values = torch.randn(3, 20_000)
+    values[0, 5::4096] = torch.tensor([7.0, 9, 7, 8, 7])
+    values[1] = -torch.inf
+    values[1, [19_999, 4097, 1]] = torch.tensor([1, torch.nan, torch.inf])
+    values[2] = -values[2].abs()
+    values[2, [9000, 3, 17_000]] = torch.tensor([0.0, -0.0, 0.0])
+    agree(lambda ops: torch.cat(ops.top_k(values, 7)), tolerance=0)
+
+
+TEMPERATURES = [1e-44, 1e-30, 0.3, 1, 7, 3e38]
+FILTERS = [
+    {},
+    {"top_k": 7},
+    {"top_k": 2**32 - 1},
+    {"top_p": 0.9},
+    {"top_p": 1e-30},
+    {"top_p": 0.9999999},
+    {"min_p": 0.02},
+    {"min_p": 1},
+    {"top_k": 50, "top_p": 0.7, "min_p": 0.05},
+]
+
+
+@in_float32
+def test_draws_of_every_kind_from_long_rows_in_one_batch(agree):
+    draws = [
+        Draw(temperature, **filters, seed=2**64 - 1 - 7**i % 2**64, sequence_index=j, position=i)
+        for i, temperature in enumerate(TEMPERATURES)
+        for j, filters in enumerate(FILTERS)
+    ]
+
+    def sample(ops):
+        logits = torch.randn(len(draws), 8300) * 3
+        logits[::4] = logits[::4].round()  # Ties.
+        logits[1::7, 4:] = -torch.inf
+        return ops.sample(logits, draws)
+
+    assert agree(sample, tolerance=0).max() > 4096
+
+
+@pytest.mark.parametrize("temperature", TEMPERATURES)
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+@in_float32
+@pytest.mark.one_in(54)
 def test_draws_equal_the_specification(agree, temperature, filters):
     def sample(ops):
         logits = torch.randn(40, 1003) * 3

@@ -1,0 +1,211 @@
+"""The GPU's runner on CPU tensors: all of it but the capture and replay of its graphs."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import tiny
+from tests.support.engines import Bench, random_prompts
+from tests.support.interpreter import interpreted
+from tests.support.rows import answer, beams, drain, greedy, sampled, scored
+from tokenloom_model.engine import Engine
+from tokenloom_model.kernels.cuda import edits
+from tokenloom_model.kernels.ops import AttentionSpec
+from tokenloom_model.models.base import CausalModel
+from tokenloom_model.models.loading import load_model
+from tokenloom_model.runners.static import graphs
+from tokenloom_model.runners.static.buffers import Mirror
+from tokenloom_model.runners.static.runner import StaticRunner, StepLimits
+from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
+from tokenloom_model.scheduling.scheduler import Scheduler
+
+# Padding's rows hold whatever the memory held, which NumPy may find fault with.
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+SHORT, LONG = random_prompts([3, 18], tiny.VOCAB_SIZE)
+SMALL = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def static_engine(model, ops, tokens=32, sequences=8, blocks=16, capture=graphs.capture, **limits):
+    runner = StaticRunner(model, ops, blocks, StepLimits(tokens, sequences, 256, **limits), capture)
+    return Engine(Scheduler(BlockPool(blocks), tokens, sequences), runner)
+
+
+def engine_for(folder, precision="float32", **settings):
+    ops = interpreted(precision)
+    return static_engine(load_model(folder, ops).model, ops, **settings)
+
+
+def answers(engine, rows):
+    events = drain(engine, *rows)
+    return [answer(events, row) for row in rows]
+
+
+def leaves(value):
+    value = list(value.items()) if isinstance(value, dict) else value
+    return (
+        [x for each in value for x in leaves(each)] if isinstance(value, list | tuple) else [value]
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "precision", "tolerance"),
+    [
+        ("gpt2", SMALL, "float32", 1e-4),
+        (
+            "qwen3",
+            SMALL | {"head_dim": 20, "num_hidden_layers": 2, "num_key_value_heads": 1},
+            "float16",
+            2e-2,
+        ),
+        ("mistral", SMALL | {"sliding_window": 9, "num_key_value_heads": 1}, "bfloat16", 1e-1),
+    ],
+)
+def test_a_tiny_model_agrees_with_transformers(tmp_path, model_type, options, precision, tolerance):
+    model = tiny.save_model(tmp_path, model_type, **options)
+    row = greedy(LONG, 3, alternatives=2)
+    ((outputs, _, _),) = answers(engine_for(tmp_path, precision, tokens=16), [row])
+    with torch.no_grad():
+        logits = model(torch.tensor([row.sequences[0].tokens[:-1]])).logits[0, len(LONG) - 1 :]
+    for choice, expected in zip(outputs[0], logits.log_softmax(1), strict=True):
+        assert choice.logprob.value == pytest.approx(expected.max().item(), abs=tolerance)
+        for token, logprob in [(choice.token, choice.logprob.value), *choice.logprob.alternatives]:
+            assert logprob == pytest.approx(expected[token].item(), abs=tolerance)
+
+
+def mixed_rows():
+    rules = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "alternatives": 1}
+    return [
+        greedy(SHORT, 3, **rules),
+        beams(LONG, 3, 2, no_repeat_ngram_size=1, **rules),
+        sampled(SHORT[:2], 2, temperature=0.9, top_k=30, top_p=0.8, seed=2**63 + 3),
+        scored(SHORT, new_tokens=1),
+        greedy(LONG[:17], 2, end_tokens=range(1, 400), min_new_tokens=2),
+    ]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save_model(folder, **SMALL, num_key_value_heads=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def together(folder):
+    """The answers of one mixed batch, and what each of its steps sent and fetched."""
+    engine, steps = engine_for(folder), []
+    with pytest.MonkeyPatch.context() as patch:
+
+        def count(owner, name):
+            original = getattr(owner, name)
+            patch.setattr(owner, name, lambda *a: steps[-1].update([name]) or original(*a))
+
+        for name in ("upload", "download", "wait"):
+            count(Mirror, name)
+        plan = engine.scheduler.plan
+        patch.setattr(engine.scheduler, "plan", lambda: steps.append(Counter()) or plan())
+        return answers(engine, mixed_rows()), steps
+
+
+def test_every_way_of_decoding_agrees_with_the_cpu(folder, together):
+    expected = answers(Bench(folder).engine(), mixed_rows())
+    assert leaves(together[0]) == pytest.approx(leaves(expected), abs=1e-4)
+
+
+def test_a_step_is_one_transfer_each_way(together):
+    assert together[1] == [{"upload": 1, "download": 1, "wait": 1}] * 3
+
+
+def test_answers_keep_their_bits_in_other_chunks_and_company(folder, together):
+    engine = engine_for(folder, tokens=7, sequences=3, blocks=3)
+    assert answers(engine, mixed_rows()) == together[0]
+
+
+def test_reads_that_overflow_the_buffers_take_several_rounds(folder, monkeypatch):
+    def rows():
+        return [greedy([n], 1, end_tokens=range(n, 403), min_new_tokens=1) for n in range(1, 8)]
+
+    uploads, upload = [], Mirror.upload
+    monkeypatch.setattr(Mirror, "upload", lambda *a: uploads.append(a[1]) or upload(*a))
+    assert answers(engine_for(folder, spare_words=0), rows()) == answers(
+        Bench(folder).engine(), rows()
+    )
+    assert len(uploads) == 2
+
+
+def test_the_largest_edits_fit_the_room_kept_for_them():
+    row = greedy([0], 999, range(50), min_new_tokens=999, repetition_penalty=2, presence_penalty=1)
+    row.sequences[0].tokens += range(50)
+    assert len(edits.pack_edits(row.query(row.sequences[0]).edits)) <= edits.most_words(50)
+
+
+def test_what_is_captured_never_reads_a_tensor_on_the_host(folder):
+    """A value read there would be frozen into the graph, or would fail its capture."""
+    used = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            used.add(function.__name__.partition(".")[0])
+            return function(*arguments, **keywords or {})
+
+    def capture(works, device):
+        with Recorder():
+            for work in works:
+                work()
+        return works
+
+    engine_for(folder, tokens=1, capture=capture)
+    assert "index_select" in used
+    assert not used & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal"}
+
+
+@pytest.mark.parametrize(
+    ("most", "sizes"),
+    [(1, [1]), (7, [1, 2, 4, 7]), (256, [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256])],
+)
+def test_the_ladder_ends_at_the_step_budget(most, sizes):
+    assert graphs.ladder(most) == sizes
+
+
+class Spy(CausalModel):
+    """Computes nothing, and keeps each batch as the device would see it."""
+
+    def __init__(self):
+        self.attention_specs, self.batches = [AttentionSpec(1, 1, 1, 1.0)], []
+
+    def forward(self, batch, attention):
+        self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in vars(batch).items()})
+        return torch.zeros(len(batch.token_ids), 1)
+
+    def logits(self, hidden):
+        return torch.zeros(len(hidden), 5)
+
+
+def test_any_plan_reaches_the_model_padded_and_at_fixed_addresses():
+    model = Spy()
+    engine = static_engine(model, interpreted(), tokens=100, sequences=24, blocks=300)
+    arrivals = [[250, 1, 90], [2] * 40, [17], [1], [131, 5], [3]]
+    addresses, sizes = set(), set()
+    while arrivals or not engine.scheduler.idle:
+        if engine.scheduler.idle:
+            for prompt in random_prompts(arrivals.pop(), 400, seed=len(arrivals)):
+                engine.scheduler.add(greedy(prompt, 0))
+        plan = engine.scheduler.plan()
+        readings = engine.runner.run(plan)
+        (ids, positions, starts, table), where = zip(*model.batches[-1].values(), strict=True)
+        for index, chunk in enumerate(plan.chunks):
+            own = slice(starts[index], starts[index + 1])
+            assert ids[own] == chunk.sequence.tokens[chunk.start : chunk.end]
+            assert positions[own] == list(range(chunk.start, chunk.end))
+            assert table[index][: blocks_for(chunk.end)] == chunk.sequence.blocks
+        total = starts[len(plan.chunks)]
+        assert set(starts[len(plan.chunks) :]) == {total}
+        assert not any(ids[total:] + positions[total:])
+        assert len(ids) == min(size for size in graphs.ladder(100) if size >= total)
+        addresses.add(where)
+        sizes.add(len(ids))
+        engine.scheduler.commit(plan, readings)
+    assert len(addresses) == 1
+    assert sizes == {1, 4, 32, 48, 100}

@@ -1,0 +1,79 @@
+"""Compiles the kernels for a GPU that is not here, and prints a line of JSON for each.
+
+Run as `python -m tests.support.compiler ARCHITECTURE`, without TRITON_INTERPRET. The kernels are
+reached through the operations, so they are specialised just as they are in a worker.
+"""
+
+import itertools
+import json
+import re
+import sys
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tokenloom_model.kernels.cuda import cache, edits, linear, logits
+from tokenloom_model.kernels.cuda.ops import CudaOps
+from tokenloom_model.kernels.cuda.tiling import TILES
+from tokenloom_model.kernels.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.scheduling.queries import Draw
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.get_current_target = partial(GPUTarget, "cuda", architecture, 32)
+        self.get_current_device = self.get_current_stream = lambda *device: 0
+
+
+def launch_everything(ops, rows):
+    """The rows' number also moves every array of indices off its alignment, or onto it."""
+    x, vector = torch.zeros(rows, 2048), torch.zeros(2048)
+    ints = torch.zeros(2 * rows, dtype=torch.int32)[rows:]
+    plain = ops.prepare_linear(torch.zeros(256, 2048))
+    gated = ops.prepare_linear(torch.zeros(256, 2048), torch.zeros(256), gated=True)
+    kinds = itertools.cycle([(plain, torch.zeros(rows, 256)), (gated, None)])
+    for tile, activation, (layer, residual) in zip([*TILES, None], Activation, kinds, strict=False):
+        linear.linear(x, layer, activation, residual, tile)
+    ops.embed(plain, ints)
+    ops.layer_norm(x, vector, vector, 1e-5)
+    ops.rms_norm(x, vector, 1e-5)
+
+    store = ops.new_cache(CacheShape(2, 2, 128), 2)
+    batch = FlatBatch(ints, ints, ints, ints[:, None].repeat(1, rows))
+    ops.attention(x, ops.prepare_attention(AttentionSpec(12, 2, 128, 0.1, 4096), store, 1), batch)
+    unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
+    ops.full_attention(x, unmasked, batch, 1500)
+    cache.copy_blocks(store, ints, ints)
+
+    ops.head_norm(x, torch.zeros(14, 128), 1e-5)
+    ops.rotary(x, 14, ints, torch.zeros(9, 128))
+    scores = torch.zeros(rows, 50_257)
+    ops.top_k(ops.log_softmax(scores), rows)
+    ops.sample(scores, [Draw()] * rows)
+    edits.edit(scores, ints, ints)
+    logits.look_up(scores, ints, ints, ints, ints)
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled.setdefault(kernel.hash, (kernel, precision, rows))
+
+    JITFunction.run = compile_only
+    for precision, rows in itertools.product(("float32", "float16", "bfloat16"), (3, 1, 16)):
+        launch_everything(CudaOps(CPU, getattr(torch, precision)), rows)
+    for kernel, precision, rows in compiled.values():
+        products = sorted(set(re.findall(r"\bw?g?mma\S*\.m\d+n\d+k\d+\S*", kernel.asm["ptx"])))
+        facts = {"name": kernel.name, "precision": precision, "rows": rows, "products": products}
+        sizes = {"shared": kernel.metadata.shared, "code": len(kernel.asm["cubin"])}
+        print(json.dumps(facts | sizes))
+
+
+if __name__ == "__main__":
+    main()
