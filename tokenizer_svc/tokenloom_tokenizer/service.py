@@ -13,6 +13,7 @@ from tokenloom.runtime.speech_tokens import SpeechTokens
 from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
+from tokenloom_tokenizer import telemetry
 from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -27,9 +28,14 @@ def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
 
 
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
-    def __init__(self, encoders: Mapping[str, Encoder]):
+    def __init__(self, encoders: Mapping[str, Encoder], previous: Mapping[str, Encoder]):
+        """`previous` are not listed, and serve only the workers that still have them."""
         self._hashes = {name: encoder.card.tokenizer_hash for name, encoder in encoders.items()}
-        self._encoders = {encoder.card.tokenizer_hash: encoder for encoder in encoders.values()}
+        every = [*previous.items(), *encoders.items()]
+        self._encoders = {encoder.card.tokenizer_hash: encoder for _, encoder in every}
+        self._models = {encoder.card.tokenizer_hash: name for name, encoder in every}
+        for name in self._models.values():
+            telemetry.start_series(name)
 
     async def _encoder(self, tokenizer_hash: str, context: Context) -> Encoder:
         if tokenizer_hash not in self._encoders:
@@ -60,7 +66,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         encoder = await self._encoder(request.tokenizer_hash, context)
-        return await asyncio.to_thread(encoder.encode, request.items)
+        with telemetry.encoding(self._models[request.tokenizer_hash], request.items):
+            return await asyncio.to_thread(encoder.encode, request.items)
 
 
 @contextlib.asynccontextmanager
@@ -70,10 +77,12 @@ async def serving(
     port: int,
     trust: Trust = ANYONE,
     health_port: int | None = None,
+    previous: Mapping[str, Encoder] | None = None,
 ) -> AsyncIterator[str]:
     """Serves each model's encoder for as long as the block runs, and gives the address."""
     server, port = rpc.listen(host, port, trust, _OPTIONS)
-    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerService(encoders), server)
+    service = TokenizerService(encoders, previous or {})
+    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(service, server)
     health = Health([pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name])
     health.add_to(server)
     await health.set(ready=True)

@@ -69,6 +69,8 @@ class Child:
                     reporter.log(level, message)
                 case ["progress", task, done, total]:
                     reporter.progress(task, done, total)
+                case ["metrics_at", address]:
+                    reporter.child_metrics.append(address)
                 case ["ready", address]:
                     self.ready.set_result(address)
                 case ["failed", message]:

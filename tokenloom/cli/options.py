@@ -76,7 +76,9 @@ def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
 def start_reporting(flags: Mapping[str, Any]) -> reporting.Reporter:
     if flags["supervised"]:
         children.stop_with_parent()
-    return reporting.start(flags["log_level"], flags["supervised"])
+    return reporting.start(
+        flags["log_level"], flags["supervised"], flags.get("log_format") == "json"
+    )
 
 
 def logs(default: str = "info") -> Callable[[Command], Command]:

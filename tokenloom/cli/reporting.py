@@ -5,7 +5,10 @@ import logging
 import sys
 import threading
 import time
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
+
+from tokenloom.runtime.telemetry import logs
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -18,13 +21,17 @@ class Reporter:
         self._lock = threading.RLock()
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
+        self.child_metrics: list[str] = []  # Where this process's children serve theirs.
 
-    def log(self, level: int, message: str) -> None:
+    def log(self, level: int, message: str, fields: logs.Fields | None = None) -> None:
         prefix = "" if level <= logging.INFO else f"{logging.getLevelName(level).lower()}: "
         self._print(f"{time.strftime('%H:%M:%S')} {prefix}{message}")
 
     def ready(self, address: str = "") -> None:
         """The role is warm. A person learns it from the log."""
+
+    def metrics_at(self, address: str) -> None:
+        """The role serves its metrics there. A person learns it from the log."""
 
     def failed(self, message: str) -> None:
         self._print(f"Error: {message}")
@@ -78,6 +85,21 @@ def _start_bars() -> "Progress":
     return bars
 
 
+class JsonReporter(Reporter):
+    """Writes nothing to standard error but lines of JSON."""
+
+    def log(self, level: int, message: str, fields: logs.Fields | None = None) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        line = {"time": now, "level": logging.getLevelName(level).lower(), "message": message}
+        self._print(json.dumps({**line, **(fields or {})}))
+
+    def failed(self, message: str) -> None:
+        self.log(logging.ERROR, message)
+
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
+        pass
+
+
 class PipeReporter(Reporter):
     """Writes each call as a JSON line on standard output, for `children.Child` to replay."""
 
@@ -88,8 +110,11 @@ class PipeReporter(Reporter):
             except OSError:
                 return  # The parent is gone, and so this process is on its way out.
 
-    def log(self, level: int, message: str) -> None:
+    def log(self, level: int, message: str, fields: logs.Fields | None = None) -> None:
         self._send("log", level, message)
+
+    def metrics_at(self, address: str) -> None:
+        self._send("metrics_at", address)
 
     def ready(self, address: str = "") -> None:
         self._send("ready", address)
@@ -103,7 +128,7 @@ class PipeReporter(Reporter):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        current().log(record.levelno, self.format(record))
+        current().log(record.levelno, self.format(record), logs.fields_of(record))
 
 
 _current = Reporter()
@@ -113,12 +138,14 @@ def current() -> Reporter:
     return _current
 
 
-def start(log_level: str, supervised: bool) -> Reporter:
+def start(log_level: str, supervised: bool, as_json: bool = False) -> Reporter:
     global _current
-    _current = PipeReporter() if supervised else Reporter()
+    _current = PipeReporter() if supervised else JsonReporter() if as_json else Reporter()
     # Libraries are heard only when they fail, or when debugging.
     level = logging.DEBUG if log_level == "debug" else logging.ERROR
     logging.basicConfig(level=level, format="%(message)s", handlers=[_Handler()], force=True)
     for package in ("tokenloom", "tokenloom_gateway", "tokenloom_tokenizer", "tokenloom_model"):
         logging.getLogger(package).setLevel(log_level.upper())
+    if not as_json and log_level == "info":  # A line for each request would drown the rest.
+        logging.getLogger(logs.REQUESTS).setLevel(logging.WARNING)
     return _current

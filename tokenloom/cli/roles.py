@@ -8,11 +8,12 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
+from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
 from tokenloom.cli.fetching import fetch_model
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
+from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom_gateway.settings import GatewaySettings
@@ -34,13 +35,13 @@ _log = logging.getLogger(__name__)
 @options.redis_prefix
 @gateway_flags.flags
 @server_flags.internal
-@options.logs()
+@telemetry_flags.flags
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
     from tokenloom_gateway.access import Access
     from tokenloom_gateway.app import serving
 
-    reporter = options.start_reporting(flags)
+    reporter = telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
     rpc.check_port(settings.host, settings.port)
@@ -60,26 +61,38 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
 
 @click.command()
 @options.models
+@option(
+    *("--previous-model", "previous_models"),
+    type=options.Models(),
+    multiple=True,
+    help="A --model that is being replaced, for as long as workers still run it. Repeatable.",
+)
 @options.host
 @option("--port", type=options.PORT, default=50052, help="The port to listen on.")
 @server_flags.health_port
 @server_flags.internal
-@options.logs()
+@telemetry_flags.flags
 def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: Any) -> None:
     """Run one tokenizer worker."""
     from tokenloom_tokenizer.encoder import Encoder
     from tokenloom_tokenizer.service import serving
 
-    reporter = options.start_reporting(flags)
+    reporter = telemetry_flags.start("tokenizer", flags)
     trust = server_flags.trust(flags)
     rpc.check_port(host, port)
-    encoders = {
-        model.name: Encoder(hub.fetch(model, weights=False, progress=reporter.progress))
-        for model in models
-    }
+
+    def load(model: ModelSource) -> Encoder:
+        return Encoder(hub.fetch(model, weights=False, progress=reporter.progress))
+
+    encoders, previous = {model.name: load(model) for model in models}, {}
+    for model in flags["previous_models"]:
+        try:
+            previous[model.name] = load(model)
+        except FatalError as error:  # It may have been deleted since its last worker left.
+            _log.warning("Going on without the previous %s: %s", model.name, error)
 
     async def run(stop: Stop) -> None:
-        async with serving(encoders, host, port, trust, flags["health_port"]) as address:
+        async with serving(encoders, host, port, trust, flags["health_port"], previous) as address:
             _log.info("Tokenizer worker ready on %s", address)
             reporter.ready(address)
             await stop.asked.wait()
@@ -98,7 +111,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @server_flags.drain_timeout
 @server_flags.step_timeout
 @server_flags.internal
-@options.logs()
+@telemetry_flags.flags
 def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any) -> None:
     """Run one model worker."""
     from tokenloom.runtime.queue.embedded import EmbeddedQueueClient
@@ -106,7 +119,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
     if not (redis_url or embedded_queue):
         raise click.UsageError("Missing option '--redis-url'.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # Nothing to drain yet.
-    reporter = options.start_reporting(flags)
+    reporter = telemetry_flags.start("worker", flags)
     names = ("host", "health_port", "drain_timeout", "step_timeout")
     serving = ServingSettings(
         **{name: flags[name] for name in names}, trust=server_flags.trust(flags)

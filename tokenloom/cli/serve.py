@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, server_flags, worker_flags
+from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
 from tokenloom.cli.children import Child, as_flags, stop_all, supervising
 from tokenloom.cli.fetching import fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
@@ -38,14 +38,14 @@ _log = logging.getLogger(__name__)
 @worker_flags.flags
 @server_flags.step_timeout
 @server_flags.internal
-@options.logs()
+@telemetry_flags.flags
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
     from tokenloom.runtime.queue.embedded import EmbeddedQueue
     from tokenloom_gateway.access import Access
     from tokenloom_gateway.app import serving
 
-    reporter = options.start_reporting(flags)
+    reporter = telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
     worker_settings = options.settings_from(WorkerSettings, flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
@@ -58,6 +58,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     folders = {m.name: fetch_model(m, worker_settings) for m in models}
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
+    shared |= telemetry_flags.for_children(flags)
     # Not as flags, which would show a secret or a password to every user of the host.
     hidden = {"TOKENLOOM_INTERNAL_SECRET": trust.secret, "TOKENLOOM_REDIS_URL": redis_url}
     environment = {name: value for name, value in hidden.items() if value}

@@ -9,6 +9,7 @@ import grpc
 from tokenloom.client.deadline import Deadline
 from tokenloom.client.gateways import Gateways
 from tokenloom.client.results import TokenloomError
+from tokenloom.client.trace_context import traceparent
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
 _FIRST_PAUSE = 0.05
@@ -21,6 +22,7 @@ class Retries:
     def __init__(self, gateways: Gateways, timeout: float | None):
         self.deadline = Deadline(timeout)
         self._gateways = gateways
+        self._metadata = gateways.metadata + traceparent()
         self._called = 0
         self._failures = 0
         self._stuck_since: float | None = None
@@ -28,7 +30,7 @@ class Retries:
     def call(self, method: str, request: Any, stub: type = GenerationServiceStub) -> Any:
         self._called = self._gateways.current
         start = getattr(self._gateways.stub(stub, self._called), method)
-        return start(request, timeout=self.deadline.left, metadata=self._gateways.metadata)
+        return start(request, timeout=self.deadline.left, metadata=self._metadata)
 
     def progressed(self) -> None:
         self._gateways.reached = True

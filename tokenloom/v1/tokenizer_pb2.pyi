@@ -255,12 +255,15 @@ class EncodeItem(_message.Message):
     LITERAL_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     KEEP_LAST_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     literal_special_tokens: _builtins.bool
     keep_last: _builtins.int
     """Return at most this many ids, the last ones."""
     continues: _builtins.bool
     """The text follows other tokens, so it gets no start token."""
+    traceparent: _builtins.str
+    """Set: the request is traced, and this is its span."""
     @_builtins.property
     def chat(self) -> _generation_pb2.Chat: ...
     def __init__(
@@ -271,10 +274,11 @@ class EncodeItem(_message.Message):
         literal_special_tokens: _builtins.bool = ...,
         keep_last: _builtins.int | None = ...,
         continues: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "chat", b"chat", "input", b"input", "keep_last", b"keep_last", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "literal_special_tokens", b"literal_special_tokens", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "literal_special_tokens", b"literal_special_tokens", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_last: _TypeAlias = _typing.Literal["keep_last"]  # noqa: Y015
     _WhichOneofArgType__keep_last: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last"]  # noqa: Y015

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tokenloom.v1 import generation_pb2 as _generation_pb2
+from tokenloom.v1 import status_pb2 as _status_pb2
 from tokenloom.v1 import tokenizer_pb2 as _tokenizer_pb2
 import builtins as _builtins
 import sys
@@ -29,6 +30,7 @@ class AttachRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     REJECT_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """First, and only once."""
@@ -41,6 +43,8 @@ class AttachRequest(_message.Message):
     def reject(self) -> Global___Reject: ...
     @_builtins.property
     def leave(self) -> Global___Leave: ...
+    @_builtins.property
+    def load(self) -> _status_pb2.WorkerLoad: ...
     def __init__(
         self,
         *,
@@ -49,12 +53,13 @@ class AttachRequest(_message.Message):
         step: Global___Step | None = ...,
         reject: Global___Reject | None = ...,
         leave: Global___Leave | None = ...,
+        load: _status_pb2.WorkerLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject", "leave", "load"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -378,6 +383,7 @@ class Row(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     BULK_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
     min_new_tokens: _builtins.int
@@ -397,6 +403,8 @@ class Row(_message.Message):
     scope: _builtins.bytes
     """Only rows of one scope share cached blocks."""
     bulk: _builtins.bool
+    traceparent: _builtins.str
+    """Set: the request is traced, and this is its span."""
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -434,10 +442,11 @@ class Row(_message.Message):
         scope: _builtins.bytes = ...,
         bulk: _builtins.bool = ...,
         audio: Global___Audio | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015

@@ -11,6 +11,7 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway import validation
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.gate import Gate
+from tokenloom_gateway.telemetry import calls
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -20,12 +21,17 @@ async def call(
     gate: Gate, context: Context, request: Message | None = None
 ) -> AsyncIterator[Caller]:
     headers = {name: value for name, value in context.invocation_metadata() or ()}  # noqa: C416
+    this = calls.Call(str(headers.get("traceparent", "")))
+    context.set_trailing_metadata(trailers := ((calls.ID_HEADER, this.id),))
     try:
-        async with gate.admitted(str(headers.get("authorization", "")), context.peer()) as caller:
-            if request:
-                validation.check_known_fields(request)
-            yield caller
+        with calls.observed(this):
+            authorization = str(headers.get("authorization", ""))
+            async with gate.admitted(authorization, context.peer()) as caller:
+                if request:
+                    validation.check_known_fields(request)
+                yield caller
     except RequestError as error:
         # Every gRPC library's retry policy obeys this trailer. Below zero means not to retry.
         wait = -1 if error.retry_after is None else round(error.retry_after * 1000)
-        await context.abort(error.code, str(error), (("grpc-retry-pushback-ms", str(wait)),))
+        pushback = ("grpc-retry-pushback-ms", str(wait))
+        await context.abort(error.code, str(error), (*trailers, pushback))

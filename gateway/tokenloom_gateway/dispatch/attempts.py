@@ -11,6 +11,7 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.registry import Worker
+from tokenloom_gateway.telemetry import requests
 
 # One death says little about a row, so its first retry need not wait its turn among suspects.
 SUSPECT_STRIKES = 2
@@ -37,6 +38,7 @@ class Job:
     id: int = field(default_factory=new_id)
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     strikes: int = 0  # Of its stranded attempts, for those that replace them.
+    record: requests.Record = field(default_factory=requests.current)
 
     def attempt(
         self, row: worker_pb2.Row, prompt: list[int], fingerprint: str, wake: asyncio.Event

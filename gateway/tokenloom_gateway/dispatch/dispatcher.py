@@ -14,12 +14,14 @@ from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.lane import Lane
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.telemetry import waits
 
 
 class Dispatcher:
     def __init__(self, queue: Producer, address: str, settings: GatewaySettings):
         self.registry = Registry()
         self.feeder = Feeder(queue, address, self.registry, settings.queue_timeout, self._give_up)
+        self.waits = waits.Waits()
         self._lanes = self.feeder.lanes
         self._max_backlog = settings.max_backlog
         self._attempts: dict[int, Attempt] = {}
@@ -64,6 +66,7 @@ class Dispatcher:
     def join(self, worker: Worker) -> None:
         self.feeder.open_lane(worker.hello.fingerprint, worker.hello.model)
         self.registry.add(worker)
+        waits.start_series(worker.hello.model)
 
     def retire(self, worker: Worker) -> None:
         """It gets no new work, and keeps what it has claimed."""
@@ -91,6 +94,7 @@ class Dispatcher:
                 )
                 self._end(attempt, unavailable(problem))
             else:
+                waits.failed_over(attempt, clean)
                 self._release(attempt)
                 self._queue(attempt, retry=True)
         self.retire(worker)
@@ -102,6 +106,7 @@ class Dispatcher:
             if attempt and not attempt.owner and attempt.fingerprint == worker.hello.fingerprint:
                 attempt.owner = worker
                 worker.claims[attempt_id] = None
+                self.waits.end(attempt)
                 self._lanes[attempt.fingerprint].discard(attempt)
             elif attempt_id not in worker.claims:
                 worker.cancel(attempt_id)
@@ -129,6 +134,7 @@ class Dispatcher:
 
     def _queue(self, attempt: Attempt, retry: bool) -> None:
         attempt.renew()
+        self.waits.begin(attempt)
         self._attempts[attempt.id] = attempt
         self._lanes[attempt.fingerprint].add(attempt, retry)
 
@@ -147,4 +153,5 @@ class Dispatcher:
         if attempt.owner:
             del attempt.owner.claims[attempt.id]
         else:
+            self.waits.end(attempt)
             self._lanes[attempt.fingerprint].discard(attempt)

@@ -34,6 +34,10 @@ class Feeder:
         self._new_lanes: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._outage = Outage()
 
+    @property
+    def reachable(self) -> bool:
+        return self._outage.error is None
+
     def open_lane(self, fingerprint: str, model: str) -> None:
         if fingerprint not in self.lanes:
             self.lanes[fingerprint] = Lane(fingerprint, self._queue, self._address)

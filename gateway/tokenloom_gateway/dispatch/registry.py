@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenloom.runtime.tasks import Signal
+from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom.v1.worker_pb2 import Hello
 
 
@@ -14,6 +15,7 @@ class Worker:
     claims: dict[int, None] = field(default_factory=dict)  # Oldest first.
     cancels: set[int] = field(default_factory=set)  # To be sent to it.
     has_cancels: asyncio.Event = field(default_factory=asyncio.Event)
+    load: WorkerLoad | None = None  # As it last reported.
 
     def cancel(self, attempt: int) -> None:
         self.cancels.add(attempt)

@@ -66,6 +66,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                             self._dispatcher.step(worker, message.step)
                         case "reject":
                             self._dispatcher.reject(worker, message.reject)
+                        case "load":
+                            worker.load = message.load
                         case "leave":
                             self._dispatcher.retire(worker)
                             clean = message.leave.now

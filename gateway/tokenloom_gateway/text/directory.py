@@ -39,10 +39,11 @@ class Tokenizers:
         self._loaded: dict[str, asyncio.Task[ModelTokenizer]] = {}
 
     async def get(self, tokenizer_hash: str) -> ModelTokenizer:
-        task = self._loaded.get(tokenizer_hash)
-        if not task or (task.done() and task.exception()):
-            task = self._loaded[tokenizer_hash] = asyncio.create_task(self._load(tokenizer_hash))
-        return await asyncio.shield(task)
+        return await asyncio.shield(self._loading(tokenizer_hash))
+
+    def has(self, tokenizer_hash: str) -> bool:
+        """If not, it is asked for meanwhile."""
+        return self._loading(tokenizer_hash).done()
 
     async def keep_listed(self) -> None:
         """Follows the tokenizer worker's models, loading each before a request needs it."""
@@ -64,6 +65,12 @@ class Tokenizers:
 
     async def close(self) -> None:
         await self._replicas.close()
+
+    def _loading(self, tokenizer_hash: str) -> asyncio.Task[ModelTokenizer]:
+        task = self._loaded.get(tokenizer_hash)
+        if not task or (task.done() and task.exception()):
+            task = self._loaded[tokenizer_hash] = asyncio.create_task(self._load(tokenizer_hash))
+        return task
 
     async def _load(self, tokenizer_hash: str) -> ModelTokenizer:
         async def encode(items: list[pb.EncodeItem]) -> pb.EncodeResponse:

@@ -9,6 +9,7 @@ from tokenloom.runtime.errors import invalid, overloaded
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
+from tokenloom_gateway.telemetry import requests
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
@@ -101,4 +102,6 @@ class BatchingEncoder:
 
     def _join(self, items: list[EncodeItem]) -> list[asyncio.Future[Encoded]]:
         sizes = [item.ByteSize() for item in items]
+        if items and (traceparent := requests.current().span.traceparent):
+            items[0].traceparent = traceparent
         return (self._prompts if sum(sizes) <= _LONG_BYTES else self._bulk).join(items, sizes)

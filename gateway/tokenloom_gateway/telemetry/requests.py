@@ -1,0 +1,106 @@
+"""The record of one request of any kind, which ends as metrics, a span and a log line."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from tokenloom.runtime.telemetry import logs, tracing
+from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Histogram
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.telemetry import calls
+
+_ENDED = Counter("requests_total", "Requests that have ended, by gRPC status.", MODEL, "code")
+_FINISHED = Counter(
+    "request_success_total", "Generated outputs that finished.", MODEL, "finished_reason"
+)
+_FIRST_TOKEN = Histogram("time_to_first_token_seconds", "From arrival to the first token.", MODEL)
+_NEXT_TOKEN = Histogram("inter_token_latency_seconds", "From one token to the next.", MODEL)
+_WHOLE = Histogram("e2e_request_latency_seconds", "From arrival to a whole answer.", MODEL)
+_REASONS = {
+    number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items()
+}
+_log = logging.getLogger(logs.REQUESTS)
+
+
+@dataclass(eq=False)
+class Record:
+    id: str = ""
+    span: tracing.Span = tracing.UNTRACED
+    model: str = ""  # Only a name that is served, so that callers cannot make up labels.
+    usage: pb.Usage | None = None  # Set: it is answered, even if its stream is then closed.
+    failovers: int = 0
+    _arrived: float = field(default_factory=time.monotonic)
+    _first_token: float = 0.0
+    _last_token: float = 0.0
+
+    def generated(self, delta: pb.GenerateResponse) -> None:
+        tokens = 0
+        for output in delta.outputs:
+            tokens = max(tokens, len(output.token_ids))
+            if output.finish_reason:
+                _FINISHED.add(1, self.model, _REASONS[output.finish_reason])
+        if tokens:
+            now = time.monotonic()
+            if self._first_token:  # Tokens that came together share the wait.
+                _NEXT_TOKEN.observe((now - self._last_token) / tokens, self.model, times=tokens)
+            else:
+                self._first_token = now
+                _FIRST_TOKEN.observe(now - self._arrived, self.model)
+                self.span.note("first token")
+            self._last_token = now
+        if delta.HasField("usage"):
+            self.usage = delta.usage
+
+    def _end(self, kind: str, call_id: str, error: BaseException | None) -> None:
+        seconds = time.monotonic() - self._arrived
+        code, problem = calls.outcome(None if self.usage else error)
+        _ENDED.add(1, self.model, code)
+        if code == "OK":
+            _WHOLE.observe(seconds, self.model)
+        if not (self.span.traceparent or _log.isEnabledFor(logging.INFO)):
+            return
+        facts: dict[str, str | int | float] = {"request_id": self.id, "call_id": call_id}
+        facts |= {"model": self.model, "code": code, "failovers": self.failovers}
+        if self.usage:
+            facts |= {
+                name: getattr(self.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name
+            }
+        self.span.end({f"tokenloom.{name}": value for name, value in facts.items()}, problem)
+        facts |= {"kind": kind, "seconds": round(seconds, 4)}
+        if self._first_token:
+            facts["first_token_seconds"] = round(self._first_token - self._arrived, 4)
+        facts |= {k: v for k, v in (("error", problem), ("trace_id", self.span.trace_id)) if v}
+        _log.info("%s %s: %s in %.3f s", kind, self.id, code, seconds, extra={"fields": facts})
+
+
+_current: ContextVar[Record | None] = ContextVar("request", default=None)
+
+
+def current() -> Record:
+    """The request that this task serves. Outside of one, a record that nobody reads."""
+    return _current.get() or Record()
+
+
+def start_series(model: str) -> None:
+    for code in ("OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL"):
+        _ENDED.add(0, model, code)
+    for histogram in (_FIRST_TOKEN, _NEXT_TOKEN, _WHOLE):
+        histogram.observe(0, model, times=0)
+
+
+@contextlib.contextmanager
+def observed(kind: str) -> Iterator[Record]:
+    """Nothing is reset at the end, since a generator may be closed from another task."""
+    call = calls.current()
+    record = Record(call.next_request_id(), tracing.request_span(kind, call.traceparent))
+    _current.set(record)
+    logs.context.set({"request_id": record.id})
+    try:
+        yield record
+    except BaseException as error:
+        record._end(kind, call.id, error)
+        raise
+    record._end(kind, call.id, None)
