@@ -147,6 +147,13 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
 
     @abstractmethod
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        """Lowers in place, to minus infinity, each token whose bit is unset in its row's mask.
+
+        Token t has bit t % 8 of byte t // 8. A mask is whole 32-bit words, enough for the row.
+        """
+
+    @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:
         """A row whose largest logit is NaN or infinite comes out as NaNs."""
 

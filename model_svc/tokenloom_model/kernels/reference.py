@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -103,6 +104,12 @@ class ReferenceOps(Ops[Linear, Attention]):
         self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
     ) -> Tensor:
         return _attend(queries, layer, batch, batch.starts.new_full([len(queries)], length - 1))
+
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        for row, mask in zip(scores, masks, strict=True):
+            if mask is not None:
+                bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+                row[torch.from_numpy(bits[: len(row)] == 0)] = -torch.inf
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)

@@ -18,6 +18,9 @@ def apply_edits(ops: Ops[Any, Any], edits: Sequence[Edits | None], scores: Tenso
             _apply(each, scores[row])
             if each.pooled_from is not None:
                 pooled.setdefault(each.pooled_from, []).append(row)
+    masks = [each.mask if each else None for each in edits]
+    if any(masks):
+        ops.mask(scores, masks)
     for first, rows in pooled.items():
         pool = scores[rows, first:]
         together = pool.amax(1) - ops.log_softmax(pool).amax(1)  # The log of the sum of exps.

@@ -27,6 +27,7 @@ class Edits:
     banned: Collection[int] = ()
     banned_spans: Collection[slice] = ()
     allowed: Collection[int] | None = None  # Set: every other token is banned.
+    mask: bytes | None = None  # The same with a bit for each token, as `Ops.mask` takes it.
     # Set: the tokens before this one are banned if the rest together are likelier than each.
     pooled_from: int | None = None
     renormalised: bool = False  # The log-probabilities reported are those of the edited scores.

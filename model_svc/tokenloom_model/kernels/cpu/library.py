@@ -20,6 +20,7 @@ _KERNELS = {
     "tl_attention": "ppppppiip",
     "tl_write_cache": "ppppppii",
     "tl_full_attention": "pppppiiip",
+    "tl_mask": "ppiip",
     "tl_log_softmax": "ppiip",
     "tl_top_k": "ppiiipp",
     "tl_sample": "ppiipp",

@@ -164,6 +164,13 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return out
 
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        rows, size = scores.shape
+        assert len(masks) == rows
+        assert all(mask is None or len(mask) * 8 >= _round_up(size, 32) for mask in masks)
+        addresses = (ctypes.c_char_p * rows)(*masks)
+        self._kernels.tl_mask(self._team, scores.data_ptr(), rows, size, addresses)
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
         self._kernels.tl_log_softmax(self._team, logits.data_ptr(), *logits.shape, out.data_ptr())

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 
 from tokenloom_model.kernels.cuda import cache as paged
-from tokenloom_model.kernels.cuda import linear, memory, norms, sampling, tiling
+from tokenloom_model.kernels.cuda import edits, linear, memory, norms, sampling, tiling
 from tokenloom_model.kernels.cuda import logits as rowwise
 from tokenloom_model.kernels.cuda.attention import attend
 from tokenloom_model.kernels.cuda.cache import Attention
 from tokenloom_model.kernels.cuda.linear import Linear
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import Draw, Edits
 
 
 class CudaOps(Ops[Linear, Attention]):
@@ -94,6 +95,12 @@ class CudaOps(Ops[Linear, Attention]):
         self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
     ) -> Tensor:
         return attend(queries, layer, batch, length)
+
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        packed = [edits.pack_edits(Edits(mask=mask)) for mask in masks]
+        words = np.concatenate([np.zeros(1, np.int32), *packed])  # No edits may lie at 0.
+        offsets = np.cumsum([1, *map(len, packed)], dtype=np.int32)[:-1]
+        edits.edit(scores, *(torch.from_numpy(each).to(self.device) for each in (offsets, words)))
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)

@@ -85,6 +85,13 @@ EXPORT void tl_full_attention(Team* team, const Attention* layer, const float* q
                  queries, out);
 }
 
+EXPORT void tl_mask(Team* team, float* scores, int64_t rows, int64_t n,
+                    const uint8_t* const* masks) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    if (masks[r]) mask(scores + r * n, n, masks[r]);
+  });
+}
+
 EXPORT void tl_log_softmax(Team* team, const float* logits, int64_t rows, int64_t n, float* out) {
   team->for_rows(rows, n, [&](int64_t r) { log_softmax(logits + r * n, n, out + r * n); });
 }

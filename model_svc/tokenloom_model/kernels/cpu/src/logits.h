@@ -24,6 +24,17 @@ static int32_t find(const float* logits, int64_t n, float value) {
   return i;
 }
 
+// Keeps the scores whose bits are set. A register's bits never span two words.
+static void mask(float* scores, int64_t n, const uint8_t* bits) {
+  const Ints lanes = (Ints{} + 1) << iota(0);
+  for (int64_t i = 0; i < n; i += kWidth) {
+    int32_t word;
+    memcpy(&word, bits + i / 32 * 4, sizeof word);
+    const Ints kept = (lanes & (word >> i % 32)) != 0;
+    store(scores + i, kept ? load(scores + i, n - i) : splat(-kInfinity), n - i);
+  }
+}
+
 // Gives NaNs if the largest logit is not a finite number.
 static void log_softmax(const float* logits, int64_t n, float* out) {
   const float peak = peak_of(logits, n);
