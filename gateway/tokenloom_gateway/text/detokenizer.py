@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
@@ -17,9 +18,16 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Vocabulary:
     def __init__(self, definition: str):
+        self.definition = definition
         self._tokenizer = Tokenizer.from_str(definition)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
+
+    @cached_property
+    def plain_text(self) -> list[int]:
+        """A stand-in for the prompt, after which an answer keeps its leading space."""
+        ids: list[int] = self._tokenizer.encode("a", add_special_tokens=False).ids
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -52,11 +52,16 @@ class BeamRow(Row):
         self._offers[sequence] = choices
         if len(self._offers) < len(self.sequences):
             return []
+        if failure := self._rules.failure(self):
+            return failure
         self._select()
         if self._live and not self._settled():
             return self._agreed_prefix()
         self.finished = True
         if len(self._ended) < self._settings.returned:
+            if self._rules.constraint and self._ended:
+                found = f"the format left the search only {len(self._ended)} answers"
+                return Failure(self, f"{found}; lower num_sequences", invalid=True)
             return Failure(self, NO_TOKEN)
         return [
             Update(self, index, self._sent, beam.choices[self._sent :], beam.finish, beam.score)

@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.scheduling.queries import Edits
-from tokenloom_model.scheduling.rows import Finish
+from tokenloom_model.scheduling.rows import Failure, Finish, Row
 
 NO_TOKEN = "no token can be chosen: the model's logits are not numbers, or every token is banned"
 
@@ -20,6 +21,12 @@ class Rules:
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     alternatives: int | None = None  # Set: report log-probabilities.
+    constraint: Constraint | None = None
+
+    def failure(self, row: Row) -> Failure | None:
+        """Whether the constraint has given up."""
+        problem = self.constraint.problem if self.constraint else None
+        return Failure(row, f"the format stopped the answer: {problem}", True) if problem else None
 
     def finish(self, token: int, generated: int) -> Finish | None:
         """Whether this token, the last of `generated`, ends the output."""
@@ -39,8 +46,9 @@ class Rules:
         banned = _ngram_completions(tokens, self.no_repeat_ngram_size)
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens
-        if repeated or lowered or banned:
-            return Edits(repeated, self.repetition_penalty, lowered, banned)
+        mask = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
+        if repeated or lowered or banned or mask:
+            return Edits(repeated, self.repetition_penalty, lowered, banned, mask=mask)
         return None
 
 

@@ -39,7 +39,7 @@ class SingleRow(Row):
         finish: Finish | None = Finish.LENGTH
         if self._rules.max_new_tokens:
             if not choices:
-                return Failure(self, NO_TOKEN)
+                return self._rules.failure(self) or Failure(self, NO_TOKEN)
             sequence.tokens.append(choices[0].token)
             finish = self._rules.finish(choices[0].token, position + 1)
         self.finished = finish is not None

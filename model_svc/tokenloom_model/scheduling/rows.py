@@ -51,6 +51,7 @@ class Update:
 class Failure:
     row: "Row"
     message: str
+    invalid: bool = False  # The request is at fault.
 
 
 Event = PromptRead | Update | Failure
