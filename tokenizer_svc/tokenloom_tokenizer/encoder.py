@@ -7,11 +7,11 @@ from tokenizers import Tokenizer
 
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.padding import pad_left
+from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom.v1.generation_pb2 import Chat
 from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
 from tokenloom_tokenizer.chat import ChatError, ChatTemplate
 from tokenloom_tokenizer.controls import ControlTokens
-from tokenloom_tokenizer.loading import load_tokenizer
 
 
 class Encoder:
