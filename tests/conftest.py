@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
 from tests.support.processes import Deployment
+from tests.support.speech import WHISPER_TINY
 
 # The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -56,4 +57,16 @@ def tiny_service(tiny_model):
     """The address of `serve` with the tiny model, named tiny."""
     with Deployment() as deployment:
         deployment.serve(f"--model=tiny={tiny_model}", "--threads=1")
+        yield deployment.address
+
+
+@pytest.fixture(scope="session")
+def whisper_service(tiny_model):
+    """The address of a gateway with whisper-tiny, named whisper, and the tiny model's tokenizer."""
+    with Deployment() as deployment:
+        deployment.redis()
+        deployment.worker(f"whisper={WHISPER_TINY}", "--threads=2")
+        deployment.tokenizer(f"whisper={WHISPER_TINY}", f"tiny={tiny_model}")
+        deployment.gateway()
+        deployment.wait_for_workers(1)
         yield deployment.address

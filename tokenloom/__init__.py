@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Usage,
     )
     from tokenloom.client.sync import Client
+    from tokenloom.client.transcripts import Segment, TranscribeOptions, Transcription
     from tokenloom.tls import Tls
 
 __all__ = [
@@ -27,15 +28,21 @@ __all__ = [
     "Output",
     "Score",
     "Scores",
+    "Segment",
     "Tls",
     "TokenloomError",
+    "TranscribeOptions",
+    "Transcription",
     "Usage",
 ]
 _MODULES = {
     "AsyncClient": "client.aio",
     "Client": "client.sync",
     "GenerateOptions": "client.requests",
+    "Segment": "client.transcripts",
     "Tls": "tls",
+    "TranscribeOptions": "client.transcripts",
+    "Transcription": "client.transcripts",
 }
 
 if not TYPE_CHECKING:

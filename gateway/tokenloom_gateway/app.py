@@ -16,10 +16,13 @@ from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.trust import ANYONE, Trust
-from tokenloom.v1 import generation_pb2, worker_pb2_grpc
+from tokenloom.v1 import generation_pb2, transcription_pb2, worker_pb2_grpc
 from tokenloom_gateway.access import Access
 from tokenloom_gateway.api.registration import register
 from tokenloom_gateway.api.service import GenerationService
+from tokenloom_gateway.api.transcription import TranscriptionService
+from tokenloom_gateway.audio.recording import Recorder
+from tokenloom_gateway.audio.spool import Spool
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import Registry
@@ -29,8 +32,10 @@ from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import Tokenizers
+from tokenloom_gateway.transcription import Transcriber
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
+_SPEECH_SERVICE = transcription_pb2.DESCRIPTOR.services_by_name["TranscriptionService"]
 _NOTICE_SECONDS = 1.0  # For balancers to see that it is not ready, before it refuses anything.
 _FLUSH_SECONDS = 1.0  # For the last statuses to reach their callers.
 _log = logging.getLogger(__name__)
@@ -98,6 +103,7 @@ async def serving(
     trust: Trust = ANYONE,
 ) -> AsyncIterator[Gateway]:
     """Runs a gateway for as long as the block does. It starts as NOT_SERVING."""
+    spool = Spool(settings.spool_dir, settings.spool_mib << 20)
     public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls))
     if isinstance(queue, EmbeddedQueue):  # Its workers are on this host.
         internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, trust)
@@ -114,10 +120,12 @@ async def serving(
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
+    transcriber = Transcriber(catalog, dispatcher, Recorder(spool, settings.max_audio_hours))
+    register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
-    health = Health([_SERVICE.full_name])
+    health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name])
     health.add_to(public)
     await health.set(ready=False)
     await internal.start()

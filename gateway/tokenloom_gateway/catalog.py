@@ -34,8 +34,17 @@ class Catalog:
     def _names(self) -> list[str]:
         return sorted({*self._tokenizers.hash_by_model, *(w.hello.model for w in self._registry)})
 
-    async def route(self, model: str, fingerprint: str = "") -> Route:
-        model = await self._resolve(model)
+    async def route(self, model: str, fingerprint: str = "", speech: bool = False) -> Route:
+        """`speech` says which kind of model the call needs."""
+        route = await self.route_to_any(await self._resolve(model, speech), fingerprint)
+        if speech and route.tokenizer.speech is None:
+            raise invalid(f"{route.model} is a text model, and cannot transcribe")
+        if not speech and route.tokenizer.speech is not None:
+            raise invalid(f"{route.model} is a speech model, and can only transcribe")
+        return route
+
+    async def route_to_any(self, model: str, fingerprint: str = "") -> Route:
+        model = await self._resolve(model, speech=False)
         workers = self._registry.of_model(model)
         if fingerprint:
             live = sorted({worker.hello.fingerprint for worker in workers})
@@ -51,9 +60,9 @@ class Catalog:
         hello = random.choice(workers).hello  # Each fingerprint gets its workers' share.
         return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
 
-    async def route_to_resume(self, model: str, fingerprint: str) -> Route:
+    async def route_to_resume(self, model: str, fingerprint: str, speech: bool = False) -> Route:
         """Waits for the worker too: it may be restarting, or this gateway may have just started."""
-        model = await self._resolve(model)
+        model = await self._resolve(model, speech)
         if not self._registry.of_fingerprint(fingerprint):
             await self.wait_for_worker(model)
             with contextlib.suppress(TimeoutError):
@@ -66,7 +75,7 @@ class Catalog:
                     f"{model} runs on a back end ({worker.hello.backend}) that is not exact, so "
                     "a stream cannot be resumed; send the request anew"
                 )
-        return await self.route(model, fingerprint)
+        return await self.route(model, fingerprint, speech)
 
     async def wait_for_worker(self, model: str) -> None:
         async with self._waiting_for(f"model worker for {model}"):
@@ -98,25 +107,35 @@ class Catalog:
             entries += [_entry(workers) for workers in groups.values()]
             if not groups and name in self._tokenizers.hash_by_model:
                 tokenizer = await self._tokenizers.get(self._tokenizers.hash_by_model[name])
-                entries.append(Model(name=name, context_length=tokenizer.context_length))
+                context, speech = tokenizer.context_length, tokenizer.speech is not None
+                entries.append(Model(name=name, context_length=context, speech=speech))
         return entries
 
-    async def _resolve(self, model: str) -> str:
+    async def _resolve(self, model: str, speech: bool) -> str:
         if not self._tokenizers.listed.is_set():
             async with self._waiting_for(f"tokenizer worker at {self._tokenizers.address}"):
                 await self._tokenizers.listed.wait()
         names = self._names()
         if model in names:
             return model
-        # By the tokenizer worker's list, so that a stray worker does not take the default away.
-        if not model and len(self._tokenizers.hash_by_model) == 1:
-            return next(iter(self._tokenizers.hash_by_model))
         if not model:
-            raise invalid(f"model is empty, but this gateway serves several: {', '.join(names)}")
+            return await self._default(speech)
         raise RequestError(
             grpc.StatusCode.NOT_FOUND,
             f"model {quoted(model)} is not served; this gateway has: {', '.join(names)}",
         )
+
+    async def _default(self, speech: bool) -> str:
+        # By the tokenizer worker's list, so that a stray worker does not take the default away.
+        listed = self._tokenizers.hash_by_model
+        names = [
+            name
+            for name in sorted(listed)
+            if ((await self._tokenizers.get(listed[name])).speech is not None) == speech
+        ] or sorted(listed)
+        if len(names) != 1:
+            raise invalid(f"model is empty, but this gateway serves several: {', '.join(names)}")
+        return names[0]
 
 
 def _mismatch(message: str) -> RequestError:
@@ -133,4 +152,5 @@ def _entry(workers: list[Worker]) -> Model:
         precision=hello.precision,
         exact=hello.exact,
         fingerprint=hello.fingerprint,
+        speech=hello.speech,
     )

@@ -21,3 +21,6 @@ class GatewaySettings:
     tls_client_ca: Path | None = None
     api_keys: Path | None = None
     key_concurrency: int = 512
+    max_audio_hours: float = 10.0
+    spool_mib: int = 8192
+    spool_dir: Path | None = None  # None: the system's temporary folder.

@@ -120,9 +120,9 @@ async def test_tokenize_and_detokenize_round_trip(stub):
     assert "token_ids[1] holds token id 403" in await refusal(call)
 
 
-def test_reflection_describes_the_public_service_alone(address):
+def test_reflection_describes_the_public_services_alone(address):
     with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         ours = [name for name in database.get_services() if name.startswith("tokenloom")]
-        assert ours == ["tokenloom.v1.GenerationService"]
+        assert ours == ["tokenloom.v1.GenerationService", "tokenloom.v1.TranscriptionService"]
         assert database.FindFileContainingSymbol(ours[0]).name == "tokenloom/v1/generation.proto"

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import subprocess
 
 import av
@@ -58,13 +59,33 @@ def passage(count, first=0, pause=0.4):
     return np.concatenate([part for samples in spoken for part in (samples, silence(pause))])
 
 
-def encode(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
+class _Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def add_track(output, samples, codec, rate, layout):
+    stream = output.add_stream(codec, rate=rate, layout=layout)
+    frame = av.AudioFrame.from_ndarray(np.array(samples)[None], format="s16", layout="mono")
+    frame.sample_rate, frame.pts = RATE, 0
+    output.mux(stream.encode(frame) + stream.encode(None))
+
+
+def encode(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mono", seekable=True):
     """The bytes of an audio file. The names are FFmpeg's."""
-    file = io.BytesIO()
+    file = io.BytesIO() if seekable else _Pipe()
     with av.open(file, "w", format=container) as output:
-        stream = output.add_stream(codec, rate=rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.array(samples)[None], format="s16", layout="mono")
-        frame.sample_rate, frame.pts = RATE, 0
-        output.mux(stream.encode(frame))
-        output.mux(stream.encode(None))
+        add_track(output, samples, codec, rate, layout)
     return file.getvalue()
+
+
+def words(text):
+    spelled = text.lower().replace("7", "seven").replace("20", "twenty").replace("2", "two")
+    return re.findall(r"\w+", spelled.replace("travelled", "traveled"))
+
+
+def assert_says(text, spoken):
+    """A small model may mishear one word in ten as another, but none may be missing or doubled."""
+    heard, expected = words(text), words(" ".join(spoken))
+    assert len(heard) == len(expected), text
+    assert sum(a != b for a, b in zip(heard, expected, strict=True)) <= len(expected) / 10, text

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
@@ -18,13 +18,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.tls import Tls
 from tokenloom_model.settings import WorkerSettings
 
-flags = options.group(
-    options.option(
-        "--model",
-        metavar="MODEL",
-        show_default=f"{options.DEFAULT_MODEL}, or the gateway's only model",
-        help="A hub id or a folder; with --address, a model that the gateway serves.",
-    ),
+_service_flags = options.group(
     options.option(
         "--address",
         metavar="HOST:PORT",
@@ -46,6 +40,19 @@ flags = options.group(
     worker_flags.flags,
     options.logs("warning"),
 )
+
+
+def flags_with(default_model: str) -> Callable[[options.Command], options.Command]:
+    model = options.option(
+        "--model",
+        metavar="MODEL",
+        show_default=f"{default_model}, or the gateway's only model of its kind",
+        help="A hub id or a folder; with --address, a model that the gateway serves.",
+    )
+    return options.group(model, _service_flags)
+
+
+flags = flags_with(options.DEFAULT_MODEL)
 
 
 def connect(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:

@@ -1,5 +1,9 @@
 """The flags of a gateway, one for each field of GatewaySettings."""
 
+from pathlib import Path
+
+import click
+
 from tokenloom.cli import server_flags
 from tokenloom.cli.options import FILE, PORT, POSITIVE, SECONDS, Number, group, host, option
 from tokenloom_gateway.settings import GatewaySettings
@@ -59,5 +63,23 @@ flags = group(
         type=POSITIVE,
         default=GatewaySettings.key_concurrency,
         help="How many sequences a key with no limit of its own may have open.",
+    ),
+    option(
+        "--max-audio-hours",
+        type=Number(0, 10**6, min_open=True),
+        default=GatewaySettings.max_audio_hours,
+        help="The longest audio file to accept.",
+    ),
+    option(
+        "--spool-mib",
+        type=POSITIVE,
+        default=GatewaySettings.spool_mib,
+        help="Disk for all the audio that is being transcribed.",
+    ),
+    option(
+        "--spool-dir",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        show_default="the temporary folder",
+        help="Where that audio is kept.",
     ),
 )

@@ -23,17 +23,17 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def _run() -> int:
     import click
 
-    from tokenloom.cli import fetching, generate, reporting, roles, score, serve
+    from tokenloom.cli import fetching, generate, reporting, roles, score, serve, transcribe
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
     @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
     @click.version_option(package_name="tokenloom")
     def tokenloom() -> None:
-        """Generate text from language models, exactly and fast, as a gRPC service."""
+        """Generate text and transcribe speech, exactly and fast, as a gRPC service."""
 
     for command in (
-        *(generate.generate, score.score, serve.serve),
+        *(generate.generate, score.score, transcribe.transcribe, serve.serve),
         *(roles.gateway, roles.tokenizer, roles.worker, fetching.check),
     ):
         tokenloom.add_command(command)

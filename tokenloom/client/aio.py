@@ -1,12 +1,13 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, streams, unary
+from tokenloom.client import calls, requests, streams, transcripts, unary
 from tokenloom.client.gateways import RETRY_SECONDS, Gateways
 from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
 from tokenloom.client.results import (
@@ -18,6 +19,10 @@ from tokenloom.client.results import (
     translated_errors,
 )
 from tokenloom.client.retries import Retries
+from tokenloom.client.sending import send_async
+from tokenloom.client.tapes import AsyncLiveTape, Audio, file_tape
+from tokenloom.client.transcripts import TranscribeOptions, Transcription
+from tokenloom.client.uploads import LiveUpload, Upload
 from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -181,6 +186,41 @@ class AsyncClient:
     ) -> list[str]: ...
     async def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
         return await self._run(calls.detokenize(ids, model or self._model), timeout)
+
+    async def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> Transcription:
+        deltas = self.transcribe_stream(audio, partials=False, timeout=timeout, **options)
+        return transcripts.join([delta async for delta in deltas])
+
+    async def transcribe_stream(
+        self,
+        audio: Audio,
+        *,
+        partials: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> AsyncGenerator[Transcription, None]:
+        config = transcripts.config_from(options, self._model, partials)
+        with file_tape(audio) as tape:
+            upload = Upload(config, Retries(self._gateways, timeout), tape.rewinds)
+            async with contextlib.aclosing(send_async(upload, tape.read_async)) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+    async def transcribe_live(
+        self,
+        chunks: AsyncIterable[bytes],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> AsyncGenerator[Transcription, None]:
+        config = transcripts.config_from(options, self._model, partials=True)
+        with contextlib.closing(AsyncLiveTape(chunks)) as tape:
+            upload = LiveUpload(config, Retries(self._gateways, timeout), tape)
+            async with contextlib.aclosing(send_async(upload, tape.read_async)) as deltas:
+                async for delta in deltas:
+                    yield delta
 
     async def list_models(self, *, timeout: float | None = None) -> list[Model]:
         return list(await self._run(calls.list_models(), timeout))

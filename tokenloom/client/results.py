@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import grpc
@@ -119,6 +119,7 @@ class Model:
     precision: str
     exact: bool
     fingerprint: str
+    speech: bool = False  # It transcribes, and does not generate or score.
 
 
 def _read_alternatives(messages: Iterable[pb.Alternatives]) -> list[dict[int, float]]:
@@ -144,7 +145,7 @@ def _read_score(score: pb.TextScore) -> Score:
     )
 
 
-def _read_usage(*parts: pb.Usage) -> Usage:
+def read_usage(*parts: pb.Usage) -> Usage:
     return Usage(
         prompt_tokens=sum(part.prompt_tokens for part in parts),
         cached_tokens=sum(part.cached_tokens for part in parts),
@@ -157,7 +158,7 @@ def read_generation(response: pb.GenerateResponse, prompt_index: int = 0) -> Gen
     return Generation(
         outputs=[_read_output(output) for output in response.outputs],
         prompt_index=prompt_index,
-        usage=_read_usage(response.usage) if has("usage") else None,
+        usage=read_usage(response.usage) if has("usage") else None,
         fingerprint=response.fingerprint,
         request_id=response.request_id,
         seed=response.seed if has("seed") else None,
@@ -167,7 +168,7 @@ def read_generation(response: pb.GenerateResponse, prompt_index: int = 0) -> Gen
 
 def read_scores(responses: list[pb.ScoreResponse]) -> Scores:
     scores = Scores(_read_score(score) for response in responses for score in response.scores)
-    scores.usage = _read_usage(*(response.usage for response in responses))
+    scores.usage = read_usage(*(response.usage for response in responses))
     return scores
 
 
@@ -193,10 +194,8 @@ def read_batches(responses: list[pb.GenerateBatchResponse], raise_errors: bool) 
 
 
 def read_models(response: pb.ListModelsResponse) -> list[Model]:
-    return [
-        Model(m.name, m.context_length, m.workers, m.backend, m.precision, m.exact, m.fingerprint)
-        for m in response.models
-    ]
+    names = [each.name for each in fields(Model)]
+    return [Model(*(getattr(model, name) for name in names)) for model in response.models]
 
 
 @contextlib.contextmanager

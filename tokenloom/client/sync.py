@@ -2,12 +2,12 @@
 
 import queue
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, streams, unary
+from tokenloom.client import calls, requests, streams, transcripts, unary
 from tokenloom.client.gateways import RETRY_SECONDS, Gateways
 from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
 from tokenloom.client.results import (
@@ -19,6 +19,10 @@ from tokenloom.client.results import (
     translated_errors,
 )
 from tokenloom.client.retries import Retries
+from tokenloom.client.sending import send
+from tokenloom.client.tapes import Audio, LiveTape, file_tape
+from tokenloom.client.transcripts import TranscribeOptions, Transcription
+from tokenloom.client.uploads import LiveUpload, Upload
 from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -193,6 +197,39 @@ class Client:
     ) -> list[str]: ...
     def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
         return self._run(calls.detokenize(ids, model or self._model), timeout)
+
+    def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> Transcription:
+        """What is said in a file of any length: a path, its bytes, or an open binary file."""
+        deltas = self.transcribe_stream(audio, partials=False, timeout=timeout, **options)
+        return transcripts.join(deltas)
+
+    def transcribe_stream(
+        self,
+        audio: Audio,
+        *,
+        partials: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> Generator[Transcription, None, None]:
+        """Yields a file's segments as they become final. Closing it cancels."""
+        config = transcripts.config_from(options, self._model, partials)
+        with file_tape(audio) as tape:
+            upload = Upload(config, Retries(self._gateways, timeout), tape.rewinds)
+            yield from send(upload, tape.read)
+
+    def transcribe_live(
+        self,
+        chunks: Iterable[bytes],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[TranscribeOptions],
+    ) -> Generator[Transcription, None, None]:
+        """Yields partial and final text while the chunks come. Another thread reads them."""
+        config = transcripts.config_from(options, self._model, partials=True)
+        tape = LiveTape(chunks)
+        yield from send(LiveUpload(config, Retries(self._gateways, timeout), tape), tape.read)
 
     def list_models(self, *, timeout: float | None = None) -> list[Model]:
         return list(self._run(calls.list_models(), timeout))

@@ -93,7 +93,7 @@ class GenerateRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """May be empty while the gateway serves one model."""
+    """May be empty while the gateway serves one text model."""
     text: _builtins.str
     """Empty text starts from the model's start token."""
     max_new_tokens: _builtins.int
@@ -921,6 +921,7 @@ class Model(_message.Message):
     PRECISION_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     context_length: _builtins.int
     workers: _builtins.int
@@ -930,6 +931,8 @@ class Model(_message.Message):
     exact: _builtins.bool
     """Whether an answer is independent of the traffic around it, bit for bit."""
     fingerprint: _builtins.str
+    speech: _builtins.bool
+    """It answers TranscriptionService, and no call that generates or scores."""
     def __init__(
         self,
         *,
@@ -940,10 +943,11 @@ class Model(_message.Message):
         precision: _builtins.str = ...,
         exact: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
+        speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "name", b"name", "precision", b"precision", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "name", b"name", "precision", b"precision", "speech", b"speech", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

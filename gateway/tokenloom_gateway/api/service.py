@@ -69,7 +69,7 @@ class GenerationService(GenerationServiceServicer):
             limits.at_most("chats", total, "bytes in all", limits.MAX_CALL_TEXT_BYTES)
             for index, chat in enumerate(request.chats):
                 validation.check_chat(f"chats[{index}]", chat)
-            encoder = (await self._catalog.route(request.model)).tokenizer.encoder
+            encoder = (await self._catalog.route_to_any(request.model)).tokenizer.encoder
             literal = request.literal_special_tokens
             items = [EncodeItem(text=t, literal_special_tokens=literal) for t in request.texts]
             items += (EncodeItem(chat=chat) for chat in request.chats)
@@ -84,7 +84,7 @@ class GenerationService(GenerationServiceServicer):
             limits.check_items("token_ids", request.token_ids)
             total = sum(len(row.ids) for row in request.token_ids)
             limits.at_most("token_ids", total, "ids in all", limits.MAX_CALL_TOKENS)
-            tokenizer = (await self._catalog.route(request.model)).tokenizer
+            tokenizer = (await self._catalog.route_to_any(request.model)).tokenizer
 
             def decode() -> list[str]:
                 for index, row in enumerate(request.token_ids):

@@ -1,0 +1,79 @@
+"""Disk for audio that waits its turn, with one bound on all of it."""
+
+import contextlib
+import tempfile
+import threading
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from tokenloom.runtime.errors import FatalError, invalid, overloaded
+
+_IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memory than a window.
+
+
+class Spool:
+    def __init__(self, folder: Path | None, capacity: int):
+        self.capacity = capacity
+        self.used = 0
+        self._folder = str(folder) if folder else None
+        self._lock = threading.Lock()
+        if folder:  # Without one, a gateway for text runs where nothing can be written.
+            try:
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                raise FatalError(f"cannot spool audio in {folder}: {error.strerror}") from error
+
+    def open(self) -> BinaryIO:
+        """The file has no name, so nothing is left however the process ends."""
+        return cast(BinaryIO, tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=self._folder))
+
+    def reserve(self, count: int) -> None:
+        with self._lock:
+            if self.used + count > self.capacity:
+                raise overloaded(
+                    f"the gateway's {self.capacity >> 20} MiB of disk for audio is in use"
+                )
+            self.used += count
+
+    def release(self, count: int) -> None:
+        with self._lock:
+            self.used -= count
+
+
+class SpoolFile:
+    """Its methods block, and are for one thread at a time."""
+
+    def __init__(self, spool: Spool, contents: str):
+        self.size = 0
+        self._spool = spool
+        self._contents = contents
+        self._file = spool.open()
+
+    def append(self, data: bytes) -> None:
+        # A call has two files, its upload and its samples, so one that is alone always fits.
+        if self.size + len(data) > (limit := self._spool.capacity // 2):
+            raise invalid(
+                f"{self._contents} is over {limit / 2**20:g} MiB, "
+                "which is half of the gateway's --spool-mib"
+            )
+        self._spool.reserve(len(data))
+        self.size += len(data)
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise overloaded(f"the gateway cannot spool audio: {error.strerror}") from error
+
+    def at(self, offset: int) -> BinaryIO:
+        """For reading, once all has been appended."""
+        self._file.seek(offset)
+        return self._file
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.at(offset).read(count)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # It tries again to write what the disk had no room for.
+            self._file.close()
+        self._spool.release(self.size)
+        self.size = 0

@@ -1,0 +1,98 @@
+"""Tells a file that was cut short from one that is whole. FFmpeg reads either without a word."""
+
+import io
+from collections.abc import Callable
+from typing import BinaryIO, Literal
+
+Read = Callable[[int, int], bytes]  # That many bytes at an offset, or fewer at the end.
+
+_UNKNOWN_SIZE = 0x7F00_0000  # A program that writes to a pipe claims about this much, or more.
+_MAX_PARTS = 100_000  # Chunks or boxes to walk.
+_LARGEST_OGG_PAGE = 65_307
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+
+
+def _reader(file: BinaryIO) -> Read:
+    def read(offset: int, count: int) -> bytes:
+        position = file.tell()
+        file.seek(offset)
+        data = file.read(count)
+        file.seek(position)
+        return data
+
+    return read
+
+
+def missing_bytes(file: BinaryIO) -> int:
+    """How many more bytes the file's own structure promises, at least."""
+    size, read = file.seek(0, io.SEEK_END), _reader(file)
+    file.seek(0)
+    head = read(0, 12)
+    if head.startswith(b"RIFF") and head[8:] == b"WAVE":
+        end = _chunk_end(read, b"data", "little")
+    elif head.startswith(b"FORM") and head[8:11] == b"AIF":
+        end = _chunk_end(read, b"SSND", "big")
+    elif head[4:8] == b"ftyp":
+        end = _boxes_end(read, size)
+    elif head.startswith(b"\x1a\x45\xdf\xa3"):
+        end = _segment_end(read)
+    elif head.startswith(b"OggS"):
+        end = _last_page_end(read, size)
+    else:
+        end = 0
+    return max(end - size, 0)
+
+
+def states_its_duration(file: BinaryIO, format_name: str) -> bool:
+    """For the formats whose header gives a duration, and not a size. Others' is a guess."""
+    if format_name != "mp3":
+        return format_name in ("flac", "au", "caf")
+    read, first_frame = _reader(file), 0
+    if (tag := read(0, 10)).startswith(b"ID3"):
+        first_frame = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
+    return any(mark in read(first_frame, 48) for mark in (b"Xing", b"Info", b"VBRI"))
+
+
+def _chunk_end(read: Read, name: bytes, order: Literal["little", "big"]) -> int:
+    offset = 12
+    for _ in range(_MAX_PARTS):
+        if len(header := read(offset, 8)) < 8:
+            return offset + 8
+        size = int.from_bytes(header[4:], order)
+        if header.startswith(name):
+            return offset + 8 + size if size < _UNKNOWN_SIZE else 0
+        if not header[:4].isascii() or not header[:4].decode().isprintable():
+            break  # Some writers leave out the padding, which FFmpeg can put up with.
+        offset += 8 + size + size % 2
+    return 0
+
+
+def _boxes_end(read: Read, file_size: int) -> int:
+    offset = 0
+    for _ in range(_MAX_PARTS):
+        header = read(offset, 16) if offset < file_size else b""
+        size = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+        if size < 8 or not header[4:8].isalnum():  # The end, or what a phone put after it.
+            break
+        offset += size
+    return offset
+
+
+def _segment_end(read: Read) -> int:
+    start = read(0, 256).find(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
+    field = read(start, 8)
+    if start < len(_MATROSKA_SEGMENT) or not field:
+        return 0
+    width = 9 - field[0].bit_length()  # Leading zeros give the width of the number.
+    unknown = (1 << 7 * width) - 1  # All ones, as a browser's recorder writes it.
+    size = int.from_bytes(field[:width]) & unknown
+    return 0 if size == unknown else start + width + size
+
+
+def _last_page_end(read: Read, file_size: int) -> int:
+    offset = max(file_size - _LARGEST_OGG_PAGE, 0)
+    tail = read(offset, _LARGEST_OGG_PAGE)
+    if (page := tail.rfind(b"OggS\0")) < 0:
+        return 0
+    count = int.from_bytes(tail[page + 26 : page + 27])
+    return offset + page + 27 + count + sum(tail[page + 27 : page + 27 + count])

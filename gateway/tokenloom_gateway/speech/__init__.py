@@ -1,0 +1,1 @@
+"""The life of a transcription: from samples, window by window, to segments."""

@@ -1,0 +1,75 @@
+"""Checks a transcription's settings, and makes the decoder's prompt of them."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from tokenloom.runtime.errors import invalid, quoted
+from tokenloom.v1.tokenizer_pb2 import EncodeItem, SpeechControls
+from tokenloom.v1.transcription_pb2 import TranscriptionConfig
+from tokenloom_gateway import limits, validation
+from tokenloom_gateway.audio.decoding import check_pcm
+from tokenloom_gateway.text.directory import ModelTokenizer
+
+_NO_SPEECH_THRESHOLD = 0.6
+_LATEST_START = 1e9
+_TIMESTAMP_MARK = re.compile(r"(?<=<\|)(?=\d)")
+_LONGEST_TOKEN = 64  # In characters.
+
+
+def check_config(config: TranscriptionConfig) -> None:
+    """All that can be told without the model."""
+    validation.check_known_fields(config)
+    limits.check_text("prompt", config.prompt)
+    if config.HasField("pcm"):
+        validation.check_known_fields(config.pcm)
+        check_pcm(config.pcm)
+    for field, value, least, most in (
+        ("num_beams", config.num_beams if config.HasField("num_beams") else 1, 1, limits.MAX_BEAMS),
+        ("no_speech_threshold", no_speech_threshold(config), 0, 1),
+        ("start", config.start, 0, _LATEST_START),
+    ):
+        if not (math.isfinite(value) and least <= value <= most):
+            raise invalid(f"{field} is {value:.10g}; it must be from {least} to {most:.10g}")
+
+
+def no_speech_threshold(config: TranscriptionConfig) -> float:
+    given = config.HasField("no_speech_threshold")
+    return config.no_speech_threshold if given else _NO_SPEECH_THRESHOLD
+
+
+def language_code(config: TranscriptionConfig, controls: SpeechControls) -> str:
+    """Empty if it is to be detected. A region, as in pt-BR, means nothing to the model."""
+    known = sorted(controls.languages) or ["en"]
+    code = config.language.strip().lower().replace("_", "-").partition("-")[0]
+    if config.language and code not in known:
+        raise invalid(f"language is {quoted(config.language)}; the model knows: {' '.join(known)}")
+    if config.translate and "translate" not in controls.tasks:
+        raise invalid("translate is set, but the model knows only English")
+    return code if controls.languages else "en"
+
+
+async def preamble(text: str, tokenizer: ModelTokenizer, controls: SpeechControls) -> list[int]:
+    """The caller's prompt as tokens. Of a long one, the end fills half of the context."""
+    if not text.strip():
+        return []
+    most = tokenizer.context_length // 2 - 1
+    # Timestamps are added tokens, but not special ones, so their spellings must be kept apart.
+    pieces = _TIMESTAMP_MARK.split(f" {text.strip()}"[-most * _LONGEST_TOKEN :])
+    items = [EncodeItem(text=each, literal_special_tokens=True, continues=True) for each in pieces]
+    ids = [token for row in await tokenizer.encoder.encode_all(items) for token in row]
+    return [controls.previous, *ids[-most:]]
+
+
+def decoder_prompt(
+    controls: SpeechControls,
+    before: Sequence[int],
+    language: str,
+    translate: bool,
+    timestamps: bool,
+) -> list[int]:
+    prompt = [*before, controls.start]
+    if controls.languages:  # Without a language, any holds the place of the one detected.
+        prompt.append(controls.languages[language or min(controls.languages)])
+        prompt.append(controls.tasks["translate" if translate else "transcribe"])
+    return prompt if timestamps else [*prompt, controls.no_timestamps]

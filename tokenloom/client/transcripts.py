@@ -1,0 +1,105 @@
+"""What a transcription takes and gives."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import grpc
+
+from tokenloom.client.requests import build
+from tokenloom.client.results import TokenloomError, Usage, read_usage
+from tokenloom.v1 import transcription_pb2 as pb
+
+Encoding = Literal["s16le", "s16be", "s24le", "s32le", "f32le", "u8", "mulaw", "alaw"]
+
+
+class TranscribeOptions(TypedDict, total=False):
+    """Fields of TranscriptionConfig, described in docs/transcription.md. None leaves one absent."""
+
+    model: str | None
+    language: str | None
+    translate: bool
+    prompt: str | None
+    timestamps: bool
+    num_beams: int | None
+    no_speech_threshold: float | None
+    start: float | None
+    fingerprint: str | None
+    # For raw PCM.
+    sample_rate: int | None
+    channels: int | None
+    encoding: Encoding | None
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float  # Seconds from the beginning of the audio.
+    end: float
+    text: str
+    token_ids: list[int]  # With its timestamp tokens.
+    avg_logprob: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
+class Transcription:
+    """The text of some audio or, from a stream, what is new of it."""
+
+    text: str
+    segments: list[Segment]
+    language: str  # Empty until speech is heard, unless it was given.
+    duration: float  # Seconds of audio; when live, so far.
+    position: float  # Seconds of it that are final.
+    partial: Segment | None = None  # In a stream: a guess at what follows, until the next delta.
+    usage: Usage | None = None  # In a stream: on the last delta.
+    fingerprint: str = ""
+    request_id: str = ""
+
+
+def config_from(options: TranscribeOptions, model: str, partials: bool) -> pb.TranscriptionConfig:
+    if unknown := options.keys() - TranscribeOptions.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    fields: dict[str, Any] = {**options, "model": options.get("model") or model}
+    pcm = {name: fields.pop(name, None) for name in pb.RawPcm.DESCRIPTOR.fields_by_name}
+    if pcm["sample_rate"] is not None:
+        fields["pcm"] = build(pb.RawPcm, **pcm)
+    elif any(value is not None for value in pcm.values()):
+        problem = "channels and encoding describe raw PCM, which also needs its sample_rate"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+    config: pb.TranscriptionConfig = build(pb.TranscriptionConfig, **fields, partials=partials)
+    return config
+
+
+def _read_segment(segment: pb.Segment) -> Segment:
+    return Segment(
+        start=segment.start,
+        end=segment.end,
+        text=segment.text,
+        token_ids=segment.token_ids[:],
+        avg_logprob=segment.avg_logprob,
+        no_speech_prob=segment.no_speech_prob,
+    )
+
+
+def read_transcription(response: pb.TranscribeResponse) -> Transcription:
+    return Transcription(
+        text=response.text,
+        segments=[_read_segment(segment) for segment in response.segments],
+        language=response.language,
+        duration=response.duration,
+        position=response.position,
+        partial=_read_segment(response.partial) if response.HasField("partial") else None,
+        usage=read_usage(response.usage) if response.HasField("usage") else None,
+        fingerprint=response.fingerprint,
+        request_id=response.request_id,
+    )
+
+
+def join(deltas: Iterable[Transcription]) -> Transcription:
+    parts = list(deltas)
+    return dataclasses.replace(
+        parts[-1],
+        text="".join(part.text for part in parts),
+        segments=[segment for part in parts for segment in part.segments],
+    )
