@@ -48,7 +48,9 @@ def sentencepiece_tokenizer():
     return Tokenizer.from_str(json.dumps(definition))
 
 
-def save_model(folder, model_type="llama", tokenizer=None, shard="1GB", seed=0, **options):
+def save_model(
+    folder, model_type="llama", tokenizer=None, shard="1GB", seed=0, noise=0.15, **options
+):
     """Returns the transformers model, which is the specification."""
     sizes = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2}
     sizes |= {"max_position_embeddings": 256, "vocab_size": VOCAB_SIZE}
@@ -61,7 +63,7 @@ def save_model(folder, model_type="llama", tokenizer=None, shard="1GB", seed=0, 
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide faults.
         for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.15
+            parameter += torch.randn_like(parameter) * noise
     model.save_pretrained(folder, max_shard_size=shard)
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     return model.eval()

@@ -13,9 +13,9 @@ _CONTROLS = (
 )
 
 
-def save_whisper(folder, multilingual=True, seed=0, **options):
+def save_whisper(folder, multilingual=True, seed=0, tokenizer=None, noise=0.3, **options):
     """Returns the transformers model, which is the specification."""
-    tokenizer = byte_level_tokenizer()
+    tokenizer = tokenizer or byte_level_tokenizer()
     tokenizer.add_special_tokens([f"<|{name}|>" for name in _CONTROLS])
     tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
     ids = {name: tokenizer.token_to_id(f"<|{name}|>") for name in _CONTROLS}
@@ -32,7 +32,7 @@ def save_whisper(folder, multilingual=True, seed=0, **options):
     model = transformers.WhisperForConditionalGeneration(config)
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide faults.
         for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.3
+            parameter += torch.randn_like(parameter) * noise
     names = {
         "lang_to_id": {f"<|{code}|>": ids[code] for code in LANGUAGES},
         "task_to_id": {task: ids[task] for task in TASKS},

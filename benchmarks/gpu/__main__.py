@@ -1,0 +1,55 @@
+import argparse
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+# All that it imports. Unlike an install, it does without Redis, PyAV and gRPC's add-ons.
+NEEDED = (
+    *("torch", "triton", "transformers", "grpc", "google", "psutil", "xxhash"),
+    *("click", "rich", "numpy", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "tqdm"),
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=")
+    parser.add_argument("--only", action="append", choices=("gpt2", "llama", "qwen3", "whisper"))
+    parser.add_argument("--rounds", type=int, default=3, help="of each timing; 0 leaves them out")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny models")
+    arguments = parser.parse_args()
+    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(missing)}; name another with PYTHON=")
+    os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET=str(int(arguments.rehearse)))
+
+    import torch
+    import transformers
+    import triton
+
+    from benchmarks.gpu import speech, text
+    from benchmarks.gpu.report import Report
+    from benchmarks.gpu.scale import FULL, REHEARSAL
+
+    if arguments.rehearse:
+        import tests.support.interpreter  # noqa: F401 (it makes the interpreter faster)
+    elif not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} sees no GPU; ARGS=--rehearse runs without one")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+
+    scale, report = REHEARSAL if arguments.rehearse else FULL, Report()
+    where = "A rehearsal on the CPU, whose timings mean nothing"
+    print(
+        f"{where if arguments.rehearse else torch.cuda.get_device_name()}:",
+        ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers)),
+    )
+    for name in arguments.only or [*scale.models, "whisper"]:
+        with tempfile.TemporaryDirectory() as folder, report.section(name):
+            run = speech.run if name == "whisper" else text.run
+            run(name, Path(folder), scale, arguments.rounds, report)
+    return report.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

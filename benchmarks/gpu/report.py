@@ -1,0 +1,48 @@
+"""Prints each check as it ends. A failure stops nothing else, since time on a GPU is scarce."""
+
+import contextlib
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+
+class Report:
+    def __init__(self) -> None:
+        self._passed = 0
+        self._failed: list[str] = []
+        self._titles: list[str] = []
+
+    def check(self, claim: str, holds: bool, detail: str = "") -> None:
+        line = f"{' '.join(self._titles)}: {claim}{f' ({detail})' if detail else ''}"
+        print("ok    " if holds else "FAILED", line, flush=True)
+        if holds:
+            self._passed += 1
+        else:
+            self._failed.append(line)
+
+    def error_within(self, claim: str, error: float, peer_error: float) -> None:
+        """`peer_error` is that of transformers at the same precision, against its float32."""
+        limit = 2e-3 + 2 * peer_error
+        self.check(claim, error <= limit, f"off by {error:.1e} at most; the limit is {limit:.1e}")
+
+    @contextlib.contextmanager
+    def section(self, title: str) -> Iterator[None]:
+        self._titles.append(title)
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc(file=sys.stdout)
+            self.check("runs to its end", False, type(error).__name__)
+        finally:
+            self._titles.pop()
+
+    def finish(self) -> int:
+        print(f"\n{self._passed} checks passed and {len(self._failed)} failed")
+        for line in self._failed:
+            print("FAILED", line)
+        return int(bool(self._failed))

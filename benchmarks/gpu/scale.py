@@ -1,0 +1,96 @@
+"""How large the models and the work are: in earnest, and in a rehearsal."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+NOISE = 0.02  # Added to every initial weight, so that no bias is zero and no norm is one.
+
+
+@dataclass(frozen=True)
+class Shape:
+    options: dict[str, Any]
+    precisions: tuple[str, ...]  # The last is served and timed.
+    timed: bool = True
+
+
+@dataclass(frozen=True)
+class Scale:
+    device: str  # Where transformers runs.
+    models: dict[str, Shape]
+    whisper: Shape
+    step_tokens: int
+    lengths: tuple[int, ...]  # Of the prompts that are checked.
+    new_tokens: int
+    crowd: int
+    rows: tuple[int, ...]
+    timed_tokens: tuple[int, int]  # Prompt and new.
+    clips: int
+    clip_tokens: tuple[int, int]  # Of a clip that ends early, and of one that does not.
+
+
+def _sizes(width: int, layers: int, heads: int, vocab: int, context: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+    }
+
+
+def _whisper(width: int, layers: int, heads: int, words: int) -> dict[str, Any]:
+    sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    halves = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in sizes.items()}
+    return halves | {"d_model": width, "max_target_positions": 448, "words": words}
+
+
+_ALL = ("float32", "float16", "bfloat16")
+_LLAMA = {"intermediate_size": 8192, "num_key_value_heads": 8, "tie_word_embeddings": True}
+# What the other two lack: head norms, a sliding window, 128-wide heads and an odd group of them.
+_QWEN3 = {"head_dim": 128, "num_key_value_heads": 2, "intermediate_size": 1000}
+_QWEN3 |= {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
+
+FULL = Scale(
+    device="cuda",
+    models={
+        "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL),
+        "llama": Shape(_sizes(2048, 16, 32, 128_256, 131_072) | _LLAMA, ("float32", "bfloat16")),
+        "qwen3": Shape(_sizes(640, 3, 14, 9001, 1024) | _QWEN3, ("bfloat16",), timed=False),
+    },
+    whisper=Shape(_whisper(512, 6, 8, 50_353), ("float32", "float16")),  # As whisper-base.
+    step_tokens=2048,
+    lengths=(1, 63, 300),
+    new_tokens=24,
+    crowd=200,
+    rows=(1, 8, 64, 256),
+    timed_tokens=(32, 128),
+    clips=64,
+    clip_tokens=(16, 96),
+)
+
+_TINY = {"intermediate_size": 16, "num_key_value_heads": 1}
+REHEARSAL = Scale(
+    device="cpu",
+    models={
+        "gpt2": Shape(_sizes(16, 1, 1, 100, 64), ("float16",)),
+        "llama": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",)),
+        "qwen3": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("bfloat16",), timed=False),
+    },
+    whisper=Shape(_whisper(16, 1, 1, 300), ("float32",)),
+    step_tokens=8,
+    lengths=(2,),
+    new_tokens=2,
+    crowd=1,
+    rows=(1,),
+    timed_tokens=(1, 2),
+    clips=2,
+    clip_tokens=(2, 6),
+)
+
+
+def word_tokenizer(size: int) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(size)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer

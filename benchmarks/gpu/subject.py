@@ -1,0 +1,66 @@
+"""A model under test: ours in this process or as a service, and its weights in transformers."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu.scale import Scale
+from tests.support.rows import answer, drain
+from tokenloom import Client
+from tokenloom.cli.children import Child, as_flags, supervising
+from tokenloom.runtime.checkpoint import read_card
+from tokenloom_model.engine import Engine
+from tokenloom_model.opening import open_model
+from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
+from tokenloom_model.scheduling.rows import Row
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.settings import WorkerSettings
+
+_chance = random.Random(0)
+
+
+class Subject:
+    def __init__(self, folder: Path, scale: Scale, cache_tokens: int, **settings: Any):
+        self.folder, self.scale, self.card = folder, scale, read_card(folder)
+        sizes = {"step_tokens": scale.step_tokens, "max_sequences": max(*scale.rows, 8)}
+        self.settings = WorkerSettings(**sizes | {"device": "cuda"} | settings)
+        self.model, self.ops = open_model(folder, self.settings, 2, lambda done, total: None)
+        self.blocks = blocks_for(cache_tokens)
+        self.runner = self.model.new_runner(self.blocks)
+
+    def engine(self, blocks: int = 0, step_tokens: int = 0, runner: Any = None) -> Engine:
+        """With an empty prefix cache. Its limits may be tighter than the runner's."""
+        pool, step_tokens = (
+            BlockPool(blocks or self.blocks),
+            step_tokens or self.settings.step_tokens,
+        )
+        return Engine(
+            Scheduler(pool, step_tokens, self.settings.max_sequences), runner or self.runner
+        )
+
+    def prompt(self, length: int) -> list[int]:
+        """A new one each time."""
+        return [_chance.randrange(3, self.card.vocab_size) for _ in range(length)]
+
+    def peer(self, kind: Any, dtype: torch.dtype | None = None) -> Any:
+        model = kind.from_pretrained(self.folder, dtype=dtype or self.ops.dtype)
+        return model.to(self.scale.device)
+
+    @contextlib.contextmanager
+    def served(self) -> Iterator[Client]:
+        flags = dataclasses.asdict(self.settings)
+        flags |= {"model": f"random={self.folder}", "port": 0, "log_level": "warning"}
+        with supervising(stop_seconds=10) as children:
+            children.append(Child("the service", ["serve", *as_flags(flags)]))
+            with Client(children[0].ready.result(), retry_timeout=2) as client:
+                yield client
+
+
+def answers(engine: Engine, rows: list[Row]) -> list[Any]:
+    events = drain(engine, *rows)
+    return [answer(events, row) for row in rows]

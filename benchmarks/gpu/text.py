@@ -1,0 +1,149 @@
+"""The checks of a text model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from transformers import AutoModelForCausalLM
+
+from benchmarks.gpu import timing
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.scale import NOISE, Scale, word_tokenizer
+from benchmarks.gpu.subject import Subject, answers
+from tests.support.rows import beams, greedy, sampled, scored
+from tests.support.tiny import save_model
+from tokenloom import Client
+from tokenloom_model.decoding.rules import Rules
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.kernels.reference import ReferenceOps
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.rows import Prompt, Row
+
+
+def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> None:
+    shape = scale.models[name]
+    tokenizer = word_tokenizer(shape.options["vocab_size"])
+    save_model(folder, name, tokenizer, noise=NOISE, **shape.options)
+    cache_tokens = max(*scale.rows, 16) * (sum(scale.timed_tokens) + BLOCK_SIZE)
+    for precision in shape.precisions:
+        with report.section(precision):
+            subject = Subject(folder, scale, cache_tokens, precision=precision)
+            check_parity(subject, report)
+            check_exactness(subject, report)
+            if precision != shape.precisions[-1]:
+                continue
+            check_picks(subject, report)
+            with subject.served() as client:
+                check_service(subject, client, report)
+                if shape.timed and rounds:
+                    cublas = Subject(folder, scale, cache_tokens, precision=precision, cublas=True)
+                    with report.section("--cublas"):
+                        check_parity(cublas, report)
+                    timing.compare(name, subject, cublas, client, rounds)
+
+
+def check_parity(subject: Subject, report: Report) -> None:
+    """Over prompts in chunks and the tokens decoded after them."""
+    scale = subject.scale
+    rules, prompts = Rules(scale.new_tokens, alternatives=0), map(subject.prompt, scale.lengths)
+    rows: list[Row] = [SingleRow(Prompt(ids, score_from=1), rules, Draw(1.0)) for ids in prompts]
+    ours = []
+    for outputs, _, logprobs in answers(subject.engine(), rows):
+        decoded = [choice.logprob for choice in outputs[0]]
+        ours += [logprob.value for logprob in (*logprobs, *decoded)]
+
+    def theirs(dtype: torch.dtype) -> torch.Tensor:
+        model, values = subject.peer(AutoModelForCausalLM, dtype), []
+        for row in rows:
+            ids = torch.tensor(row.sequences[0].tokens, device=scale.device)
+            logprobs = model(ids[None, :-1]).logits[0].float().log_softmax(1)
+            values.append(logprobs.gather(1, ids[1:, None]).flatten().cpu())
+        return torch.cat(values)
+
+    expected = theirs(torch.float32)
+    report.error_within(
+        "log-probabilities agree with transformers",
+        (torch.tensor(ours) - expected).abs().max().item(),
+        (theirs(subject.ops.dtype) - expected).abs().max().item(),
+    )
+
+
+def _mixed(prompts: list[list[int]], new_tokens: int) -> list[Row]:
+    rules = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "alternatives": 2}
+    return [
+        *(greedy(prompt, new_tokens, alternatives=2) for prompt in prompts),
+        beams(prompts[-1], new_tokens, 2, no_repeat_ngram_size=2, **rules),
+        sampled(prompts[0], new_tokens, temperature=0.9, top_k=50, top_p=0.8, seed=7),
+    ]
+
+
+def _allocations() -> int:
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+
+def check_exactness(subject: Subject, report: Report) -> None:
+    scale, compiled = subject.scale, list[Any]()
+    prompts = [subject.prompt(length) for length in scale.lengths]
+    before = _allocations()
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+        rows = _mixed(prompts, scale.new_tokens)
+        alone = [answers(subject.engine(), [row])[0] for row in rows]
+
+        def same(claim: str, engine: Any, others: tuple[Row, ...] = ()) -> None:
+            found = answers(engine, [*others, *_mixed(prompts, scale.new_tokens)])
+            report.check(f"the same bits {claim}", found[len(others) :] == alone)
+
+        lengths = [1 + index % 40 for index in range(scale.crowd)]
+        crowd = (greedy(subject.prompt(n), min(n, scale.new_tokens)) for n in lengths)
+        same("in a crowd", subject.engine(), tuple(crowd))
+        few_blocks = max(row.peak_blocks for row in rows)
+        same("in small chunks and a tight cache", subject.engine(few_blocks, step_tokens=7))
+
+        # What a worker does that takes over a stream: its tokens so far come as a prompt.
+        last = len(prompts) - 1
+        tokens, decoded = rows[last].sequences[0].tokens, alone[last][0][0]
+        ((_, _, reread),) = answers(subject.engine(), [scored(tokens, len(prompts[last]))])
+        holds = reread == [choice.logprob for choice in decoded]
+        report.check("the same bits for a token decoded and read as a prompt", holds)
+
+    allocations = _allocations() - before
+    detail = f"{len(compiled)} compilations, {allocations} allocations"
+    report.check("nothing compiles or allocates once ready", not (compiled or allocations), detail)
+    eager = subject.model.new_runner(subject.blocks, capture=lambda works, device: works)
+    same("from plain launches as from graphs", subject.engine(runner=eager))
+
+
+def check_picks(subject: Subject, report: Report) -> None:
+    filters = [{}, {"top_k": 50}, {"top_p": 0.9}, {"min_p": 0.02}, {"top_k": 9, "top_p": 0.7}]
+    draws = [
+        Draw(temperature, **each, seed=2**64 - 1 - index, sequence_index=1, position=index)
+        for temperature in (0, 0.7, 1e-44, 3)
+        for index, each in enumerate(filters)
+    ]
+    logits = torch.randn(len(draws), subject.card.vocab_size) * 3
+    logits[::3] = logits[::3].round()  # Ties.
+    ops, reference, placed = subject.ops, ReferenceOps(), logits.to(subject.ops.device)
+    tokens = ops.sample(placed, draws).cpu()
+    report.check("draws equal the specification", tokens.equal(reference.sample(logits, draws)))
+    best = ops.top_k(placed[:2], 20)[0].cpu()
+    report.check(
+        "the best tokens equal the reference's", best.equal(reference.top_k(logits[:2], 20)[0])
+    )
+
+
+def check_service(subject: Subject, client: Client, report: Report) -> None:
+    (model,) = client.list_models()
+    listed, expected = (model.backend, model.precision, model.exact), subject.ops.name
+    report.check("ListModels", listed == (expected, subject.settings.precision, True), str(listed))
+    new_tokens = subject.scale.new_tokens
+    prompts = [subject.prompt(length) for length in subject.scale.lengths]
+    served = client.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True, logprobs=0)
+    local = answers(subject.engine(), [greedy(p, new_tokens, alternatives=0) for p in prompts])
+    report.check(
+        "the gateway's answers have the bits of this process's",
+        [list(zip(each.token_ids, each.outputs[0].logprobs, strict=True)) for each in served]
+        == [[(c.token, c.logprob.value) for c in outputs[0]] for outputs, _, _ in local],
+    )
