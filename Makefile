@@ -7,7 +7,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench format stubs kernels redis espeak clean
+.PHONY: run test chaos lint bench format stubs kernels redis valkey espeak clean
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -15,8 +15,12 @@ run: .venv/installed
 		"I would like to walk with my cat" \
 		"The purpose of this workshop is to check whether we can"
 
-test: lint redis espeak
-	$(BIN)/pytest
+# Many tests wait on other processes, so more run at once than there are cores to spare.
+test: lint redis valkey espeak
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+chaos: .venv/installed-dev redis
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -41,6 +45,9 @@ kernels: .venv/installed-dev
 
 redis:
 	@scripts/install_program.sh redis-server redis
+
+valkey:
+	@scripts/install_program.sh valkey-server valkey
 
 espeak:
 	@scripts/install_program.sh espeak-ng

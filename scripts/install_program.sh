@@ -6,24 +6,21 @@ set -eu
 program=$1
 has() { command -v "$1" >/dev/null 2>&1; }
 
-from_conda() {
-    if [ -d .tools/conda-meta ]; then action=install; else action=create; fi
-    micromamba "$action" -y -q -p "$PWD/.tools" -c conda-forge "$program"
+from_apt() {
+    "$@" apt-get update -qq &&
+        "$@" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$program" 2>/dev/null
 }
 
-if has "$program"; then
-    exit 0
-elif has apt-get && [ "$(id -u)" = 0 ]; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$program"
-elif has micromamba && from_conda; then
-    exit 0
-elif has apt-get && has sudo; then
-    sudo apt-get update -qq
-    sudo apt-get install -y -qq "$program"
-elif has brew; then
-    brew install "${2:-$program}"
-else
-    echo "Install $program with your package manager, then run this again." >&2
-    exit 1
-fi
+# Each in an environment of its own, since some packages claim the same files.
+from_conda() {
+    micromamba create -y -q -p "$PWD/.tools/$program" -c conda-forge "$program" &&
+        mkdir -p .tools/bin &&
+        ln -sf "../$program/bin/$program" .tools/bin/
+}
+
+has "$program" ||
+    { has apt-get && [ "$(id -u)" = 0 ] && from_apt; } ||
+    { has micromamba && from_conda; } ||
+    { has apt-get && has sudo && from_apt sudo; } ||
+    { has brew && brew install "${2:-$program}"; } ||
+    { echo "Install $program with your package manager, then run this again." >&2 && exit 1; }

@@ -109,6 +109,7 @@ def test_decoding_flags_reach_the_request(generate, tiny_service):
 
 def test_the_client_and_the_flags_cover_every_field():
     fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"text", "token_ids", "chat"}
+    fields.remove("received")  # The client sets it itself, when it resumes.
     assert fields <= GenerateOptions.__optional_keys__
     assert fields <= {parameter.name for parameter in generate_command.params}
 

@@ -43,7 +43,8 @@ class Gateway(Dispatcher):
 
     def worker(self, fingerprint="f", cache_tokens=96):
         sizes = {"cache_tokens": cache_tokens, "block_tokens": 16, "max_sequences": 8}
-        self.join(worker := Worker(worker_pb2.Hello(model="m", fingerprint=fingerprint, **sizes)))
+        hello = worker_pb2.Hello(model="m", fingerprint=fingerprint, exact=True, **sizes)
+        self.join(worker := Worker(hello))
         return worker
 
     def claimed_by(self, worker):
@@ -113,6 +114,60 @@ def test_a_closed_stream_frees_its_own_claims_and_the_last_one_strands_the_rest(
     assert (lost.owner, lost.error, kept.owner, waiting.error) == (None, None, second, None)
     gateway.leave(second)
     assert isinstance(waiting.error, StrandedError)
+
+
+def test_a_retry_carries_its_tokens_under_an_id_that_a_zombie_cannot_use():
+    gateway = Gateway()
+    first, second = gateway.worker(), gateway.worker()
+    mine = gateway.claimed_by(first)
+    gateway.step(first, step(mine, 0, 7))
+    late = step(mine, 1, 66)
+    gateway.leave(first)
+    gateway.step(zombie := gateway.worker(), late)
+    gateway.claim(second, [mine.id])
+    gateway.step(second, step(mine, 1, 8))
+    assert (mine.row.generated, cancels(zombie)) == ([7], [late.updates[0].attempt])
+    assert mine.take_outputs()[0].token_ids == [7, 8]
+
+
+@pytest.mark.parametrize(("replayed", "tokens"), [(7, [7, 8]), (66, [7])])
+def test_beams_replay_and_what_was_delivered_is_checked_and_skipped(replayed, tokens):
+    gateway = Gateway()
+    first, second = gateway.worker(), gateway.worker()
+    (mine := gateway.claimed_by(first)).row.beams.width = 2
+    gateway.step(first, step(mine, 0, 7))
+    gateway.leave(first)
+    gateway.claim(second, [mine.id])
+    gateway.step(second, step(mine, 0, replayed))
+    assert (mine.row.generated, mine.strikes) == ([], 1)
+    gateway.step(second, step(mine, 1, 8))
+    assert (mine.take_outputs()[0].token_ids, bool(mine.error)) == (tokens, replayed != 7)
+
+
+@pytest.mark.parametrize(
+    ("clean", "progress", "fails"),
+    [(False, False, True), (True, False, False), (False, True, False)],
+)
+def test_three_unclean_deaths_with_no_new_token_are_final(clean, progress, fails):
+    gateway = Gateway()
+    gateway.worker()
+    gateway.submit([mine := attempt()])
+    for position in range(3):
+        assert not mine.error
+        gateway.claim(worker := gateway.worker(), [mine.id])
+        if progress:
+            gateway.step(worker, step(mine, position, 7))
+        gateway.leave(worker, clean)
+    assert bool(mine.error) == fails
+
+
+def test_bulk_work_leaves_half_the_backlog_to_interactive_work():
+    gateway = Gateway(max_backlog=4)
+    gateway.worker()
+    gateway.submit([attempt(bulk=True), attempt(bulk=True)])
+    with pytest.raises(RequestError, match="2 for bulk work"):
+        gateway.submit([attempt(bulk=True)])
+    gateway.submit([attempt(), attempt()])
 
 
 def test_the_backlog_is_bounded_and_running_requests_do_not_count():
@@ -202,6 +257,19 @@ async def test_a_batch_is_pushed_again_only_when_unclaimed_and_absent_twice_runn
     lane.add(attempt(prompt=[2]))
     await audit()
     assert await lane.pop_all() == [[[1], [2]]]  # And it goes ahead of newer work.
+
+
+async def test_suspects_go_out_one_at_a_time():
+    suspects = [attempt(prompt=[n]) for n in (1, 2)]
+    for each in suspects:
+        each.row.suspect = True
+    lane = QueuedLane(*suspects, attempt(prompt=[3]))
+    for expected in ([[[1], [3]]], []):
+        await lane.refill(workers=1)
+        assert await lane.pop_all() == expected
+    lane.end_trial(suspects[0])
+    await lane.refill(workers=1)
+    assert await lane.pop_all() == [[[2]]]
 
 
 async def test_a_batch_that_nobody_wants_is_taken_out_of_the_queue():

@@ -1,11 +1,12 @@
-"""What both queues promise, and what only Redis does."""
+"""What both queues promise, and what only Redis and Valkey do."""
 
 import asyncio
+import contextlib
 
 import pytest
 import redis
 
-from tests.support.processes import Deployment, free_port
+from tests.support.processes import free_port, start_redis
 from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.queue import QueueError
@@ -13,14 +14,27 @@ from tokenloom.runtime.queue.embedded import EmbeddedQueue, EmbeddedQueueClient
 from tokenloom.runtime.queue.redis import RedisQueue
 
 
-@pytest.fixture
-async def on_redis():
-    with Deployment() as deployment:
-        deployment.redis()
-        producer, consumer = RedisQueue(deployment.redis_url), RedisQueue(deployment.redis_url)
-        yield producer, consumer, deployment.redis_url
+@contextlib.asynccontextmanager
+async def served_by(program):
+    with contextlib.ExitStack() as stack:
+        start_redis(stack, port := free_port(), program=program)
+        url = f"redis://127.0.0.1:{port}"
+        producer, consumer = RedisQueue(url), RedisQueue(url)
+        yield producer, consumer, url
         await producer.close()
         await consumer.close()
+
+
+@pytest.fixture
+async def on_redis():
+    async with served_by("redis-server") as sides:
+        yield sides
+
+
+@pytest.fixture
+async def on_valkey():
+    async with served_by("valkey-server") as sides:
+        yield sides
 
 
 @pytest.fixture
@@ -34,7 +48,7 @@ async def embedded():
     await server.stop(None)
 
 
-@pytest.fixture(params=["on_redis", "embedded"])
+@pytest.fixture(params=["on_redis", "on_valkey", "embedded"])
 def queue(request):
     return request.getfixturevalue(request.param)
 
@@ -85,8 +99,9 @@ async def test_an_unreachable_queue_raises_queue_error(prefix):
     await consumer.close()
 
 
-async def test_advertisements_and_every_key_expire(on_redis):
-    producer, consumer, url = on_redis
+@pytest.mark.parametrize("queue", ["on_redis", "on_valkey"], indirect=True)
+async def test_advertisements_and_every_key_expire(queue):
+    producer, consumer, url = queue
     for address, seconds in [("kept", 30), ("lapsed", 0.01), ("withdrawn", 30), ("withdrawn", 0)]:
         await producer.advertise(address, seconds)
     await producer.push("a", b"batch")
@@ -101,3 +116,18 @@ async def test_the_start_up_error_keeps_the_password_to_itself():
     with pytest.raises(FatalError, match=r"cannot use Redis at 127\.0\.0\.1") as caught:
         await queue.wait_until_reachable(0)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis+sentinel://127.0.0.1:1",
+        "redis+sentinel:///main",
+        "redis://:hun/ter2@127.0.0.1",
+        "x:1",
+    ],
+)
+def test_a_malformed_url_is_refused_without_repeating_it(url):
+    with pytest.raises(FatalError, match="--redis-url must look like") as caught:
+        RedisQueue(url)
+    assert "ter2" not in str(caught.value)

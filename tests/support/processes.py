@@ -1,6 +1,7 @@
 """Real Redis servers and `tokenloom` processes on loopback, for the tests and the benchmark."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -22,10 +23,16 @@ DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+# Below the ports that the system hands out, and apart from those of tests in other processes.
+_PORTS = itertools.cycle(range(first := 10_000 + os.getpid() % 73 * 300, first + 300))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 300):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, seconds=120):
@@ -50,10 +57,10 @@ def run(*arguments, stdin=b"", env=None):
     return done
 
 
-def health(address):
+def health(address, service=""):
     with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
         try:
-            request = health_pb2.HealthCheckRequest()
+            request = health_pb2.HealthCheckRequest(service=service)
             status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=5).status
         except grpc.RpcError:
             return None
@@ -93,6 +100,14 @@ class Process(psutil.Popen):
         self._log.close()
 
 
+def start_redis(stack, port, *flags, program="redis-server"):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    flags = ("--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder, *flags)
+    server = stack.enter_context(Process(program, *flags))
+    server.wait_until(lambda: "Ready to accept" in server.output())
+    return server
+
+
 class Deployment(contextlib.ExitStack):
     """Starts processes, and ends them all on exit."""
 
@@ -106,11 +121,7 @@ class Deployment(contextlib.ExitStack):
         return self.enter_context(Process(TOKENLOOM, *arguments))
 
     def redis(self):
-        folder = self.enter_context(tempfile.TemporaryDirectory())
-        flags = ("--bind", "127.0.0.1", "--port", self.redis_port, "--save", "", "--dir", folder)
-        server = self.enter_context(Process("redis-server", *flags))
-        server.wait_until(lambda: "Ready to accept" in server.output())
-        return server
+        return start_redis(self, self.redis_port)
 
     def tokenizer(self, *models):
         flags = [f"--model={model}" for model in models]

@@ -20,6 +20,7 @@ CHANNEL_OPTIONS = (
     # A gateway whose host is gone sends nothing, not even a reset.
     ("grpc.keepalive_time_ms", 6_000),
     ("grpc.keepalive_timeout_ms", 6_000),
+    ("grpc.http2.ping_timeout_ms", 6_000),  # Without it, the line above has no effect.
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SEQUENCES_AT_ONCE = 512

@@ -18,6 +18,9 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
+# What gRPC itself says of a broken connection, or of a call that reached a server as it stopped.
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED)
+
 
 class TokenloomError(Exception):
     """A refused or failed call. `prompt_index` is set when one prompt of a list is the cause.
@@ -214,5 +217,4 @@ def _pushback(error: grpc.RpcError) -> float | None:
     for name, value in trailers:
         if name == "grpc-retry-pushback-ms":
             return int(value) / 1000 if value.isdigit() else None
-    # No gateway gave this status, so the connection broke.
-    return 0 if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL) else None
+    return 0 if error.code() in _BROKEN and error.details() != "Channel closed!" else None

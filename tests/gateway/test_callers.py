@@ -1,0 +1,45 @@
+import pytest
+
+from tokenloom.runtime.errors import FatalError, RequestError
+from tokenloom_gateway.callers import Caller, Callers, read_keys
+
+KEYS = "# the batch jobs\nfirst 8  # nightly\n\n  sec#ond\t\nthird\t2\t# ours"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_keys_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (path := tmp_path / "keys").write_text(KEYS, encoding, newline=newline)
+    assert read_keys(path, 5) == {"first": 8, "sec#ond": 5, "third": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# none\n", "holds no key"),
+        ("hush\nhush", "line 2: this key is listed twice"),
+        ("hush 0", "line 1: .* 1 or more"),
+        ("name hush", "line 1: write a key"),
+        ("hush\xe9", "line 1: .*ASCII"),
+    ],
+)
+def test_a_bad_keys_file_is_refused_without_repeating_a_key(tmp_path, text, words):
+    (path := tmp_path / "keys").write_text(text)
+    with pytest.raises(FatalError, match=words) as caught:
+        read_keys(path, 5)
+    assert "hush" not in str(caught.value).removeprefix(f"--api-keys {path}")
+
+
+def test_a_key_is_one_caller_on_any_connection(tmp_path):
+    (path := tmp_path / "keys").write_text(KEYS)
+    callers = Callers(path)
+    assert callers.identify("Bearer first", "a") is callers.identify("bearer  first ", "b")
+    assert Callers().identify("Bearer anything", "a").name == "a"
+
+
+def test_a_request_above_the_limit_runs_only_alone():
+    caller = Caller("a", limit=2)
+    with caller.holding(3), pytest.raises(RequestError, match="limit is 2"), caller.holding(1):
+        pass
+    with caller.holding(1), caller.holding(1):
+        pass

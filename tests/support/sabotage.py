@@ -1,0 +1,27 @@
+"""Makes a real worker slow, and deadly prompts for it. Nothing in the product knows of this."""
+
+import os
+import signal
+import time
+
+KILLS = [301, 302, 303]
+HANGS = [304, 305, 306]
+
+
+def sabotage(pace, hangs):
+    """Each step takes at least `pace` seconds, so that a fault can land in mid-answer."""
+    from tokenloom_model.scheduling.scheduler import Scheduler
+
+    commit = Scheduler.commit
+
+    def sabotaged(self, plan, readings):
+        prompts = [chunk.row.prompt.tokens for chunk in plan.chunks]
+        if KILLS in prompts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if hangs and HANGS in prompts:
+            time.sleep(600)
+        if any(map(any, prompts)):  # Warming up is all zeros.
+            time.sleep(pace)
+        return commit(self, plan, readings)
+
+    Scheduler.commit = sabotaged
