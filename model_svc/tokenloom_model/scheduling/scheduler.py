@@ -31,6 +31,11 @@ class Scheduler:
         return not any(self._tiers)
 
     @property
+    def counts(self) -> tuple[int, int]:
+        """How many rows run and how many wait. Another thread may ask."""
+        return sum(len(t.running) for t in self._tiers), sum(len(t.waiting) for t in self._tiers)
+
+    @property
     def has_room(self) -> bool:
         """Whether the next step could start every waiting interactive row and one more."""
         yielded = sum(len(s.blocks) for row in self._bulk.running for s in row.sequences)

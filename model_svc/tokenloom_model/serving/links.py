@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tokenloom.runtime.tasks import Signal
 from tokenloom.runtime.trust import Trust
+from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom.v1.worker_pb2 import AttachRequest, Hello, Leave, Step
 from tokenloom_model.serving.link import Link
 
@@ -30,6 +31,7 @@ class Links:
         self._changed = changed
         self._links: dict[str, Link] = {}
         self._last_failure = ("", "")
+        self._load: WorkerLoad | None = None
 
     def __iter__(self) -> Iterator[Link]:
         return iter(list(self._links.values()))
@@ -39,7 +41,15 @@ class Links:
             self._links[address] = Link(
                 address, self._trust, self._hello, self._heard, self._closed
             )
+            if self._load:
+                self._links[address].send(AttachRequest(load=self._load))
         return self._links[address]
+
+    def report(self, load: WorkerLoad) -> None:
+        if load != self._load:
+            self._load = load
+            for link in self:
+                link.send(AttachRequest(load=load))
 
     def beat(self) -> None:
         for link in self:

@@ -1,0 +1,72 @@
+"""What a model worker tells of itself: metrics, a span for each traced row, and its load."""
+
+import os
+import socket
+
+from tokenloom.runtime.release import release
+from tokenloom.runtime.telemetry import tracing
+from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
+from tokenloom.v1.status_pb2 import WorkerLoad
+from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
+from tokenloom_model.startup import LoadedModel
+
+_PROMPT = Counter("prompt_tokens_total", "Prompt tokens read, cached ones included.", MODEL)
+_GENERATED = Counter("generation_tokens_total", "Tokens generated.", MODEL)
+_QUERIES = Counter("prefix_cache_queries_total", "Prompt tokens sought in the cache.", MODEL)
+_HITS = Counter("prefix_cache_hits_total", "Prompt tokens found in the cache.", MODEL)
+_PREEMPTIONS = Counter("num_preemptions_total", "Rows set back to make room for others.", MODEL)
+_GAUGES = (
+    ("num_requests_running", "Rows in the running batch.", "running"),
+    ("num_requests_waiting", "Rows that are not running yet.", "waiting"),
+    ("kv_cache_usage_perc", "How much of the KV cache is in use, from 0 to 1.", "kv_cache_usage"),
+)
+
+
+class Telemetry:
+    def __init__(self, model: LoadedModel):
+        self._model = model
+        self._scheduler = model.engine.scheduler
+        self._name = f"{socket.gethostname()}/{os.getpid()}"
+        self._spans: dict[Row, tracing.Span] = {}
+        for counter in (_PROMPT, _GENERATED, _QUERIES, _HITS, _PREEMPTIONS):
+            counter.add(0, model.name)
+        for gauge in _GAUGES:
+            self._declare(*gauge)
+
+    def load(self) -> WorkerLoad:
+        running, waiting = self._scheduler.counts
+        blocks = self._scheduler.blocks
+        return WorkerLoad(
+            name=self._name,
+            release=release(),
+            running=running,
+            waiting=waiting,
+            kv_cache_usage=1 - blocks.available / blocks.size,
+        )
+
+    def claimed(self, row: Row, traceparent: str) -> None:
+        if (span := tracing.child_span("run", traceparent)).traceparent:
+            self._spans[row] = span
+
+    def stepped(self, events: list[Event]) -> None:
+        name, generated = self._model.name, 0
+        for event in events:
+            if isinstance(event, Update):
+                generated += len(event.choices)
+            elif isinstance(event, PromptRead):
+                length = len(event.row.prompt.tokens)
+                _PROMPT.add(length, name)
+                if self._model.prefix_cache:
+                    _QUERIES.add(length, name)
+                    _HITS.add(min(event.cached_tokens, length), name)
+                self._spans.get(event.row, tracing.UNTRACED).note("prompt read")
+        _GENERATED.add(generated, name)
+        _PREEMPTIONS.values[name,] = self._scheduler.preemptions
+
+    def released(self, row: Row) -> None:
+        if span := self._spans.pop(row, None):
+            facts = {"tokenloom.worker": self._name, "tokenloom.finished": row.finished}
+            span.end({**facts, "tokenloom.cached_tokens": row.cached_tokens or 0})
+
+    def _declare(self, name: str, meaning: str, field: str) -> None:
+        Gauge(name, meaning, MODEL, read=lambda: {(self._model.name,): getattr(self.load(), field)})
