@@ -5,13 +5,12 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
-
+from benchmarks.batch_jobs import batch
 from benchmarks.comparison import OURS, Engines, Rounds, heading, ratio, row
+from benchmarks.memory import peak_mib
 from benchmarks.peers import SCORING_BATCH
 from benchmarks.service import Service
 from benchmarks.workload import Job, Prose
@@ -34,13 +33,6 @@ class Bench:
         return Job([self.prose.take(PROMPT_TOKENS) for _ in range(streams)], NEW_TOKENS, **settings)
 
 
-def _peak_mib(process: psutil.Process) -> str:
-    status = Path(f"/proc/{process.pid}/status")
-    if not status.exists():
-        return "not measured"
-    return f"{int(status.read_text().partition('VmHWM:')[2].split()[0]) / 1024:.0f} MiB"
-
-
 def start_up(bench: Bench) -> None:
     """Must come first, while the service has answered nothing."""
     service = bench.service
@@ -51,7 +43,7 @@ def start_up(bench: Bench) -> None:
     heading("Start-up", "measure", "value")
     row("`serve` until SERVING", f"{service.start_seconds:.1f} s")
     row("the first ten requests, 32 + 16 tokens", f"{', '.join(times)} ms")
-    row("the worker's peak memory so far", _peak_mib(service.worker_process))
+    row("the worker's peak memory so far", peak_mib(service.worker_process))
     row("importing the client", f"{imported:.2f} s")
 
 
@@ -76,7 +68,7 @@ def _side_by_side(bench: Bench, title: str, sizes: list[int], beams: int) -> Non
 
 def greedy(bench: Bench) -> None:
     _side_by_side(bench, "Greedy", [1, 8, 32, 64], beams=1)
-    print(f"\nThe gateway's peak memory so far: {_peak_mib(bench.service.gateway_process)}")
+    print(f"\nThe gateway's peak memory so far: {peak_mib(bench.service.gateway_process)}")
 
 
 def beams(bench: Bench) -> None:
@@ -144,4 +136,4 @@ def prefix(bench: Bench) -> None:
     row(f"{median(cold) * 1000:.0f} ms", f"{median(warm) * 1000:.0f} ms", ratio(cold, warm))
 
 
-SECTIONS = {each.__name__: each for each in (greedy, sampling, beams, scoring, prefix)}
+SECTIONS = {each.__name__: each for each in (greedy, sampling, beams, scoring, prefix, batch)}

@@ -67,7 +67,7 @@ class Scorer:
         width = width if request.HasField("stride") else min(width, len(request.texts))
         with caller.holding(width):
             while True:
-                route = await self._catalog.route(request.model)
+                route = await self._catalog.route(request.model, request.fingerprint)
                 try:
                     return await self._score(request, route, job, width)
                 except StrandedError:

@@ -24,6 +24,7 @@ def _run() -> int:
     import click
 
     from tokenloom.cli import fetching, generate, reporting, roles, score, serve, transcribe
+    from tokenloom.cli.batch.command import batch
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -33,7 +34,7 @@ def _run() -> int:
         """Generate text and transcribe speech, exactly and fast, as a gRPC service."""
 
     for command in (
-        *(generate.generate, score.score, transcribe.transcribe, serve.serve),
+        *(generate.generate, score.score, transcribe.transcribe, batch, serve.serve),
         *(roles.gateway, roles.tokenizer, roles.worker, fetching.check),
     ):
         tokenloom.add_command(command)

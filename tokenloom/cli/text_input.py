@@ -59,9 +59,10 @@ def _pieces(stream: BinaryIO, name: str) -> Iterator[str]:
                 f"0x{error.object[error.start]:02x}; save it as UTF-8"
             ) from error
         if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
             raise FatalError(
-                f"{name} has NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
-                "save it as UTF-8"
+                f"{name} has NUL bytes, the first on line {line}, so it may be binary or UTF-16 "
+                "without a byte-order mark; save it as UTF-8"
             )
         line, empty = line + text.count("\n"), empty and not text
         yield text

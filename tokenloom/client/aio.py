@@ -114,6 +114,7 @@ class AsyncClient:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -125,6 +126,7 @@ class AsyncClient:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -135,11 +137,12 @@ class AsyncClient:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
         return await self._run(
-            calls.score(text, context, stride, model or self._model, priority), timeout
+            calls.score(text, context, stride, model or self._model, priority, fingerprint), timeout
         )
 
     @overload

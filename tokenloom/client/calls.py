@@ -60,12 +60,17 @@ def generate(prompt: Any, options: GenerateOptions, model: str, raise_errors: bo
 
 
 def score(
-    text: Any, context: str, stride: int | None, model: str, priority: Priority | None
+    text: Any,
+    context: str,
+    stride: int | None,
+    model: str,
+    priority: Priority | None,
+    fingerprint: str,
 ) -> Calls:
     single = is_single(text)
     shared = {"model": model, "context": context, "priority": priority_number(priority)}
     messages = [
-        build(pb.ScoreRequest, **shared, texts=part, stride=stride)
+        build(pb.ScoreRequest, **shared, texts=part, stride=stride, fingerprint=fingerprint)
         for part in _slices([text] if single else text, len)
     ]
     return Calls("Score", messages, lambda got: _one_or_all(single, results.read_scores(got)))

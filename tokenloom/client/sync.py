@@ -124,6 +124,7 @@ class Client:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -135,6 +136,7 @@ class Client:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -145,12 +147,13 @@ class Client:
         context: str = "",
         stride: int | None = None,
         priority: Priority | None = None,
+        fingerprint: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
         """Scores one text, or each of a list, as what follows `context`."""
         return self._run(
-            calls.score(text, context, stride, model or self._model, priority), timeout
+            calls.score(text, context, stride, model or self._model, priority, fingerprint), timeout
         )
 
     @overload

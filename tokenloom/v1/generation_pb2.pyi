@@ -691,12 +691,15 @@ class ScoreRequest(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     STRIDE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     context: _builtins.str
     """Empty: the model's start token, so that every token of a text is scored."""
     stride: _builtins.int
     """Set: text past the context is scored in windows this far apart."""
     priority: Global___Priority.ValueType
+    fingerprint: _builtins.str
+    """As in GenerateRequest."""
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each tokenized on its own and scored after the context."""
@@ -709,10 +712,11 @@ class ScoreRequest(_message.Message):
         texts: _abc.Iterable[_builtins.str] | None = ...,
         stride: _builtins.int | None = ...,
         priority: Global___Priority.ValueType = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stride", b"_stride", "stride", b"stride"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stride", b"_stride", "context", b"context", "model", b"model", "priority", b"priority", "stride", b"stride", "texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stride", b"_stride", "context", b"context", "fingerprint", b"fingerprint", "model", b"model", "priority", b"priority", "stride", b"stride", "texts", b"texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stride: _TypeAlias = _typing.Literal["stride"]  # noqa: Y015
     _WhichOneofArgType__stride: _TypeAlias = _typing.Literal["_stride", b"_stride"]  # noqa: Y015

@@ -1,0 +1,141 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenloom.cli import text_input
+from tokenloom.cli.batch.reading import Layout, read_rows
+from tokenloom.cli.batch.tasks import Generate
+from tokenloom.runtime.errors import FatalError
+
+TABLE = 'id,prompt\n007, the cat \nb,"naïve, ""café""\nat; 日本"\n'
+TABLE_ROWS = [("007", " the cat "), ("b", 'naïve, "café"\nat; 日本')]
+
+
+def read(name, data, **layout):
+    file = io.BytesIO(data if isinstance(data, bytes) else data.encode())
+    return list(read_rows(file, name, Layout(**layout), Generate.row_settings))
+
+
+def pairs(*arguments, **layout):
+    return [(row.id, row.problem or row.prompt) for row in read(*arguments, **layout)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "\n a \n\n \t\nb\u2028é", [(None, " a "), (None, "b\u2028é")]),
+        ("a.jsonl", '\n{"Prompt": " é", "id": 4.0}\n\n"b"\n', [(4, " é"), (None, "b")]),
+        ("A.CSV", TABLE, TABLE_ROWS),
+    ],
+)
+def test_every_encoding_and_line_ending_gives_the_same_rows(
+    monkeypatch, name, text, expected, encoding, newline
+):
+    monkeypatch.setattr(text_input, "_PIECE_BYTES", 5)  # Splits characters and line endings.
+    assert pairs(name, text.replace("\n", newline).encode(encoding)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE.replace("id,prompt", " ID ,Prompt\u00a0"),
+        f"Prompts, March\n\n{TABLE}",
+        f"Prompt\n{TABLE}",
+        f"Exported by,me\n,\n{TABLE},\n\n",
+        f"{TABLE}\ufeffid,prompt\n",
+        'sep=;\nid;prompt;;\n007; the cat ;;\nb;"naïve, ""café""\nat; 日本"\n',
+        'note\ttext\tid\n\t the cat \t007\nx\t"naïve, ""café""\nat; 日本"\tb\n',
+        '"id", "prompt"\n"007", " the cat "\nb, "naïve, ""café""\nat; 日本"\n',
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_clean_rows(text):
+    assert pairs("a.csv", text) == TABLE_ROWS
+
+
+@given(
+    st.lists(st.text('a,;\t|" \n', min_size=1).filter(str.strip), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.booleans(),
+)
+def test_whatever_a_csv_writer_wrote_is_read_back(prompts, delimiter, with_ids):
+    writer = csv.writer(file := io.StringIO(), delimiter=delimiter)
+    writer.writerows(
+        ["id" if at == 0 else at, cell][not with_ids :]
+        for at, cell in enumerate(["prompt", *prompts])
+    )
+    assert [row.prompt for row in read("a.csv", file.getvalue())] == prompts
+
+
+def test_one_column_and_tabs_need_no_quotes():
+    assert pairs("a.csv", 'prompt\nyes, no; maybe\n"Hi," she said\n') == [
+        (None, "yes, no; maybe"),
+        (None, '"Hi," she said'),
+    ]
+    assert pairs("a.tsv", 'key\tQ 1\n1\t"Hi\n2\tb\n', column="q 1", id_column="key") == [
+        ("1", '"Hi'),
+        ("2", "b"),
+    ]
+
+
+def test_a_bad_row_of_a_table_costs_only_itself():
+    rows = read("a.csv", 'id,prompt\n1,"open\n2,fine\n3,a,b\n4,\n5,"fine"\n')
+    assert [(row.line, row.prompt) for row in rows if not row.problem] == [(3, "fine"), (6, "fine")]
+    causes = ["quote is not closed", "3 cells and the header 2", "cell is empty"]
+    problems = [row.problem for row in rows if row.problem]
+    assert all(cause in problem for cause, problem in zip(causes, problems, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a"', "not JSON"),
+        ('{"prompt": "a", "max_tokens": 3}', "'max_tokens' is not a setting"),
+        ('{"prompt": "a", "model": "other"}', "'model' is not a setting"),
+        ('{"prompt": "a", "Prompt": "b"}', "given twice"),
+        ('{"prompt": "a", "text": "b"}', "both prompt and text"),
+        ('{"prompt": ["a", "b"]}', "must be text, a list of token ids"),
+        ('{"prompt": "a", "id": [1]}', "id must be"),
+        ('{"prompt": "a", "top_p": NaN}', "NaN"),
+        ('{"prompt": "a", "template_args": 1}', "template_args"),
+        ('{"prompt": "\\ud800"}', "half a character"),
+        ('{"prompt": ' + "[" * 5000, "too deep"),
+        ("7", "must be an object"),
+    ],
+)
+def test_a_bad_line_of_json_costs_only_itself(line, cause):
+    good, bad = read("a.jsonl", f'{{"text": "a", "seed": 8.0, "stop": null}}\n{line}\n')
+    assert (good.prompt, repr(good.settings)) == ("a", "{'seed': 8}")
+    assert cause in bad.problem
+
+
+def test_naming_the_field_passes_over_those_that_are_no_settings():
+    (row,) = read("-", '{"q": "a", "label": 1, "top_k": 2}', column="q")
+    assert (row.prompt, row.settings) == ("a", {"top_k": 2})
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", "", "is empty"),
+        ("a.txt", "\n \n", "no row to run"),
+        ("a.txt", "a\nb\né".encode("cp1252"), "line 3 has the byte 0xe9"),
+        ("a.txt", "abc".encode("utf-16-le"), "without a byte-order mark"),
+        ("a.txt", "id\tprompt\n1\ta", "--format csv or --format text"),
+        ("a.txt", "a\n" + "b" * ((8 << 20) + 1), "line 2 of a.txt is longer than the limit"),
+        ("a.csv", "id,prompt\n", "no row to run"),
+        ("a.csv", "kind;question\ntext;Why?\n", "no column named 'prompt'.*kind, question"),
+        ("a.csv", "prompt,Prompt\na,b\n", "2 columns named 'prompt'"),
+        ("a.json", '[{"prompt": "a"}]', "not JSON Lines"),
+        ("a.jsonl", '{"q": "a"}', "line 1: the row has no 'prompt' field, only 'q'"),
+        ("a.xlsx", "PK", "save it as CSV"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, data, cause):
+    with pytest.raises(FatalError, match=cause):
+        read(name, data)

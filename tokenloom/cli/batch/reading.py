@@ -1,0 +1,77 @@
+"""Tells what kind of file the input is, and reads its rows."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import chain, dropwhile
+from pathlib import PurePath
+from typing import BinaryIO
+
+from tokenloom.cli.batch.json_rows import json_rows, looks_like_row
+from tokenloom.cli.batch.rows import Row
+from tokenloom.cli.batch.table_rows import looks_like_header, table_rows
+from tokenloom.cli.text_input import read_lines
+from tokenloom.runtime.errors import FatalError
+
+FORMATS = ("text", "jsonl", "csv", "tsv")
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_SUFFIXES |= {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip", ".zst")
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str | None = None
+    column: str | None = None
+    id_column: str | None = None
+
+
+def read_rows(
+    file: BinaryIO, name: str, layout: Layout, settings: Collection[str]
+) -> Iterator[Row]:
+    """`settings` are those that a row may carry. Raises if no row at all could be run."""
+    first_bad, any_good = None, False
+    for row in _rows(file, name, layout, settings):
+        any_good |= not row.problem
+        first_bad = first_bad or (row if row.problem else None)
+        yield row
+    if not any_good:
+        cause = f"; line {first_bad.line}: {first_bad.problem}" if first_bad else ""
+        raise FatalError(f"{name} has no row to run{cause}")
+
+
+def _rows(file: BinaryIO, name: str, layout: Layout, settings: Collection[str]) -> Iterator[Row]:
+    suffix = PurePath(name).suffix.lower()
+    if suffix in _NOT_TEXT and not layout.format:
+        raise FatalError(f"{name} is not a text file; unpack it, or save it as CSV or JSON Lines")
+    # Files that were joined end to end have a byte-order mark where each began.
+    stripped = (line.removeprefix("\ufeff") for line in read_lines(file, name))
+    rest = dropwhile(lambda each: not each[1].strip(), enumerate(stripped, 1))
+    if (first := next(rest, None)) is None:
+        return iter(())
+    lines = chain([first], rest)
+    kind = layout.format or _SUFFIXES.get(suffix) or _guess(first[1], name, layout)
+    if kind == "jsonl":
+        if first[1].strip() == "{" or first[1].lstrip().startswith("["):
+            raise FatalError(
+                f"{name} is one JSON value, not JSON Lines; put an object on each line, "
+                "as `jq -c '.[]'` does for a list"
+            )
+        return json_rows(lines, layout.column, layout.id_column or "id", settings)
+    if kind != "text":
+        return table_rows(lines, name, layout.column, layout.id_column)
+    if layout.column or layout.id_column:
+        raise FatalError("plain text has no columns; remove --column and --id-column")
+    return (Row(number, line) for number, line in lines if line.strip())
+
+
+def _guess(first_line: str, name: str, layout: Layout) -> str:
+    if layout.column or layout.id_column:
+        return "jsonl" if first_line.lstrip().startswith("{") else "csv"
+    if looks_like_row(first_line):
+        return "jsonl"
+    if looks_like_header(first_line):
+        raise FatalError(
+            f"the first line of {name} may be a table's header or a prompt; "
+            "say which with --format csv or --format text"
+        )
+    return "text"
