@@ -94,13 +94,10 @@ static void score(const Attention& layer, const QueryTile& tile) {
 
 // Replaces scores by weights, zero outside [first, last], and returns their sum.
 static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
+  std::fill(scores, scores + first, -kInfinity);
+  std::fill(scores + last + 1, scores + count, -kInfinity);
   Vec best = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kWidth) {
-    const Ints index = iota(i);
-    const Vec masked = (index >= first) & (index <= last) ? load(scores + i) : splat(-kInfinity);
-    store(scores + i, masked);
-    best = max(best, masked);
-  }
+  for (int64_t i = 0; i < count; i += kWidth) best = max(best, load(scores + i));
   const float peak = largest(best);
   return sum(count, [&](int64_t i) {
     const Vec weight = exp(load(scores + i) - peak);

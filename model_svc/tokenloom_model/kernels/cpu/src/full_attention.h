@@ -14,8 +14,8 @@ static void fetch_span(const Attention& layer, const QueryTile& tile, bool value
                        int64_t length, int part, int parts) {
   const int64_t lines = layer.padded_dim();  // Per block.
   for (int64_t at = begin; at < std::min(begin + kSpanTokens, length); at += kBlock) {
-    const int64_t block = tile.blocks[at / kBlock];
-    const float* from = values ? layer.values(block, tile.kv_head) : layer.keys(block, tile.kv_head);
+    const int64_t block = tile.blocks[at / kBlock], head = tile.kv_head;
+    const float* from = values ? layer.values(block, head) : layer.keys(block, head);
     for (int64_t line = part; line < lines; line += parts) prefetch(from + line * kLanes);
   }
 }
@@ -23,7 +23,8 @@ static void fetch_span(const Attention& layer, const QueryTile& tile, bool value
 static void attend_band(const Attention& layer, QueryTile* tiles, int queries, int64_t length,
                         Scratch& scratch) {
   const int count = ceil_div(queries, kTileQueries);
-  const int64_t stride = round_up(length, kSpanTokens) + kLanes;  // Odd in lines, to spread over the sets.
+  // An odd number of cache lines, so that the queries' scores fall in different sets.
+  const int64_t stride = round_up(length, kSpanTokens) + kLanes;
   float* scores = scratch.get<float>(queries * stride);
   // Calls visit(tile, Q, first query) for each span and tile, fetching the next span meanwhile.
   const auto sweep = [&](bool values, auto visit) {

@@ -9,6 +9,7 @@ constexpr int kPanel = 32;  // Outputs per panel of weights.
 constexpr int kStrip = 16;  // Inputs are padded with zeros to a multiple of this.
 constexpr int kPanelVecs = kPanel / kWidth;
 constexpr int kTileRows = kWidth == 16 ? 12 : 6;
+constexpr int kSlabRows = 264;  // Taken past all the panels together, while they stay in cache.
 
 struct Linear {
   const float* panels;  // [outputs / kPanel][depth][kPanel]
@@ -38,8 +39,18 @@ struct Lookahead {
   int lines_per_strip;
 };
 
+template <int Rows, int Vecs>
+static INLINE void add_input(Vec (&acc)[Rows][Vecs], const float* inputs, const float* w) {
+  Vec weights[Vecs];
+  UNROLL for (int v = 0; v < Vecs; v++) weights[v] = load(w + v * kWidth);
+  UNROLL for (int r = 0; r < Rows; r++) {
+    const Vec input = splat(inputs[r * kStrip]);
+    UNROLL for (int v = 0; v < Vecs; v++) acc[r][v] = fma(input, weights[v], acc[r][v]);
+  }
+}
+
 // x is [depth / kStrip][Rows][kStrip]; sums is [Rows][kPanel].
-template <int Rows>
+template <int Rows, bool Fetch>
 static void multiply(const float* x, const float* panel, int64_t depth, float* sums,
                      Lookahead& lookahead) {
   constexpr int Vecs = kPanelVecs / passes(Rows);
@@ -49,19 +60,20 @@ static void multiply(const float* x, const float* panel, int64_t depth, float* s
     Vec acc[Rows][Vecs] = {};
     const float* w = panel + column;
     for (const float* strip = x; strip < x + depth * Rows; strip += Rows * kStrip) {
-      _Pragma("GCC unroll 2") for (int k = 0; k < kStrip; k++, w += kPanel) {
-        if (2 * k < lines) {
-          prefetch(next + k * 128);
-          prefetch(next + k * 128 + 64);
+      if constexpr (Fetch) {
+        _Pragma("GCC unroll 2") for (int k = 0; k < kStrip; k++, w += kPanel) {
+          if (2 * k < lines) {
+            prefetch(next + k * 128);
+            prefetch(next + k * 128 + 64);
+          }
+          add_input(acc, strip + k, w);
         }
-        Vec weights[Vecs];
-        UNROLL for (int v = 0; v < Vecs; v++) weights[v] = load(w + v * kWidth);
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Vec input = splat(strip[r * kStrip + k]);
-          UNROLL for (int v = 0; v < Vecs; v++) acc[r][v] = fma(input, weights[v], acc[r][v]);
+        next += lines * 64;
+      } else {
+        _Pragma("GCC unroll 4") for (int k = 0; k < kStrip; k++, w += kPanel) {
+          add_input(acc, strip + k, w);
         }
       }
-      next += lines * 64;
     }
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int v = 0; v < Vecs; v++) {
@@ -98,9 +110,16 @@ static INLINE void finish(const Linear& layer, int64_t panel, const float* sums,
   }
 }
 
-static void linear(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
-                   const float* residual, float* out) {
-  if (rows == 0) return;
+// A panel's outputs lie a row apart, where the processor's own prefetcher does not look.
+static INLINE void fetch_outputs(const Linear& layer, int64_t panel, const float* first_row) {
+  for (int r = 0; r < kTileRows; r++) {
+    const float* row = first_row + r * layer.outputs + panel * layer.outputs_per_panel();
+    for (int i = 0; i < layer.outputs_per_panel(); i += kLanes) prefetch(row + i);
+  }
+}
+
+static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t rows,
+                        int activation, const float* residual, float* out) {
   const int64_t depth = layer.depth();
   const Tiling tiles(rows);
   float* packed = team.shared.get<float>(rows * depth);
@@ -125,9 +144,15 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
       const int64_t first = tiles.first(tile);
       const int height = tiles.height(tile);
       if (lookahead.next >= end) lookahead.lines_per_strip = 0;
-      with_constant<kTileRows>(height, [&](auto Rows) {
-        multiply<Rows()>(packed + first * depth, panel, depth, sums, lookahead);
-      });
+      if (height == kTileRows && !lookahead.lines_per_strip) {  // Most tiles of a large batch.
+        fetch_outputs(layer, p, out + first * layer.outputs);
+        if (residual) fetch_outputs(layer, p, residual + first * layer.outputs);
+        multiply<kTileRows, false>(packed + first * depth, panel, depth, sums, lookahead);
+      } else {
+        with_constant<kTileRows>(height, [&](auto Rows) {
+          multiply<Rows(), true>(packed + first * depth, panel, depth, sums, lookahead);
+        });
+      }
       for (int r = 0; r < height; r++) {
         const int64_t offset = (first + r) * layer.outputs;
         finish(layer, p, sums + r * kPanel, activation, residual ? residual + offset : nullptr,
@@ -135,6 +160,16 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
       }
     }
   });
+}
+
+static void linear(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
+                   const float* residual, float* out) {
+  const int64_t slab = rows ? round_up(ceil_div(rows, ceil_div(rows, kSlabRows)), kTileRows) : 0;
+  for (int64_t first = 0; first < rows; first += slab) {
+    const int64_t offset = first * layer.outputs;
+    linear_slab(team, layer, x + first * layer.inputs, std::min(slab, rows - first), activation,
+                residual ? residual + offset : nullptr, out + offset);
+  }
 }
 
 // Reads rows of the weight back out of its panels, so that a tied embedding is stored once.
