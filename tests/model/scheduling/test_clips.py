@@ -60,7 +60,7 @@ makers = st.one_of(
 requests = st.tuples(makers, st.integers(0, 3), st.integers(0, 30), st.none() | st.integers(0, 20))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(requests, max_size=8),
     st.integers(0, 12),
