@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, 
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.telemetry import requests
 from tokenloom_gateway.text.directory import ModelTokenizer, Tokenizers
 
 _ATTACH_SECONDS = 2.0  # Workers find a new gateway within this.
@@ -30,8 +32,9 @@ class Catalog:
         self._registry = registry
         self._settings = settings
         self._waiting = 0
+        self.without_worker: Counter[str] = Counter()  # The requests that wait, by model.
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return sorted({*self._tokenizers.hash_by_model, *(w.hello.model for w in self._registry)})
 
     async def route(self, model: str, fingerprint: str = "", speech: bool = False) -> Route:
@@ -44,7 +47,7 @@ class Catalog:
         return route
 
     async def route_to_any(self, model: str, fingerprint: str = "") -> Route:
-        model = await self._resolve(model, speech=False)
+        model = requests.current().model = await self._resolve(model, speech=False)
         workers = self._registry.of_model(model)
         if fingerprint:
             live = sorted({worker.hello.fingerprint for worker in workers})
@@ -57,6 +60,10 @@ class Catalog:
         if not workers:
             tokenizer_hash = self._tokenizers.hash_by_model[model]
             return Route(model, await self._tokenizers.get(tokenizer_hash), "")
+        if len(hashes := {worker.hello.tokenizer_hash for worker in workers}) > 1:
+            # In an upgrade, a model worker may be up before any tokenizer worker of its revision.
+            hashes = set(filter(self._tokenizers.has, hashes)) or hashes
+            workers = [worker for worker in workers if worker.hello.tokenizer_hash in hashes]
         hello = random.choice(workers).hello  # Each fingerprint gets its workers' share.
         return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
 
@@ -79,8 +86,12 @@ class Catalog:
 
     async def wait_for_worker(self, model: str) -> None:
         async with self._waiting_for(f"model worker for {model}"):
-            while not self._registry.of_model(model):
-                await self._registry.changed.wait()
+            self.without_worker[model] += 1
+            try:
+                while not self._registry.of_model(model):
+                    await self._registry.changed.wait()
+            finally:
+                self.without_worker[model] -= 1
 
     @contextlib.asynccontextmanager
     async def _waiting_for(self, role: str) -> AsyncIterator[None]:
@@ -100,7 +111,7 @@ class Catalog:
 
     async def models(self) -> list[Model]:
         entries = []
-        for name in self._names():
+        for name in self.names():
             groups: dict[str, list[Worker]] = {}
             for worker in self._registry.of_model(name):
                 groups.setdefault(worker.hello.fingerprint, []).append(worker)
@@ -115,7 +126,7 @@ class Catalog:
         if not self._tokenizers.listed.is_set():
             async with self._waiting_for(f"tokenizer worker at {self._tokenizers.address}"):
                 await self._tokenizers.listed.wait()
-        names = self._names()
+        names = self.names()
         if model in names:
             return model
         if not model:

@@ -17,6 +17,7 @@ from tokenloom_gateway.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.prompts import start_token
+from tokenloom_gateway.telemetry import requests
 
 _ROWS_IN_FLIGHT = 128
 
@@ -59,6 +60,12 @@ class Scorer:
         self._rows_in_flight = min(_ROWS_IN_FLIGHT, max_backlog // 2 or 1)
 
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
+        with requests.observed("score") as record:
+            response = await self._routed(request, caller)
+            record.usage = response.usage
+            return response
+
+    async def _routed(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         limits.check_text("context", request.context)
         limits.check_texts("texts", request.texts)
         job = Job(caller, validation.is_bulk(request.priority))

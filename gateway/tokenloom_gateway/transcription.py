@@ -18,6 +18,7 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.speech import live, recorded, settings
 from tokenloom_gateway.speech.listener import Listener
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
+from tokenloom_gateway.telemetry import requests
 
 T = TypeVar("T")
 Audio = bytes | AsyncIterator[bytes]  # A file, whole or in chunks.
@@ -68,18 +69,21 @@ class Transcriber:
         self, config: TranscriptionConfig, caller: Caller
     ) -> AsyncIterator[Transcript]:
         """Whatever can be refused without the audio is refused before it is read."""
-        settings.check_config(config)
-        self._dispatcher.check_room(1, bulk=False)
-        if self._open >= limits.MAX_TRANSCRIPTIONS:
-            raise overloaded(f"this gateway has {self._open} transcriptions, which is the limit")
-        self._open += 1
-        try:
-            with caller.holding(config.num_beams or 1):
-                listener = Listener(self._catalog, self._dispatcher, config, caller)
-                await listener.prepare()
-                yield Transcript(listener, config)
-        finally:
-            self._open -= 1
+        with requests.observed("transcribe"):
+            settings.check_config(config)
+            self._dispatcher.check_room(1, bulk=False)
+            if self._open >= limits.MAX_TRANSCRIPTIONS:
+                raise overloaded(
+                    f"this gateway has {self._open} transcriptions, which is the limit"
+                )
+            self._open += 1
+            try:
+                with caller.holding(config.num_beams or 1):
+                    listener = Listener(self._catalog, self._dispatcher, config, caller)
+                    await listener.prepare()
+                    yield Transcript(listener, config)
+            finally:
+                self._open -= 1
 
 
 def _pcm(config: TranscriptionConfig) -> RawPcm | None:

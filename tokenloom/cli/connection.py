@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
-import grpc
 from click.core import ParameterSource
 
-from tokenloom.cli import options, worker_flags
+from tokenloom.cli import options, remote, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
-from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
-from tokenloom.runtime.errors import FatalError
-from tokenloom.tls import Tls
 from tokenloom_model.settings import WorkerSettings
 
 _service_flags = options.group(
@@ -25,11 +21,7 @@ _service_flags = options.group(
         show_default="start the service for this run",
         help="The gateway to call, or several separated by commas, to fail over between.",
     ),
-    options.option("--api-key", metavar="KEY", help="For --address. Prefer its variable."),
-    options.option("--tls", is_flag=True, help="Call --address over TLS."),
-    options.option("--tls-ca", type=options.FILE, help="Who signed the gateway. Implies --tls."),
-    options.option("--client-cert", type=options.FILE, help="For mutual TLS. Implies --tls."),
-    options.option("--client-key", type=options.FILE, help="The certificate's key."),
+    remote.access_flags,
     options.option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
     options.option(
         "--redis-url",
@@ -60,34 +52,13 @@ def connect(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Clie
     return _remote(values) if values["address"] else _embedded(values)
 
 
-@contextlib.contextmanager
-def _remote(values: Mapping[str, Any]) -> Iterator[Client]:
+def _remote(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
     context = click.get_current_context()
     for name in ("redis_url", *(field.name for field in dataclasses.fields(WorkerSettings))):
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} sets up a local service, so it excludes --address.")
-    try:
-        files = values["tls_ca"], values["client_cert"], values["client_key"]
-        client = Client(
-            values["address"],
-            model=values["model"] or "",
-            api_key=values["api_key"],
-            tls=Tls(*files) if any(files) else values["tls"],
-        )
-    except ValueError as error:
-        raise FatalError(str(error)) from error
-    with client:
-        try:
-            client.list_models(timeout=10)
-        except TokenloomError as error:
-            if error.code is grpc.StatusCode.UNAUTHENTICATED:
-                problem = "does not know this" if values["api_key"] else "needs an"
-                raise FatalError(f"the gateway {problem} --api-key") from error
-            wrong_service = error.code is grpc.StatusCode.UNIMPLEMENTED
-            reason = "it is another service" if wrong_service else error.message.split("; ")[-1]
-            raise FatalError(f"no gateway answers at {values['address']}: {reason}") from error
-        yield client
+    return remote.client(values)
 
 
 @contextlib.contextmanager

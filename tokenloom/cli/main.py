@@ -25,6 +25,7 @@ def _run() -> int:
 
     from tokenloom.cli import fetching, generate, reporting, roles, score, serve, transcribe
     from tokenloom.cli.batch.command import batch
+    from tokenloom.cli.bench.command import bench
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -35,7 +36,7 @@ def _run() -> int:
 
     for command in (
         *(generate.generate, score.score, transcribe.transcribe, batch, serve.serve),
-        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check),
+        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check, bench),
     ):
         tokenloom.add_command(command)
     try:

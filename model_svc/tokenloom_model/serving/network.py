@@ -36,7 +36,7 @@ class Network:
         self._claims = Claims(model, engine)
         self._links = Links(wire.hello(model), settings.trust, self._claims.drop, self._changed)
         self._intake = Intake(self._links, self._claims)
-        self._pulse = Pulse(settings.step_timeout)
+        self._pulse = Pulse(settings.step_timeout, model.step_seconds)
 
     def publish(self, events: list[Event]) -> None:
         self._telemetry.stepped(events)

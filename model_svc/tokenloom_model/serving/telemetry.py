@@ -65,8 +65,7 @@ class Telemetry:
 
     def released(self, row: Row) -> None:
         if span := self._spans.pop(row, None):
-            facts = {"tokenloom.worker": self._name, "tokenloom.finished": row.finished}
-            span.end({**facts, "tokenloom.cached_tokens": row.cached_tokens or 0})
+            span.end({"tokenloom.worker": self._name, "tokenloom.finished": row.finished})
 
     def _declare(self, name: str, meaning: str, field: str) -> None:
         Gauge(name, meaning, MODEL, read=lambda: {(self._model.name,): getattr(self.load(), field)})

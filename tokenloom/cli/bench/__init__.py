@@ -1,0 +1,1 @@
+"""`tokenloom bench`: loads a deployment and reports what its callers would see."""
