@@ -6,6 +6,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -34,6 +35,9 @@ from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.text.directory import Tokenizers
 from tokenloom_gateway.transcription import Transcriber
 
+if TYPE_CHECKING:
+    from tokenloom_gateway.http.server import HttpServer
+
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
 _SPEECH_SERVICE = transcription_pb2.DESCRIPTOR.services_by_name["TranscriptionService"]
 _NOTICE_SECONDS = 1.0  # For balancers to see that it is not ready, before it refuses anything.
@@ -51,6 +55,7 @@ class Gateway:
     _health: Health
     _gate: Gate
     _public: grpc.aio.Server
+    _http: "HttpServer | None"
 
     async def become_ready(self, models: frozenset[str] = frozenset()) -> None:
         """Reports SERVING once the tokenizer worker has answered and each model has a worker."""
@@ -74,6 +79,8 @@ class Gateway:
         self._gate.draining.set()
         async with stop.grace(min(_NOTICE_SECONDS, self._settings.drain_timeout)):
             await self._gate.emptied()
+        if self._http:
+            self._http.refuse_new_calls()
         closed = asyncio.ensure_future(self._public.stop(self._settings.drain_timeout + 10))
         async with stop.grace(self._settings.drain_timeout - _NOTICE_SECONDS):
             await self._gate.emptied()
@@ -128,16 +135,22 @@ async def serving(
     health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name])
     health.add_to(public)
     await health.set(ready=False)
+    http = None
+    if settings.http_port is not None:
+        from tokenloom_gateway.http import assembly  # Its library is needed for nothing else.
+
+        http = assembly.http_server(settings, gate, health, catalog, generator, transcriber, spool)
     await internal.start()
     await public.start()
     try:
         async with (
             health.on_own_port(settings.host, settings.health_port),
+            http.listening(access.tls) if http else contextlib.nullcontext(),
             running(tokenizers.keep_listed(), dispatcher.feeder.run()),
         ):
             address, registry = rpc.join_address(settings.host, port), dispatcher.registry
             yield Gateway(
-                address, worker_address, registry, settings, tokenizers, health, gate, public
+                address, worker_address, registry, settings, tokenizers, health, gate, public, http
             )
     finally:
         await public.stop(grace=None)

@@ -9,6 +9,7 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 50051
     worker_port: int = 0  # 0: a free one.
+    http_port: int | None = None
     health_port: int | None = None
     advertise_address: str | None = None  # None: this host and the worker port.
     max_backlog: int = 4096

@@ -11,6 +11,7 @@ from tokenloom_gateway.settings import GatewaySettings
 flags = group(
     host,
     option("--port", type=PORT, default=GatewaySettings.port, help="The public port."),
+    option("--http-port", type=PORT, help="Also serve an OpenAI-compatible API on this port."),
     option(
         "--worker-port",
         type=PORT,

@@ -1,0 +1,111 @@
+"""/v1/completions: its parameters, and the shape of its choices."""
+
+from functools import partial
+from typing import Any
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway import limits
+from tokenloom_gateway.decoding import check_settings, output_count
+from tokenloom_gateway.http import decoding, logprobs
+from tokenloom_gateway.http.errors import bad_value
+from tokenloom_gateway.http.order import Order, Prompt, Streaming
+from tokenloom_gateway.http.parameters import Parameters, checked, checked_ids, shown
+from tokenloom_gateway.text.detokenizer import Detokenizer
+
+_DEFAULT_TOKENS = 16
+PARAMETER_OF = decoding.PARAMETER_OF | {
+    **dict.fromkeys(("text", "token_ids", "prompt"), "prompt"),
+    **dict.fromkeys(("logprobs", "prompt_logprobs"), "logprobs"),
+}
+
+
+def read_order(body: Parameters) -> Order:
+    with body:
+        settings, streaming = decoding.read_settings(body), Streaming.read(body)
+        prompts, echo = _prompts(body.any("prompt")), bool(body.get("echo", bool))
+        alternatives = body.count("logprobs")
+        body.only("best_of", output_count(settings))
+        body.only("suffix", "")
+    _check_size(prompts, min(output_count(settings), limits.MAX_SEQUENCES), echo)
+    if not settings.HasField("max_new_tokens"):
+        settings.max_new_tokens = max(_DEFAULT_TOKENS, settings.min_new_tokens)
+    if alternatives is not None:
+        settings.logprobs = alternatives
+        if echo:
+            settings.prompt_logprobs = alternatives
+    requests = [
+        pb.GenerateRequest(text=prompt)
+        if isinstance(prompt, str)
+        else pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
+        for prompt in prompts
+    ]
+    check_settings(settings)  # Before they are copied, which only their limits make safe.
+    for request in requests:
+        request.MergeFrom(settings)
+    new_choice, slow = partial(_Choice, echo=echo), echo or alternatives is not None
+    return Order(requests, streaming, new_choice, "cmpl", "text_completion", slow)
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    if value == []:
+        raise bad_value("prompt", "is an empty array; give a string, token ids, or a list of those")
+    if not (isinstance(value, list) and isinstance(value[0], str | list)):
+        return [_prompt("prompt", value)]
+    limits.check_items("prompt", value)
+    return [_prompt(f"prompt[{index}]", each) for index, each in enumerate(value)]
+
+
+def _prompt(name: str, value: Any) -> str | list[int]:
+    if isinstance(value, list):
+        limits.at_most(name, len(value), "ids", limits.MAX_CALL_TOKENS)
+        return checked_ids(name, value)
+    if not isinstance(value, str):
+        raise bad_value(name, f"is {shown(value)}; it must be a string or an array of token ids")
+    return checked(name, value, str)
+
+
+def _check_size(prompts: list[str | list[int]], n: int, echo: bool) -> None:
+    limits.at_most("prompt", len(prompts) * n, f"choices with n {n}", limits.MAX_ITEMS)
+    copies, scope = (n, f"in all, echoed {n} times") if echo and n > 1 else (1, "in all")
+    size = sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
+    limits.at_most("prompt", size * copies, f"bytes {scope}", limits.MAX_CALL_TEXT_BYTES)
+    ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
+    limits.at_most("prompt", ids * copies, f"token ids {scope}", limits.MAX_CALL_TOKENS)
+
+
+class _Choice:
+    def __init__(self, prompt: Prompt, echo: bool):
+        self._prompt = prompt
+        self._echo_next = echo
+        self._name = logprobs.TokenNames(prompt.vocabulary)
+        self._offsets: logprobs.Offsets | None = None
+
+    def __call__(self, output: pb.Output) -> dict[str, Any]:
+        echo, self._echo_next = self._echo_next, False
+        before = self._prompt_text() if echo else ""
+        choice: dict[str, Any] = {"text": before + output.text, "logprobs": None}
+        if self._prompt.request.HasField("logprobs"):
+            if not self._offsets:
+                detokenizer = Detokenizer(self._prompt.vocabulary, self._prompt.ids)
+                self._offsets = logprobs.Offsets(detokenizer, len(before))
+            columns = logprobs.columns(output, self._name)
+            columns["text_offset"] = self._offsets.of(output.token_ids)
+            if echo:
+                columns = {k: v + columns[k] for k, v in self._prompt_columns(before).items()}
+            choice["logprobs"] = columns
+        return choice
+
+    def _prompt_text(self) -> str:
+        request = self._prompt.request
+        given = request.HasField("text") and not request.HasField("truncate_prompt_tokens")
+        return request.text if given else self._prompt.vocabulary.decode(self._prompt.ids)
+
+    def _prompt_columns(self, text: str) -> dict[str, list[Any]]:
+        """Nothing comes before the first token, so it has no probability."""
+        first = {"tokens": self._name(self._prompt.ids[0])}
+        rest = logprobs.columns(self._prompt.score, self._name)
+        offsets = logprobs.Offsets(Detokenizer(self._prompt.vocabulary))
+        starts = offsets.of(self._prompt.ids)
+        added = offsets.end - len(text)  # By a start token that the tokenizer put in front.
+        columns = {name: [first.get(name), *values] for name, values in rest.items()}
+        return columns | {"text_offset": [0, *(max(start - added, 0) for start in starts[1:])]}

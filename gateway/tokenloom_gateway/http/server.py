@@ -1,0 +1,117 @@
+"""The HTTP port: it takes each call through the gate, and gives each failure OpenAI's shape."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from tokenloom.runtime import rpc
+from tokenloom.runtime.errors import FatalError, RequestError, quoted
+from tokenloom.runtime.health import Health
+from tokenloom.tls import Tls
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.gate import Gate, stopping
+from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.telemetry import calls
+
+_LISTEN_BACKLOG = 4096
+_FLUSH_SECONDS = 1.0  # For the last errors to reach their callers.
+_log = logging.getLogger(__name__)
+# aiohttp logs the bytes of a request that it cannot parse, and they may hold a key or a prompt.
+_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
+
+Handler = Callable[[web.Request, Caller, Reply], Awaitable[None]]
+Routes = dict[str, tuple[str, Handler]]  # By path, with the method.
+Action = Callable[[web.Request, Reply], Awaitable[None]]
+
+
+class HttpServer:
+    def __init__(self, host: str, port: int, gate: Gate, health: Health, routes: Routes):
+        self._address = host, port
+        self._gate = gate
+        self._health = health
+        self._refusing = False
+        self._app = web.Application()
+        self._add("/health", "GET", self._check_health)
+        for path, (method, handler) in routes.items():
+            self._add(path, method, partial(self._admit, handler))
+        self._paths = [path for path in routes if "{" not in path]
+        self._add("/{path:.*}", "*", self._refuse_path)
+
+    @contextlib.asynccontextmanager
+    async def listening(self, tls: Tls | None) -> AsyncIterator[None]:
+        host, port = self._address
+        rpc.check_port(host, port)
+        runner = web.AppRunner(
+            self._app,
+            handler_cancellation=True,  # When the connection drops.
+            access_log=None,
+            logger=_SILENT,
+            shutdown_timeout=_FLUSH_SECONDS,
+        )
+        await runner.setup()
+        try:
+            # As gRPC does, "::" takes both families. asyncio would give it only IPv6.
+            bound, context = None if host == "::" else host, tls.server_context() if tls else None
+            site = web.TCPSite(runner, bound, port, ssl_context=context, backlog=_LISTEN_BACKLOG)
+            try:
+                await site.start()
+            except OSError as error:
+                raise FatalError(f"cannot listen on {rpc.join_address(host, port)}") from error
+            address = rpc.join_address(host, runner.addresses[0][1])
+            _log.info("OpenAI-compatible API on %s://%s/v1", "https" if tls else "http", address)
+            yield
+        finally:
+            await runner.cleanup()
+
+    def refuse_new_calls(self) -> None:
+        self._refusing = True
+
+    def _add(self, path: str, method: str, action: Action) -> None:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            reply = Reply(request, self._gate)
+            try:
+                _check_method(request, method, reply)
+                await action(request, reply)
+            except RequestError as error:
+                await reply.fail(HttpError.of(error))
+            except (web.RequestPayloadError, HttpProcessingError):
+                await reply.fail(HttpError(400, "the body is not encoded as its headers say"))
+            except ConnectionError:
+                pass  # The caller has gone.
+            except Exception:
+                _log.exception("A request failed unexpectedly")
+                await reply.fail(HttpError(500, "see the gateway's log"))
+            return reply.response
+
+        self._app.router.add_route("*", path, handle)
+
+    async def _admit(self, handler: Handler, request: web.Request, reply: Reply) -> None:
+        peer = request.transport.get_extra_info("peername") if request.transport else None
+        authorization = request.headers.get("Authorization", "")
+        this = calls.Call(request.headers.get("traceparent", ""))
+        reply.response.headers[calls.ID_HEADER] = this.id
+        with calls.observed(this):
+            if self._refusing:
+                raise stopping()
+            async with self._gate.admitted(authorization, f"http:{peer}") as caller:
+                await handler(request, caller, reply)
+
+    async def _check_health(self, request: web.Request, reply: Reply) -> None:
+        if not self._health.ready:
+            raise HttpError(503, "this gateway is not ready", retry_after=1)
+        await reply.json({"status": "ok"})
+
+    async def _refuse_path(self, request: web.Request, reply: Reply) -> None:
+        problem = f"{quoted(request.path)} is not served; there are: {', '.join(self._paths)}"
+        raise HttpError(404, problem, reason="unknown_url")
+
+
+def _check_method(request: web.Request, method: str, reply: Reply) -> None:
+    if method not in ("*", "GET" if request.method == "HEAD" else request.method):
+        reply.response.headers["Allow"] = method
+        raise HttpError(405, f"{quoted(request.path)} takes {method}, not {request.method}")

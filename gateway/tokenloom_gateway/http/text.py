@@ -1,0 +1,67 @@
+"""The paths for text and models. Each is a thin shape around the request path that gRPC takes."""
+
+import time
+from typing import Any
+
+from aiohttp import web
+
+from tokenloom.runtime.errors import quoted
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.catalog import Catalog
+from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.http import chat, completions
+from tokenloom_gateway.http.answering import Answer
+from tokenloom_gateway.http.errors import HttpError, in_terms_of
+from tokenloom_gateway.http.order import Order
+from tokenloom_gateway.http.parameters import Parameters
+from tokenloom_gateway.http.reply import Reply, read_body
+from tokenloom_gateway.http.server import Routes
+
+
+class TextRoutes:
+    def __init__(self, catalog: Catalog, generator: Generator, max_backlog: int):
+        self._catalog = catalog
+        self._generator = generator
+        self._sequences_at_once = max_backlog // 2  # One list must not fill the backlog.
+        self._created = int(time.time())
+        self.table: Routes = {
+            "/v1/completions": ("POST", self._complete),
+            "/v1/chat/completions": ("POST", self._chat),
+            "/v1/models": ("GET", self._list_models),
+            "/v1/models/{model:.+}": ("GET", self._show_model),
+        }
+
+    async def _complete(self, request: web.Request, caller: Caller, reply: Reply) -> None:
+        body = Parameters.parse(await read_body(request))
+        with in_terms_of(completions.PARAMETER_OF):
+            await self._answer(completions.read_order(body), caller, reply)
+
+    async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
+        body = Parameters.parse(await read_body(request))
+        with in_terms_of(chat.parameter_of(body)):
+            await self._answer(chat.read_order(body), caller, reply)
+
+    async def _answer(self, order: Order, caller: Caller, reply: Reply) -> None:
+        await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)
+
+    async def _list_models(self, request: web.Request, caller: Caller, reply: Reply) -> None:
+        await reply.json({"object": "list", "data": list((await self._models()).values())})
+
+    async def _show_model(self, request: web.Request, caller: Caller, reply: Reply) -> None:
+        name, models = request.match_info["model"], await self._models()
+        if name not in models:
+            problem = f"model {quoted(name)} is not served; see /v1/models"
+            raise HttpError(404, problem, "model", "model_not_found")
+        await reply.json(models[name])
+
+    async def _models(self) -> dict[str, dict[str, Any]]:
+        return {
+            model.name: {
+                "id": model.name,
+                "object": "model",
+                "created": self._created,
+                "owned_by": "tokenloom",
+                "max_model_len": model.context_length,
+            }
+            for model in await self._catalog.models()
+        }

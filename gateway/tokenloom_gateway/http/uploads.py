@@ -1,0 +1,88 @@
+"""Reads a form with one file. Settings may come after the file, so it waits in the spool."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from aiohttp import BodyPartReader, web
+
+from tokenloom.runtime.errors import overloaded
+from tokenloom_gateway import limits
+from tokenloom_gateway.audio.spool import Spool, SpoolFile
+from tokenloom_gateway.audio.thread import CallThread
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.http.errors import HttpError, bad_value, missing
+from tokenloom_gateway.http.reply import in_time
+
+_FILE = "file"
+_CHUNK_BYTES = 1 << 18
+_MAX_FIELDS = 64
+
+
+@dataclass(frozen=True)
+class Form:
+    fields: dict[str, str | list[str]]  # A name that ends in [] gives a list.
+    file: AsyncIterator[bytes]
+
+
+class Uploads:
+    def __init__(self, spool: Spool):
+        self._spool = spool
+        self._arriving = 0
+
+    @contextlib.asynccontextmanager
+    async def received(self, request: web.Request, caller: Caller) -> AsyncIterator[Form]:
+        if request.content_type != "multipart/form-data":
+            raise HttpError(400, "the body must be multipart/form-data, with the audio in file")
+        if self._arriving >= limits.MAX_TRANSCRIPTIONS:
+            raise overloaded(f"this gateway has {self._arriving} uploads, which is the limit")
+        with CallThread() as thread:
+            file = SpoolFile(self._spool, "the file")
+            thread.clean_up.callback(file.close)
+            self._arriving += 1
+            try:
+                with caller.holding(1):
+                    fields = await _read_parts(request, file, thread)
+            except (ValueError, RuntimeError, AssertionError):  # aiohttp's words quote the body.
+                raise HttpError(400, "the body is not a whole multipart form") from None
+            finally:
+                self._arriving -= 1
+            yield Form(fields, _hand_over(file, thread))
+
+
+async def _read_parts(
+    request: web.Request, file: SpoolFile, thread: CallThread
+) -> dict[str, str | list[str]]:
+    values: dict[str, list[str]] = {}
+    parts, count, size = await request.multipart(), 0, 0
+    while part := await in_time(parts.next()):
+        if not (isinstance(part, BodyPartReader) and part.name):
+            raise HttpError(400, "a part of the form has no name")
+        limits.at_most("the form", count := count + 1, "fields or more", _MAX_FIELDS)
+        name, text = part.name[:200], bytearray()
+        if name in values and not name.endswith("[]"):
+            raise bad_value(name, "is given twice")
+        while not part.at_eof():
+            chunk = await in_time(part.read_chunk(_CHUNK_BYTES))
+            if name == _FILE:
+                await thread.run(file.append, bytes(chunk))
+            else:
+                size += len(chunk)
+                limits.at_most("the form", size, "bytes of settings", limits.MAX_TEXT_BYTES)
+                text += chunk
+        try:
+            values.setdefault(name, []).append(text.decode())
+        except UnicodeDecodeError:
+            raise bad_value(name, "is not UTF-8 text") from None
+    if not values.pop(_FILE, None):
+        raise missing(_FILE)
+    return {
+        name.removesuffix("[]"): texts if name.endswith("[]") else texts[0]
+        for name, texts in values.items()
+    }
+
+
+async def _hand_over(file: SpoolFile, thread: CallThread) -> AsyncIterator[bytes]:
+    for start in range(0, file.size, _CHUNK_BYTES):
+        yield await thread.run(file.read, start, _CHUNK_BYTES)
+    await thread.run(file.close)  # Its room is needed for the decoded audio.
