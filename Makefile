@@ -4,10 +4,12 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Installing compiles the kernels, so it is redone when they change.
 INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 	$(wildcard model_svc/tokenloom_model/kernels/cpu/src/*)
+LM_EVAL := .tools/lm-eval/bin/lm_eval
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test chaos lint bench format stubs kernels redis valkey espeak clean
+.PHONY: run test chaos lm-eval lint bench format stubs kernels redis valkey espeak examples clean
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -16,11 +18,14 @@ run: .venv/installed
 		"The purpose of this workshop is to check whether we can"
 
 # Many tests wait on other processes, so more run at once than there are cores to spare.
-test: lint redis valkey espeak
+test: lint redis valkey espeak examples
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 chaos: .venv/installed-dev redis
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+lm-eval: .venv/installed-dev $(LM_EVAL)
+	$(BIN)/python -m tests.evaluation.compare $(LM_EVAL) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -52,8 +57,24 @@ valkey:
 espeak:
 	@scripts/install_program.sh espeak-ng
 
+examples: examples/node/node_modules
+	@scripts/install_program.sh grpcurl
+
 clean:
+	rm -rf examples/node/node_modules
 	rm -rf .venv .tools dist model_svc/tokenloom_model/kernels/cpu/*.so
+
+examples/node/node_modules: examples/node/package-lock.json
+	@scripts/install_program.sh npm node nodejs
+	@scripts/install_program.sh node node nodejs
+	cd examples/node && npm ci --ignore-scripts --no-audit --no-fund
+	@touch $@
+
+# An environment of its own, which borrows torch and the rest from .venv and changes nothing there.
+$(LM_EVAL): | .venv/installed-dev
+	$(BIN)/python -m venv .tools/lm-eval
+	$(BIN)/python $(PACKAGES) > "$$($(@D)/python $(PACKAGES))/project.pth"
+	$(@D)/pip install --quiet --constraint constraints.txt "lm-eval[api,hf]==0.4.13"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

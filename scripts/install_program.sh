@@ -1,9 +1,10 @@
 #!/bin/sh
 # Makes sure that a program which the tests or the benchmark run is on PATH.
-# Usage: install_program.sh PROGRAM [HOMEBREW_FORMULA]
+# Usage: install_program.sh PROGRAM [HOMEBREW_FORMULA [CONDA_PACKAGE]]
 set -eu
 
 program=$1
+conda_package=${3:-$program}
 has() { command -v "$1" >/dev/null 2>&1; }
 
 from_apt() {
@@ -13,7 +14,7 @@ from_apt() {
 
 # Each in an environment of its own, since some packages claim the same files.
 from_conda() {
-    micromamba create -y -q -p "$PWD/.tools/$program" -c conda-forge "$program" &&
+    micromamba create -y -q -p "$PWD/.tools/$program" -c conda-forge "$conda_package" &&
         mkdir -p .tools/bin &&
         ln -sf "../$program/bin/$program" .tools/bin/
 }
