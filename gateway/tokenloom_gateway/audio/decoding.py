@@ -1,16 +1,20 @@
 """Reads audio with FFmpeg, from its bytes alone. Everything here blocks."""
 
+from __future__ import annotations
+
+import contextlib
 import re
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
-
-import av
-from av.container import InputContainer
 
 from tokenloom.runtime.errors import RequestError, invalid, quoted
 from tokenloom.v1.transcription_pb2 import RawPcm
 from tokenloom_gateway.audio import truncation
 from tokenloom_gateway.audio.samples import RATE, Converter
+
+with contextlib.suppress(ImportError):  # `make gpu-check` serves text on hosts without PyAV.
+    import av
+    from av.container import InputContainer
 
 Blocks = Generator[bytes, None, None]
 

@@ -1,8 +1,14 @@
 """The one form that audio has behind the decoder: mono little-endian int16 at 16 kHz."""
 
-import av
+from __future__ import annotations
+
+import contextlib
+
 import numpy as np
 from numpy.typing import NDArray
+
+with contextlib.suppress(ImportError):  # `make gpu-check` serves text on hosts without PyAV.
+    import av
 
 RATE = 16_000
 SAMPLE_BYTES = 2
