@@ -9,7 +9,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test chaos lm-eval lint bench format stubs kernels redis valkey espeak examples clean
+.PHONY: run test test-triton gpu-check chaos lm-eval lint bench format stubs kernels redis valkey espeak examples clean
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -26,6 +26,15 @@ chaos: .venv/installed-dev redis
 
 lm-eval: .venv/installed-dev $(LM_EVAL)
 	$(BIN)/python -m tests.evaluation.compare $(LM_EVAL) $(ARGS)
+
+# The part of `make test` that checks the CUDA back end. It needs no GPU.
+test-triton: .venv/installed-dev
+	$(BIN)/pytest -m triton $(ARGS)
+
+# Installs nothing: it runs the checkout on the packages that $(PYTHON) has.
+gpu-check: SOURCES := $(CURDIR):$(CURDIR)/gateway:$(CURDIR)/tokenizer_svc:$(CURDIR)/model_svc
+gpu-check:
+	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -u -m benchmarks.gpu $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
