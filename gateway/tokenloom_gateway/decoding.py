@@ -122,7 +122,11 @@ def choose_seed(request: GenerateRequest) -> int | None:
 
 
 def make_rows(
-    request: GenerateRequest, tokenizer: ModelTokenizer, max_new_tokens: int, seed: int | None
+    request: GenerateRequest,
+    tokenizer: ModelTokenizer,
+    max_new_tokens: int,
+    seed: int | None,
+    grammar: str,
 ) -> list[Row]:
     """One row for each sample, or one for all the beams. The first also scores the prompt."""
     validation.check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
@@ -138,6 +142,7 @@ def make_rows(
             frequency_penalty=request.frequency_penalty,
             no_repeat_ngram_size=request.no_repeat_ngram_size,
             alternatives=request.logprobs if request.HasField("logprobs") else None,
+            grammar=grammar,
         )
         if request.num_beams > 1:
             row.beams.CopyFrom(_beams(request))

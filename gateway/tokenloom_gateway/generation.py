@@ -15,6 +15,7 @@ from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
+from tokenloom_gateway.formats.requests import Formats, check_format
 from tokenloom_gateway.prompts import prompt_ids
 from tokenloom_gateway.scoring import total_up
 from tokenloom_gateway.text.detokenizer import Detokenizer
@@ -36,6 +37,7 @@ class Generator:
     def __init__(self, catalog: Catalog, dispatcher: Dispatcher):
         self._catalog = catalog
         self._dispatcher = dispatcher
+        self._formats = Formats()
 
     async def stream(
         self,
@@ -51,6 +53,7 @@ class Generator:
         """
         validation.check_request(request)
         decoding.check_settings(request)
+        check_format(request)
         resuming.check_received(request)
         job = Job(caller, validation.is_bulk(request.priority), pinned=bool(request.received))
         self._dispatcher.check_room(1, job.bulk)
@@ -111,14 +114,14 @@ class Generator:
         if open_ended and not request.HasField("max_new_tokens") and request.num_beams <= 1:
             room = self._longest_sequence(route) - len(prompt)
             max_new_tokens = max(room, request.min_new_tokens, 1)
+        grammar = await self._formats.grammar(request, route.tokenizer)
         if on_prompt:
             on_prompt(route, prompt)
         seed = decoding.choose_seed(request)
-        rows = decoding.make_rows(request, route.tokenizer, max_new_tokens, seed)
+        rows = decoding.make_rows(request, route.tokenizer, max_new_tokens, seed, grammar)
         wake = asyncio.Event()
         attempts = [job.attempt(row, prompt, route.fingerprint, wake) for row in rows]
-        # A chat's answer is a text of its own; any other continues its prompt.
-        before = () if request.HasField("chat") else prompt
+        before = _text_before(request, route, prompt)
         texts = [
             outputs.OutputText(Detokenizer(route.tokenizer.vocabulary, before), request.stop[:])
             for _ in range(decoding.output_count(request))
@@ -158,6 +161,13 @@ class Generator:
                     delta.usage.CopyFrom(usage)
                 yield delta
                 delta = pb.GenerateResponse()
+
+
+def _text_before(request: pb.GenerateRequest, route: Route, prompt: list[int]) -> list[int]:
+    """A chat's answer is a text of its own; any other continues its prompt."""
+    if request.HasField("format"):  # Every byte that the grammar counted must show.
+        return route.tokenizer.vocabulary.plain_text
+    return [] if request.HasField("chat") else prompt
 
 
 async def _resume(

@@ -9,8 +9,11 @@ from typing import Any
 
 from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.grammars import Grammars
+from tokenloom.runtime.matching import Matchers
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
+from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
@@ -41,6 +44,7 @@ class LoadedModel:
     exact: bool
     prefix_cache: bool
     step_seconds: float  # What a full step took while warming up.
+    matchers: Matchers
 
 
 def check(folder: Path, settings: WorkerSettings) -> None:
@@ -101,6 +105,7 @@ def load(
         "Loaded %s on %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
         *(name, model.backend, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
     )
+    grammars = Grammars(lambda: load_tokenizer(folder).to_str(), card.vocab_size, card.end_tokens)
     return LoadedModel(
         name,
         card,
@@ -111,6 +116,7 @@ def load(
         model.exact,
         settings.prefix_cache,
         step_seconds,
+        Matchers(grammars, threads),
     )
 
 

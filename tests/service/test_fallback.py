@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import oracle, tiny
+from tests.support.formats import DIGIT, WORD, check_json, record
 from tests.support.processes import Deployment
 from tokenloom import AsyncClient
 
@@ -23,6 +24,16 @@ async def test_every_way_of_decoding_agrees_with_transformers(served):
         await oracle.assert_random_requests_agree(client, model, seed=0, rounds=8)
         deltas = [delta.text async for delta in client.stream("the cat", max_new_tokens=9)]
         assert "".join(deltas) == (await client.generate("the cat", max_new_tokens=9)).text
+
+
+async def test_preempted_samples_keep_to_a_schema(served):
+    schema = record(a=WORD, b=DIGIT)
+    async with AsyncClient(served[0]) as client:
+        answer = await client.generate(
+            "the cat", json_schema=schema, num_sequences=30, seed=0, max_new_tokens=120
+        )
+    for output in answer.outputs:
+        check_json(schema, output.text)
 
 
 async def test_the_back_end_is_reported_as_not_exact(served):

@@ -8,7 +8,7 @@ import click
 
 from tokenloom.cli import options
 from tokenloom.cli.options import option
-from tokenloom.cli.text_input import check_argument
+from tokenloom.cli.text_input import check_argument, decode
 from tokenloom.client.requests import GenerateOptions
 
 COUNT = click.IntRange(0, 2**32 - 1)
@@ -30,6 +30,17 @@ def _template_args(context: click.Context, parameter: click.Parameter, text: str
     if text and not isinstance(value, dict):
         raise click.BadParameter('give a JSON object, such as {"enable_thinking": false}')
     return value
+
+
+def _schema(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text is None or text.lstrip().startswith("{"):
+        return text
+    try:
+        with open(text, "rb") as file:
+            return decode(file, text)
+    except OSError as error:
+        problem = f"it is not a JSON object, nor a file that can be read ({error.strerror})"
+        raise click.BadParameter(problem) from error
 
 
 class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
@@ -66,6 +77,14 @@ flags = options.group(
         multiple=True,
         help="End at this token. Repeatable.",
     ),
+    option(
+        "--json-schema",
+        type=_Whole(),
+        metavar="FILE|JSON",
+        callback=_schema,
+        help="Answer with JSON that is valid for this schema.",
+    ),
+    option("--regex", type=_Whole(), help="Answer with text that matches this in full."),
     _count("--logprobs", "Report log-probabilities, with N alternatives. Implies --json."),
     _count("--prompt-logprobs", "The same for the prompt's tokens."),
     _count("--truncate-prompt-tokens", "Keep only the last N tokens of a prompt."),

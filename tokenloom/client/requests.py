@@ -1,5 +1,6 @@
 """Turns the client's arguments into messages."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, TypedDict
@@ -54,6 +55,8 @@ class GenerateOptions(TypedDict, total=False):
     no_repeat_ngram_size: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    json_schema: str | Mapping[str, Any] | bool | None  # As text, or as `json.loads` gives it.
+    regex: str | None
     logprobs: int | None
     prompt_logprobs: int | None
     truncate_prompt_tokens: int | None
@@ -101,6 +104,18 @@ def chat_message(chat: Any, template_args: Mapping[str, Any] | None) -> pb.Chat:
     return message
 
 
+def _schema_text(options: GenerateOptions) -> str:
+    schema = options["json_schema"]
+    problem = "give json_schema or regex, not both"  # A message would keep only the later one.
+    if options.get("regex") is None:
+        try:
+            plain = dict(schema) if isinstance(schema, Mapping) else schema
+            return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            problem = f"json_schema cannot be written as JSON: {error}"
+    raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+
+
 def generate_requests(
     prompts: Iterable[Any], options: GenerateOptions, model: str
 ) -> list[pb.GenerateRequest]:
@@ -111,6 +126,8 @@ def generate_requests(
     fields["priority"] = priority_number(options.get("priority"))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]  # Or each of its characters would be a stop.
+    if fields.get("json_schema") is not None:
+        fields["json_schema"] = _schema_text(options)
     shared = build(pb.GenerateRequest, **fields)
     requests = []
     for prompt in prompts:

@@ -383,6 +383,7 @@ class Row(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     BULK_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
@@ -403,6 +404,8 @@ class Row(_message.Message):
     scope: _builtins.bytes
     """Only rows of one scope share cached blocks."""
     bulk: _builtins.bool
+    grammar: _builtins.str
+    """Set: the output's format, as llguidance takes it. It is known to compile."""
     traceparent: _builtins.str
     """Set: the request is traced, and this is its span."""
     @_builtins.property
@@ -442,11 +445,12 @@ class Row(_message.Message):
         scope: _builtins.bytes = ...,
         bulk: _builtins.bool = ...,
         audio: Global___Audio | None = ...,
+        grammar: _builtins.str = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015

@@ -22,3 +22,6 @@ class Constraint(Protocol):
 
         The end tokens are among them just when the text so far is a whole answer.
         """
+
+    def expect(self, generated: list[int]) -> None:
+        """A hint that this mask is wanted next, so that many rows' can be made side by side."""

@@ -43,4 +43,6 @@ class SingleRow(Row):
             sequence.tokens.append(choices[0].token)
             finish = self._rules.finish(choices[0].token, position + 1)
         self.finished = finish is not None
+        if self._rules.constraint and not self.finished:
+            self._rules.constraint.expect(sequence.tokens[len(self.prompt.tokens) :])
         return [Update(self, self._draw.sequence_index, position, choices, finish)]

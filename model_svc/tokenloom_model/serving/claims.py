@@ -7,10 +7,12 @@ from collections.abc import Iterable
 import grpc
 
 from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.matching import Matcher
 from tokenloom.v1 import worker_pb2
 from tokenloom.v1.worker_pb2 import AttachRequest, Claim, Reject
 from tokenloom_model.scheduling.rows import Event, Failure, Row, Update
 from tokenloom_model.serving import wire
+from tokenloom_model.serving.compiling import Compiler, Outcomes, Unready
 from tokenloom_model.serving.link import Link
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.startup import LoadedModel
@@ -22,19 +24,21 @@ class Claims:
         self._engine = engine
         self._owners: dict[Row, tuple[Link, int]] = {}
         self._suspect: Row | None = None
+        self._compiler = Compiler(self._settle)
 
     def __len__(self) -> int:
         return len(self._owners)
 
     def accept(self, link: Link, items: list[tuple[worker_pb2.Row, list[int]]]) -> asyncio.Event:
         """Claims rows and starts them, which sets the event. Losing a claim shows as a cancel."""
-        claim, rows, rejections = Claim(), [], []
+        claim, rows, unready, rejections = Claim(), [], [], []
         for message, prompt in items:
             if message.attempt in link.rows or (message.suspect and self._suspect):
                 continue  # Left unclaimed, a second suspect is pushed again.
             claim.attempts.append(message.attempt)
+            matcher = Matcher(self._model.matchers, message.grammar) if message.grammar else None
             try:
-                row = wire.read_row(message, prompt, self._model)
+                row = wire.read_row(message, prompt, self._model, matcher)
             except RequestError as error:
                 rejections.append((message.attempt, error))
                 continue
@@ -42,12 +46,18 @@ class Claims:
             link.rows[message.attempt] = row
             self._owners[row] = link, message.attempt
             self._suspect = row if message.suspect else self._suspect
-            rows.append(row)
+            if matcher:
+                unready.append(Unready(row, matcher, message.generated[:]))
+            else:
+                rows.append(row)
         started = asyncio.Event()
 
         def start() -> None:
-            self._engine.add([row for row in rows if row in self._owners])
-            started.set()
+            self._settle(dict.fromkeys(rows))
+            if unready:
+                self._compiler.start(unready, started.set)
+            else:
+                started.set()
 
         # Only once the claim is out: a row that killed this process sooner would earn no strike.
         link.send(AttachRequest(claim=claim), on_written=start)
@@ -64,8 +74,9 @@ class Claims:
                 continue  # Cancelled while the step ran.
             link, attempt = self._owners[event.row]
             if isinstance(event, Failure):
-                self._reject(link, attempt, RequestError(grpc.StatusCode.INTERNAL, event.message))
-                self._forget(link, attempt)
+                codes = grpc.StatusCode
+                code = codes.INVALID_ARGUMENT if event.invalid else codes.INTERNAL
+                self._fail(event.row, RequestError(code, event.message))
                 continue
             update = requests[link].step.updates.add(attempt=attempt)
             wire.write_event(event, update)
@@ -81,6 +92,18 @@ class Claims:
     def drop(self, link: Link, attempts: Iterable[int]) -> None:
         if rows := [self._forget(link, each) for each in attempts if each in link.rows]:
             self._engine.remove(rows)
+
+    def _settle(self, outcomes: Outcomes) -> None:
+        """Starts or fails those of the rows that have not been cancelled meanwhile."""
+        for row, error in outcomes.items():
+            if error and row in self._owners:
+                self._fail(row, error)
+        self._engine.add([row for row in outcomes if row in self._owners])
+
+    def _fail(self, row: Row, error: RequestError) -> None:
+        link, attempt = self._owners[row]
+        self._forget(link, attempt)
+        self._reject(link, attempt, error)
 
     def _reject(self, link: Link, attempt: int, error: RequestError) -> None:
         link.send(AttachRequest(reject=Reject(attempt=attempt, error=error.to_proto())))

@@ -7,6 +7,7 @@ from functools import partial
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
+from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
@@ -39,7 +40,12 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
     )
 
 
-def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> Row:
+def read_row(
+    message: worker_pb2.Row,
+    tokens: list[int],
+    model: LoadedModel,
+    constraint: Constraint | None = None,
+) -> Row:
     """Raises RequestError for a row that this worker could never finish."""
     _check_bounds(message, tokens, model)
     # Without the prefix cache, the rows of one request still share their blocks.
@@ -55,6 +61,7 @@ def read_row(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> 
         frequency_penalty=message.frequency_penalty,
         no_repeat_ngram_size=message.no_repeat_ngram_size,
         alternatives=message.alternatives if message.HasField("alternatives") else None,
+        constraint=constraint,
     )
     if model.card.speech or message.HasField("audio"):
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))

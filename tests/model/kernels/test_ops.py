@@ -1,5 +1,7 @@
 """Every back end against the reference, and the native builds against each other to the bit."""
 
+import random
+
 import pytest
 import torch
 
@@ -241,3 +243,18 @@ def test_draws_equal_the_specification(agree, temperature, filters):
         return ops.sample(logits, [Draw(temperature, **filters, **key) for key in keys])
 
     agree(sample, tolerance=0)
+
+
+@pytest.mark.parametrize("size", [1, 32, 77, 9001])
+@in_float32
+def test_a_mask_keeps_the_scores_whose_bits_are_set(agree, size):
+    words = -(-size // 32)
+    masks = [random.Random(size).randbytes(4 * words), None, bytes(4 * words), b"\xff" * 4 * words]
+    scores = torch.randn(len(masks), size)
+
+    def mask(ops):
+        ops.mask(masked := scores.clone(), masks)
+        return masked
+
+    kept = [[m is None or m[t // 8] >> t % 8 & 1 == 1 for t in range(size)] for m in masks]
+    assert torch.equal(agree(mask, tolerance=0), scores.where(torch.tensor(kept), -torch.inf))

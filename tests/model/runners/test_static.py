@@ -1,5 +1,6 @@
 """The GPU's runner on CPU tensors: all of it but the capture and replay of its graphs."""
 
+import dataclasses
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import tiny
 from tests.support.engines import Bench, random_prompts
+from tests.support.formats import matcher, tiny_matchers
 from tests.support.interpreter import interpreted
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
 from tokenloom_model.engine import Engine
@@ -24,6 +26,7 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 # Padding's rows hold whatever the memory held, which NumPy may find fault with.
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 SHORT, LONG = random_prompts([3, 18], tiny.VOCAB_SIZE)
+MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
 SMALL = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
 
 
@@ -77,7 +80,7 @@ def test_a_tiny_model_agrees_with_transformers(tmp_path, model_type, options, pr
 def mixed_rows():
     rules = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "alternatives": 1}
     return [
-        greedy(SHORT, 3, **rules),
+        greedy(SHORT, 3, **rules, constraint=matcher(MATCHERS, "[a-f]{9}")),
         beams(LONG, 3, 2, no_repeat_ngram_size=1, **rules),
         sampled(SHORT[:2], 2, temperature=0.9, top_k=30, top_p=0.8, seed=2**63 + 3),
         scored(SHORT, new_tokens=1),
@@ -138,7 +141,8 @@ def test_reads_that_overflow_the_buffers_take_several_rounds(folder, monkeypatch
 def test_the_largest_edits_fit_the_room_kept_for_them():
     row = greedy([0], 999, range(50), min_new_tokens=999, repetition_penalty=2, presence_penalty=1)
     row.sequences[0].tokens += range(50)
-    assert len(edits.pack_edits(row.query(row.sequences[0]).edits)) <= edits.most_words(50)
+    largest = dataclasses.replace(row.query(row.sequences[0]).edits, mask=bytes(8))
+    assert len(edits.pack_edits(largest)) <= edits.most_words(50)
 
 
 def test_what_is_captured_never_reads_a_tensor_on_the_host(folder):
