@@ -49,8 +49,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        for channel in self._gateways.channels:
-            await channel.close()
+        await asyncio.gather(*self._gateways.close())
 
     @overload
     async def generate(

@@ -37,8 +37,14 @@ class Gateways:
         self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self.retry_timeout = retry_timeout
         self.current = 0
+        self.closed = False
         self.reached = False  # Whether any of them has ever answered.
         self._stubs: dict[tuple[type, int], Any] = {}
+
+    def close(self) -> list[Any]:
+        """Returns what each channel's `close` does, which for asyncio must be awaited."""
+        self.closed = True
+        return [channel.close() for channel in self.channels]
 
     def stub(self, kind: type, index: int) -> Any:
         if (kind, index) not in self._stubs:

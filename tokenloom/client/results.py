@@ -217,4 +217,4 @@ def _pushback(error: grpc.RpcError) -> float | None:
     for name, value in trailers:
         if name == "grpc-retry-pushback-ms":
             return int(value) / 1000 if value.isdigit() else None
-    return 0 if error.code() in _BROKEN and error.details() != "Channel closed!" else None
+    return 0 if error.code() in _BROKEN else None

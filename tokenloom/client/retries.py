@@ -38,7 +38,7 @@ class Retries:
 
     def pause_for(self, hint: float | None) -> float | None:
         """Seconds to wait after a refusal with this hint, or None to give up."""
-        if hint is None:
+        if hint is None or self._gateways.closed:
             return None
         now = time.monotonic()
         self._stuck_since = self._stuck_since or now

@@ -54,8 +54,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        for channel in self._gateways.channels:
-            channel.close()
+        self._gateways.close()
 
     @overload
     def generate(

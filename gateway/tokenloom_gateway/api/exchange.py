@@ -13,6 +13,7 @@ from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom.v1.generation_pb2 import ExchangeRequest, ExchangeResponse, GenerateRequest
 from tokenloom_gateway import limits, validation
+from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.gate import stopping
 from tokenloom_gateway.generation import Deltas
 
@@ -82,8 +83,9 @@ class Exchange:
         seconds = request.timeout.seconds + request.timeout.nanos / 1e9
         if seconds < 0:
             raise invalid(f"timeout is {seconds:g} s; it must not be negative")
+        punctuality.allow(timeout := seconds if request.HasField("timeout") else None)
         async with (
-            asyncio.timeout(seconds if request.HasField("timeout") else None),
+            asyncio.timeout(timeout),
             contextlib.aclosing(self._generate(request.generate)) as deltas,
         ):
             while not (delta := await anext(deltas)).HasField("usage"):

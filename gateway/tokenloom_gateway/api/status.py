@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway import validation
 from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.telemetry import calls
 
@@ -21,6 +22,7 @@ async def call(
     gate: Gate, context: Context, request: Message | None = None
 ) -> AsyncIterator[Caller]:
     headers = {name: value for name, value in context.invocation_metadata() or ()}  # noqa: C416
+    punctuality.allow(context.time_remaining())
     this = calls.Call(str(headers.get("traceparent", "")))
     context.set_trailing_metadata(trailers := ((calls.ID_HEADER, this.id),))
     try:

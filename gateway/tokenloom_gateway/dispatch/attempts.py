@@ -36,6 +36,7 @@ class Job:
     caller: Caller
     bulk: bool = False
     id: int = field(default_factory=new_id)
+    admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     strikes: int = 0  # Of its stranded attempts, for those that replace them.
     record: requests.Record = field(default_factory=requests.current)

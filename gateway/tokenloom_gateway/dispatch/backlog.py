@@ -16,6 +16,10 @@ class _Turns(Generic[T]):
         self._lines.setdefault(caller, OrderedDict())[item] = None
         self.callers[item] = caller
 
+    def ahead_of(self, caller: str) -> int:
+        turns = len(self._lines.get(caller, ())) + 1
+        return min(len(self.callers), turns * len(self._lines))
+
     def peek(self) -> T:
         return next(iter(next(iter(self._lines.values()))))
 
@@ -46,6 +50,10 @@ class Backlog(Generic[T]):
 
     def add_retry(self, item: T) -> None:
         self._retries.add(item, "")
+
+    def ahead_of(self, caller: str) -> int:
+        """At most how many would go before this caller's next."""
+        return len(self._retries.callers) + self._new.ahead_of(caller)
 
     def peek(self) -> T:
         return self._next().peek()

@@ -51,6 +51,10 @@ class Dispatcher:
         for worker in workers:  # Any of them may pop it.
             check_fits(first.row, len(first.prompt), worker.hello)
         self.check_room(len(attempts), first.job.bulk)
+        if not first.job.admitted:
+            running = sum(len(worker.claims) for worker in workers)
+            self._lanes[first.fingerprint].check_deadline(first.job, running)
+            first.job.admitted = True
         for attempt in attempts:
             self._queue(attempt, retry=bool(attempt.tokens or attempt.strikes))
 

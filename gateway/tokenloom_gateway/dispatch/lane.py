@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from tokenloom.runtime.queue import Producer, list_name
-from tokenloom_gateway.dispatch.attempts import Attempt
+from tokenloom_gateway.dispatch.attempts import Attempt, Job
 from tokenloom_gateway.dispatch.line import Line
 
 
@@ -37,6 +37,9 @@ class Lane:
         else:
             self._lines[attempt.job.bulk].backlog.add(attempt, attempt.job.caller.name)
         self.changed.set()
+
+    def check_deadline(self, job: Job, running: int) -> None:
+        self._lines[job.bulk].check_deadline(job.caller.name, running)
 
     def end_trial(self, attempt: Attempt) -> None:
         if attempt is self._on_trial:

@@ -7,6 +7,7 @@ from tokenloom.runtime.queue import Producer
 from tokenloom.v1.worker_pb2 import Batch
 from tokenloom_gateway.dispatch.attempts import Attempt
 from tokenloom_gateway.dispatch.backlog import Backlog
+from tokenloom_gateway.dispatch.punctuality import Pace
 
 BATCH_ROWS = 32
 BATCH_TOKENS = 16_384  # Padding included. A longer prompt travels alone.
@@ -29,6 +30,7 @@ class Line:
         self._gateway_address = gateway_address
         self._pushed: list[_Pushed] = []
         self._batch_of: dict[Attempt, _Pushed] = {}
+        self._pace = Pace()
 
     def __len__(self) -> int:
         return len(self.backlog) + len(self._batch_of)
@@ -42,7 +44,11 @@ class Line:
         if batch := self._batch_of.pop(attempt, None):
             batch.unclaimed.remove(attempt)
             batch.popped |= attempt.owner is not None
+        self._pace.left_line(attempt.owner is not None, others_wait=len(self) > 0)
         return batch is not None
+
+    def check_deadline(self, caller: str, running: int) -> None:
+        self._pace.check(len(self._batch_of) + self.backlog.ahead_of(caller), running)
 
     async def refill(self, workers: int) -> None:
         """Keeps a batch ready for each worker, and one more."""

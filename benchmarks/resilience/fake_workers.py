@@ -1,0 +1,81 @@
+"""Model workers that speak the real protocol and compute nothing."""
+
+import asyncio
+import random
+import time
+from typing import Any
+
+from tokenloom.runtime.queue.redis import RedisQueue
+from tokenloom.runtime.rpc import internal_channel
+from tokenloom.runtime.trust import ANYONE
+from tokenloom.v1 import generation_pb2, worker_pb2
+from tokenloom.v1.worker_pb2 import AttachRequest
+from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
+
+
+class FakeWorker:
+    """Gives each of its rows a token every step, from those of some real text."""
+
+    def __init__(self, model: str, tokenizer_hash: str, tokens: list[int], most_rows: int):
+        self.step_seconds = 0.05
+        self._hello = worker_pb2.Hello(
+            model=model,
+            fingerprint="fake",
+            tokenizer_hash=tokenizer_hash,
+            exact=True,
+            cache_tokens=2**30,
+            block_tokens=16,
+            max_sequences=most_rows,
+        )
+        self._tokens = tokens
+        self._rows: dict[int, list[int]] = {}  # Tokens sent and wanted, by attempt.
+        self._claims: list[int] = []
+
+    async def run(self, redis_url: str) -> None:
+        queue = RedisQueue(redis_url)
+        try:
+            (address,) = await queue.gateways()
+            async with internal_channel(address, ANYONE) as channel:
+                call = WorkerServiceStub(channel).Attach()
+                await call.write(AttachRequest(hello=self._hello))
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._pop(queue))
+                    group.create_task(self._step(call))
+                    async for message in call:
+                        for attempt in message.cancel:
+                            self._rows.pop(attempt, None)
+        finally:
+            await queue.close()
+
+    async def _pop(self, queue: RedisQueue) -> None:
+        while True:
+            if len(self._rows) >= self._hello.max_sequences:
+                await asyncio.sleep(0.2)
+            elif entry := await queue.pop(self._hello.fingerprint, 2):
+                for row in worker_pb2.Batch.FromString(entry).rows:
+                    self._rows[row.attempt] = [0, row.max_new_tokens]
+                    self._claims.append(row.attempt)
+
+    async def _step(self, call: Any) -> None:
+        due = time.monotonic() + random.uniform(0, self.step_seconds)
+        while True:
+            due = max(due + self.step_seconds, time.monotonic() - 1)
+            await asyncio.sleep(due - time.monotonic())
+            while self._claims:
+                claims, self._claims = self._claims, []
+                await call.write(AttachRequest(claim={"attempts": claims}))
+            await call.write(self._next_tokens())
+
+    def _next_tokens(self) -> AttachRequest:
+        message = AttachRequest(step={})
+        for attempt, counts in list(self._rows.items()):
+            sent, wanted = counts
+            if not sent:
+                message.step.updates.add(attempt=attempt, prompt={})
+            update = message.step.updates.add(attempt=attempt, position=sent)
+            update.output.token_ids.append(self._tokens[(attempt + sent) % len(self._tokens)])
+            counts[0] += 1
+            if counts[0] == wanted:
+                update.output.finish_reason, update.last = generation_pb2.FINISH_REASON_LENGTH, True
+                del self._rows[attempt]
+        return message
