@@ -32,6 +32,7 @@ from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.telemetry import overview
 from tokenloom_gateway.text.directory import Tokenizers
 from tokenloom_gateway.transcription import Transcriber
 
@@ -111,7 +112,8 @@ async def serving(
 ) -> AsyncIterator[Gateway]:
     """Runs a gateway for as long as the block does. It starts as NOT_SERVING."""
     spool = Spool(settings.spool_dir, settings.spool_mib << 20)
-    public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls))
+    recycling = rpc.recycling(settings.max_connection_age)
+    public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls), recycling)
     if isinstance(queue, EmbeddedQueue):  # Its workers are on this host.
         internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, trust)
         worker_address = rpc.join_address("127.0.0.1", worker_port)
@@ -129,10 +131,11 @@ async def serving(
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
     transcriber = Transcriber(catalog, dispatcher, Recorder(spool, settings.max_audio_hours))
     register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
+    register(public, overview.SERVICE, overview.Overview(gate, catalog, dispatcher))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
-    health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name])
+    health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name, overview.SERVICE.full_name])
     health.add_to(public)
     await health.set(ready=False)
     http = None

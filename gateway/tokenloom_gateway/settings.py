@@ -16,6 +16,7 @@ class GatewaySettings:
     queue_timeout: float = 60.0
     worker_timeout: float = 5.0
     write_timeout: float = 30.0
+    max_connection_age: float | None = None
     drain_timeout: float = 25.0
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -16,6 +16,7 @@ from tokenloom.tls import Tls
 from tokenloom_gateway.callers import Callers
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.http.server import HttpServer
+from tokenloom_gateway.settings import GatewaySettings
 
 
 async def one_event_then_nothing(request, caller, reply):
@@ -36,7 +37,9 @@ class Port:
     def __init__(self, handler=crash, write_timeout=30):
         self.gate, self.health = Gate(Callers(), write_timeout), Health()
         self.number, routes = free_port(), {"/v1/completions": ("POST", handler)}
-        self.server = HttpServer("127.0.0.1", self.number, self.gate, self.health, routes)
+        self.server = HttpServer(
+            GatewaySettings(http_port=self.number), self.gate, self.health, routes
+        )
 
     @contextlib.asynccontextmanager
     async def open(self, tls=None, verify=False):

@@ -18,7 +18,7 @@ from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # A gateway looks the name up again only when a connection ends, and so finds new replicas.
-_OPTIONS = [("grpc.max_connection_age_ms", 30_000)]
+_OPTIONS = rpc.recycling(30)
 _DRAIN_SECONDS = 2.0  # A gateway sends a call that takes longer to another replica.
 
 

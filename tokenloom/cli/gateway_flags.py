@@ -50,6 +50,12 @@ flags = group(
         default=GatewaySettings.write_timeout,
         help="Seconds after which a caller that reads nothing is cancelled.",
     ),
+    option(
+        "--max-connection-age",
+        type=Number(1, 2_000_000),
+        show_default="never",
+        help="Seconds after which a caller is asked to reconnect. Its open calls go on.",
+    ),
     server_flags.drain_timeout,
     option("--tls-cert", type=FILE, help="Serve the public port with TLS: its certificate chain."),
     option("--tls-key", type=FILE, help="The certificate's key."),

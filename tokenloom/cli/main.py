@@ -26,6 +26,7 @@ def _run() -> int:
     from tokenloom.cli import fetching, generate, reporting, roles, score, serve, transcribe
     from tokenloom.cli.batch.command import batch
     from tokenloom.cli.bench.command import bench
+    from tokenloom.cli.status import status
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -36,7 +37,7 @@ def _run() -> int:
 
     for command in (
         *(generate.generate, score.score, transcribe.transcribe, batch, serve.serve),
-        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check, bench),
+        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check, bench, status),
     ):
         tokenloom.add_command(command)
     try:

@@ -28,6 +28,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    # By default a name is looked up at most every 30 s, even when all its addresses have gone.
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),  # A new channel does not inherit an old one's back-off.
     ("grpc.keepalive_time_ms", 6_000),
     ("grpc.keepalive_timeout_ms", 6_000),
@@ -58,6 +60,11 @@ def check_port(host: str, port: int) -> None:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
         raise FatalError(f"cannot listen on {join_address(host, port)}: {reason}") from error
+
+
+def recycling(seconds: float | None) -> list[tuple[str, int]]:
+    """Server options that have peers reconnect that often, and so find new replicas."""
+    return [("grpc.max_connection_age_ms", round(seconds * 1000))] if seconds else []
 
 
 def listen(

@@ -25,4 +25,4 @@ def http_server(
     text = TextRoutes(catalog, generator, settings.max_backlog)
     audio = AudioRoutes(transcriber, Uploads(spool))
     routes = text.table | audio.table
-    return HttpServer(settings.host, settings.http_port or 0, gate, health, routes)
+    return HttpServer(settings, gate, health, routes)

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -16,6 +18,7 @@ from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.gate import Gate, stopping
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import calls
 
 _LISTEN_BACKLOG = 4096
@@ -30,8 +33,10 @@ Action = Callable[[web.Request, Reply], Awaitable[None]]
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int, gate: Gate, health: Health, routes: Routes):
-        self._address = host, port
+    def __init__(self, settings: GatewaySettings, gate: Gate, health: Health, routes: Routes):
+        self._address = settings.host, settings.http_port or 0
+        self._max_age = settings.max_connection_age
+        self._first_used: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         self._gate = gate
         self._health = health
         self._refusing = False
@@ -74,6 +79,8 @@ class HttpServer:
     def _add(self, path: str, method: str, action: Action) -> None:
         async def handle(request: web.Request) -> web.StreamResponse:
             reply = Reply(request, self._gate)
+            if self._has_aged(request.transport):
+                reply.response.force_close()
             try:
                 _check_method(request, method, reply)
                 await action(request, reply)
@@ -89,6 +96,12 @@ class HttpServer:
             return reply.response
 
         self._app.router.add_route("*", path, handle)
+
+    def _has_aged(self, connection: object) -> bool:
+        if not (self._max_age and connection):
+            return False
+        now = time.monotonic()
+        return now - self._first_used.setdefault(connection, now) > self._max_age
 
     async def _admit(self, handler: Handler, request: web.Request, reply: Reply) -> None:
         peer = request.transport.get_extra_info("peername") if request.transport else None

@@ -1,0 +1,27 @@
+import json
+
+from tests.faults.streams import Reader
+from tests.support.processes import free_port, run, wait_until
+from tokenloom import Client
+
+
+def test_a_running_request_shows_under_its_model_and_its_worker(tiny_service):
+    def busy():
+        answer = json.loads(run("status", "--address", tiny_service, "--json").stdout)
+        return answer["models"][0]["workers"][0]["load"]["running"] and answer
+
+    with Client(tiny_service) as client:
+        (model,) = client.list_models()
+        Reader(client, "the cat", max_new_tokens=400_000, ignore_eos=True).under_way()
+        answer = wait_until(busy)
+        nowhere = f"127.0.0.1:{free_port()}"
+        done = run("status", "--address", f"{nowhere},{tiny_service}")
+    assert (answer["open_calls"], answer["queue_reachable"]) == (1, True)
+    assert answer["models"][0]["workers"][0]["load"]["kv_cache_usage"] > 0
+
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"Error: no gateway answers at {nowhere}")
+    lines = [line.split() for line in done.stdout.splitlines() if line]
+    assert lines[1:3] == [["MODEL", "WORKERS", "RUNNING", "WAITING", "QUEUED"], ["tiny", *"1100"]]
+    release = answer["release"]
+    assert lines[4][1:-1] == ["tiny", release, model.backend, "float32", model.fingerprint, *"10"]
