@@ -9,7 +9,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test test-triton gpu-check chaos lm-eval lint bench format stubs kernels redis valkey espeak examples clean
+.PHONY: run test test-triton gpu-check chaos lm-eval lint bench bench-faults format stubs kernels redis valkey espeak examples clean
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -46,6 +46,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench redis espeak
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-faults: .venv/installed-dev redis
+	$(BIN)/python -m benchmarks.resilience $(ARGS)
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .

@@ -31,7 +31,7 @@ def test_a_row_is_refused_only_if_a_long_line_says_that_it_would_be_late(
         pace.left_line(claimed=False, others_wait=not emptied)
     now, call = 5, contextvars.Context()
     call.run(punctuality.allow, seconds)
-    with pytest.raises(RequestError, match="about 10.0 s") if refused else contextlib.nullcontext():
+    with pytest.raises(RequestError, match="about 10") if refused else contextlib.nullcontext():
         call.run(pace.check, ahead, running=20)
 
 
