@@ -9,8 +9,11 @@ from tokenizers import Tokenizer
 from benchmarks import sections
 from benchmarks.peers import CTranslate2, Peer, Transformers
 from benchmarks.service import Service
+from benchmarks.transcription import transcription
 from benchmarks.workload import MODEL, THREADS, Job, Prose
 from tokenloom.runtime.hub import ModelSource, fetch
+
+SECTIONS = sections.SECTIONS | {"transcription": transcription}
 
 
 def processor() -> str:
@@ -23,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--only", action="append", choices=sections.SECTIONS)
+    parser.add_argument("--only", action="append", choices=SECTIONS)
     arguments = parser.parse_args()
 
     folder = fetch(ModelSource.parse(MODEL), weights=True)
@@ -42,8 +45,8 @@ def main() -> None:
         sections.start_up(bench)
         for peer in (setup for setups in peers.values() for setup in setups):
             service.enter_context(peer).timed("generate", Job([prose.take(32)] * 8, 8))  # Warm-up.
-        for name in arguments.only or sections.SECTIONS:
-            sections.SECTIONS[name](bench)
+        for name in arguments.only or SECTIONS:
+            SECTIONS[name](bench)
 
 
 if __name__ == "__main__":

@@ -4,21 +4,22 @@ import asyncio
 import time
 from typing import Any
 
-from benchmarks.workload import MODEL, THREADS, Job, Prompt
+from benchmarks.workload import MODEL, THREADS, Clip, Job, Prompt
 from tests.support.processes import Deployment
 from tokenloom import AsyncClient, Usage
 
 
 class Service(Deployment):
-    def __init__(self, backend: str):
+    def __init__(self, backend: str, model: str = MODEL):
         super().__init__()
         self._backend = backend
+        self._model = model
 
     def launch(self) -> None:
         self.redis()
         start = time.perf_counter()
         self.gateway_process = self.serve(
-            *("--model", MODEL, "--redis-url", self.redis_url),
+            *("--model", self._model, "--redis-url", self.redis_url),
             *("--threads", THREADS, "--backend", self._backend),
         )
         self.start_seconds = time.perf_counter() - start
@@ -54,6 +55,13 @@ class Service(Deployment):
 
     async def score(self, lines: list[Prompt]) -> list[float]:
         return [score.logprob for score in await self.client.score([line.text for line in lines])]
+
+    async def transcribe(self, clips: list[Clip]) -> list[list[int]]:
+        calls = (self.client.transcribe(clip.file, language="en") for clip in clips)
+        return [
+            [token for segment in answer.segments for token in segment.token_ids]
+            for answer in await asyncio.gather(*calls)
+        ]
 
     async def first_token(self, text: str) -> Usage | None:
         return (await self.client.generate(text, max_new_tokens=1)).usage

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 MODEL = "openai-community/gpt2"
@@ -26,6 +27,12 @@ class Job:
     new_tokens: int
     beams: int = 1
     sampling: dict[str, Any] = field(default_factory=dict)  # Only Tokenloom is given any.
+
+
+@dataclass(frozen=True)
+class Clip:
+    samples: np.ndarray  # Mono int16 at 16 kHz.
+    file: bytes  # The same, as WAV.
 
 
 class Prose:
