@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from concurrent.futures import Future
 from typing import Any
 
+from tokenloom.client.kept_status import kept_status
 from tokenloom.client.results import TokenloomError, translated_errors
 from tokenloom.client.transcripts import Transcription
 from tokenloom.client.uploads import Upload
@@ -80,7 +81,7 @@ async def send_async(
         sender = _Sender(upload)
         call = sender.start(sender.messages_async(read))
         try:
-            with translated_errors(upload.retries.deadline):
+            with translated_errors(upload.retries.deadline), kept_status(call):
                 async for response in call:
                     yield upload.receive(response)
         except asyncio.CancelledError:
