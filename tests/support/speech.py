@@ -29,6 +29,8 @@ SENTENCES = (
     "This computer is much faster than the old one.",
     "Thank you very much for listening to me.",
 )
+# Those that even whisper-tiny gets right.
+CLEAR = tuple(SENTENCES[index] for index in (3, 4, 7, 10, 12, 14, 15, 9, 2))
 
 
 @functools.cache
@@ -55,8 +57,11 @@ def sentences(count, first=0):
 
 def passage(count, first=0, pause=0.4):
     """That many sentences, of about 3.6 s each. Up to 7 fit in one window of 30 s."""
-    spoken = [say(sentence) for sentence in sentences(count, first)]
-    return np.concatenate([part for samples in spoken for part in (samples, silence(pause))])
+    return recite(sentences(count, first), pause)
+
+
+def recite(texts, pause=0.4):
+    return np.concatenate([part for text in texts for part in (say(text), silence(pause))])
 
 
 class _Pipe(io.BytesIO):
