@@ -149,7 +149,7 @@ async def serving(
         async with (
             health.on_own_port(settings.host, settings.health_port),
             http.listening(access.tls) if http else contextlib.nullcontext(),
-            running(tokenizers.keep_listed(), dispatcher.feeder.run()),
+            running(tokenizers.keep_listed(), dispatcher.feeder.run(), dispatcher.waker.run()),
         ):
             address, registry = rpc.join_address(settings.host, port), dispatcher.registry
             yield Gateway(

@@ -54,7 +54,7 @@ class Attempt:
     row: worker_pb2.Row
     prompt: list[int]
     fingerprint: str
-    wake: asyncio.Event  # Set whenever a field below changes. Attempts may share one.
+    wake: asyncio.Event  # Set soon after a field below changes. Attempts may share one.
     owner: Worker | None = None
     strikes: int = 0  # Workers that died with it since its last new token.
     report: worker_pb2.PromptReport | None = None
@@ -96,7 +96,6 @@ class Attempt:
                 self.outputs[output.index] = generation_pb2.Output()
             self.outputs[output.index].MergeFrom(output)
         self.complete = update.last
-        self.wake.set()
 
     def take_outputs(self) -> list[generation_pb2.Output]:
         """All that is new of each output, in one piece."""

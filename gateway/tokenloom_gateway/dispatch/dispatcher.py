@@ -13,6 +13,7 @@ from tokenloom_gateway.dispatch.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.lane import Lane
 from tokenloom_gateway.dispatch.registry import Registry, Worker
+from tokenloom_gateway.dispatch.waker import Waker
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import waits
 
@@ -22,6 +23,7 @@ class Dispatcher:
         self.registry = Registry()
         self.feeder = Feeder(queue, address, self.registry, settings.queue_timeout, self._give_up)
         self.waits = waits.Waits()
+        self.waker = Waker()
         self._lanes = self.feeder.lanes
         self._max_backlog = settings.max_backlog
         self._attempts: dict[int, Attempt] = {}
@@ -127,6 +129,7 @@ class Dispatcher:
             except RequestError as error:
                 self._end(attempt, error)
                 worker.cancel(update.attempt)
+            self.waker.wake(attempt.wake)
             if attempt.complete:
                 self._end(attempt)
             elif struck > attempt.strikes:
@@ -149,7 +152,7 @@ class Dispatcher:
     def _end(self, attempt: Attempt, error: RequestError | StrandedError | None = None) -> None:
         self._release(attempt)
         attempt.error = error
-        attempt.wake.set()
+        self.waker.wake(attempt.wake)
 
     def _release(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id]
