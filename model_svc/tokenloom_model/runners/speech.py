@@ -6,13 +6,12 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tokenloom_model.kernels.ops import FlatBatch, Ops
 from tokenloom_model.models.whisper import Whisper
-from tokenloom_model.runners.chunks import flatten, indices, read_chunks
+from tokenloom_model.runners.bound import BoundDecoder
+from tokenloom_model.runners.chunks import flatten, indices
 from tokenloom_model.runners.clip_encoder import ClipEncoder
-from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 
@@ -20,30 +19,19 @@ from tokenloom_model.scheduling.queries import Reading
 class SpeechRunner:
     def __init__(self, model: Whisper, ops: Ops[Any, Any], blocks: int):
         self._model = model
-        self._device = ops.device
-        self._readout = Readout(ops)
-        self._cache = ops.new_cache(model.cache_shape, blocks)
-        self._attention = [
-            ops.prepare_attention(spec, self._cache, layer)
-            for layer, spec in enumerate(model.attention_specs)
-        ]
-        self._encoder = ClipEncoder(model, ops, self._attention)
+        self._bound = BoundDecoder(model, ops, blocks)
+        self._encoder = ClipEncoder(model, ops, self._bound.attention)
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Reading]:
-        for source, target in plan.copies:
-            self._cache[target] = self._cache[source]
+        self._bound.copy_blocks(plan)
         for encoding in plan.encodings:
             self._encoder.run(encoding)
         if not plan.chunks:
             return []
-        batch = flatten(plan.chunks, self._device)
-        hidden = self._model.forward(batch, self._by_clip(batch, plan.chunks), self._attention)
-
-        def logits_of(rows: list[int]) -> Tensor:
-            return self._model.logits(hidden.index_select(0, indices(rows, self._device)))
-
-        return read_chunks(self._readout, plan.chunks, logits_of)
+        batch = flatten(plan.chunks, self._bound.device)
+        clips = self._by_clip(batch, plan.chunks)
+        return self._bound.read(plan, self._model.forward(batch, clips, self._bound.attention))
 
     def _by_clip(self, batch: FlatBatch, chunks: Sequence[Chunk]) -> FlatBatch:
         """A row's beams become one sequence, so that they read its clip's keys together."""
@@ -54,6 +42,6 @@ class SpeechRunner:
             blocks += clip.blocks
         return replace(
             batch,
-            starts=indices([0, *accumulate(counts)], self._device),
-            block_table=indices(blocks, self._device).view(len(counts), -1),
+            starts=indices([0, *accumulate(counts)], self._bound.device),
+            block_table=indices(blocks, self._bound.device).view(len(counts), -1),
         )
