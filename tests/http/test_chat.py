@@ -1,6 +1,8 @@
 from functools import partial
 from itertools import islice
+from typing import Literal
 
+import pydantic
 import pytest
 
 MESSAGES = [{"role": "system", "content": "a dog"}, {"role": "user", "content": "the cat\nsat"}]
@@ -69,3 +71,23 @@ def test_with_no_limit_a_chat_goes_past_the_grpc_default(chat):
     with chat(stream=True, logprobs=True, extra_body={"ignore_eos": True}) as stream:
         tokens = (entry for chunk in stream for entry in chunk.choices[0].logprobs.content)
         assert len(list(islice(tokens, 300))) == 300
+
+
+def test_the_library_parses_an_answer_into_its_model(api):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "日本語"]
+        legs: int = pydantic.Field(ge=2, le=8)
+
+    answer = api.chat.completions.parse(
+        model="org/tiny", messages=MESSAGES, response_format=Pet, n=4, seed=0
+    )
+    assert [type(choice.message.parsed) for choice in answer.choices] == [Pet] * 4
+
+
+def test_the_other_formats(chat):
+    def content(**settings):
+        return chat(max_tokens=8, seed=0, **settings).choices[0].message.content
+
+    assert content(response_format={"type": "json_object"}).startswith("{")
+    assert content(response_format={"type": "text"}) == content()
+    assert content(extra_body={"regex": "cat|dog"}) in ("cat", "dog")

@@ -12,6 +12,11 @@ from tokenloom_gateway.http.parameters import Parameters
 
 USER = {"role": "user", "content": "a"}
 BODIES = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER]}}
+JSON = {"type": "json_object"}
+BAD_SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"properties": {"num_sequences": {"not": {}}}}},
+}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -74,6 +79,20 @@ def test_values_that_ask_for_nothing_are_taken(web):
         ("completions", {"logprobs": 21, "stream": True}, "logprobs", "from 0 to 20"),
         ("completions", {"stream_options": {"include_usage": True}}, "stream_options", "needs"),
         ("completions", {"model": "whisper-1"}, None, "speech model"),
+        ("completions", {"response_format": JSON, "regex": "a"}, "regex", "remove one"),
+        (
+            "completions",
+            {"response_format": JSON, "min_tokens": 2},
+            "min_tokens",
+            "response_format",
+        ),
+        ("chat/completions", {"response_format": BAD_SCHEMA}, "response_format", "/num_sequences"),
+        (
+            "chat/completions",
+            {"response_format": {"type": "json_schema"}},
+            "response_format.json_schema.schema",
+            "is required",
+        ),
         ("chat/completions", {"messages": []}, "messages", "messages is empty"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),

@@ -6,6 +6,7 @@ from typing import Any
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway import limits
 from tokenloom_gateway.decoding import check_settings, output_count
+from tokenloom_gateway.formats.requests import check_format
 from tokenloom_gateway.http import decoding, logprobs
 from tokenloom_gateway.http.errors import bad_value
 from tokenloom_gateway.http.order import Order, Prompt, Streaming
@@ -40,6 +41,7 @@ def read_order(body: Parameters) -> Order:
         for prompt in prompts
     ]
     check_settings(settings)  # Before they are copied, which only their limits make safe.
+    check_format(settings)
     for request in requests:
         request.MergeFrom(settings)
     new_choice, slow = partial(_Choice, echo=echo), echo or alternatives is not None

@@ -21,8 +21,9 @@ _KINDS: dict[StatusCode, tuple[int, str | None]] = {
     StatusCode.UNAVAILABLE: (503, None),
 }
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-# What is in quotes is the caller's own text, and is matched so that it is passed over.
-_QUOTED_OR_NAME = re.compile(r"""(?<!\w)'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[a-z_]+(?:\.[a-z_]+)?""")
+# The caller's own text, in quotes or as a place in a schema, is matched so that it is passed over.
+_CALLERS_TEXT = r"""(?<!\w)'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|/\S+"""
+_WORD = re.compile(rf"{_CALLERS_TEXT}|\w+(?:\.\w+)?")
 
 
 class HttpError(RequestError):
@@ -94,7 +95,7 @@ def _renamed(message: str, names: Mapping[str, str]) -> tuple[str, str | None]:
         found.append(names[match[0]])
         return found[-1]
 
-    return _QUOTED_OR_NAME.sub(rename, message), next(iter(found), None)
+    return _WORD.sub(rename, message), next(iter(found), None)
 
 
 def bad_value(param: str, problem: str) -> HttpError:
