@@ -24,6 +24,8 @@ _FORMATS = (
     "avi,flv,mpeg,mpegts"
 )
 _GUESSED_DURATIONS = ("mp3", "aac", "ac3", "eac3", "amr", "mpeg", "mpegts")
+_TIMED_FORMATS = ("matroska", "ogg", "mov", "flv")
+_LONGEST_GAP_SECONDS = 600  # Anything longer is a clock that was reset.
 _NO_OTHER_SOURCE = {"protocol_whitelist": "none"}
 _NO_READ_AHEAD = {"probesize": "32", "analyzeduration": "1", "max_probe_packets": "1"}
 _SIGNATURES = {
@@ -65,14 +67,16 @@ def decode_file(
     file.seek(0)
     with _open(file, head, pcm, {}) as container:
         name, duration = container.format.name, (container.duration or 0) / av.time_base
-        stated = duration if truncation.states_its_duration(file, name) else 0
+        stated = (
+            duration if truncation.states_its_duration(file, name, len(container.streams)) else 0
+        )
         if stated or name not in _GUESSED_DURATIONS:
             check_duration(duration)
         seconds = yield from _decode(container, Converter(block=RATE))
     if seconds < stated - _TOLERATED_SECONDS:
         raise invalid(
-            f"the audio is truncated: it ends after {seconds:.1f} s of the {stated:.1f} s that "
-            "its header states"
+            f"the audio is truncated or damaged: it ends after {seconds:.1f} s of the "
+            f"{stated:.1f} s that its header states"
         )
     if not seconds:
         raise invalid("the audio is empty: it has a header and no samples")
@@ -119,13 +123,20 @@ def _is_text(head: bytes) -> bool:
 
 
 def _decode(container: InputContainer, converter: Converter) -> Generator[bytes, None, float]:
-    """Returns how many seconds it read."""
+    """Returns the time that it reached. Gaps become silence, so that subtitles stay in step."""
+    timed = container.format.name.startswith(_TIMED_FORMATS)
+    origin, reached = (container.start_time or 0) / av.time_base, 0.0
     for frame in _frames(container, converter):
         if frame.sample_rate not in _RATES:
             raise invalid(f"the audio's sample rate is {frame.sample_rate}; {_RATES_ALLOWED}")
+        if timed and frame.time is not None:
+            gap = frame.time - origin - converter.seconds
+            if _TOLERATED_SECONDS < gap < _LONGEST_GAP_SECONDS:
+                yield from converter.pause(gap)
+            reached = frame.time + frame.samples / frame.sample_rate
         yield converter.push(frame)
     yield converter.flush()
-    return converter.seconds
+    return max(converter.seconds, reached)
 
 
 def _frames(container: InputContainer, converter: Converter) -> Iterator[av.AudioFrame]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +39,16 @@ class Converter:
         frame.pts = None
         return before + self._convert(frame)
 
+    def pause(self, seconds: float) -> Iterator[bytes]:
+        yield self.flush()
+        self.seconds += seconds
+        for left in range(round(seconds * RATE), 0, -RATE):
+            yield bytes(min(left, RATE) * SAMPLE_BYTES)
+
     def flush(self) -> bytes:
-        return self._convert(None)
+        rest = self._convert(None)
+        self._form = self._resampler = None
+        return rest
 
     def _convert(self, frame: av.AudioFrame | None) -> bytes:
         return b"".join(map(_mono, self._resampler.resample(frame))) if self._resampler else b""

@@ -7,8 +7,10 @@ from typing import BinaryIO, Literal
 Read = Callable[[int, int], bytes]  # That many bytes at an offset, or fewer at the end.
 
 _UNKNOWN_SIZE = 0x7F00_0000  # A program that writes to a pipe claims about this much, or more.
+_HEADER_BYTES = 64  # Some recorders count their header into the size of the samples.
 _MAX_PARTS = 100_000  # Chunks or boxes to walk.
 _LARGEST_OGG_PAGE = 65_307
+_MEDIA_BOXES = (b"moov", b"moof", b"mdat")
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -30,6 +32,8 @@ def missing_bytes(file: BinaryIO) -> int:
     head = read(0, 12)
     if head.startswith(b"RIFF") and head[8:] == b"WAVE":
         end = _chunk_end(read, b"data", "little")
+    elif head.startswith(b"RF64"):
+        end = int.from_bytes(read(20, 8), "little", signed=True)
     elif head.startswith(b"FORM") and head[8:11] == b"AIF":
         end = _chunk_end(read, b"SSND", "big")
     elif head[4:8] == b"ftyp":
@@ -43,8 +47,10 @@ def missing_bytes(file: BinaryIO) -> int:
     return max(end - size, 0)
 
 
-def states_its_duration(file: BinaryIO, format_name: str) -> bool:
-    """For the formats whose header gives a duration, and not a size. Others' is a guess."""
+def states_its_duration(file: BinaryIO, format_name: str, tracks: int) -> bool:
+    """Whether the duration that FFmpeg reports is the audio's own, from a header."""
+    if format_name == "matroska,webm":
+        return tracks == 1
     if format_name != "mp3":
         return format_name in ("flac", "au", "caf")
     read, first_frame = _reader(file), 0
@@ -60,7 +66,7 @@ def _chunk_end(read: Read, name: bytes, order: Literal["little", "big"]) -> int:
             return offset + 8
         size = int.from_bytes(header[4:], order)
         if header.startswith(name):
-            return offset + 8 + size if size < _UNKNOWN_SIZE else 0
+            return offset + 8 + size - _HEADER_BYTES if size < _UNKNOWN_SIZE else 0
         if not header[:4].isascii() or not header[:4].decode().isprintable():
             break  # Some writers leave out the padding, which FFmpeg can put up with.
         offset += 8 + size + size % 2
@@ -68,14 +74,16 @@ def _chunk_end(read: Read, name: bytes, order: Literal["little", "big"]) -> int:
 
 
 def _boxes_end(read: Read, file_size: int) -> int:
-    offset = 0
+    """Of the last box that matters. Phones and taggers put other things after it."""
+    offset = end = 0
     for _ in range(_MAX_PARTS):
         header = read(offset, 16) if offset < file_size else b""
         size = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
-        if size < 8 or not header[4:8].isalnum():  # The end, or what a phone put after it.
+        if size < 8:
             break
         offset += size
-    return offset
+        end = offset if header[4:8] in _MEDIA_BOXES else end
+    return end
 
 
 def _segment_end(read: Read) -> int:

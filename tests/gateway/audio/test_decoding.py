@@ -112,6 +112,32 @@ def test_mp3_files_joined_end_to_end_are_all_heard(spoken):
     assert abs(len(decode(b"".join(parts))) - 2 * len(spoken)) < speech.RATE / 4
 
 
+@forms
+def test_a_tag_after_the_end_is_passed_over(spoken, form):
+    assert_sounds_like(decode(speech.encode(spoken, *form) + b"TAG" + b"a" * 125), spoken)
+
+
+def test_a_wav_whose_size_counts_its_header_is_whole(spoken):
+    assert np.array_equal(decode(speech.encode(spoken)[:-44]), spoken[:-22])
+
+
+def test_a_webm_that_breaks_off_inside_is_refused(spoken):
+    data = bytearray(speech.encode(spoken, "webm", "libopus", 48_000))
+    data[3_000:6_000] = bytes(3_000)
+    with pytest.raises(RequestError, match="damaged: it ends after"):
+        decode(data)
+
+
+def test_a_gap_in_a_recording_keeps_later_speech_at_its_time(spoken):
+    with av.open(file := io.BytesIO(), "w", format="matroska") as output:
+        stream = output.add_stream("pcm_s16le", rate=speech.RATE, layout="mono")
+        for second in (0, 10):
+            frame = av.AudioFrame.from_ndarray(spoken[None], format="s16", layout="mono")
+            frame.sample_rate, frame.pts = speech.RATE, second * speech.RATE
+            output.mux(stream.encode(frame))
+    assert np.array_equal(decode(file.getvalue())[10 * speech.RATE :], spoken)
+
+
 def test_a_video_gives_its_sound_or_says_that_it_has_none(spoken):
     def video(sound):
         with av.open(file := io.BytesIO(), "w", format="mp4") as output:
