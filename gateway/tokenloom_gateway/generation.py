@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import sys
-import uuid
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 
@@ -18,6 +17,7 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.formats.requests import Formats, check_format
 from tokenloom_gateway.prompts import prompt_ids
 from tokenloom_gateway.scoring import total_up
+from tokenloom_gateway.telemetry import requests as records
 from tokenloom_gateway.text.detokenizer import Detokenizer
 
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
@@ -51,24 +51,26 @@ class Generator:
         `on_prompt` is told the prompt's ids before the first delta. An `open_ended` request with
         no max_new_tokens may go on for as long as the model and its workers can.
         """
-        validation.check_request(request)
-        decoding.check_settings(request)
-        check_format(request)
-        resuming.check_received(request)
-        job = Job(caller, validation.is_bulk(request.priority), pinned=bool(request.received))
-        self._dispatcher.check_room(1, job.bulk)
-        route_to = self._catalog.route_to_resume if request.received else self._catalog.route
-        with caller.holding(_sequences(request)):
-            while True:
-                route = await route_to(request.model, request.fingerprint)
-                deltas = self._run(request, route, job, on_prompt, open_ended)
-                try:
-                    async with contextlib.aclosing(deltas):
-                        async for delta in deltas:
-                            yield delta
-                    return
-                except StrandedError:
-                    await self._catalog.wait_for_worker(route.model)
+        with records.observed("generate") as record:
+            validation.check_request(request)
+            decoding.check_settings(request)
+            check_format(request)
+            resuming.check_received(request)
+            job = Job(caller, validation.is_bulk(request.priority), pinned=bool(request.received))
+            self._dispatcher.check_room(1, job.bulk)
+            route_to = self._catalog.route_to_resume if request.received else self._catalog.route
+            with caller.holding(_sequences(request)):
+                while True:
+                    route = await route_to(request.model, request.fingerprint)
+                    deltas = self._run(request, route, job, on_prompt, open_ended)
+                    try:
+                        async with contextlib.aclosing(deltas):
+                            async for delta in deltas:
+                                record.generated(delta)
+                                yield delta
+                        return
+                    except StrandedError:
+                        await self._catalog.wait_for_worker(route.model)
 
     async def answer(self, request: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
         whole, parts = pb.GenerateResponse(), defaultdict(list)
@@ -128,7 +130,7 @@ class Generator:
         ]
         usage = pb.Usage(prompt_tokens=len(prompt))
         delta = pb.GenerateResponse(
-            seed=seed, fingerprint=route.fingerprint, request_id=uuid.uuid4().hex
+            seed=seed, fingerprint=route.fingerprint, request_id=job.record.id
         )
         if request.received:
             delta.outputs.extend(await _resume(request, route, attempts, texts))

@@ -31,7 +31,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
     def __init__(self, encoders: Mapping[str, Encoder], previous: Mapping[str, Encoder]):
         """`previous` are not listed, and serve only the workers that still have them."""
         self._hashes = {name: encoder.card.tokenizer_hash for name, encoder in encoders.items()}
-        every = [*previous.items(), *encoders.items()]
+        # Models that share a tokenizer are counted under the first of their names.
+        every = [*encoders.items(), *previous.items()][::-1]
         self._encoders = {encoder.card.tokenizer_hash: encoder for _, encoder in every}
         self._models = {encoder.card.tokenizer_hash: name for name, encoder in every}
         for name in self._models.values():

@@ -146,6 +146,8 @@ def start(log_level: str, supervised: bool, as_json: bool = False) -> Reporter:
     logging.basicConfig(level=level, format="%(message)s", handlers=[_Handler()], force=True)
     for package in ("tokenloom", "tokenloom_gateway", "tokenloom_tokenizer", "tokenloom_model"):
         logging.getLogger(package).setLevel(log_level.upper())
+    if as_json or supervised:  # A crash's traceback is then one entry of the log.
+        sys.excepthook = lambda *error: logging.critical("Crashed", exc_info=error)
     if not as_json and log_level == "info":  # A line for each request would drown the rest.
         logging.getLogger(logs.REQUESTS).setLevel(logging.WARNING)
     return _current

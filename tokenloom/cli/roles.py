@@ -77,7 +77,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
     from tokenloom_tokenizer.encoder import Encoder
     from tokenloom_tokenizer.service import serving
 
-    reporter = telemetry_flags.start("tokenizer", flags)
+    reporter = telemetry_flags.start("tokenizer", flags | {"host": host})
     trust = server_flags.trust(flags)
     rpc.check_port(host, port)
 

@@ -26,7 +26,10 @@ class TokenloomError(Exception):
     """A refused or failed call. `prompt_index` is set when one prompt of a list is the cause.
 
     `retry_after` is set when the same call may succeed that many seconds later.
+    `request_id` finds a failed call in the gateway's log, if it got that far.
     """
+
+    request_id = ""
 
     def __init__(
         self,
@@ -209,12 +212,17 @@ def translated_errors(deadline: Deadline) -> Iterator[None]:
         # gRPC's asyncio side reports a deadline that interrupts a write as INTERNAL.
         if error.code() is grpc.StatusCode.INTERNAL and deadline.passed:
             raise TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
-        raise TokenloomError(error.code(), error.details() or "", None, _pushback(error)) from None
+        failure = TokenloomError(error.code(), error.details() or "", None, _pushback(error))
+        failure.request_id = _trailer(error, "x-request-id") or ""
+        raise failure from None
+
+
+def _trailer(error: grpc.RpcError, name: str) -> str | None:
+    trailers: Any = error.trailing_metadata() or ()
+    return next((value for key, value in trailers if key == name), None)
 
 
 def _pushback(error: grpc.RpcError) -> float | None:
-    trailers: Any = error.trailing_metadata() or ()
-    for name, value in trailers:
-        if name == "grpc-retry-pushback-ms":
-            return int(value) / 1000 if value.isdigit() else None
+    if (value := _trailer(error, "grpc-retry-pushback-ms")) is not None:
+        return int(value) / 1000 if value.isdigit() else None
     return 0 if error.code() in _BROKEN else None

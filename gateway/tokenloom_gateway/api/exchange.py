@@ -16,6 +16,7 @@ from tokenloom_gateway import limits, validation
 from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.gate import stopping
 from tokenloom_gateway.generation import Deltas
+from tokenloom_gateway.telemetry import calls
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ class Exchange:
         seconds = request.timeout.seconds + request.timeout.nanos / 1e9
         if seconds < 0:
             raise invalid(f"timeout is {seconds:g} s; it must not be negative")
+        calls.join_trace(request.traceparent)
         punctuality.allow(timeout := seconds if request.HasField("timeout") else None)
         async with (
             asyncio.timeout(timeout),

@@ -15,11 +15,13 @@ from tokenloom_model.serving import wire
 from tokenloom_model.serving.compiling import Compiler, Outcomes, Unready
 from tokenloom_model.serving.link import Link
 from tokenloom_model.serving.loop import EngineLoop
+from tokenloom_model.serving.telemetry import Telemetry
 from tokenloom_model.startup import LoadedModel
 
 
 class Claims:
     def __init__(self, model: LoadedModel, engine: EngineLoop):
+        self.telemetry = Telemetry(model)
         self._model = model
         self._engine = engine
         self._owners: dict[Row, tuple[Link, int]] = {}
@@ -43,6 +45,7 @@ class Claims:
                 rejections.append((message.attempt, error))
                 continue
             row.bulk = message.bulk
+            self.telemetry.claimed(row, message.traceparent)
             link.rows[message.attempt] = row
             self._owners[row] = link, message.attempt
             self._suspect = row if message.suspect else self._suspect
@@ -67,6 +70,7 @@ class Claims:
 
     def publish(self, events: list[Event]) -> None:
         """Sends each gateway one message for the step."""
+        self.telemetry.stepped(events)
         requests: defaultdict[Link, AttachRequest] = defaultdict(AttachRequest)
         last_event = {event.row: event for event in events}
         for event in events:
@@ -111,6 +115,7 @@ class Claims:
     def _forget(self, link: Link, attempt: int) -> Row:
         row = link.rows.pop(attempt)
         del self._owners[row]
+        self.telemetry.released(row)
         if row is self._suspect:
             self._suspect = None
         return row

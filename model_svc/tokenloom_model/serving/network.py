@@ -17,7 +17,6 @@ from tokenloom_model.serving.links import Links
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
 from tokenloom_model.serving.settings import ServingSettings
-from tokenloom_model.serving.telemetry import Telemetry
 from tokenloom_model.startup import LoadedModel
 
 _DISCOVERY_SECONDS = 0.5
@@ -32,14 +31,12 @@ class Network:
         self._engine = engine
         self._settings = settings
         self._changed = Signal()
-        self._telemetry = Telemetry(model)
         self._claims = Claims(model, engine)
         self._links = Links(wire.hello(model), settings.trust, self._claims.drop, self._changed)
         self._intake = Intake(self._links, self._claims)
         self._pulse = Pulse(settings.step_timeout, model.step_seconds)
 
     def publish(self, events: list[Event]) -> None:
-        self._telemetry.stepped(events)
         self._claims.publish(events)
         self._pulse.stepped()
         self._changed.notify()
@@ -84,7 +81,7 @@ class Network:
             if hung:
                 await self._links.close()
             else:
-                self._links.report(self._telemetry.load())
+                self._links.report(self._claims.telemetry.load())
                 self._links.beat()
 
     async def _discover(self, queue: Consumer) -> None:
