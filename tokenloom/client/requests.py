@@ -83,7 +83,7 @@ def build(kind: type[Any], **fields: Any) -> Any:
     for name, value in fields.items():
         try:
             message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             problem = f"{name} cannot be {repr(value)[:80]}: {error}"
             raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem) from None
     return message

@@ -33,7 +33,7 @@ def test_each_row_gets_its_own_answer_or_error_in_order(batch, tiny_service):
         {"prompt": "a", "temperature": 1.5},
         {"prompt": "a", "temperature": 1.5},
         {"prompt": "a", "seed": 3},
-        {"prompt": "a", "max_new_tokens": "many"},
+        {"prompt": "a", "max_new_tokens": 10**400},
     ]
     lines = "\n\n".join(map(json.dumps, rows))
     done, records = batch("-", "--max-new-tokens=8", stdin=lines.encode())
