@@ -119,6 +119,12 @@ def test_a_long_answer_is_read_back_at_once():
     assert matcher(tiny_matchers(BYTES), {}).accepted(tokens) == len(tokens)
 
 
+def test_an_object_may_have_many_optional_properties():
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(1000)}}
+    checked, tokens = matcher(tiny_matchers(BYTES), schema), BYTES.encode('{"p7":null}').ids
+    assert all(allows(checked.mask(tokens[:at]), token) for at, token in enumerate(tokens))
+
+
 def test_an_escape_cannot_give_an_additional_property_a_declared_name():
     checked = matcher(tiny_matchers(BYTES), {"properties": {"a/": {"type": "null"}}})
     for key, valid in (("b/", True), ("a/", False), (r"\u0061/", False), (r"a\/", False)):

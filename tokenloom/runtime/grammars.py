@@ -10,7 +10,7 @@ from tokenloom.runtime.errors import first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_KEPT_GRAMMARS = 32
+_ROW_ITEMS = 50_000  # By default an object may have only 500 optional properties.
 _DEAD_END = "NoExtensionBias"
 
 
@@ -25,14 +25,20 @@ class Grammars:
     which is done once.
     """
 
-    def __init__(self, definition: Callable[[], str], vocab_size: int, end_tokens: Sequence[int]):
-        """`definition` gives the text of a tokenizer.json."""
+    def __init__(
+        self,
+        definition: Callable[[], str],
+        vocab_size: int,
+        end_tokens: Sequence[int],
+        kept: int = 32,
+    ):
+        """`definition` gives the text of a tokenizer.json. The last `kept` stay compiled."""
         self.end_tokens = tuple(end_tokens)
         self._definition = definition
         self.vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._indexing = threading.Lock()
-        self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)  # To be copied, never advanced.
+        self.compiled = lru_cache(kept)(self._compile)  # To be copied, never advanced.
 
     @property
     def indexed_tokens(self) -> int:
@@ -45,7 +51,7 @@ class Grammars:
 
         with self._indexing:
             self._tokenizer = self._tokenizer or self._index_vocabulary()
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Finds a grammar that no text matches.
         if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
@@ -74,6 +80,8 @@ def reworded(error: str) -> str:
         return "no text can complete it"
     if error.startswith("oneOf constraints"):
         return "oneOf has choices that may overlap; use anyOf, or give each a required const"
+    if error.startswith(("Parser Error", "lexer error", "Lexer Error")):
+        return "it is too complex to follow; simplify it"
     lines = error.splitlines()
     if "regex parse error" in error:
         causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]

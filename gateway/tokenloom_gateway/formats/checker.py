@@ -38,16 +38,20 @@ def judge(question: Question, grammars: Grammars) -> Verdict:
     return Verdict(matcher.grammar)
 
 
+def _indexed(question: Question) -> Grammars:
+    """Neither the vocabulary's time nor earlier formats' memory may count against a format."""
+    grammars = Grammars(lambda: question.definition, question.vocab_size, question.end_tokens, 1)
+    with contextlib.suppress(GrammarError):
+        grammars.compiled(regex_grammar("."))
+    return grammars
+
+
 def _serve() -> None:
     by_hash: dict[str, Grammars] = {}
     with contextlib.suppress(EOFError, BrokenPipeError):  # The gateway is gone.
         while question := pickle.load(sys.stdin.buffer):
             if question.definition:
-                by_hash[question.tokenizer_hash] = grammars = Grammars(
-                    question.definition.__str__, question.vocab_size, question.end_tokens
-                )
-                with contextlib.suppress(GrammarError):  # A large vocabulary is no format's fault.
-                    grammars.compiled(regex_grammar("."))
+                by_hash[question.tokenizer_hash] = _indexed(question)
             signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal is fatal.
             verdict = judge(question, by_hash[question.tokenizer_hash])
             signal.setitimer(signal.ITIMER_PROF, 0)
