@@ -9,11 +9,12 @@ from tokenizers import Tokenizer
 from benchmarks import sections
 from benchmarks.peers import CTranslate2, Peer, Transformers
 from benchmarks.service import Service
+from benchmarks.structured import structured
 from benchmarks.transcription import transcription
 from benchmarks.workload import MODEL, THREADS, Job, Prose
 from tokenloom.runtime.hub import ModelSource, fetch
 
-SECTIONS = sections.SECTIONS | {"transcription": transcription}
+SECTIONS = sections.SECTIONS | {"structured": structured, "transcription": transcription}
 
 
 def processor() -> str:
