@@ -7,7 +7,7 @@ import trustme
 from tests.faults.streams import LONG, Reader, results, start_all
 from tests.support.cluster import Cluster
 from tests.support.processes import free_port, health, run
-from tokenloom import Tls, TokenloomError
+from tokenloom import AsyncClient, Tls, TokenloomError
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import tokenizer_pb2, tokenizer_pb2_grpc, worker_pb2, worker_pb2_grpc
 
@@ -93,6 +93,13 @@ def test_every_call_wants_a_key(client_of, key, words):
     for call in calls:
         with pytest.raises(TokenloomError, match=f"UNAUTHENTICATED: .*{words}"):
             call()
+
+
+async def test_a_refusal_that_meets_requests_in_flight_keeps_its_cause(guarded, pem):
+    async with AsyncClient(guarded.front.address, tls=pem["client"], retry_timeout=0) as client:
+        for _ in range(20):
+            with pytest.raises(TokenloomError, match="UNAUTHENTICATED"):
+                await anext(client.stream(["a" * 2000] * 200))
 
 
 def test_a_key_at_its_limit_is_refused_and_other_keys_are_not(guarded, client_of):

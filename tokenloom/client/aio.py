@@ -9,6 +9,7 @@ import grpc
 
 from tokenloom.client import calls, requests, streams, transcripts, unary
 from tokenloom.client.gateways import RETRY_SECONDS, Gateways
+from tokenloom.client.kept_status import kept_status
 from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
 from tokenloom.client.results import (
     Generation,
@@ -88,7 +89,7 @@ class AsyncClient:
             outbox: asyncio.Queue[pb.ExchangeRequest | None] = asyncio.Queue()
             call = retries.call(plan.method, plan.begin(outbox.put_nowait, _sent(outbox)))
             try:
-                with translated_errors(retries.deadline):
+                with translated_errors(retries.deadline), kept_status(call):
                     async for response in call:
                         if delta := plan.receive(response):
                             yield delta
