@@ -102,6 +102,7 @@ async def test_long_audio_loses_no_word_between_windows(client):
     speech.assert_says(whole.text, CLEAR + CLEAR[:4])
     times = [time for segment in whole.segments for time in (segment.start, segment.end)]
     assert times == sorted(times)
+    assert times[-2] == pytest.approx((len(spoken) - len(say(CLEAR[3]))) / RATE, abs=1)
     assert whole.duration - 2 < times[-1] <= whole.position == whole.duration == len(spoken) / RATE
 
     first_window = next(delta for delta in deltas if delta.segments)

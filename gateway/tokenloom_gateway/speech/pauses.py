@@ -34,6 +34,10 @@ def is_still(samples: Samples) -> bool:
     return is_steady(samples) and bool(power.sum() <= _FAINT * len(power))
 
 
+def is_audible(samples: Samples) -> bool:
+    return bool((_power(samples) > _AUDIBLE).any())
+
+
 def leading_silence(samples: Samples) -> int:
     """How many samples can go, leaving a little room before the first sound."""
     audible = np.append(_power(samples) > _AUDIBLE, True)

@@ -6,6 +6,7 @@ from tokenloom.runtime.errors import invalid
 from tokenloom.v1.transcription_pb2 import TranscribeResponse, TranscriptionConfig
 from tokenloom_gateway.audio.recording import Recording
 from tokenloom_gateway.audio.samples import RATE
+from tokenloom_gateway.speech import pauses
 from tokenloom_gateway.speech.segments import WINDOW
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 
@@ -22,9 +23,13 @@ async def read_through(
             f"start is {config.start:g} s, and the audio ends at {len(recording) / RATE:g} s"
         )
     yield dated(transcript.report())
-    timestamps = config.timestamps or len(recording) > WINDOW
+    is_long = len(recording) > WINDOW
+    timestamps = config.timestamps or is_long
     while transcript.position < len(recording):
         samples = await recording.read(transcript.position, WINDOW + 1)
+        if is_long and pauses.is_audible(samples) and (silence := pauses.leading_silence(samples)):
+            transcript.position += silence  # Or the model would start a segment in the silence.
+            continue
         deltas = transcript.advance(samples, timestamps=timestamps, partials=config.partials)
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
