@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.processes import wait_until
-from tokenloom import Client, TokenloomError
+from tokenloom import Client
 
 ENDLESS = {"prompt": "a", "max_tokens": 290_000, "ignore_eos": True}
 NARROW = {"Authorization": "Bearer narrow"}
@@ -59,18 +59,15 @@ def test_a_list_longer_than_the_keys_limit_runs_a_part_at_a_time(web):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_dropped_connection_cancels(service, web, stream):
+def test_a_dropped_connection_cancels(web, stream):
     wait_until(lambda: narrow_status(web) == 200)
     body = json.dumps(ENDLESS | {"stream": stream})
     head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer narrow\r\n"
     with socket.create_connection(("127.0.0.1", web.base_url.port)) as caller:
         caller.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        web.get("/health")  # So that the gateway has come to the request before this.
-        with (
-            Client(service.address, api_key="narrow", retry_timeout=0) as client,
-            pytest.raises(TokenloomError, match="its limit is 1"),
-        ):
-            client.generate("a", max_new_tokens=1)
+        # Once a later request has been answered, the gateway has come to this one.
+        assert web.post("/v1/completions", json={"prompt": "a"}).is_success
+        assert narrow_status(web) == 429
     wait_until(lambda: narrow_status(web) == 200, seconds=20)
 
 

@@ -113,6 +113,11 @@ def test_a_request_past_the_context_has_the_code_that_tools_look_for(web, name):
     assert f"lower {name} to" in error["message"]
 
 
+def test_a_prompt_past_the_context_is_the_parameter_at_fault(web):
+    error = refusal(web, "chat/completions", {"messages": [USER | {"content": "🦩" * 126_000}]})
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+
+
 def test_an_unknown_model_is_not_found(api):
     with pytest.raises(openai.NotFoundError, match="'max_new_tokens' is not served") as caught:
         api.completions.create(model="max_new_tokens", prompt="a", stream=True)

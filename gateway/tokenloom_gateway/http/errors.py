@@ -89,8 +89,9 @@ def _renamed(message: str, names: Mapping[str, str]) -> tuple[str, str | None]:
     found = []
 
     def rename(match: re.Match[str]) -> str:
-        # A field such as `text` is also a plain word, except at the start.
-        if match[0] not in names or (match[0].isalpha() and match.start()):
+        # A field such as `text` is also a plain word, except at the start or in brackets.
+        opens = match.start() == 0 or message[match.start() - 1] == "("
+        if match[0] not in names or (match[0].isalpha() and not opens):
             return match[0]
         found.append(names[match[0]])
         return found[-1]
