@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks import sections
+from benchmarks.live import live
 from benchmarks.peers import CTranslate2, Peer, Transformers
 from benchmarks.service import Service
 from benchmarks.structured import structured
@@ -14,7 +15,7 @@ from benchmarks.transcription import transcription
 from benchmarks.workload import MODEL, THREADS, Job, Prose
 from tokenloom.runtime.hub import ModelSource, fetch
 
-SECTIONS = sections.SECTIONS | {"structured": structured, "transcription": transcription}
+SECTIONS = sections.SECTIONS | {each.__name__: each for each in (structured, transcription, live)}
 
 
 def processor() -> str:
