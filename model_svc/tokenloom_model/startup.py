@@ -1,5 +1,6 @@
 """From a model folder to a warm engine."""
 
+import contextlib
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from tokenloom.runtime.checkpoint import ModelCard, read_card
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.grammars import Grammars
+from tokenloom.runtime.grammars import GrammarError, Grammars
 from tokenloom.runtime.matching import Matchers
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
@@ -106,6 +107,10 @@ def load(
         *(name, model.backend, threads, blocks * BLOCK_SIZE, blocks * block_bytes >> 20),
     )
     grammars = Grammars(lambda: load_tokenizer(folder).to_str(), card.vocab_size, card.end_tokens)
+    if not card.speech:
+        # Now, since it holds the GIL. If it fails, a request with a format is told why.
+        with contextlib.suppress(GrammarError, FatalError, ImportError):
+            grammars.index()
     return LoadedModel(
         name,
         card,

@@ -113,7 +113,7 @@ def test_the_command_reads_a_schema_from_a_file_or_its_flag(client, address, tmp
         )
 
 
-def test_no_role_imports_llguidance_before_a_format_comes():
+def test_importing_a_role_does_not_import_llguidance():
     modules = "tokenloom_gateway.app, tokenloom_model.serving.compiling, tokenloom.runtime.matching"
     code = f"import sys, {modules}; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, which is imported when the first one comes."""
+"""Compiles grammars with llguidance, which is imported only when it is needed."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -42,17 +42,20 @@ class Grammars:
 
     @property
     def indexed_tokens(self) -> int:
-        """How many bits llguidance's masks have. Known once a grammar has compiled."""
-        assert self._tokenizer
-        return self._tokenizer.vocab_size
+        """How many bits llguidance's masks have."""
+        return self.index().vocab_size
+
+    def index(self) -> "LLTokenizer":
+        """The first grammar does this, unless it was done before there was anything to stall."""
+        with self._indexing:
+            self._tokenizer = self._tokenizer or self._index_vocabulary()
+        return self._tokenizer
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        with self._indexing:
-            self._tokenizer = self._tokenizer or self._index_vocabulary()
         limits = LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self.index(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Finds a grammar that no text matches.
         if problem := matcher.get_error() or "\n".join(matcher.get_grammar_warnings()):
             raise GrammarError(reworded(problem))
