@@ -1,7 +1,6 @@
 """One call's text so far: what each window adds to it, and what the caller is told."""
 
 import contextlib
-import uuid
 from collections.abc import AsyncGenerator, Iterable
 
 from tokenloom.v1.transcription_pb2 import Segment, TranscribeResponse, TranscriptionConfig
@@ -9,6 +8,7 @@ from tokenloom_gateway.audio.samples import RATE, Samples
 from tokenloom_gateway.speech import pauses, segments, settings
 from tokenloom_gateway.speech.listener import Heard, Listener
 from tokenloom_gateway.speech.segments import WINDOW, Span
+from tokenloom_gateway.telemetry import requests
 
 Deltas = AsyncGenerator[TranscribeResponse, None]
 _UNSURE_LOGPROB = -1.0
@@ -19,7 +19,7 @@ class Transcript:
         self.position = round(config.start * RATE)  # All before this sample is final.
         self._listener = listener
         self._no_speech_threshold = settings.no_speech_threshold(config)
-        self._request_id = uuid.uuid4().hex
+        self._request_id = requests.current().id
         self._has_text = False
 
     async def advance(
