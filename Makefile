@@ -10,6 +10,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: run test test-triton gpu-check chaos lm-eval lint bench bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: images test-images test-cluster chart-tools
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -18,7 +19,7 @@ run: .venv/installed
 		"The purpose of this workshop is to check whether we can"
 
 # Many tests wait on other processes, so more run at once than there are cores to spare.
-test: lint redis valkey espeak examples
+test: lint redis valkey espeak examples chart-tools
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 chaos: .venv/installed-dev redis
@@ -35,6 +36,22 @@ test-triton: .venv/installed-dev
 gpu-check: SOURCES := $(CURDIR):$(CURDIR)/gateway:$(CURDIR)/tokenizer_svc:$(CURDIR)/model_svc
 gpu-check:
 	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -u -m benchmarks.gpu $(ARGS)
+
+# Needs Docker. PUSH=1 also pushes them.
+images: IMAGE ?= tokenloom
+images: TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/tokenloom/Chart.yaml)
+images: TARGETS ?= gateway tokenizer worker-cpu worker-cuda
+images:
+	for target in $(TARGETS); do \
+		docker build --file deploy/Dockerfile --target $$target \
+			--tag $(IMAGE)-$$target:$(TAG) $(if $(PUSH),--push) . || exit 1; \
+	done
+
+test-images: .venv/installed-dev redis
+	$(BIN)/pytest tests/deploy/check_images.py $(ARGS)
+
+test-cluster: .venv/installed-dev chart-tools .tools/cluster
+	PATH="$(CURDIR)/.tools/cluster/bin:$$PATH" $(BIN)/pytest tests/deploy/check_cluster.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -71,6 +88,14 @@ espeak:
 
 examples: examples/node/node_modules
 	@scripts/install_program.sh grpcurl
+
+chart-tools:
+	@scripts/install_program.sh helm helm kubernetes-helm
+	@scripts/install_promtool.sh
+
+.tools/cluster:
+	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge \
+		kubernetes-server kubernetes-client etcd docker-compose
 
 clean:
 	rm -rf examples/node/node_modules

@@ -37,13 +37,16 @@ class Relay:
             with contextlib.suppress(psutil.Error):
                 self._cut_ports |= {each.laddr.port for each in process.net_connections("tcp")}
 
+    def _dial(self):
+        return socket.create_connection(self._target)
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, (_, port) = self._listener.accept()
                 self._find_ports()
                 try:
-                    far = socket.create_connection(self._target)
+                    far = self._dial()
                 except OSError:
                     near.close()
                     continue
