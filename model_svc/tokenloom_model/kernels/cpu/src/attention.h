@@ -92,18 +92,27 @@ static void score(const Attention& layer, const QueryTile& tile) {
   }
 }
 
-// Replaces scores by weights, zero outside [first, last], and returns their sum.
+// Replaces scores by weights, zero outside [first, last], and returns their sum. It may write
+// as far as a whole group of blocks past `count`.
 static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
+  constexpr int kAtOnce = 4;
   std::fill(scores, scores + first, -kInfinity);
+  count = round_up(count, kAtOnce * kWidth);
   std::fill(scores + last + 1, scores + count, -kInfinity);
   Vec best = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kWidth) best = max(best, load(scores + i));
   const float peak = largest(best);
-  return sum(count, [&](int64_t i) {
-    const Vec weight = exp(load(scores + i) - peak);
-    store(scores + i, weight);
-    return weight;
-  });
+  Lanes total;
+  for (float* at = scores; at < scores + count; at += kAtOnce * kWidth) {
+    Vec weights[kAtOnce];
+    UNROLL for (int v = 0; v < kAtOnce; v++) weights[v] = load(at + v * kWidth) - peak;
+    exp_each(weights);
+    UNROLL for (int v = 0; v < kAtOnce; v++) {
+      store(at + v * kWidth, weights[v]);
+      total.part[v % kParts] += weights[v];
+    }
+  }
+  return total.sum();
 }
 
 // Writes Groups * 16 dimensions of each output, from dimension d on. The sums can be taken over
@@ -121,21 +130,26 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
       }
     }
   }
-  const float* weights = tile.scores + tile.begin - tile.origin();
-  for (int64_t position = tile.begin; position < tile.end;) {
-    const int64_t block = position / kBlock, stop = std::min(tile.end, (block + 1) * kBlock);
-    const float* row = layer.values(tile.blocks[block], tile.kv_head) + position % kBlock * dim + d;
-    for (; position < stop; position++, row += dim, weights++) {
-      Vec value[Vecs];
-      UNROLL for (int v = 0; v < Vecs; v++) value[v] = load(row + v * kWidth);
-      // The next head's keys follow, and are this thread's next task.
-      if constexpr (Q < kTileQueries) {
-        UNROLL for (int g = 0; g < Groups; g++) prefetch(row + kBlock * dim + g * kLanes);
-      }
-      UNROLL for (int q = 0; q < Q; q++) {
-        const Vec weight = splat(weights[q * tile.stride]);
-        UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(weight, value[v], acc[q][v]);
-      }
+  const auto add = [&](const float* row, const float* weights) __attribute__((always_inline)) {
+    Vec value[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) value[v] = load(row + v * kWidth);
+    // The next head's keys follow, and are this thread's next task.
+    if constexpr (Q < kTileQueries) {
+      UNROLL for (int g = 0; g < Groups; g++) prefetch(row + kBlock * dim + g * kLanes);
+    }
+    UNROLL for (int q = 0; q < Q; q++) {
+      const Vec weight = splat(weights[q * tile.stride]);
+      UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(weight, value[v], acc[q][v]);
+    }
+  };
+  const float* weights = tile.scores;
+  for (int64_t start = tile.origin(); start < tile.end; start += kBlock, weights += kBlock) {
+    const float* rows = layer.values(tile.blocks[start / kBlock], tile.kv_head) + d;
+    const int64_t from = std::max(tile.begin, start) - start, to = tile.end - start;
+    if (Q == kTileQueries && from == 0 && to >= kBlock) {
+      UNROLL for (int i = 0; i < kBlock; i++) add(rows + i * dim, weights + i);
+    } else {
+      for (int64_t i = from; i < to && i < kBlock; i++) add(rows + i * dim, weights + i);
     }
   }
   UNROLL for (int q = 0; q < Q; q++) {

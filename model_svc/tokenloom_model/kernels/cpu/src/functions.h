@@ -3,22 +3,35 @@
 
 #include "simd.h"
 
-// Within two units in the last place. Gives 0 below -80, which keeps denormals out of later
-// products, and saturates above 88.
-INLINE Vec exp(Vec x) {
+// Replaces each x, which must be at most 88, by its exponential. Within two units in the last
+// place, and 0 below -80, which keeps denormals out of later products. Each step waits on the one
+// before it, so several registers at once go faster than one after another.
+template <int N>
+INLINE void exp_each(Vec (&x)[N]) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693145752f, kLn2Low = 1.42860677e-6f;
   constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
-  const Ints vanishes = x < -80.f;
-  x = vanishes ? Vec{} : x;
-  x = x > 88.f ? splat(88.f) : x;
-  const Vec shifted = fma(x, splat(kLog2E), splat(kRounder));
-  const Vec n = shifted - kRounder;
-  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
-  Vec series = splat(1.f / 5040);
+  Vec two_to_n[N], series[N];
+  UNROLL for (int i = 0; i < N; i++) {
+    const Ints stays = ~(x[i] < -80.f);
+    const Vec kept = (Vec)((Ints)x[i] & stays);
+    const Vec shifted = fma(kept, splat(kLog2E), splat(kRounder));
+    const Vec n = shifted - kRounder;
+    x[i] = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), kept));
+    two_to_n[i] = (Vec)((((Ints)shifted + 127) & 255 & stays) << 23);
+    series[i] = splat(1.f / 5040);
+  }
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
-  UNROLL for (float c : kTaylor) series = fma(series, r, splat(c));
-  const Vec two_to_n = (Vec)((((Ints)shifted + 127) & 255) << 23);
-  return vanishes ? Vec{} : series * two_to_n;
+  UNROLL for (float c : kTaylor) {
+    UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(c));
+  }
+  UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * two_to_n[i];
+}
+
+// Saturates above 88.
+INLINE Vec exp(Vec x) {
+  Vec one[] = {x > 88.f ? splat(88.f) : x};
+  exp_each(one);
+  return one[0];
 }
 
 // The values of tokenloom_model.kernels.ops.Activation.
