@@ -2,13 +2,14 @@ import argparse
 
 from tokenizers import Tokenizer
 
+from benchmarks.resilience.costs import costs
 from benchmarks.resilience.failover import failover
 from benchmarks.resilience.fleet import fleet
 from benchmarks.resilience.overload import overload
 from benchmarks.workload import MODEL, Prose
 from tokenloom.runtime.hub import ModelSource, fetch
 
-SECTIONS = {each.__name__: each for each in (failover, overload, fleet)}
+SECTIONS = {each.__name__: each for each in (failover, overload, fleet, costs)}
 
 
 def main() -> None:
