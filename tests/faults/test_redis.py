@@ -74,6 +74,17 @@ def test_an_outage_past_the_queue_timeout_is_named(cluster):
         cluster.client(gateway).generate("the")
 
 
+def test_idle_workers_that_the_queue_does_not_reach_are_not_waited_for_for_ever(bare):
+    bare.redis("--rename-command", "LPOS", "", "--rename-command", "BLPOP", "")
+    bare.tokenizer()
+    gateway = bare.gateway("--queue-timeout=1")
+    bare.worker()
+    bare.wait_for_workers(1, gateway)
+    with pytest.raises(TokenloomError, match=r"UNAVAILABLE: .*are idle.*unknown command .LPOS.$"):
+        bare.client(gateway).generate("the", timeout=20)
+    assert "Failing 1 rows" in gateway.output()
+
+
 def test_damaged_entries_are_dropped_and_counted(cluster, undisturbed):
     client, worker = cluster.client(cluster.gateway()), cluster.worker()
     key = f"tokenloom:batches:{client.generate('the', max_new_tokens=1).fingerprint}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,8 @@ from tokenloom_gateway.dispatch.registry import Registry
 
 AUDIT_SECONDS = 1.0
 _ADVERTISED_SECONDS = 10.0
+_REPUSH_SECONDS = 4 * AUDIT_SECONDS  # A lost batch has been pushed again by then.
+_log = logging.getLogger(__name__)
 
 
 class Feeder:
@@ -42,6 +45,7 @@ class Feeder:
         if fingerprint not in self.lanes:
             self.lanes[fingerprint] = Lane(fingerprint, self._queue, self._address)
             self._new_lanes.put_nowait((fingerprint, model))
+        self.lanes[fingerprint].mark_served()
         self.lanes[fingerprint].changed.set()
 
     async def run(self) -> None:
@@ -72,18 +76,32 @@ class Feeder:
                 async with asyncio.timeout(AUDIT_SECONDS):
                     await lane.changed.wait()
             lane.changed.clear()
-            with contextlib.suppress(QueueError):  # Advertising, also a write, sees the outage.
+            try:
                 if time.monotonic() >= next_audit:
                     await lane.audit()
                     next_audit = time.monotonic() + AUDIT_SECONDS
                 await lane.refill(len(self._registry.of_fingerprint(fingerprint)))
-            if self._registry.of_fingerprint(fingerprint):
-                lane.last_served = time.monotonic()
-            elif time.monotonic() - lane.last_served > self._patience:
-                self._give_up(
-                    lane,
-                    f"no model worker for {model} with fingerprint {fingerprint} has taken the "
-                    f"request over within {self._patience:g} s",
-                )
-            if self._outage.seconds > self._patience:
-                self._give_up(lane, str(self._outage.error))
+            except QueueError as error:
+                lane.refusal = error
+            if reason := self._hopeless(lane, fingerprint, model):
+                self._give_up(lane, reason)
+
+    def _hopeless(self, lane: Lane, fingerprint: str, model: str) -> str | None:
+        """Why the lane's attempts should wait no longer, if so."""
+        workers = self._registry.of_fingerprint(fingerprint)
+        if not (lane and all(worker.idle for worker in workers)):
+            lane.mark_served()
+        waited = time.monotonic() - lane.last_served
+        if self._outage.seconds > self._patience:
+            return str(self._outage.error)
+        if not workers and waited > self._patience:
+            return (
+                f"no model worker for {model} with fingerprint {fingerprint} has taken the "
+                f"request over within {self._patience:g} s"
+            )
+        if waited <= max(self._patience, _REPUSH_SECONDS):
+            return None
+        cause = self._outage.error or lane.refusal or "check that they can pop from its queue"
+        reason = f"this gateway's workers for {model} are idle and get no work: {cause}"
+        _log.warning("Failing %d rows: %s", len(lane), reason)
+        return reason

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tokenloom.runtime.queue import Producer, list_name
+from tokenloom.runtime.queue import Producer, QueueError, list_name
 from tokenloom_gateway.dispatch.attempts import Attempt, Job
 from tokenloom_gateway.dispatch.line import Line
 
@@ -18,7 +18,8 @@ class Lane:
         self._suspects: dict[Attempt, None] = {}
         self._on_trial: Attempt | None = None
         self.changed = asyncio.Event()
-        self.last_served = time.monotonic()  # When it last had a worker, or nothing for one to do.
+        self.last_served = time.monotonic()
+        self.refusal: QueueError | None = None  # The queue's latest, since then.
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values())) + len(self._suspects)
@@ -29,7 +30,7 @@ class Lane:
 
     def add(self, attempt: Attempt, retry: bool = False) -> None:
         if not self:
-            self.last_served = time.monotonic()
+            self.mark_served()
         if attempt.row.suspect:
             self._suspects[attempt] = None
         elif retry:
@@ -37,6 +38,10 @@ class Lane:
         else:
             self._lines[attempt.job.bulk].backlog.add(attempt, attempt.job.caller.name)
         self.changed.set()
+
+    def mark_served(self) -> None:
+        """A worker has joined or is at work, or there is nothing for one to do."""
+        self.last_served, self.refusal = time.monotonic(), None
 
     def check_deadline(self, job: Job, running: int) -> None:
         self._lines[job.bulk].check_deadline(job.caller.name, running)
@@ -48,6 +53,8 @@ class Lane:
 
     def discard(self, attempt: Attempt) -> None:
         """For an attempt that was claimed or is no longer wanted."""
+        if attempt.owner:
+            self.mark_served()
         self._suspects.pop(attempt, None)
         if self._lines[attempt.job.bulk].discard(attempt):
             self.changed.set()

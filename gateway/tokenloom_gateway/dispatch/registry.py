@@ -17,6 +17,12 @@ class Worker:
     has_cancels: asyncio.Event = field(default_factory=asyncio.Event)
     load: WorkerLoad | None = None  # As it last reported.
 
+    @property
+    def idle(self) -> bool:
+        """Whether it is known to hold no row, of this gateway or any other."""
+        load = self.load
+        return load is not None and not (self.claims or load.running or load.waiting)
+
     def cancel(self, attempt: int) -> None:
         self.cancels.add(attempt)
         self.has_cancels.set()

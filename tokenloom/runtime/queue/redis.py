@@ -29,6 +29,7 @@ class RedisQueue:
         except (exceptions.RedisError, OSError) as error:
             # A failed pipeline's message starts by quoting the command, and with it the prompts.
             reason = first_line(error).rpartition("caused error: ")[2]
+            reason = reason.partition(", with args beginning")[0]  # So does "unknown command".
             raise QueueError(f"cannot use Redis at {self._where}: {reason}") from error
 
     async def wait_until_reachable(self, seconds: float = START_SECONDS) -> None:
