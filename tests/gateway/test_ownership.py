@@ -161,6 +161,18 @@ def test_three_unclean_deaths_with_no_new_token_are_final(clean, progress, fails
     assert bool(mine.error) == fails
 
 
+def test_a_new_token_clears_the_strikes_that_a_jobs_later_rows_would_inherit():
+    gateway = Gateway()
+    stranded = gateway.claimed_by(doomed := gateway.worker())
+    gateway.leave(doomed)
+    worker = gateway.worker()
+    gateway.submit([again := attempt(job=stranded.job)])
+    assert again.strikes == 1
+    gateway.claim(worker, [again.id])
+    gateway.step(worker, step(again, 0, 7))
+    assert attempt(job=stranded.job).strikes == 0
+
+
 def test_bulk_work_leaves_half_the_backlog_to_interactive_work():
     gateway = Gateway(max_backlog=4)
     gateway.worker()

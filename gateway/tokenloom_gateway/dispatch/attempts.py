@@ -88,7 +88,7 @@ class Attempt:
                 _drop_replayed(output, update.position, known)
             if output.token_ids:
                 known += output.token_ids
-                self.job.pinned, self.strikes = True, 0
+                self.job.pinned, self.job.strikes, self.strikes = True, 0, 0
             elif not output.finish_reason:
                 return
             # Copied, since a part of a Step would keep all of it in memory.
