@@ -69,7 +69,7 @@ def test_a_worker_cut_off_from_the_gateway_but_not_from_redis_is_replaced(cluste
 def test_a_hung_engine_gives_up_its_rows_and_fails_its_probes(cluster, undisturbed):
     probes = f"127.0.0.1:{(port := free_port())}"
     gateway = cluster.gateway()
-    cluster.worker("--health-port", port, "--step-timeout=2", pace=SLOW, hangs=True)
+    hung = cluster.worker("--health-port", port, "--step-timeout=2", pace=SLOW, hangs=True)
     readers = under_way(client := cluster.client(gateway))
     assert [health(probes, name) for name in ("liveness", "readiness")] == ["SERVING"] * 2
     trigger = Reader(client, HANGS, max_new_tokens=4)
@@ -79,6 +79,9 @@ def test_a_hung_engine_gives_up_its_rows_and_fails_its_probes(cluster, undisturb
     assert results(readers) == undisturbed
     assert trigger.result()["usage"]
     assert gateway.output().count("joined") == 2  # The hung one has not dialled again.
+    hung.terminate()
+    assert hung.wait(15) == 1
+    assert "stuck inside a step" in hung.output()
 
 
 @pytest.mark.parametrize("gateways", [1, 2])

@@ -19,6 +19,8 @@ def sabotage(pace, hangs):
         if KILLS in prompts:
             os.kill(os.getpid(), signal.SIGKILL)
         if hangs and HANGS in prompts:
+            # As inside a kernel, where Python's signal handlers do not get to run.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
             time.sleep(600)
         if any(map(any, prompts)):  # Warming up is all zeros.
             time.sleep(pace)

@@ -56,6 +56,12 @@ class Network:
             await health.set(ready=False)
             await self._drain()
 
+    async def until_hung(self) -> None:
+        """For after `run`: returns when no step has ended for longer than one may take."""
+        while not self._pulse.hung:
+            await asyncio.sleep(TICK_SECONDS)
+            self._pulse.tick()
+
     async def _drain(self) -> None:
         self._links.announce_leaving()
         if self._claims:

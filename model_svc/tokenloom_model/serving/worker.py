@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import signal
+import os
 import threading
 from collections.abc import Callable
 
@@ -32,6 +32,7 @@ def run_worker(
     engine = EngineLoop(model.engine)
     network = Network(model, engine, settings)
     loop = asyncio.new_event_loop()
+    engine_stopped = threading.Event()
 
     async def serve() -> None:
         try:
@@ -39,16 +40,23 @@ def run_worker(
             raise _DrainedError
         except Exception as error:
             engine.fail(error)
+        await network.until_hung()
+        if not engine_stopped.is_set():
+            _log.error("The engine is stuck inside a step; exiting without it")
+            os._exit(1)
 
     def publish(events: list[Event]) -> None:
         loop.call_soon_threadsafe(network.publish, events)
 
-    for each in SIGNALS:
-        signal.signal(each, lambda number, _: loop.call_soon_threadsafe(network.stop.ask, number))
+    for each in SIGNALS:  # Through the loop: a plain handler would wait for a kernel to return.
+        loop.add_signal_handler(each, network.stop.ask, each)
     threading.Thread(
         target=loop.run_until_complete, args=(serve(),), name="network", daemon=True
     ).start()
-    with contextlib.suppress(_DrainedError):
-        engine.run(publish)
+    try:
+        with contextlib.suppress(_DrainedError):
+            engine.run(publish)
+    finally:
+        engine_stopped.set()
     blocks = model.engine.scheduler.blocks
     _log.info("Model worker stopped with %d blocks in use", blocks.size - blocks.available)
