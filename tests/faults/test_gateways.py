@@ -11,6 +11,8 @@ from tokenloom import AsyncClient, TokenloomError
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
+from tokenloom.v1.status_pb2 import GetStatusRequest
+from tokenloom.v1.status_pb2_grpc import StatusServiceStub
 
 PACE = 0.015
 
@@ -54,6 +56,18 @@ async def test_the_asyncio_client_resumes_a_list_and_repeats_a_unary_call(cluste
             mine = [delta for delta in deltas if delta.prompt_index == answer.prompt_index]
             assert whole(mine) == whole([answer])
     assert doomed.wait() < 0
+
+
+def test_a_clients_first_call_waits_for_the_gateway_that_handed_it_over(cluster):
+    gateway = cluster.gateway("--drain-timeout=0.1")
+    first = Reader(cluster.client(gateway, retry_timeout=60), "the", max_new_tokens=2)
+    with grpc.insecure_channel(gateway.address, CHANNEL_OPTIONS) as channel:
+        wait_until(lambda: StatusServiceStub(channel).GetStatus(GetStatusRequest()).open_calls)
+    gateway.terminate()
+    gateway.wait()
+    cluster.gateway(port=gateway.port)
+    cluster.worker()
+    assert first.result()["usage"]
 
 
 def test_the_client_gives_up_when_no_gateway_comes_back(cluster):

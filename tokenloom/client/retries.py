@@ -55,7 +55,10 @@ class Retries:
         gateways = self._gateways
         self._failures += 1
         gateways.current = (self._called + 1) % len(gateways.channels)
-        gateways.reached |= error.code is grpc.StatusCode.RESOURCE_EXHAUSTED
+        # Only a gateway gives a call an id.
+        gateways.reached |= (
+            bool(error.request_id) or error.code is grpc.StatusCode.RESOURCE_EXHAUSTED
+        )
         if (repeats := self._failures - len(gateways.channels)) > 0:
             if not gateways.reached:  # More likely a wrong address than an outage.
                 raise error
