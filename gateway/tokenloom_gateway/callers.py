@@ -13,6 +13,9 @@ import grpc
 from tokenloom.runtime.errors import FatalError, RequestError, overloaded
 
 _RETRY_SECONDS = 0.25
+SPARE_CALLS = (
+    1024  # Beyond a key's limit, for calls that hold no sequence, such as an idle Exchange.
+)
 _MAX_FILE_BYTES = 16 << 20
 
 
@@ -24,6 +27,18 @@ class Caller:
     scope: bytes = b""  # Only callers of one scope share cached prefixes.
     limit: int = sys.maxsize  # Sequences at once.
     _held: int = 0
+    _calls: int = 0
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Keeps one key from taking all of the gateway's open calls."""
+        if self._calls >= self.limit + SPARE_CALLS:
+            raise overloaded(f"this API key has {self._calls} open calls, which is its limit")
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     @contextlib.contextmanager
     def holding(self, sequences: int) -> Iterator[None]:

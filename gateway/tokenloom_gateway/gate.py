@@ -37,7 +37,8 @@ class Gate:
         try:
             async with asyncio.timeout(None) as cut:
                 self._open.add(cut)
-                yield caller
+                with caller.calling():
+                    yield caller
         except TimeoutError:
             if cut.expired():
                 raise stopping() from None

@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 
 from tokenloom.runtime.errors import FatalError, RequestError
-from tokenloom_gateway.callers import Caller, Callers, read_keys
+from tokenloom_gateway.callers import SPARE_CALLS, Caller, Callers, read_keys
+from tokenloom_gateway.gate import Gate
 
 KEYS = "# the batch jobs\nfirst 8  # nightly\n\n  sec#ond\t\nthird\t2\t# ours"
 
@@ -43,3 +46,16 @@ def test_a_request_above_the_limit_runs_only_alone():
         pass
     with caller.holding(1), caller.holding(1):
         pass
+
+
+async def test_one_key_cannot_take_all_the_open_calls(tmp_path):
+    (path := tmp_path / "keys").write_text("leaky 2\nother 2")
+    gate = Gate(Callers(path), write_timeout=1)
+    async with contextlib.AsyncExitStack() as calls:
+        for _ in range(2 + SPARE_CALLS):
+            await calls.enter_async_context(gate.admitted("Bearer leaky", "peer"))
+        with pytest.raises(RequestError, match="1026 open calls"):
+            await calls.enter_async_context(gate.admitted("Bearer leaky", "peer"))
+        await calls.enter_async_context(gate.admitted("Bearer other", "peer"))
+    async with gate.admitted("Bearer leaky", "peer"):
+        assert len(gate) == 1
