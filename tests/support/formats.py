@@ -35,7 +35,7 @@ SCHEMAS = {
     "int64": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
     "number": {"type": "number", "minimum": -0.5, "exclusiveMaximum": 2.25},
     "cents": {"type": "number", "exclusiveMinimum": 0, "maximum": 3, "multipleOf": 0.01},
-    "enum": {"enum": ["日本語", 'a "b"\n', "\x01", "</s>", 1.5, None, {"a": [True]}]},
+    "enum": {"enum": ["日本語", 'a "b"\n', "\b", "</s>", 1.5, None, {"a": [True]}]},
     "types": {"type": ["null", "boolean", "string"], "maxLength": 1},
     "tuple": {"type": "array", "prefixItems": [DIGIT, WORD], "items": False, "minItems": 1},
     "draft 7 tuple": {

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenloom.runtime.errors import quoted
 from tokenloom.runtime.grammars import GrammarError
+from tokenloom_gateway.formats.strings import holds_unwritable
 
 LARGEST_NUMBER = 2**53  # llguidance holds numbers as doubles.
 BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # Inwards.
@@ -75,6 +76,10 @@ def _problem(keyword: str, schema: dict[str, Any], pointer: str, draft: str) -> 
             return "could be met by repeating a key; name the properties in required"
         case "const" | "enum" | "multipleOf" if _holds_huge_number(value):
             return "holds a number beyond 2^53, which would not be exact"
+        case "const" | "enum" if holds_unwritable(value):
+            return "holds a control character that needs a \\u escape, which answers do not use"
+        case "required" if not isinstance(value, list):
+            return "must be a list of names, beside the object's properties"
         case _ if keyword in BOUNDS and _holds_huge_number(value):
             outward = isinstance(value, int | float) and value * BOUNDS[keyword] < 0
             return None if outward else "leaves only numbers beyond 2^53"

@@ -13,6 +13,7 @@ from tokenloom.runtime.errors import first_line, quoted
 from tokenloom.runtime.grammars import GrammarError
 from tokenloom_gateway.formats import keywords
 from tokenloom_gateway.formats.keywords import LARGEST_NUMBER, Schema
+from tokenloom_gateway.formats.strings import writable_pattern
 
 # These decide answers, so they cannot change.
 _STYLE: Any = {
@@ -84,6 +85,10 @@ def _simplify(schema: dict[str, Any]) -> None:
             del schema[keyword]
         elif keyword in keywords.BOUNDS and type(value) in (int, float):
             schema[keyword] = max(-LARGEST_NUMBER, min(value, LARGEST_NUMBER))
+        elif keyword == "pattern" and isinstance(value, str):
+            schema[keyword] = writable_pattern(value)
+        elif keyword == "patternProperties":
+            schema[keyword] = {writable_pattern(name): each for name, each in value.items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
