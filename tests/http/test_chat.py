@@ -36,6 +36,15 @@ def test_an_answer_can_be_sent_back_as_it_came(chat, grpc_client):
     assert usage.prompt_tokens == len(grpc_client.tokenize(plain))
 
 
+def test_so_can_an_answer_that_the_library_has_parsed(chat):
+    said = {"role": "assistant", "content": '{"a": 1}'}
+    plain, parsed = (
+        chat(messages=[*MESSAGES, message], max_tokens=2, seed=1).choices
+        for message in (said, said | {"parsed": {"a": 1}})
+    )
+    assert parsed == plain
+
+
 def test_template_arguments_reach_the_template(chat):
     plain = chat(max_tokens=1).usage.prompt_tokens
     opened = chat(max_tokens=1, extra_body={"chat_template_kwargs": {"opening": "the cat"}})

@@ -71,6 +71,8 @@ def _message(message: Parameters) -> pb.ChatMessage:
         role, path = _ROLES[message.choice("role", *_ROLES)], message.path("content")
         for name in ("tool_calls", "annotations"):  # As in an answer that is sent back whole.
             message.only(name, [])
+        if role == "assistant" and "parsed" in message:
+            message.any("parsed")  # The content again, as OpenAI's libraries have read it.
         if isinstance(content := message.any("content"), list):
             limits.check_items(path, content)
             content = "\n".join(map(_text, objects(path, content)))
