@@ -71,6 +71,22 @@ def test_whatever_a_csv_writer_wrote_is_read_back(prompts, delimiter, with_ids):
     assert [row.prompt for row in read("a.csv", file.getvalue())] == prompts
 
 
+def test_a_cell_that_says_prompt_is_not_the_header():
+    assert pairs("a.csv", "n,kind,text\n1,prompt,a\n2,reply,b\n") == [(None, "a"), (None, "b")]
+
+
+def test_an_id_field_that_no_row_has_is_refused():
+    rows = '{"q": "a"}\n{"q": "b", "key": "k"}\n'
+    assert pairs("a.jsonl", rows, column="q", id_column="key") == [(None, "a"), ("k", "b")]
+    with pytest.raises(FatalError, match="has 'kye'; correct --id-column"):
+        read("a.jsonl", rows, column="q", id_column="kye")
+
+
+@pytest.mark.parametrize("line", ["Text, call or write?", "{name} is", "A prompt, please"])
+def test_a_sentence_on_the_first_line_is_a_prompt(line):
+    assert pairs("-", line) == [(None, line)]
+
+
 def test_one_column_and_tabs_need_no_quotes():
     assert pairs("a.csv", 'prompt\nyes, no; maybe\n"Hi," she said\n') == [
         (None, "yes, no; maybe"),
@@ -99,6 +115,8 @@ def test_a_bad_row_of_a_table_costs_only_itself():
         ('{"prompt": "a", "Prompt": "b"}', "given twice"),
         ('{"prompt": "a", "text": "b"}', "both prompt and text"),
         ('{"prompt": ["a", "b"]}', "must be text, a list of token ids"),
+        ('{"token_ids": "[1, 2]"}', "token_ids must be a list"),
+        ('{"messages": "[]"}', "messages must be a list"),
         ('{"prompt": "a", "id": [1]}', "id must be"),
         ('{"prompt": "a", "top_p": NaN}', "NaN"),
         ('{"prompt": "a", "template_args": 1}', "template_args"),
@@ -127,6 +145,12 @@ def test_naming_the_field_passes_over_those_that_are_no_settings():
         ("a.txt", "abc".encode("utf-16-le"), "without a byte-order mark"),
         ("a.txt", "id\tprompt\n1\ta", "--format csv or --format text"),
         ("a.txt", "a\n" + "b" * ((8 << 20) + 1), "line 2 of a.txt is longer than the limit"),
+        ("-", "id,text\n1,a", "--format csv or --format text"),
+        ("-", "Prompt\na", "--format csv or --format text"),
+        ("-", '{"question": "a"}', "--format jsonl or --format text"),
+        ("-", '{"prompt": "a",}\n{"prompt": "b"}', "--format jsonl or --format text"),
+        ("a.csv", "kind,question\nprompt,Why?\nprompt,How?\n", "no column named 'prompt'"),
+        ("a.csv", "id,kind,question\n1,prompt,Why?\n", "no column named 'prompt'"),
         ("a.csv", "id,prompt\n", "no row to run"),
         ("a.csv", "kind;question\ntext;Why?\n", "no column named 'prompt'.*kind, question"),
         ("a.csv", "prompt,Prompt\na,b\n", "2 columns named 'prompt'"),

@@ -7,7 +7,8 @@ from typing import Any
 from tokenloom.cli.batch.rows import PROMPT_NAMES, Row, plain_name
 from tokenloom.runtime.errors import quoted
 
-PROMPT_FIELDS = (*PROMPT_NAMES, "messages", "token_ids")
+_LIST_FIELDS = ("messages", "token_ids")
+PROMPT_FIELDS = (*PROMPT_NAMES, *_LIST_FIELDS)
 _MOST_DEPTH = 32
 
 
@@ -96,6 +97,8 @@ def _take_prompt(fields: dict[str, Any], column: str | None) -> Any:
         raise _BadRowError(f"the row has both {names[0]} and {names[1]}; choose with --column")
     prompt = fields.pop(names[0])
     kinds = {type(item) for item in prompt} if isinstance(prompt, list) else None
+    if isinstance(prompt, str) and names[0] in _LIST_FIELDS:
+        raise _BadRowError(f"{names[0]} must be a list, not text; put text in prompt")
     if isinstance(prompt, str) or kinds in ({int}, {dict}):
         return prompt
     raise _BadRowError(f"{names[0]} must be text, a list of token ids or a list of chat messages")

@@ -1,5 +1,6 @@
 """Tells what kind of file the input is, and reads its rows."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, dropwhile
@@ -29,14 +30,17 @@ def read_rows(
     file: BinaryIO, name: str, layout: Layout, settings: Collection[str]
 ) -> Iterator[Row]:
     """`settings` are those that a row may carry. Raises if no row at all could be run."""
-    first_bad, any_good = None, False
+    first_bad, any_good, any_id = None, False, False
     for row in _rows(file, name, layout, settings):
         any_good |= not row.problem
+        any_id |= row.id is not None
         first_bad = first_bad or (row if row.problem else None)
         yield row
     if not any_good:
         cause = f"; line {first_bad.line}: {first_bad.problem}" if first_bad else ""
         raise FatalError(f"{name} has no row to run{cause}")
+    if layout.id_column and not any_id:
+        raise FatalError(f"no row of {name} has {layout.id_column!r}; correct --id-column")
 
 
 def _rows(file: BinaryIO, name: str, layout: Layout, settings: Collection[str]) -> Iterator[Row]:
@@ -69,9 +73,13 @@ def _guess(first_line: str, name: str, layout: Layout) -> str:
         return "jsonl" if first_line.lstrip().startswith("{") else "csv"
     if looks_like_row(first_line):
         return "jsonl"
-    if looks_like_header(first_line):
-        raise FatalError(
-            f"the first line of {name} may be a table's header or a prompt; "
-            "say which with --format csv or --format text"
-        )
-    return "text"
+    if re.match(r'\s*\{\s*"', first_line):
+        what, kind = "a row of JSON Lines", "jsonl"
+    elif looks_like_header(first_line):
+        what, kind = "a table's header", "csv"
+    else:
+        return "text"
+    raise FatalError(
+        f"the first line of {name} may be {what} or a prompt; "
+        f"say which with --format {kind} or --format text"
+    )

@@ -57,8 +57,12 @@ def table_rows(lines: Lines, name: str, column: str | None, id_column: str | Non
 
 
 def looks_like_header(line: str) -> bool:
-    header = _as_header(0, 0, line, "prompt")
-    return header is not None and len(header.cells) > 1
+    """A sentence may well begin with "Text,", so that name counts only alone or with an id."""
+    if header := _as_header(0, 0, line, "text"):
+        names = set(map(plain_name, header.cells))
+        if names == {"text"} or "id" in names:
+            return True
+    return _as_header(0, 0, line, "prompt") is not None
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -79,6 +83,13 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _is_value(header: _Header, rivals: list[list[str]], found: list[_Header]) -> bool:
+    """Whether the name is rather a cell of a row, such as a kind, under lines just as full."""
+    names = {plain_name(cell) for cells in rivals if len(cells) > 1 for cell in cells}
+    rows = {tuple(map(plain_name, each.cells)) for each in found}
+    return header.prompt_name == "text" or bool(names & {"text", "id"}) or len(rows) > 1
+
+
 def _find_header(top: Sequence[tuple[int, str]], name: str, column: str | None) -> _Header:
     for wanted in [plain_name(column)] if column else PROMPT_NAMES:
         found = [h for at, each in enumerate(top) if (h := _as_header(at, *each, wanted))]
@@ -87,9 +98,9 @@ def _find_header(top: Sequence[tuple[int, str]], name: str, column: str | None) 
         header, below = found[0], found[1:2]
         if _filled(header.cells) == 1 and below and below[0].at == header.at + 1:
             header = max(header, below[0], key=lambda each: _filled(each.cells))  # Under a title.
-        above = [_filled(_split(text, header.delimiter)) for _, text in top[: header.at]]
-        # Under a line just as full, "text" is more likely a value than a name.
-        if column or wanted == "prompt" or max(above, default=0) < _filled(header.cells):
+        above = [_split(text, header.delimiter) for _, text in top[: header.at]]
+        rivals = [cells for cells in above if _filled(cells) >= _filled(header.cells)]
+        if column or not (rivals and _is_value(header, rivals, found)):
             return header
     widest = max((_split(text, d) for _, text in top[:5] for d in _DELIMITERS), key=_filled)
     raise FatalError(
