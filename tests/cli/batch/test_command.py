@@ -74,6 +74,14 @@ def test_a_bad_flag_is_reported_once_and_leaves_no_file(batch, tmp_path, flag, s
     assert (done.returncode, done.stderr.count(cause), list(tmp_path.iterdir())) == (status, 1, [])
 
 
+def test_the_output_is_neither_the_input_nor_standard_output(tiny_service, tmp_path):
+    (source := tmp_path / "in.txt").write_text("a\n")
+    for output, cause in ((source, "is the input"), ("-", "needs a file")):
+        done = run("batch", source, "--address", tiny_service, "--output", output)
+        assert (done.returncode, cause in done.stderr) == (2, True)
+    assert source.read_text() == "a\n"
+
+
 def test_a_job_that_is_killed_ends_as_an_unbroken_one_does(tiny_service, tmp_path):
     (source := tmp_path / "in.txt").write_text("".join(f"the cat {n % 50}\n" for n in range(160)))
     flags = ("batch", source, "--address", tiny_service, "--top-p=0.9", "--max-new-tokens=8")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -55,6 +56,7 @@ def batch(file: BinaryIO, **flags: Any) -> int:
     """
     if file.isatty():
         raise click.UsageError("Give a file as INPUT, or pipe rows in.")
+    _check_output(flags["output"], file)
     name = "standard input" if file.name == "<stdin>" else file.name
     task = _task(flags)
     layout = Layout(flags["format"], flags["column"], flags["id_column"])
@@ -85,6 +87,13 @@ def batch(file: BinaryIO, **flags: Any) -> int:
             ) as answers:
                 _write(answers, output, spool.count)
     return SOME_ROWS_FAILED if output.failed_rows else 0
+
+
+def _check_output(path: Path, source: BinaryIO) -> None:
+    if str(path) == "-":
+        raise click.UsageError("--output needs a file, from which the job can be continued.")
+    if path.exists() and os.path.samestat(path.stat(), os.fstat(source.fileno())):
+        raise click.UsageError("--output is the input; name another file.")
 
 
 def _task(flags: Mapping[str, Any]) -> Task:
