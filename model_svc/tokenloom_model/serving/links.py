@@ -12,6 +12,7 @@ from tokenloom.v1.worker_pb2 import AttachRequest, Hello, Leave, Step
 from tokenloom_model.serving.link import Link
 
 _HEARTBEAT_SECONDS = 0.4
+_REPORT_SECONDS = 1.0
 _GOODBYE_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Links:
         self._links: dict[str, Link] = {}
         self._last_failure = ("", "")
         self._load: WorkerLoad | None = None
+        self._next_report = 0.0
 
     def __iter__(self) -> Iterator[Link]:
         return iter(list(self._links.values()))
@@ -46,8 +48,8 @@ class Links:
         return self._links[address]
 
     def report(self, load: WorkerLoad) -> None:
-        if load != self._load:
-            self._load = load
+        if load != self._load and time.monotonic() >= self._next_report:
+            self._load, self._next_report = load, time.monotonic() + _REPORT_SECONDS
             for link in self:
                 link.send(AttachRequest(load=load))
 
