@@ -1,6 +1,7 @@
 """How much one gateway carries when models cost nothing."""
 
 import asyncio
+import multiprocessing
 import random
 import time
 from collections import Counter
@@ -30,7 +31,24 @@ async def _read(stub: Any, text: str, counts: Counter[str]) -> None:
             counts["messages"] += 1
 
 
-async def _run(cluster: Cluster, gateway: Any, workers: list[FakeWorker], prose: Prose) -> None:
+def _run_workers(folder: Path, tokens: list[int], redis_url: str, step_seconds: Any) -> None:
+    """In a process of their own, so that reading streams does not slow them."""
+    tokenizer_hash, share = read_card(folder).tokenizer_hash, STREAMS // WORKERS * 2
+    workers = [FakeWorker("tiny", tokenizer_hash, tokens, share) for _ in range(WORKERS)]
+
+    async def run() -> None:
+        async with asyncio.TaskGroup() as group:
+            for worker in workers:
+                group.create_task(worker.run(redis_url))
+            while True:
+                for worker in workers:
+                    worker.step_seconds = step_seconds.value
+                await asyncio.sleep(0.2)
+
+    asyncio.run(run())
+
+
+async def _run(gateway: Any, step_seconds: Any, prose: Prose) -> None:
     options = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
     channels = [grpc.aio.insecure_channel(gateway.address, options) for _ in range(CONNECTIONS)]
     stubs = [GenerationServiceStub(channel) for channel in channels]
@@ -42,18 +60,17 @@ async def _run(cluster: Cluster, gateway: Any, workers: list[FakeWorker], prose:
         )
 
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(worker.run(cluster.redis_url)) for worker in workers]
+        tasks = []
         while await attached() < WORKERS:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         for index in range(STREAMS):
             reading = _read(stubs[index % CONNECTIONS], prose.take(32).text, counts)
             tasks.append(group.create_task(reading))
-        for steps_a_second in (5, 25, 50):
-            for worker in workers:
-                worker.step_seconds = 1 / steps_a_second
+        for steps_a_second in (2, 10, 22, 30):
+            step_seconds.value = 1 / steps_a_second
             await asyncio.sleep(SETTLE_SECONDS)
             counts.clear()
-            start, cpu, own = time.monotonic(), sum(gateway.cpu_times()[:2]), time.process_time()
+            start, cpu = time.monotonic(), sum(gateway.cpu_times()[:2])
             await asyncio.sleep(SECONDS)
             seconds, got = time.monotonic() - start, counts.copy()
             row(
@@ -61,7 +78,6 @@ async def _run(cluster: Cluster, gateway: Any, workers: list[FakeWorker], prose:
                 f"{got['tokens'] / seconds:.0f}",
                 f"{got['tokens'] / got['messages']:.1f}",
                 f"{(sum(gateway.cpu_times()[:2]) - cpu) / seconds:.0%}",
-                f"{(time.process_time() - own) / seconds:.0%}",
                 await attached(),
             )
         assert "was lost" not in gateway.output()
@@ -75,13 +91,15 @@ def fleet(folder: Path, prose: Prose, rounds: int) -> None:
     heading(
         f"One gateway with {WORKERS} fake workers and {STREAMS} streams, {SECONDS} s once settled",
         *("tokens a second offered", "delivered", "tokens a message", "the gateway's CPU"),
-        *("the load's CPU", "workers held"),
+        "workers held",
     )
-    tokenizer_hash, tokens = read_card(folder).tokenizer_hash, prose.take(1000).ids
+    context = multiprocessing.get_context("spawn")
+    step_seconds = context.Value("d", 0.5)
     with Cluster(folder) as cluster:
         cluster.redis()
         cluster.tokenizer()
         gateway = cluster.gateway()
-        share = STREAMS // WORKERS * 2
-        workers = [FakeWorker("tiny", tokenizer_hash, tokens, share) for _ in range(WORKERS)]
-        asyncio.run(_run(cluster, gateway, workers, prose))
+        details = folder, prose.take(1000).ids, cluster.redis_url, step_seconds
+        (workers := context.Process(target=_run_workers, args=details, daemon=True)).start()
+        cluster.callback(workers.kill)
+        asyncio.run(_run(gateway, step_seconds, prose))

@@ -151,6 +151,7 @@ class Generator:
             while not all(text.finished for text in texts):
                 while not any(attempt.outputs for attempt in attempts):
                     await news(*attempts)
+                wake.clear()
                 for attempt in attempts:
                     for output in attempt.take_outputs():
                         texts[output.index].fill(output)
@@ -163,6 +164,8 @@ class Generator:
                     delta.usage.CopyFrom(usage)
                 yield delta
                 delta = pb.GenerateResponse()
+                if any(attempt.outputs for attempt in attempts):
+                    await wake.wait()  # Even tokens that came during the write wait their turn.
 
 
 def _text_before(request: pb.GenerateRequest, route: Route, prompt: list[int]) -> list[int]:

@@ -1,14 +1,17 @@
-"""Tells requests of their new tokens a few at a time.
+"""Tells requests of their new tokens no faster than deltas can be written.
 
-gRPC accepts one call, and reads one message of each worker, every few turns of the event loop.
-If every stream were served in each turn, a gateway that is behind would starve both. This way its
-turns stay short, and the tokens of a stream that has to wait join into one delta.
+Under load, grpc.aio completes only one operation in each turn of the event loop. Deltas that were
+written faster than that would queue up in front of new calls and workers' messages. So they take
+only some of the turns, and the tokens of a stream that has to wait join into one delta.
 """
 
 import asyncio
+import time
 from collections import OrderedDict
 
-PER_TURN = 16
+TURNS_EACH = 4
+# Turns cost time too, so a load that cannot fill the queue is not held back.
+FREE_A_SECOND, FREE_AT_ONCE = 600, 128
 
 
 class Waker:
@@ -21,10 +24,16 @@ class Waker:
         self._filled.set()
 
     async def run(self) -> None:
+        free, counted = float(FREE_AT_ONCE), time.monotonic()
         while True:
             await self._filled.wait()
+            now = time.monotonic()
+            free, counted = min(free + (now - counted) * FREE_A_SECOND, FREE_AT_ONCE), now
             while self._line:
-                for _ in range(min(PER_TURN, len(self._line))):
-                    self._line.popitem(last=False)[0].set()
-                await asyncio.sleep(0)
+                self._line.popitem(last=False)[0].set()
+                if free >= 1:
+                    free -= 1
+                    continue
+                for _ in range(TURNS_EACH):
+                    await asyncio.sleep(0)
             self._filled.clear()
