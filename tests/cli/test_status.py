@@ -8,7 +8,7 @@ from tokenloom import Client
 def test_a_running_request_shows_under_its_model_and_its_worker(tiny_service):
     def busy():
         answer = json.loads(run("status", "--address", tiny_service, "--json").stdout)
-        return answer["models"][0]["workers"][0]["load"]["running"] and answer
+        return answer["models"][0]["workers"][0]["load"]["running"] == 1 and answer
 
     with Client(tiny_service) as client:
         (model,) = client.list_models()
