@@ -38,7 +38,8 @@ def _disturbed(
             before = time.perf_counter() - start
             times = [[time.perf_counter()] for _ in prompts]
     assert victim
-    victim.kill()
+    if fault != "kill":
+        victim.kill()
     assert tokens == [answer.token_ids for answer in client.generate(prompts, **options)]
     return victim, before, max(b - a for each in times for a, b in pairwise(each))
 
