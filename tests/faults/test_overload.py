@@ -13,10 +13,13 @@ from tokenloom import TokenloomError
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
+from tokenloom.v1.status_pb2 import GetStatusRequest
+from tokenloom.v1.status_pb2_grpc import StatusServiceStub
 
 SERVICE_CONFIG = Path(__file__).parents[2] / "protos/tokenloom/v1/service_config.json"
 ENDLESS = {"max_new_tokens": 400_000, "ignore_eos": True}
 SHORT = {"max_new_tokens": 2, "ignore_eos": True}
+SMALL_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)
 
 
 @pytest.fixture(scope="module")
@@ -106,14 +109,24 @@ def test_a_request_that_could_never_fit_the_backlog_gets_no_hint(narrow):
 
 @pytest.mark.parametrize("method", ["GenerateStream", "Exchange"])
 def test_a_caller_that_stops_reading_is_cancelled(narrow, method):
-    window = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)
     request = pb.GenerateRequest(text="a", logprobs=20, **ENDLESS)
     if method == "Exchange":
         request = iter([pb.ExchangeRequest(id="a", generate=request)])
-    next(call := getattr(stub_of(narrow, *window), method)(request))
+    next(call := getattr(stub_of(narrow, *SMALL_WINDOW), method)(request))
     assert narrow.client(narrow.front).generate("the", timeout=60, **SHORT).usage
     with pytest.raises(grpc.RpcError, match="read nothing for 1 s"):
         list(call)
+
+
+def test_a_caller_that_does_not_read_even_the_first_message_is_told_why_it_is_cancelled(narrow):
+    request = pb.GenerateRequest(token_ids={"ids": [1] * 1500}, prompt_logprobs=20, **SHORT)
+    call = stub_of(narrow, *SMALL_WINDOW).GenerateStream(request, timeout=20)
+    call.initial_metadata()
+    with grpc.insecure_channel(narrow.front.address, CHANNEL_OPTIONS) as channel:
+        wait_until(lambda: not StatusServiceStub(channel).GetStatus(GetStatusRequest()).open_calls)
+    with pytest.raises(grpc.RpcError, match="read nothing for 1 s"):
+        list(call)
+    assert "Traceback" not in narrow.front.output()
 
 
 def test_a_50_mb_prompt_is_refused_without_being_tokenized(narrow):

@@ -10,7 +10,7 @@ from tokenloom.v1.generation_pb2_grpc import GenerationServiceServicer
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom_gateway import limits, validation
 from tokenloom_gateway.api.exchange import Exchange
-from tokenloom_gateway.api.status import Context, call
+from tokenloom_gateway.api.status import Context, call, writer
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
@@ -33,8 +33,9 @@ class GenerationService(GenerationServiceServicer):
             call(self._gate, context) as caller,
             contextlib.aclosing(self._generator.stream(request, caller)) as deltas,
         ):
+            write = writer(self._gate, context)
             async for delta in deltas:
-                await self._gate.delivered(context.write(delta))
+                await write(delta)
 
     async def GenerateBatch(
         self, request: pb.GenerateBatchRequest, context: Context
@@ -53,7 +54,7 @@ class GenerationService(GenerationServiceServicer):
         async with call(self._gate, context) as caller:
             exchange = Exchange(
                 partial(self._generator.stream, caller=caller),
-                lambda message: self._gate.delivered(context.write(message)),
+                writer(self._gate, context),
             )
             await exchange.run(request_iterator, self._gate.draining)
 

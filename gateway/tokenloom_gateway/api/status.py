@@ -1,7 +1,7 @@
 """Takes a gRPC call through the gate, and gives it the status of a RequestError raised inside."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -37,3 +37,18 @@ async def call(
         wait = -1 if error.retry_after is None else round(error.retry_after * 1000)
         pushback = ("grpc-retry-pushback-ms", str(wait))
         await context.abort(error.code, str(error), (*trailers, pushback))
+
+
+def writer(gate: Gate, context: Context) -> Callable[[Message], Awaitable[None]]:
+    """Writes a stream's messages, but does not wait for a caller that has stopped reading."""
+    begun = False
+
+    async def write(message: Message) -> None:
+        nonlocal begun
+        if not begun:
+            # Apart, since gRPC can send no status after giving up a write that has the headers.
+            await context.send_initial_metadata(())
+            begun = True
+        await gate.delivered(context.write(message))
+
+    return write

@@ -7,7 +7,7 @@ from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom.v1.transcription_pb2_grpc import TranscriptionServiceServicer
 from tokenloom_gateway import validation
-from tokenloom_gateway.api.status import Context, call
+from tokenloom_gateway.api.status import Context, call, writer
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.speech.transcript import Deltas
@@ -50,9 +50,10 @@ class TranscriptionService(TranscriptionServiceServicer):
             await self._write(transcribe(first.config, _audio(first, requests), caller), context)
 
     async def _write(self, deltas: Deltas, context: Context) -> None:
+        write = writer(self._gate, context)
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
-                await self._gate.delivered(context.write(delta))
+                await write(delta)
 
 
 async def _audio(first: pb.TranscribeRequest, rest: Requests) -> AsyncIterator[bytes]:
