@@ -159,6 +159,7 @@ def test_the_command_line_calls_through_the_guards(guarded, pem):
     flags += ("--client-cert", tls.cert, "--client-key", tls.key)
     assert run("generate", *flags, "the", env={"TOKENLOOM_API_KEY": BOB}).returncode == 0
     assert run("generate", *flags, "the").stderr == "Error: the gateway needs an --api-key\n"
+    assert "add --tls or --tls-ca" in run("generate", *flags[:2], "the").stderr
 
 
 def test_a_file_that_cannot_be_used_is_named_at_start(bare, pem, tmp_path):

@@ -57,4 +57,6 @@ def unanswered(values: Mapping[str, Any], code: grpc.StatusCode, message: str) -
         return FatalError(f"the gateway {problem} --api-key")
     wrong_service = code is grpc.StatusCode.UNIMPLEMENTED
     reason = "it is another service" if wrong_service else message.split("; ")[-1]
+    if "Socket closed" in reason and not access(values)["tls"]:
+        reason += "; if it uses TLS, add --tls or --tls-ca"
     return FatalError(f"no gateway answers at {values['address']}: {reason}")

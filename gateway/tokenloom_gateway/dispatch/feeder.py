@@ -101,7 +101,7 @@ class Feeder:
             )
         if waited <= max(self._patience, _REPUSH_SECONDS):
             return None
-        cause = self._outage.error or lane.refusal or "check that they can pop from its queue"
+        cause = self._outage.error or lane.refusal or "check that they run and reach its queue"
         reason = f"this gateway's workers for {model} are idle and get no work: {cause}"
         _log.warning("Failing %d rows: %s", len(lane), reason)
         return reason
