@@ -35,8 +35,9 @@ def launch_everything(ops, rows):
     plain = ops.prepare_linear(torch.zeros(256, 2048))
     gated = ops.prepare_linear(torch.zeros(256, 2048), torch.zeros(256), gated=True)
     kinds = itertools.cycle([(plain, torch.zeros(rows, 256)), (gated, None)])
-    for tile, activation, (layer, residual) in zip([*TILES, None], Activation, kinds, strict=False):
+    for tile, activation, (layer, residual) in zip(TILES, Activation, kinds, strict=False):
         linear.linear(x, layer, activation, residual, tile)
+    linear.linear(x, gated, Activation.RELU, None, None)
     ops.embed(plain, ints)
     ops.layer_norm(x, vector, vector, 1e-5)
     ops.rms_norm(x, vector, 1e-5)

@@ -55,15 +55,24 @@ def test_tiles_grow_with_the_batch_while_the_gpu_stays_full(rows, columns, size)
     assert tiling.choose_tile(list(TILES), rows, columns, processors=132).size == size
 
 
+@pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_cublas_switch_computes_the_same_layer(gated):
+def test_the_cublas_switch_computes_the_same_layer(gated, precision):
     x, weight, bias = torch.randn(35, 20), torch.randn(74, 20), torch.randn(74)
     residual = torch.randn(35, 37 if gated else 74)
     exact, inexact = (
         ops.linear(x, ops.prepare_linear(weight, bias, gated), Activation.GELU, residual)
-        for ops in (interpreted(), interpreted(cublas=True))
+        for ops in (interpreted(precision), interpreted(precision, cublas=True))
     )
     torch.testing.assert_close(inexact, exact, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_cublas_is_asked_for_a_float32_product(dtype):
+    """A meta tensor takes the path of a GPU's."""
+    x, weight = (torch.empty(rows, 20, dtype=dtype, device="meta") for rows in (3, 7))
+    product = linear._product(x, weight)
+    assert (product.shape, product.dtype) == ((3, 7), torch.float32)
 
 
 @pytest.mark.parametrize(("precision", "window"), [("float32", None), ("float16", 5)])

@@ -114,6 +114,15 @@ def _linear(
     tl.store(out + at, result.to(out.dtype.element_ty), wanted)
 
 
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32. A plain product of 16-bit operands would round logits to as few as 8 bits."""
+    if x.device.type == "cpu":  # Torch has no mixed product there.
+        x, weight = x.float(), weight.float()
+    if x.dtype == torch.float32:
+        return x @ weight.T
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
 def linear(
     x: Tensor, layer: Linear, activation: Activation, residual: Tensor | None, tile: Tile | None
 ) -> Tensor:
@@ -122,7 +131,7 @@ def linear(
     narrow = activation != Activation.IDENTITY and residual is None
     out = x.new_empty((len(x), layer.outputs), dtype=dtype if narrow else torch.float32)
     x = x.to(dtype)
-    operands = (x, layer.weight) if tile else (x @ layer.weight.T, None)
+    operands = (x, layer.weight) if tile else (_product(x, layer.weight), None)
     size, warps, stages = tile or Tile(32, 4, 1)
     columns, inputs = layer.weight.shape
     launch(
