@@ -10,6 +10,23 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INFINITY = tl.constexpr(float("inf"))
 
 
+def _mend_interpreter() -> None:
+    """Triton 3.6's takes a loop's bound with int() of an array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
+
+
 def kernel(*varying: str) -> Any:
     """`varying` names every integer that is not a constant, and every array of indices.
 
