@@ -33,10 +33,15 @@ def load_fallback(
 ) -> Runnable:
     """`ops` gives the device and the precision, and picks the tokens from the logits."""
     architecture = check_fallback(folder, ops)
+    vocab_size = read_card(folder).vocab_size
+    # Torch prefers cuDNN's attention on an H100. It builds a plan for each new length: every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Warming up uses no format, so on a GPU the first request with one would compile this.
+    ops.mask(torch.zeros(1, vocab_size, device=ops.device), [None])
     module, identity = load_module(architecture, folder, ops.device, ops.dtype, on_read)
     with refusing(f"{architecture.name} cannot run here in a padded, cached batch"):
         model = FallbackModel(module, ops.device, ops.dtype)
-        try_out(model, architecture.name, read_card(folder).vocab_size)
+        try_out(model, architecture.name, vocab_size)
     return Runnable(
         new_runner=partial(FallbackRunner, model, ops),
         identity=identity,

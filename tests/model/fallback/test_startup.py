@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import rows, tiny
+from tests.support import formats, rows, tiny
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model import startup
@@ -121,6 +122,28 @@ def test_the_fingerprint_follows_the_weights_and_options_but_not_the_place(saved
 def test_the_context_is_read_wherever_a_config_keeps_it(folder, config, context):
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 403}))
     assert read_card(folder).context_length == context
+
+
+def test_attention_never_goes_to_cudnn_which_plans_for_every_length(folder):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load(folder)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.triton
+def test_on_a_gpu_no_kernel_is_first_used_by_a_request(folder, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    used, run = set(), InterpretedFunction.run
+    monkeypatch.setattr(
+        InterpretedFunction, "run", lambda f, *a, **k: used.add(f) or run(f, *a, **k)
+    )
+    engine = startup.load("any", folder, dataclasses.replace(SETTINGS, device="cuda")).engine
+    at_start = used.copy()
+    constraint = formats.matcher(formats.tiny_matchers(tiny.byte_level_tokenizer()), "[a-f]{9}")
+    work = rows.greedy([5], 1, constraint=constraint), rows.beams([6], 1, 2)
+    assert rows.updates(rows.drain(engine, *work))
+    assert used == at_start != set()
 
 
 def test_a_native_model_starts_without_transformers(tiny_model):
