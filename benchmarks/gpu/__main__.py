@@ -37,6 +37,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # Or Whisper's float32 in transformers is not float32.
 
     scale, report = REHEARSAL if arguments.rehearse else FULL, Report()
     where = "A rehearsal on the CPU, whose timings mean nothing"
