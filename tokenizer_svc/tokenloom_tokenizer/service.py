@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from tokenloom.runtime import rpc
+from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.health import Health
-from tokenloom.runtime.speech_tokens import SpeechTokens
 from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc

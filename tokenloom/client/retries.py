@@ -14,6 +14,7 @@ from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
+_SERVED_SECONDS = 15.0  # Longer than it takes to notice that a gateway does not answer.
 
 
 class Retries:
@@ -23,12 +24,12 @@ class Retries:
         self.deadline = Deadline(timeout)
         self._gateways = gateways
         self._metadata = gateways.metadata + traceparent()
-        self._called = 0
+        self._called, self._called_at = 0, time.monotonic()
         self._failures = 0
         self._stuck_since: float | None = None
 
     def call(self, method: str, request: Any, stub: type = GenerationServiceStub) -> Any:
-        self._called = self._gateways.current
+        self._called, self._called_at = self._gateways.current, time.monotonic()
         start = getattr(self._gateways.stub(stub, self._called), method)
         return start(request, timeout=self.deadline.left, metadata=self._metadata)
 
@@ -52,6 +53,8 @@ class Retries:
         """Seconds to wait after a failed call, before the next gateway is tried; or raises it."""
         if (hint := error.retry_after) is None or error.prompt_index is not None:
             raise error
+        if time.monotonic() - self._called_at > _SERVED_SECONDS:
+            self.progressed()  # A unary call shows no other sign that it got through.
         gateways = self._gateways
         self._failures += 1
         gateways.current = (self._called + 1) % len(gateways.channels)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.runtime.control_tokens import SpeechTokens as SpeechTokens
+from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import FatalError
 
 

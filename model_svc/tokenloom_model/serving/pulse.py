@@ -18,7 +18,8 @@ class Pulse:
         self._age += TICK_SECONDS
 
     def stepped(self) -> None:
-        self._slowest = max(self._slowest, self._age)
+        # One long hang must not make every later one pass for a slow step.
+        self._slowest = max(self._slowest, min(self._age, self.patience))
         self._age = 0.0
 
     @property

@@ -7,6 +7,12 @@ def after(pulse, seconds):
     return pulse.hung
 
 
+def test_one_long_hang_does_not_hide_the_next():
+    after(pulse := Pulse(None), 600)
+    pulse.stepped()
+    assert after(pulse, 21)
+
+
 def test_patience_grows_with_the_slowest_step_unless_it_was_set():
     for limit, hung_at_12 in ((None, False), (5, True)):
         pulse = Pulse(limit)
