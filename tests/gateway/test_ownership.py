@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 
 import grpc
 import pytest
@@ -12,6 +13,7 @@ from tokenloom.runtime.padding import strip_padding
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.lane import Lane
@@ -171,6 +173,20 @@ def test_a_new_token_clears_the_strikes_that_a_jobs_later_rows_would_inherit():
     gateway.claim(worker, [again.id])
     gateway.step(worker, step(again, 0, 7))
     assert attempt(job=stranded.job).strikes == 0
+
+
+def test_a_row_is_refused_once_the_pace_of_finished_rows_says_that_it_would_be_late():
+    gateway, call = Gateway(), contextvars.Context()
+    worker, rows = gateway.worker(), [attempt() for _ in range(80)]
+    gateway.submit(rows)
+    call.run(punctuality.allow, 0)
+    for row in rows[:32]:
+        call.run(gateway.submit, [attempt()])
+        gateway.claim(worker, [row.id])
+        gateway.step(worker, step(row, 0, 7, generation_pb2.FINISH_REASON_EOS))
+    with pytest.raises(RequestError, match="80 rows ahead"):
+        call.run(gateway.submit, [attempt()])
+    gateway.submit([attempt()])  # It has no deadline.
 
 
 def test_bulk_work_leaves_half_the_backlog_to_interactive_work():

@@ -27,8 +27,10 @@ def test_a_row_is_refused_only_if_a_long_line_says_that_it_would_be_late(
     pace = punctuality.Pace()
     for tick in range(50):  # Ten rows a second.
         now = tick / 10
-        pace.left_line(claimed=True, others_wait=True)
-        pace.left_line(claimed=False, others_wait=not emptied)
+        pace.filled()
+        pace.finished()
+        if emptied and tick == 30:
+            pace.emptied()
     now, call = 5, contextvars.Context()
     call.run(punctuality.allow, seconds)
     with pytest.raises(RequestError, match="about 10") if refused else contextlib.nullcontext():

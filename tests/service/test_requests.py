@@ -124,5 +124,6 @@ def test_reflection_describes_the_public_services_alone(address):
     with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         ours = [name for name in database.get_services() if name.startswith("tokenloom")]
-        assert ours == ["tokenloom.v1.GenerationService", "tokenloom.v1.TranscriptionService"]
+        public = ("GenerationService", "StatusService", "TranscriptionService")
+        assert ours == [f"tokenloom.v1.{name}" for name in public]
         assert database.FindFileContainingSymbol(ours[0]).name == "tokenloom/v1/generation.proto"

@@ -5,11 +5,15 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
+import time
 
 import psutil
 
 from tests.support.processes import environment, wait_until
 
+# An exit status can be read only once, and starting a process reads those of all the others.
+_STATUSES = threading.Lock()
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
@@ -32,17 +36,21 @@ class Forked(psutil.Process):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed on exit)
         details = [*map(str, arguments)], environment(**env or {}), self._log.name, prepare
         self._handle = _CONTEXT.Process(target=_run, args=details, daemon=True)
-        self._handle.start()
+        with _STATUSES:
+            self._handle.start()
         super().__init__(self._handle.pid)
 
     def output(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
 
     def poll(self):
-        return self._handle.exitcode
+        with _STATUSES:
+            return self._handle.exitcode
 
     def wait(self, timeout=60):
-        self._handle.join(timeout)
+        deadline = time.monotonic() + timeout
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
         return self.poll()
 
     def wait_until(self, condition):

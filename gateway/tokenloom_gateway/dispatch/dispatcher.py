@@ -131,6 +131,7 @@ class Dispatcher:
                 worker.cancel(update.attempt)
             self.waker.wake(attempt.wake)
             if attempt.complete:
+                self._lanes[attempt.fingerprint].finished(attempt.job)
                 self._end(attempt)
             elif struck > attempt.strikes:
                 self._lanes[attempt.fingerprint].end_trial(attempt)

@@ -37,11 +37,15 @@ class Lane:
             self._lines[attempt.job.bulk].backlog.add_retry(attempt)
         else:
             self._lines[attempt.job.bulk].backlog.add(attempt, attempt.job.caller.name)
+            self._lines[attempt.job.bulk].pace.filled()
         self.changed.set()
 
     def mark_served(self) -> None:
         """A worker has joined or is at work, or there is nothing for one to do."""
         self.last_served, self.refusal = time.monotonic(), None
+
+    def finished(self, job: Job) -> None:
+        self._lines[job.bulk].pace.finished()
 
     def check_deadline(self, job: Job, running: int) -> None:
         self._lines[job.bulk].check_deadline(job.caller.name, running)

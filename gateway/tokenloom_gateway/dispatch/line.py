@@ -30,7 +30,7 @@ class Line:
         self._gateway_address = gateway_address
         self._pushed: list[_Pushed] = []
         self._batch_of: dict[Attempt, _Pushed] = {}
-        self._pace = Pace()
+        self.pace = Pace()
 
     def __len__(self) -> int:
         return len(self.backlog) + len(self._batch_of)
@@ -44,11 +44,12 @@ class Line:
         if batch := self._batch_of.pop(attempt, None):
             batch.unclaimed.remove(attempt)
             batch.popped |= attempt.owner is not None
-        self._pace.left_line(attempt.owner is not None, others_wait=len(self) > 0)
+        if not self:
+            self.pace.emptied()
         return batch is not None
 
     def check_deadline(self, caller: str, running: int) -> None:
-        self._pace.check(len(self._batch_of) + self.backlog.ahead_of(caller), running)
+        self.pace.check(len(self._batch_of) + self.backlog.ahead_of(caller), running)
 
     async def refill(self, workers: int) -> None:
         """Keeps a batch ready for each worker, and one more."""

@@ -10,8 +10,7 @@ from contextvars import ContextVar
 
 from tokenloom.runtime.errors import overloaded
 
-_LEAST_AHEAD = 32  # With fewer rows ahead, an estimate is mostly noise.
-_LEAST_SECONDS = 1.0
+_LEAST_ROWS = 32  # With fewer ahead, or finished, an estimate is mostly noise.
 _MARGIN = 1.25
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
@@ -23,26 +22,32 @@ def allow(seconds: float | None) -> None:
 
 
 class Pace:
-    """How fast a line has moved since it was last empty."""
+    """How fast a line's rows have been finished since it was last empty.
+
+    Claims would flatter it, since an idle worker takes many rows at once.
+    """
 
     def __init__(self) -> None:
-        self._claims: deque[float] = deque(maxlen=1024)
+        self._times: deque[float] = deque(maxlen=1024)  # When it filled, and then each finish.
 
-    def left_line(self, claimed: bool, others_wait: bool) -> None:
-        if not others_wait:
-            self._claims.clear()
-        elif claimed:
-            self._claims.append(time.monotonic())
+    def filled(self) -> None:
+        if not self._times:
+            self._times.append(time.monotonic())
+
+    def emptied(self) -> None:
+        self._times.clear()
+
+    def finished(self) -> None:
+        if self._times:
+            self._times.append(time.monotonic())
 
     def check(self, ahead: int, running: int) -> None:
         """A row waits for those ahead, then runs for as long as the running take to turn over."""
+        if min(ahead, finished := len(self._times) - 1) < _LEAST_ROWS:
+            return
         now = time.monotonic()
-        if ahead < _LEAST_AHEAD or not self._claims:
-            return
-        span, left = now - self._claims[0], _deadline.get() - now
-        if span < _LEAST_SECONDS and len(self._claims) != self._claims.maxlen:
-            return
-        if (needed := (ahead + running) * span / len(self._claims)) * _MARGIN > left:
+        needed, left = (ahead + running) * (now - self._times[0]) / finished, _deadline.get() - now
+        if needed * _MARGIN > left:
             raise overloaded(
                 f"with {ahead} rows ahead this request would take about {needed:.1f} s, and its "
                 f"deadline is in {max(left, 0):.1f} s; try again later"

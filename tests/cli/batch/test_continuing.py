@@ -104,9 +104,10 @@ def test_another_model_is_refused(service):
 
 
 def test_a_file_that_no_job_wrote_is_never_written_to(service):
+    Path("notes.jsonl").write_text('{"mine": 1}\n')
     before = stored()
-    with pytest.raises(FatalError, match=r"has no in\.jsonl\.job\.json"):
-        run(output="in.jsonl")
+    with pytest.raises(FatalError, match=r"has no notes\.jsonl\.job\.json"):
+        run(output="notes.jsonl")
     with pytest.raises(FatalError, match="no row to run"):
         run("--column=absent", output="new.jsonl")
     assert stored() == before
