@@ -5,6 +5,7 @@ from dataclasses import dataclass
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
 PRECISIONS = ("float32", "float16", "bfloat16")
+SPECULATIONS = ("auto", "lookup", "off")
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,9 @@ class WorkerSettings:
     memory_fraction: float = 0.5
     prefix_cache: bool = True
     prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.
+    speculation: str = "auto"
+
+    @property
+    def own_draft(self) -> bool:
+        """Whether to keep a rough copy of the model to draft with, where the back end has one."""
+        return self.speculation == "auto"

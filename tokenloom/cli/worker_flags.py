@@ -5,7 +5,13 @@ import re
 import click
 
 from tokenloom.cli.options import POSITIVE, Number, group, option
-from tokenloom_model.settings import BACKENDS, DEVICE_PATTERN, PRECISIONS, WorkerSettings
+from tokenloom_model.settings import (
+    BACKENDS,
+    DEVICE_PATTERN,
+    PRECISIONS,
+    SPECULATIONS,
+    WorkerSettings,
+)
 
 
 def _device(context: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -79,5 +85,11 @@ flags = group(
         type=POSITIVE,
         show_default="three quarters of the weights' size, or --kv-cache-tokens",
         help="How much of the KV cache may hold such blocks.",
+    ),
+    option(
+        "--speculation",
+        type=click.Choice(SPECULATIONS),
+        default=WorkerSettings.speculation,
+        help="Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
     ),
 )

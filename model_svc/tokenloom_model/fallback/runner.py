@@ -32,7 +32,7 @@ class FallbackRunner:
         logits = self._model.logits(chunks, self._cache, last)  # [chunks, last, vocab]
         places = [(row, at) for row, c in enumerate(chunks) for at in range(c.start - c.end, 0)]
 
-        def logits_of(tokens: list[int]) -> Tensor:
+        def logits_of(tokens: list[int], best: list[int] | None) -> Tensor:
             rows, columns = zip(*(places[token] for token in tokens), strict=True)
             return logits[list(rows), list(columns)].float()
 

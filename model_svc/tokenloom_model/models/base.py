@@ -22,5 +22,8 @@ class CausalModel(ABC):
         """Returns [tokens, width]. `attention` is `attention_specs`, bound to a cache."""
 
     @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The final norm and the head, for only the rows of `forward` that are wanted."""
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
+        """The final norm and the head, for only the rows of `forward` that are wanted.
+
+        With `best`, only that many of each row's largest logits need be right, and still largest.
+        """

@@ -81,5 +81,5 @@ class Gpt2(CausalModel):
             x = ops.linear(inner, layer.down, residual=x)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), self._head)

@@ -88,5 +88,5 @@ class Llama(CausalModel):
             x = ops.linear(inner, layer.down, residual=x)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         return self._ops.linear(self._ops.rms_norm(hidden, self._final_norm, self._eps), self._head)

@@ -71,5 +71,5 @@ class Whisper:
             x = layer.feed_forward(ops.linear(heard, layer.cross.out, residual=x))
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), self._head)

@@ -17,7 +17,7 @@ class Decoder(Protocol):
     @property
     def cache_shape(self) -> CacheShape: ...
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor: ...
 
 
 class BoundDecoder:
@@ -38,7 +38,7 @@ class BoundDecoder:
     def read(self, plan: Plan, hidden: Tensor) -> list[Reading]:
         """`hidden` is [tokens, width], for the plan's chunks end to end."""
 
-        def logits_of(rows: list[int]) -> Tensor:
-            return self._model.logits(hidden.index_select(0, indices(rows, self.device)))
+        def logits_of(rows: list[int], best: list[int] | None) -> Tensor:
+            return self._model.logits(hidden.index_select(0, indices(rows, self.device)), best)
 
         return read_chunks(self._readout, plan.chunks, logits_of)

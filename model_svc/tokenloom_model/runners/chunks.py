@@ -11,12 +11,14 @@ from torch import Tensor
 from tokenloom_model.kernels.ops import CPU, FlatBatch
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.queries import Draw, Query, Reading
 
 _SCORED_ROWS = 96  # The logits of prompt tokens are made this many at a time, to bound memory.
+_MOST_BEST = 64
 
-# Takes rows of the flat batch, and gives their float32 logits: [rows, vocab].
-LogitsOf = Callable[[list[int]], Tensor]
+# Takes rows of the flat batch, and gives their float32 logits: [rows, vocab]. It is also told how
+# many of each row's largest logits will be read, if no others will.
+LogitsOf = Callable[[list[int], list[int] | None], Tensor]
 
 
 def indices(values: Sequence[int], device: torch.device = CPU) -> Tensor:
@@ -67,10 +69,21 @@ def read_chunks(readout: Readout, chunks: Sequence[Chunk], logits_of: LogitsOf) 
 def _answer_queries(readout: Readout, placed: list[Placed], logits_of: LogitsOf) -> None:
     asked = [(each, each.chunk.query) for each in placed if each.chunk.query]
     if asked:
-        logits = logits_of([each.end - 1 for each, _ in asked])
-        answers = readout.answer(logits, [query for _, query in asked])
+        queries = [query for _, query in asked]
+        logits = logits_of([each.end - 1 for each, _ in asked], _best_needed(queries))
+        answers = readout.answer(logits, queries)
         for (each, _), choices in zip(asked, answers, strict=True):
             each.reading.choices = choices
+
+
+def _best_needed(queries: list[Query]) -> list[int] | None:
+    """How many of its largest logits decide each query, or None if any query needs them all."""
+    counts = []
+    for query in queries:
+        if not isinstance(query.pick, Draw) or query.edits or query.alternatives is not None:
+            return None
+        counts.append(query.pick.top_k if query.pick.temperature else 1)
+    return counts if all(0 < count <= _MOST_BEST for count in counts) else None
 
 
 def _score_prompts(readout: Readout, placed: list[Placed], logits_of: LogitsOf) -> None:
@@ -78,7 +91,7 @@ def _score_prompts(readout: Readout, placed: list[Placed], logits_of: LogitsOf) 
     for start in range(0, len(wanted), _SCORED_ROWS):
         part = wanted[start : start + _SCORED_ROWS]
         logprobs = readout.score(
-            logits_of([each.row_of(position - 1) for each, position in part]),
+            logits_of([each.row_of(position - 1) for each, position in part], None),
             [each.chunk.sequence.tokens[position] for each, position in part],
             [each.chunk.row.prompt.alternatives for each, _ in part],
         )
