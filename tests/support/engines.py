@@ -35,7 +35,7 @@ class Bench:
         logits = defaultdict(list)
         seen = []
         head = self.model.logits
-        self.model.logits = lambda hidden: seen.append(head(hidden)) or seen[-1].clone()
+        self.model.logits = lambda hidden, best: seen.append(head(hidden)) or seen[-1].clone()
         arriving = [item for row in rows for item in (row, *[None] * stagger)]
         while arriving or not engine.scheduler.idle:
             while arriving and (row := arriving.pop(0)):
