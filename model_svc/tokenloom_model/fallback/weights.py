@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.fallback.architecture import Architecture, refusing
-from tokenloom_model.models.weights import opened, weight_files
+from tokenloom_model.models.checkpoint_weights import opened, weight_files
 
 # Masks and tables that older releases of transformers saved with the weights.
 _BUFFERS = ("attn.bias", "attention.bias", ".masked_bias", ".causal_mask", ".inv_freq")

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenloom_model.kernels.ops import AttentionSpec, FlatBatch, Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.config import Config
-from tokenloom_model.models.weights import Weights
+from tokenloom_model.models.weights import Take, Weights
 
 Norm = tuple[Tensor, Tensor, float]  # Weight, bias, epsilon.
 
@@ -42,21 +42,21 @@ class Gpt2(CausalModel):
         self._activation = config.activation("activation_function", "gelu_new")
 
         def norm(name: str) -> Norm:
-            weight, bias = (weights.vector(f"{name}.{part}", width) for part in ("weight", "bias"))
+            weight, bias = (weights.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
             return weight, bias, eps
 
         def linear(name: str, inputs: int, outputs: int) -> Any:
-            weight = weights.take(f"{name}.weight", inputs, outputs)  # Stored transposed.
-            return ops.prepare_linear(weight.T, weights.vector(f"{name}.bias", outputs))
+            def join(take: Take) -> tuple[Tensor, Tensor]:
+                weight = take(f"{name}.weight", inputs, outputs)  # Stored transposed.
+                return weight.T, take(f"{name}.bias", outputs)
+
+            return weights.linear(name, inputs, outputs, join)
 
         self._embedding, self._head = weights.embedding_and_head(
-            "wte.weight",
-            (config.size("vocab_size"), width),
-            config.get("tie_word_embeddings", True),
-            ops.prepare_linear,
+            "wte", (config.size("vocab_size"), width), config.get("tie_word_embeddings", True)
         )
         context = config.size("max_position_embeddings", config.size("n_positions", 1024))
-        self._positions = weights.keep("wpe.weight", context, width)
+        self._positions = weights.tensor("wpe.weight", context, width)
         self._layers = [
             Layer(
                 norm(f"h.{index}.ln_1"),

@@ -12,7 +12,7 @@ from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.config import Config
 from tokenloom_model.models.llama_shape import read_shape
 from tokenloom_model.models.rotary import rotary_table
-from tokenloom_model.models.weights import Weights
+from tokenloom_model.models.weights import Take, Weights
 
 
 @dataclass(frozen=True)
@@ -43,36 +43,40 @@ class Llama(CausalModel):
 
         def linear(at: str, inputs: int, bias: bool, gated: bool = False, **parts: int) -> Any:
             """Joins the named projections, each with that many outputs, into one."""
-            rows = [weights.take(f"{at}.{p}_proj.weight", n, inputs) for p, n in parts.items()]
-            biases = [weights.take(f"{at}.{p}_proj.bias", n) for p, n in parts.items() if bias]
-            return ops.prepare_linear(torch.cat(rows), torch.cat(biases) if bias else None, gated)
+
+            def join(take: Take) -> tuple[Tensor, Tensor | None]:
+                rows = [take(f"{at}.{p}_proj.weight", n, inputs) for p, n in parts.items()]
+                biases = [take(f"{at}.{p}_proj.bias", n) for p, n in parts.items() if bias]
+                return torch.cat(rows), torch.cat(biases) if bias else None
+
+            outputs = sum(parts.values()) // (2 if gated else 1)
+            return weights.linear(f"{at}.{'_'.join(parts)}_proj", inputs, outputs, join, gated)
 
         def head_norms(at: str) -> Tensor:
-            query = weights.vector(f"{at}.q_norm.weight", dim).expand(shape.heads, dim)
-            key = weights.vector(f"{at}.k_norm.weight", dim).expand(shape.kv_heads, dim)
+            query = weights.tensor(f"{at}.q_norm.weight", dim).expand(shape.heads, dim)
+            key = weights.tensor(f"{at}.k_norm.weight", dim).expand(shape.kv_heads, dim)
             return torch.cat([query, key])
 
         def layer(at: str) -> Layer:
             attention, mlp = f"{at}.self_attn", f"{at}.mlp"
             queries, keys = shape.heads * dim, shape.kv_heads * dim
             return Layer(
-                weights.vector(f"{at}.input_layernorm.weight", width),
+                weights.tensor(f"{at}.input_layernorm.weight", width),
                 linear(attention, width, shape.qkv_bias, False, q=queries, k=keys, v=keys),
                 head_norms(attention) if shape.head_norms else None,
                 linear(attention, queries, shape.out_bias, False, o=width),
-                weights.vector(f"{at}.post_attention_layernorm.weight", width),
+                weights.tensor(f"{at}.post_attention_layernorm.weight", width),
                 linear(mlp, width, shape.mlp_bias, True, gate=shape.inner, up=shape.inner),
                 linear(mlp, shape.inner, shape.mlp_bias, False, down=width),
             )
 
         self._embedding, self._head = weights.embedding_and_head(
-            "embed_tokens.weight",
+            "embed_tokens",
             (config.size("vocab_size"), width),
             config.get("tie_word_embeddings", False),
-            ops.prepare_linear,
         )
         self._layers = [layer(f"layers.{index}") for index in range(len(shape.windows))]
-        self._final_norm = weights.vector("norm.weight", width)
+        self._final_norm = weights.tensor("norm.weight", width)
 
     def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
         ops, eps = self._ops, self._eps

@@ -9,6 +9,7 @@ from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
+from tokenloom_model.models.checkpoint_weights import CheckpointWeights
 from tokenloom_model.models.config import Config
 from tokenloom_model.models.gpt2 import Gpt2
 from tokenloom_model.models.llama import Llama
@@ -71,7 +72,7 @@ def build_model(
     on_read: Callable[[int, int], None],
 ) -> tuple[ModelT, str, int]:
     """Returns the fields of `Loaded`, for a model of any kind."""
-    weights = Weights(folder, ops.device, on_read)
+    weights = CheckpointWeights(folder, ops, on_read)
     refuse_if_too_large(weights.values, ops)
     model = build(config, weights, ops)
     config.report_unknown()

@@ -1,114 +1,40 @@
-"""Reads a checkpoint's safetensors files, one tensor in memory at a time."""
+"""Where a model's constructor gets its tensors and layers: from a checkpoint, or from an export."""
 
-import contextlib
-import math
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import torch
-import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenloom.runtime.checkpoint import WEIGHTS, WEIGHTS_INDEX, shard_names
-from tokenloom.runtime.errors import FatalError, first_line
 
-# The body's tensors have one of these in front, unless the body was saved without its head.
-_PREFIXES = ("transformer.", "model.")
-# Constants that older releases of transformers saved with the weights.
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+class Take(Protocol):
+    def __call__(self, name: str, *shape: int) -> Tensor:
+        """One of a checkpoint's tensors, in float32."""
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise FatalError(f"cannot read {path}: {first_line(error)}") from error
+# Makes a layer's [outputs, inputs] weight and its bias from a checkpoint's tensors.
+Join = Callable[[Take], tuple[Tensor, Tensor | None]]
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if (folder / WEIGHTS_INDEX).exists():
-        return [folder / name for name in shard_names(folder / WEIGHTS_INDEX)]
-    raise FatalError(
-        f"{folder} has no {WEIGHTS}; pickled weights such as pytorch_model.bin are never loaded, "
-        "so save the model again with transformers' save_pretrained"
-    )
+class Weights(ABC):
+    """Exports are keyed by the names asked for here, so a name can never change."""
 
+    values: int  # How many the checkpoint has.
 
-class Weights:
-    def __init__(self, folder: Path, device: torch.device, on_read: Callable[[int, int], None]):
-        self._device = device
-        self._on_read = on_read  # Called with the values read so far and in all.
-        self._unread: dict[str, tuple[Path, str]] = {}
-        self._digests: dict[str, str] = {}
-        self._values_read = 0
-        self.values = 0
-        for path in weight_files(folder):
-            with opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (not a mapping)
-                    if not key.endswith(_BUFFERS):
-                        name = key.split(".", 1)[1] if key.startswith(_PREFIXES) else key
-                        self._unread[name] = path, key
-                        self.values += math.prod(file.get_slice(key).get_shape())
+    @abstractmethod
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A float32 tensor on the device, never to be written."""
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        """A float32 tensor that may be a view of the file, for the back end to pack."""
-        if name not in self._unread:
-            raise FatalError(f"the checkpoint has no tensor {name}")
-        path, key = self._unread.pop(name)
-        # Opened for each tensor, so that the pages read so far do not stay mapped.
-        with opened(path) as file:
-            tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape:
-            raise FatalError(
-                f"tensor {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}"
-            )
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
-            raise FatalError(f"tensor {key} is {tensor.dtype}, which is not implemented")
-        tensor = tensor.float()
-        self._digests[name] = xxhash.xxh3_128_hexdigest(tensor.numpy().data)
-        self._values_read += tensor.numel()
-        self._on_read(self._values_read, self.values)
-        return tensor
+    @abstractmethod
+    def linear(self, name: str, inputs: int, outputs: int, join: Join, gated: bool = False) -> Any:
+        """The back end's layer. If it is gated, `join` gives twice `outputs` rows."""
 
-    def keep(self, name: str, *shape: int) -> Tensor:
-        """A float32 copy on the device."""
-        return self.take(name, *shape).to(self._device, copy=True)
-
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.keep(name, size)
-
+    @abstractmethod
     def embedding_and_head(
-        self,
-        name: str,
-        shape: tuple[int, int],
-        tied: bool,
-        prepare: Callable[[Tensor], Any],
-        head_name: str = "lm_head.weight",
+        self, name: str, shape: tuple[int, int], tied: bool, head_name: str = "lm_head"
     ) -> tuple[Any, Any]:
-        """As in transformers, a tied head that is stored with values of its own keeps them."""
-        if tied and name not in self._unread and head_name in self._unread:
-            self._unread[name] = self._unread.pop(head_name)
-        embedding = prepare(self.take(name, *shape))
-        if tied and head_name not in self._unread:
-            return embedding, embedding
-        head = self.take(head_name, *shape)
-        if self._digests[head_name] == self._digests[name]:
-            del self._digests[head_name]
-            return embedding, embedding
-        return embedding, prepare(head)
+        """Two layers of [vocabulary, width], which are one object if their values are the same."""
 
+    @abstractmethod
     def finish(self) -> str:
-        """Refuses tensors left over, and returns a hash that does not depend on the sharding."""
-        if self._unread:
-            names = sorted(key for _, key in self._unread.values())
-            raise FatalError(
-                f"the checkpoint has {len(names)} tensors that this architecture does not use, "
-                f"such as {', '.join(names[:3])}"
-            )
-        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+        """Refuses tensors left over, and returns a hash of the checkpoint's values."""

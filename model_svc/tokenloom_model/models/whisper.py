@@ -34,11 +34,10 @@ class Whisper:
         self.cache_shape = CacheShape(len(read.layers), spec.kv_heads, spec.head_dim)
         self._ops = ops
         self._embedding, self._head = weights.embedding_and_head(
-            "decoder.embed_tokens.weight",
+            "decoder.embed_tokens",
             (config.size("vocab_size"), read.width),
             config.get("tie_word_embeddings", True),
-            ops.prepare_linear,
-            "proj_out.weight",
+            "proj_out",
         )
         self._positions = read.positions(config.size("max_target_positions", 448))
         self._layers = [

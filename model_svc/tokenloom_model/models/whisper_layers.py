@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloom_model.kernels.ops import Activation, AttentionSpec, Ops
 from tokenloom_model.models.config import Config
-from tokenloom_model.models.weights import Weights
+from tokenloom_model.models.weights import Take, Weights
 
 Norm = tuple[Tensor, Tensor, float]  # Weight, bias, epsilon.
 
@@ -54,18 +54,23 @@ class LayerReader:
         self._activation = config.activation("activation_function", "gelu")
 
     def positions(self, count: int) -> Tensor:
-        return self._weights.keep(f"{self._half}.embed_positions.weight", count, self.width)
+        return self._weights.tensor(f"{self._half}.embed_positions.weight", count, self.width)
 
     def norm(self, name: str) -> Norm:
         at = f"{self._half}.{name}"
-        weight, bias = (self._weights.vector(f"{at}.{p}", self.width) for p in ("weight", "bias"))
+        weight, bias = (self._weights.tensor(f"{at}.{p}", self.width) for p in ("weight", "bias"))
         return weight, bias, 1e-5
 
     def projections(self, at: str, *parts: str) -> Any:
         """Joins the named projections of an attention layer into one."""
-        pairs = [self._pair(f"{at}.{part}_proj", self.width, self.width) for part in parts]
-        weights, biases = zip(*pairs, strict=True)
-        return self._ops.prepare_linear(torch.cat(weights), torch.cat(biases))
+        at, width = f"{self._half}.{at}", self.width
+
+        def join(take: Take) -> tuple[Tensor, Tensor]:
+            pairs = [_pair(take, f"{at}.{part}_proj", width, width) for part in parts]
+            weights, biases = zip(*pairs, strict=True)
+            return torch.cat(weights), torch.cat(biases)
+
+        return self._weights.linear(f"{at}.{'_'.join(parts)}_proj", width, len(parts) * width, join)
 
     def split_attention(self, at: str) -> SplitAttention:
         return SplitAttention(
@@ -76,18 +81,30 @@ class LayerReader:
         )
 
     def feed_forward(self, at: str) -> FeedForward:
-        up = self._ops.prepare_linear(*self._pair(f"{at}.fc1", self._inner, self.width))
-        down = self._ops.prepare_linear(*self._pair(f"{at}.fc2", self.width, self._inner))
+        up = self._linear(f"{at}.fc1", self.width, self._inner)
+        down = self._linear(f"{at}.fc2", self._inner, self.width)
         norm = self.norm(f"{at}.final_layer_norm")
         return FeedForward(self._ops, norm, up, self._activation, down)
 
     def convolution(self, name: str, channels: int) -> Any:
         """As a linear layer over three frames laid end to end."""
-        weight, bias = self._pair(name, self.width, channels, 3)
-        return self._ops.prepare_linear(weight.transpose(1, 2).flatten(1), bias)
+        name = f"{self._half}.{name}"
 
-    def _pair(self, name: str, outputs: int, *inputs: int) -> tuple[Tensor, Tensor]:
-        weight = self._weights.take(f"{self._half}.{name}.weight", outputs, *inputs)
-        if name.endswith("k_proj"):  # A bias would shift all of a query's scores alike.
-            return weight, torch.zeros(outputs, device=self._ops.device)
-        return weight, self._weights.vector(f"{self._half}.{name}.bias", outputs)
+        def join(take: Take) -> tuple[Tensor, Tensor]:
+            weight, bias = _pair(take, name, self.width, channels, 3)
+            return weight.transpose(1, 2).flatten(1), bias
+
+        return self._weights.linear(name, 3 * channels, self.width, join)
+
+    def _linear(self, name: str, inputs: int, outputs: int) -> Any:
+        name = f"{self._half}.{name}"
+        return self._weights.linear(
+            name, inputs, outputs, lambda take: _pair(take, name, outputs, inputs)
+        )
+
+
+def _pair(take: Take, name: str, outputs: int, *inputs: int) -> tuple[Tensor, Tensor]:
+    weight = take(f"{name}.weight", outputs, *inputs)
+    if name.endswith("k_proj"):  # A bias would shift all of a query's scores alike.
+        return weight, torch.zeros(outputs)
+    return weight, take(f"{name}.bias", outputs)
