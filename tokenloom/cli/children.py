@@ -19,6 +19,7 @@ from tokenloom.cli import reporting
 from tokenloom.runtime.errors import FatalError
 
 _STOP_SECONDS = 3.0
+_told: Future[str] = Future()
 
 
 def as_flags(values: Mapping[str, object]) -> list[str]:
@@ -81,6 +82,12 @@ class Child:
         if not self.ready.done():
             self.ready.set_exception(FatalError(self.ended.result()))
 
+    def tell(self, line: str) -> None:
+        """Sends the one thing that was not yet known when it was started. See `told_by_parent`."""
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # `ended` says why.
+            os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
     def ask_to_stop(self) -> None:
         if not self._asked:
             self._asked = True
@@ -112,10 +119,18 @@ def stop_all(children: Sequence[Child], seconds: float = _STOP_SECONDS) -> None:
         child.wait_or_kill(max(deadline - time.monotonic(), 0))
 
 
+def told_by_parent() -> str:
+    """Waits for the parent's `tell`, after `stop_with_parent`."""
+    return _told.result()
+
+
 def stop_with_parent() -> None:
     def watch() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
+        line = b""
+        while byte := os.read(sys.stdin.fileno(), 1):
+            if byte == b"\n" and not _told.done():
+                _told.set_result(line.decode())
+            line += byte
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_STOP_SECONDS)
         os._exit(1)

@@ -5,7 +5,23 @@ import os
 import signal
 import sys
 import warnings
+from importlib import import_module
 from typing import NoReturn
+
+# Each command's module. A role starts sooner for loading only its own.
+_COMMANDS = {
+    "batch": "batch.command",
+    "bench": "bench.command",
+    "check": "fetching",
+    "gateway": "roles",
+    "generate": "generate",
+    "score": "score",
+    "serve": "serve",
+    "status": "status",
+    "tokenizer": "roles",
+    "transcribe": "transcribe",
+    "worker": "roles",
+}
 
 
 def _quiet_libraries() -> None:
@@ -23,10 +39,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 def _run() -> int:
     import click
 
-    from tokenloom.cli import fetching, generate, reporting, roles, score, serve, transcribe
-    from tokenloom.cli.batch.command import batch
-    from tokenloom.cli.bench.command import bench
-    from tokenloom.cli.status import status
+    from tokenloom.cli import reporting
     from tokenloom.client.results import TokenloomError
     from tokenloom.runtime.errors import FatalError
 
@@ -35,11 +48,8 @@ def _run() -> int:
     def tokenloom() -> None:
         """Generate text and transcribe speech, exactly and fast, as a gRPC service."""
 
-    for command in (
-        *(generate.generate, score.score, transcribe.transcribe, batch, serve.serve),
-        *(roles.gateway, roles.tokenizer, roles.worker, fetching.check, bench, status),
-    ):
-        tokenloom.add_command(command)
+    for name in _COMMANDS.keys() & sys.argv[1:2] or _COMMANDS:
+        tokenloom.add_command(getattr(import_module(f"tokenloom.cli.{_COMMANDS[name]}"), name))
     try:
         return int(tokenloom.main(prog_name="tokenloom", standalone_mode=False) or 0)
     except click.ClickException as error:

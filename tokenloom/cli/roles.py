@@ -1,5 +1,6 @@
 """The commands that run one role each."""
 
+import gc
 import logging
 import signal
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
+from tokenloom.cli.children import told_by_parent
 from tokenloom.cli.fetching import fetch_model
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
@@ -103,7 +105,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @click.command()
 @option("--model", type=options.Models(), default=options.DEFAULT_MODEL, help=options.MODEL_HELP)
 @option("--redis-url", metavar="URL", help=f"{_REDIS_HELP}  [required]")
-@click.option("--embedded-queue", hidden=True)  # How `serve` names the gateway that holds it.
+@click.option("--embedded-queue", is_flag=True, hidden=True)  # `serve` then tells its address.
 @options.redis_prefix
 @worker_flags.flags
 @options.host
@@ -112,7 +114,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @server_flags.step_timeout
 @server_flags.internal
 @telemetry_flags.flags
-def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any) -> None:
+def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: Any) -> None:
     """Run one model worker."""
     from tokenloom.runtime.queue.embedded import EmbeddedQueueClient
 
@@ -132,13 +134,16 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: str, **flags: Any
     folder = fetch_model(model, settings)
     reporter.progress(f"Loading {model.name}", 0, 1)
 
+    gc.disable()  # The many objects that importing torch makes all stay, so collecting is in vain.
     from tokenloom_model.serving.worker import run_worker
     from tokenloom_model.startup import load
 
+    gc.freeze()
+    gc.enable()
     loaded = load(model.name, folder, settings, reporter.progress)
     _log.info("Model worker ready for %s", model.name)
     reporter.ready()
     if redis_url:
         run_worker(loaded, partial(redis_queue, redis_url, flags["redis_prefix"]), serving)
     else:
-        run_worker(loaded, partial(EmbeddedQueueClient, embedded_queue, serving.trust), serving)
+        run_worker(loaded, partial(EmbeddedQueueClient, told_by_parent(), serving.trust), serving)

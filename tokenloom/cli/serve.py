@@ -41,9 +41,7 @@ _log = logging.getLogger(__name__)
 @telemetry_flags.flags
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
-    from tokenloom.runtime.queue.embedded import EmbeddedQueue
     from tokenloom_gateway.access import Access
-    from tokenloom_gateway.app import serving
 
     reporter = telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
@@ -63,22 +61,29 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     hidden = {"TOKENLOOM_INTERNAL_SECRET": trust.secret, "TOKENLOOM_REDIS_URL": redis_url}
     environment = {name: value for name, value in hidden.items() if value}
 
-    def start_worker(name: str, gateway_address: str) -> Child:
+    def start_worker(name: str) -> Child:
         values = dataclasses.asdict(worker_settings) | shared | {"model": arguments[name]}
         values["memory_fraction"] = worker_settings.memory_fraction / len(models)
         values |= {flag: flags[flag] for flag in ("redis_prefix", "step_timeout")}
-        values["embedded_queue"] = None if redis_url else gateway_address
+        values["embedded_queue"] = None if redis_url else True
         values["drain_timeout"] = 0  # It is stopped once this gateway has drained.
         return Child(f"the worker for {name}", ["worker", *as_flags(values)], environment)
 
     async def run(children: list[Child], stop: Stop) -> None:
+        # Workers take the longest to start, so all else is done meanwhile.
+        children += (start_worker(name) for name in folders)
+        workers = list(children)
         values = {"model": list(arguments.values()), "port": 0} | shared
         tokenizer = Child("the tokenizer worker", ["tokenizer", *as_flags(values)], environment)
         children.append(tokenizer)
+        from tokenloom.runtime.queue.embedded import EmbeddedQueue
+        from tokenloom_gateway.app import serving
+
         tokenizer_address = await unless_stopped(stop, asyncio.wrap_future(tokenizer.ready))
         queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
         async with serving(settings, access, tokenizer_address, queue, trust) as gateway:
-            children += (start_worker(name, gateway.worker_address) for name in folders)
+            for worker in workers:
+                worker.tell(gateway.worker_address)
             try:
                 async with running(_fail_with_any(children)):
                     for child in children:
