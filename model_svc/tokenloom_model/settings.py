@@ -22,8 +22,9 @@ class WorkerSettings:
     prefix_cache: bool = True
     prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.
     speculation: str = "auto"
+    draft_model: str | None = None  # A folder, once the command line has fetched it.
 
     @property
     def own_draft(self) -> bool:
         """Whether to keep a rough copy of the model to draft with, where the back end has one."""
-        return self.speculation == "auto"
+        return self.speculation == "auto" and not self.draft_model

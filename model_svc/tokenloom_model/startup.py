@@ -15,7 +15,9 @@ from tokenloom.runtime.matching import Matchers
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
+from tokenloom_model.assembly import assemble
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
+from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
 from tokenloom_model.kernels.devices import open_device
@@ -27,7 +29,6 @@ from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.warm_up import warm_up
 
@@ -59,6 +60,8 @@ def check(folder: Path, settings: WorkerSettings) -> None:
 
         check_fallback(folder, open_device(settings, 1))
     read_card(folder)
+    if settings.draft_model:
+        check_draft(folder, Path(settings.draft_model))
 
 
 @fatal_if_the_gpu_fails()
@@ -66,13 +69,19 @@ def load(
     name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
 ) -> LoadedModel:
     threads = settings.threads or available_cores()
+    if settings.draft_model:
+        check_draft(folder, Path(settings.draft_model))
     model, ops = open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
     card = read_card(folder)
+    draft = None
+    if settings.draft_model:
+        draft = load_draft(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
     keep_freed_memory()
 
     block_bytes = model.block_bytes
     row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
     available = _memory_for_cache(model, ops, card, settings.step_tokens)
+    available -= draft.blocks * draft.block_bytes if draft else 0
     blocks = cache_blocks(settings, block_bytes, row_tokens, available)
     if card.speech and blocks < blocks_for(row_tokens):
         raise FatalError(
@@ -93,7 +102,7 @@ def load(
     if unused and ops.device.type == "cuda" and not settings.prefix_cache_tokens:
         unused = blocks  # A GPU's cache is all claimed at start, so an empty block saves nothing.
     pool = BlockPool(blocks, unused)
-    engine = Engine(Scheduler(pool, settings.step_tokens, settings.max_sequences), runner)
+    engine = assemble(model, runner, pool, card.context_length, settings, draft)
     parts = (
         model.identity,
         card.tokenizer_hash,

@@ -20,7 +20,8 @@ def continuation(prompt, count):
 
 
 class FakeRunner:
-    def __init__(self, blocks):
+    def __init__(self, blocks, pick=next_token):
+        self.pick = pick
         self.cache = [[None] * BLOCK_SIZE for _ in range(blocks)]
         self.plans = []
         self.copies = 0
@@ -53,7 +54,11 @@ class FakeRunner:
             picks = zip(chance.sample(range(12), count), scores, strict=True)
             reading.choices = [Choice(token, score=score) for token, score in picks]
         elif chunk.query:
-            reading.choices = [Choice(next_token(tokens))]
+            known = chunk.end - chunk.drafted
+            reading.choices = [Choice(self.pick(tokens[:known]))]
+            while chunk.next_query(reading.choices):
+                reading.accepted += 1
+                reading.choices.append(Choice(self.pick(tokens[: known + reading.accepted])))
         return reading
 
 

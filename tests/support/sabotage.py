@@ -9,7 +9,7 @@ HANGS = [304, 305, 306]
 
 
 def sabotage(pace, hangs):
-    """Each step takes at least `pace` seconds, so that a fault can land in mid-answer."""
+    """Each token takes at least `pace` seconds, so that a fault can land in mid-answer."""
     from tokenloom_model.scheduling.scheduler import Scheduler
 
     commit = Scheduler.commit
@@ -23,7 +23,7 @@ def sabotage(pace, hangs):
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
             time.sleep(600)
         if any(map(any, prompts)):  # Warming up is all zeros.
-            time.sleep(pace)
+            time.sleep(pace * (1 + max(reading.accepted for reading in readings)))
         return commit(self, plan, readings)
 
     Scheduler.commit = sabotaged

@@ -11,7 +11,7 @@ import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
 from tokenloom.cli.children import told_by_parent
-from tokenloom.cli.fetching import fetch_model
+from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
@@ -132,6 +132,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
         wait_for_redis(redis_url)
     settings = options.settings_from(WorkerSettings, flags)
     folder = fetch_model(model, settings)
+    settings = fetch_draft(settings, [folder])
     reporter.progress(f"Loading {model.name}", 0, 1)
 
     gc.disable()  # The many objects that importing torch makes all stay, so collecting is in vain.

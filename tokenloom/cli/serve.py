@@ -12,7 +12,7 @@ import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
 from tokenloom.cli.children import Child, as_flags, stop_all, supervising
-from tokenloom.cli.fetching import fetch_model
+from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError
@@ -54,6 +54,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         wait_for_redis(redis_url)
     # Fetched once, here, so that every role reads the same revision.
     folders = {m.name: fetch_model(m, worker_settings) for m in models}
+    worker_settings = fetch_draft(worker_settings, folders.values())
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
     shared |= telemetry_flags.for_children(flags)

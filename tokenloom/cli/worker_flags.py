@@ -92,4 +92,9 @@ flags = group(
         default=WorkerSettings.speculation,
         help="Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
     ),
+    option(
+        "--draft-model",
+        metavar="MODEL",
+        help="A smaller model with the same vocabulary to draft with: a hub id or a folder.",
+    ),
 )

@@ -36,6 +36,11 @@ class Rules:
             return Finish.EOS
         return Finish.LENGTH if generated == self.max_new_tokens else None
 
+    @property
+    def may_edit(self) -> bool:
+        """Whether a position with no edits can be followed by one with some."""
+        return bool(self.presence_penalty or self.frequency_penalty or self.no_repeat_ngram_size)
+
     def edits(self, tokens: list[int], prompt_length: int) -> Edits | None:
         """A function of the tokens alone, so that forks and recomputed rows need no state."""
         repeated = set(tokens) if self.repetition_penalty != 1 else ()

@@ -1,6 +1,8 @@
 """A row of one sequence: greedy, one sample, or with no new tokens just a prompt to score."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
 from tokenloom_model.scheduling.blocks import blocks_for
@@ -20,10 +22,33 @@ class SingleRow(Row):
         self.sequences[0].tokens += generated
         self._rules = rules
         self._draw = draw
+        self.may_edit = rules.may_edit
+        self.greedy = not draw.temperature
 
     @property
     def peak_blocks(self) -> int:
         return blocks_for(len(self.prompt.tokens) + self._rules.max_new_tokens)
+
+    @property
+    def draft_room(self) -> int:
+        """How many draft tokens could be of use. A step yields one more than it accepts."""
+        generated = len(self.sequences[0].tokens) - len(self.prompt.tokens)
+        return max(0, self._rules.max_new_tokens - generated - 1)
+
+    def ends_at(self, token: int) -> bool:
+        """A draft must stop short of such a token."""
+        return token in self._rules.end_tokens or token in self._rules.stop_tokens
+
+    def draft_query(self, tokens: list[int]) -> Query:
+        """Like `query`, for tokens that end in guesses. The constraint is not shown them: a text
+        that the row never writes could make it give up.
+        """
+        edits = self._unconstrained.edits(tokens, len(self.prompt.tokens))
+        return Query(self._draw._replace(position=len(tokens)), edits)
+
+    @cached_property
+    def _unconstrained(self) -> Rules:
+        return replace(self._rules, constraint=None)
 
     def query(self, sequence: Sequence) -> Query | None:
         if self._rules.max_new_tokens == 0:
@@ -40,8 +65,8 @@ class SingleRow(Row):
         if self._rules.max_new_tokens:
             if not choices:
                 return self._rules.failure(self) or Failure(self, NO_TOKEN)
-            sequence.tokens.append(choices[0].token)
-            finish = self._rules.finish(choices[0].token, position + 1)
+            sequence.tokens += [choice.token for choice in choices]
+            finish = self._rules.finish(choices[-1].token, position + len(choices))
         self.finished = finish is not None
         if self._rules.constraint and not self.finished:
             self._rules.constraint.expect(sequence.tokens[len(self.prompt.tokens) :])

@@ -68,22 +68,53 @@ def read_chunks(readout: Readout, chunks: Sequence[Chunk], logits_of: LogitsOf) 
 
 def _answer_queries(readout: Readout, placed: list[Placed], logits_of: LogitsOf) -> None:
     asked = [(each, each.chunk.query) for each in placed if each.chunk.query]
-    if asked:
-        queries = [query for _, query in asked]
-        logits = logits_of([each.end - 1 for each, _ in asked], _best_needed(queries))
-        answers = readout.answer(logits, queries)
-        for (each, _), choices in zip(asked, answers, strict=True):
-            each.reading.choices = choices
+    if not asked:
+        return
+    # The queries' rows come first, and then those of each chunk's draft tokens.
+    rows = [each.end - 1 - each.chunk.drafted for each, _ in asked]
+    best = [_best_needed(each.chunk, query) for each, query in asked]
+    drafts = []
+    for index, (each, _) in enumerate(asked):
+        if drafted := each.chunk.drafted:
+            drafts.append((each, len(rows)))
+            rows += range(each.end - drafted, each.end)
+            best += [best[index]] * drafted
+    logits = logits_of(rows, best if all(best) else None)
+    answers = readout.answer(logits[: len(asked)], [query for _, query in asked])
+    for (each, _), choices in zip(asked, answers, strict=True):
+        each.reading.choices = choices
+    _check_drafts(readout, drafts, logits)
 
 
-def _best_needed(queries: list[Query]) -> list[int] | None:
-    """How many of its largest logits decide each query, or None if any query needs them all."""
-    counts = []
-    for query in queries:
-        if not isinstance(query.pick, Draw) or query.edits or query.alternatives is not None:
-            return None
-        counts.append(query.pick.top_k if query.pick.temperature else 1)
-    return counts if all(0 < count <= _MOST_BEST for count in counts) else None
+def _best_needed(chunk: Chunk, query: Query) -> int:
+    """How many of the largest logits decide each of the chunk's tokens, or 0 if it takes all."""
+    if not isinstance(query.pick, Draw) or query.edits or query.alternatives is not None:
+        return 0
+    if chunk.drafted and chunk.row.may_edit:
+        return 0
+    count = query.pick.top_k if query.pick.temperature else 1
+    return count if 0 < count <= _MOST_BEST else 0
+
+
+def _check_drafts(readout: Readout, drafts: list[tuple[Placed, int]], logits: Tensor) -> None:
+    """Each draft comes with the first of its rows of `logits`.
+
+    A position is read only once the token before it has held, so a row is asked just what it
+    would be asked with no draft, and nothing is spent on sampling after a wrong guess.
+    """
+    while asked := [
+        (each, first, query)
+        for each, first in drafts
+        if (query := each.chunk.next_query(each.reading.choices))
+    ]:
+        rows = indices([first + each.reading.accepted for each, first, _ in asked], logits.device)
+        answers = readout.answer(logits.index_select(0, rows), [query for _, _, query in asked])
+        drafts = []
+        for (each, first, _), choices in zip(asked, answers, strict=True):
+            if choices:  # If there is none, the next step meets the same failure and reports it.
+                each.reading.choices += choices
+                each.reading.accepted += 1
+                drafts.append((each, first))
 
 
 def _score_prompts(readout: Readout, placed: list[Placed], logits_of: LogitsOf) -> None:

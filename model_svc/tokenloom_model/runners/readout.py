@@ -23,7 +23,7 @@ class Readout:
         """Takes a row of logits for each query, and may change them."""
         reported = [row for row, query in enumerate(queries) if query.alternatives is not None]
         late = [row for row in reported if (edits := queries[row].edits) and edits.renormalised]
-        early = [row for row in reported if row not in late]
+        early = sorted(set(reported).difference(late))
         searching = [row for row, query in enumerate(queries) if isinstance(query.pick, int)]
         own = self._ops.log_softmax(logits[early]) if early else logits[:0]
 

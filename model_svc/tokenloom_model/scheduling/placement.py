@@ -41,8 +41,13 @@ def extend(pool: BlockPool, sequence: Sequence, end: int, plan: Plan) -> None:
     while len(sequence.blocks) < blocks_for(end):
         sequence.blocks.append(pool.take())
     # Published before they are computed, so that rows which start in one step share a prompt.
-    for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
-        pool.publish(sequence.blocks[index], sequence.key(index))
+    _publish(pool, sequence, end)
+
+
+def accept(pool: BlockPool, sequence: Sequence, drafted: int) -> None:
+    """Counts draft tokens as computed, now that they are the sequence's own."""
+    _publish(pool, sequence, sequence.computed + drafted)
+    sequence.computed += drafted
 
 
 def free(pool: BlockPool, sequences: list[Sequence]) -> None:
@@ -69,6 +74,11 @@ def publish_clip(pool: BlockPool, clip: Clip) -> None:
 def free_clip(pool: BlockPool, clip: Clip) -> None:
     pool.release(clip.blocks)
     clip.blocks, clip.encoded = [], 0
+
+
+def _publish(pool: BlockPool, sequence: Sequence, end: int) -> None:
+    for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
+        pool.publish(sequence.blocks[index], sequence.key(index))
 
 
 def _is_cached(pool: BlockPool, clip: Clip) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenloom_model.scheduling.clips import Encoding
-from tokenloom_model.scheduling.queries import Query, Reading
+from tokenloom_model.scheduling.queries import Choice, Query, Reading
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.sequence import Sequence
 
@@ -19,13 +19,22 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    query: Query | None  # For the logits of the last of them.
+    query: Query | None  # For the logits of the last of them that is not a draft.
+    decoding: bool = False  # It is one token, and earlier steps computed all those before it.
+    drafted: int = 0  # How many of its last tokens are guesses. Only a speculator adds any.
 
     @property
     def scored(self) -> range:
         """The tokens to score. Each is scored by the logits of the position before it."""
         unscored = self.sequence.unscored
         return range(unscored.start, min(unscored.stop, self.end + 1))
+
+    def next_query(self, choices: list[Choice]) -> Query | None:
+        """What to read next, if the last of the choices so far is the token that was drafted."""
+        tokens, length = self.sequence.tokens, self.end - self.drafted + len(choices)
+        if choices and length <= self.end and choices[-1].token == tokens[length - 1]:
+            return self.row.query(Sequence(tokens[:length]))
+        return None
 
 
 @dataclass

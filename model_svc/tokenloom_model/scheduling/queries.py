@@ -59,3 +59,4 @@ class Reading:
 
     choices: list[Choice] = field(default_factory=list)  # Empty if no token could be picked.
     scored: list[Logprob] = field(default_factory=list)  # For the chunk's `scored` tokens.
+    accepted: int = 0  # How many draft tokens held. `choices` is then those and the one after.

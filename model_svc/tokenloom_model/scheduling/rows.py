@@ -70,6 +70,7 @@ class Row(ABC):
 
     width = 1  # The most sequences that it can have.
     bulk = False  # Whether it gives way to other rows.
+    may_edit = True  # Whether a query with no edits can be followed by one with some.
     clip: Clip | None = None  # Set: its sequences attend to this, and wait until it is encoded.
 
     def __init__(self, prompt: Prompt):

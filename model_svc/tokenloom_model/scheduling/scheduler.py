@@ -1,12 +1,28 @@
 """Continuous batching: rows join at any step, oldest first, and leave the moment they finish."""
 
+from dataclasses import dataclass
+
 from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import EncoderQueue
+from tokenloom_model.scheduling.costs import StepCost
+from tokenloom_model.scheduling.pacing import prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
 from tokenloom_model.scheduling.tiers import StarvationWatch, Tier
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What is left of a step."""
+
+    tokens: int
+    prompt_tokens: int  # For sequences that are not decoding.
+
+    @property
+    def for_prompts(self) -> int:
+        return min(self.tokens, self.prompt_tokens)
 
 
 class Scheduler:
@@ -15,11 +31,15 @@ class Scheduler:
     A row takes room only from those below it, so the first always makes progress.
     """
 
-    def __init__(self, blocks: BlockPool, step_tokens: int, max_sequences: int):
+    def __init__(
+        self, blocks: BlockPool, step_tokens: int, max_sequences: int, cost: StepCost | None = None
+    ):
+        """With a `cost`, prompts are read slowly enough that other rows' tokens keep coming."""
         self.blocks = blocks
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.preemptions = 0
+        self._cost = cost
         self._tiers = self._interactive, self._bulk = Tier(), Tier()
         self._running_width = 0
         self._encoder = EncoderQueue()
@@ -65,10 +85,13 @@ class Scheduler:
     def plan(self) -> Plan:
         self._promote()
         plan = Plan()
-        budget = self._schedule_tier(self._interactive, self.step_tokens, plan)
-        budget = self._schedule_tier(self._bulk, budget, plan)
+        budget = _Budget(self.step_tokens, self.step_tokens)
+        if self._cost:
+            budget.prompt_tokens = prompt_limit(self._cost, *self._tiers, self.step_tokens)
+        for tier in self._tiers:
+            self._schedule_tier(tier, budget, plan)
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
-        plan.encodings = self._encoder.take(budget)
+        plan.encodings = self._encoder.take(budget.tokens)
         for encoding in plan.encodings:
             if not encoding.clip.pending:
                 placement.publish_clip(self.blocks, encoding.clip)
@@ -85,6 +108,8 @@ class Scheduler:
         return self._bulk if row in self._bulk else self._interactive
 
     def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
+        if sum(map(len, tiers)) >= self.max_sequences:
+            return False  # So the rest never looks at more rows than can run.
         rows = [row for tier in tiers for row in tier]
         waiting = [row for tier in tiers for row in tier.waiting]
         blocks = sum(blocks_for(s.pending) for row in waiting for s in row.sequences)
@@ -105,17 +130,17 @@ class Scheduler:
             self.remove(row)
             self._interactive.waiting[row] = None
 
-    def _schedule_tier(self, tier: Tier, budget: int, plan: Plan) -> int:
-        """Returns what is left of the budget."""
+    def _schedule_tier(self, tier: Tier, budget: _Budget, plan: Plan) -> None:
         for row in list(tier.running):
             if row in tier.running:
-                budget -= self._schedule(row, budget, plan)
-        while budget and tier.waiting and self._clear_way(row := next(iter(tier.waiting))):
+                self._schedule(row, budget, plan)
+        while budget.for_prompts and tier.waiting:
+            if not self._clear_way(row := next(iter(tier.waiting))):
+                break
             self._admit(row)
-            budget -= self._schedule(row, budget, plan)
+            self._schedule(row, budget, plan)
             if row not in tier.running:
                 break
-        return budget
 
     def _clear_way(self, row: Row) -> bool:
         """Whether it can be admitted, once the bulk rows in an interactive row's way are gone."""
@@ -143,27 +168,30 @@ class Scheduler:
             if row.clip.pending:
                 self._encoder.add(row.clip)
 
-    def _schedule(self, row: Row, budget: int, plan: Plan) -> int:
-        """Adds as much of the row as budget and blocks allow, and returns that many tokens."""
-        used = 0
+    def _schedule(self, row: Row, budget: _Budget, plan: Plan) -> None:
+        """Adds as much of the row as budget and blocks allow."""
+        planned = False
         for sequence in row.sequences if row.ready else ():
-            if used == budget or not sequence.pending:
+            decoding = sequence.decoding
+            allowed = budget.tokens if decoding else budget.for_prompts
+            if not (allowed and sequence.pending):
                 continue
             if not sequence.blocks:
                 placement.reuse_prefix(self.blocks, sequence)
             start = sequence.computed
-            end = start + min(sequence.pending, budget - used)
+            end = start + min(sequence.pending, allowed)
             if not self._make_room(placement.blocks_to_extend(self.blocks, sequence, end), row):
-                if not used:  # Otherwise its planned chunks must run first: others may share them.
+                if not planned:  # Otherwise its chunks must run first: others may share them.
                     self._preempt(row)
                 break
             if row.cached_tokens is None:
                 row.cached_tokens = start
             placement.extend(self.blocks, sequence, end, plan)
             query = row.query(sequence) if end == len(sequence.tokens) else None
-            plan.chunks.append(Chunk(row, sequence, start, end, query))
-            used += end - start
-        return used
+            plan.chunks.append(Chunk(row, sequence, start, end, query, decoding))
+            planned = True
+            budget.tokens -= end - start
+            budget.prompt_tokens -= 0 if decoding else end - start
 
     def _make_room(self, needed: int, row: Row) -> bool:
         """Preempts rows that rank below this one, the lowest first, until the blocks are there."""
@@ -194,6 +222,8 @@ class Scheduler:
 
         before = row.sequences
         outcome = row.advance(sequence, reading.choices)
+        if reading.accepted:
+            placement.accept(self.blocks, sequence, reading.accepted)
         if row.sequences is not before:
             for fork in row.sequences:
                 self.blocks.share(fork.blocks)

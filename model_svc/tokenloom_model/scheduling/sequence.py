@@ -21,6 +21,11 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def decoding(self) -> bool:
+        """Whether earlier steps have computed all but its last token."""
+        return 0 < self.computed == len(self.tokens) - 1
+
+    @property
     def reusable_blocks(self) -> int:
         """How many may come from the cache: those before any position whose logits are read."""
         first_read = (self.unscored.start if self.unscored else len(self.tokens)) - 1

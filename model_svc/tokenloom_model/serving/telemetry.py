@@ -8,6 +8,7 @@ from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
 from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
+from tokenloom_model.speculation.speculator import DraftCounts, Speculator
 from tokenloom_model.startup import LoadedModel
 
 _PROMPT = Counter("prompt_tokens_total", "Prompt tokens read, cached ones included.", MODEL)
@@ -15,6 +16,9 @@ _GENERATED = Counter("generation_tokens_total", "Tokens generated.", MODEL)
 _QUERIES = Counter("prefix_cache_queries_total", "Prompt tokens sought in the cache.", MODEL)
 _HITS = Counter("prefix_cache_hits_total", "Prompt tokens found in the cache.", MODEL)
 _PREEMPTIONS = Counter("num_preemptions_total", "Rows set back to make room for others.", MODEL)
+_DRAFTS = Counter("spec_decode_num_drafts_total", "Drafts checked: one a row and step.", MODEL)
+_DRAFTED = Counter("spec_decode_num_draft_tokens_total", "Draft tokens checked.", MODEL)
+_ACCEPTED = Counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", MODEL)
 _GAUGES = (
     ("num_requests_running", "Rows in the running batch.", "running"),
     ("num_requests_waiting", "Rows that are not running yet.", "waiting"),
@@ -26,9 +30,20 @@ class Telemetry:
     def __init__(self, model: LoadedModel):
         self._model = model
         self._scheduler = model.engine.scheduler
+        runner = model.engine.runner
+        self._drafts = runner.counts if isinstance(runner, Speculator) else DraftCounts()
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._spans: dict[Row, tracing.Span] = {}
-        for counter in (_PROMPT, _GENERATED, _QUERIES, _HITS, _PREEMPTIONS):
+        for counter in (
+            _PROMPT,
+            _GENERATED,
+            _QUERIES,
+            _HITS,
+            _PREEMPTIONS,
+            _DRAFTS,
+            _DRAFTED,
+            _ACCEPTED,
+        ):
             counter.add(0, model.name)
         for gauge in _GAUGES:
             self._declare(*gauge)
@@ -62,6 +77,9 @@ class Telemetry:
                 self._spans.get(event.row, tracing.UNTRACED).note("prompt read")
         _GENERATED.add(generated, name)
         _PREEMPTIONS.values[name,] = self._scheduler.preemptions
+        _DRAFTS.values[name,] = self._drafts.drafts
+        _DRAFTED.values[name,] = self._drafts.tokens
+        _ACCEPTED.values[name,] = self._drafts.accepted
 
     def released(self, row: Row) -> None:
         if span := self._spans.pop(row, None):

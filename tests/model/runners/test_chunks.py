@@ -9,6 +9,7 @@ from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk
 from tokenloom_model.scheduling.queries import Draw, Edits, Query
 from tokenloom_model.scheduling.rows import Prompt
+from tokenloom_model.scheduling.sequence import Sequence
 
 
 @pytest.mark.parametrize(
@@ -34,3 +35,16 @@ def test_the_head_is_told_when_only_the_best_logits_are_read(second, expected):
 
     read_chunks(Readout(ReferenceOps()), chunks, logits_of)
     assert told == [expected]
+
+
+@pytest.mark.parametrize(("ngram", "expected"), [(0, [1, 1, 1]), (2, None)])
+def test_a_draft_needs_all_logits_if_a_later_token_may_be_edited(ngram, expected):
+    row = SingleRow(Prompt([1, 2]), Rules(9, no_repeat_ngram_size=ngram))
+    chunk = Chunk(row, Sequence([1, 2, 1, 2]), 1, 4, row.query(row.sequences[0]), drafted=2)
+
+    def logits_of(rows, best):
+        assert (rows, best) == ([0, 1, 2], expected)
+        return torch.tensor([[0.0, 9, 0, 0], [0, 0, 9, 5], [9, 0, 0, 0]])
+
+    (reading,) = read_chunks(Readout(ReferenceOps()), [chunk], logits_of)
+    assert [choice.token for choice in reading.choices] == ([1, 3] if ngram else [1, 2, 0])

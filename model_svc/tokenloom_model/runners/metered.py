@@ -1,0 +1,68 @@
+"""Times a runner's steps, so that its cost model follows the machine."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenloom_model.decoding.rules import Rules
+from tokenloom_model.decoding.single import GREEDY, SingleRow
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.scheduling.costs import Load, StepCost, log_error
+from tokenloom_model.scheduling.plan import Chunk, Plan, Runner
+from tokenloom_model.scheduling.queries import Query, Reading
+from tokenloom_model.scheduling.rows import Prompt
+
+_TRIALS = 3
+_TRIAL_SECONDS = 0.25  # Once the trials have taken this long, no more are begun.
+_PACE_GAIN = 0.1
+
+
+@dataclass
+class Clock:
+    """Runners that share one have costs in one unit, even if some sit out a busy spell."""
+
+    now: Callable[[], float]
+    pace: float = 1.0  # How much slower the machine is than when the costs were first measured.
+
+
+class MeteredRunner:
+    def __init__(self, runner: Runner, cost: StepCost, clock: Clock, sets_pace: bool = False):
+        self.cost = cost
+        self._runner = runner
+        self._clock = clock
+        self._sets_pace = sets_pace
+
+    def run(self, plan: Plan) -> list[Reading]:
+        start = self._clock.now()
+        readings = self._runner.run(plan)
+        seconds, load = (self._clock.now() - start) / self._clock.pace, Load.of(plan.chunks)
+        if self._sets_pace:
+            self._clock.pace *= math.exp(_PACE_GAIN * log_error(seconds, self.cost.seconds(load)))
+        self.cost.learn(load, seconds)
+        return readings
+
+
+def measure(runner: Runner, clock: Clock, context: int, key_share: float) -> StepCost:
+    """Times steps of one token and of a block of them. It overwrites the cache's first block."""
+    many = min(BLOCK_SIZE, context)
+    row = SingleRow(Prompt([0] * many), Rules(1))
+    sequence = row.sequences[0]
+    sequence.blocks = [0]
+
+    def seconds(tokens: int) -> float:
+        plan = Plan(chunks=[Chunk(row, sequence, n, n + 1, Query(GREEDY)) for n in range(tokens)])
+        start = clock.now()
+        runner.run(plan)
+        return max(clock.now() - start, 1e-6)
+
+    deadline = clock.now() + _TRIAL_SECONDS
+    one = block = math.inf
+    for _ in range(_TRIALS):
+        block, one = min(block, seconds(many)), min(one, seconds(1))
+        if clock.now() > deadline:
+            break
+    # Against noise: no step is quicker than a smaller one, or slower than its parts.
+    one = min(one, block)
+    token = math.sqrt((block**2 - one**2) / max(many**2 - 1, 1))
+    token = max(one / 64, min(token, 0.95 * one))
+    return StepCost(math.sqrt(one**2 - token**2), token, key_share)

@@ -1,0 +1,79 @@
+"""Predicts how long a step takes on a CPU, and learns from the steps that it is told of."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenloom_model.scheduling.plan import Chunk
+
+_LEAST_GAIN = 0.03  # The share of its error that a well-known figure still learns.
+_LARGEST_ERROR = 0.3  # As a logarithm. A step that was held up counts as only a little slow.
+_UNREAD_SHARE = 0.8  # The first guess at what a token costs without the output head.
+
+
+class Load(NamedTuple):
+    """The work in a step."""
+
+    read: float = 0  # Tokens whose logits are read.
+    unread: float = 0
+    keys: float = 0  # Cached positions, which each sequence fetches once.
+    pairs: float = 0  # Those that a sequence's further tokens attend to.
+
+    @classmethod
+    def of(cls, chunks: Iterable[Chunk]) -> "Load":
+        tokens = read = keys = pairs = 0
+        for chunk in chunks:
+            length = chunk.end - chunk.start
+            tokens += length
+            keys += chunk.end
+            pairs += (length - 1) * chunk.end
+            if chunk.sequence.unscored:
+                read += min(len(chunk.scored), length)
+            elif chunk.query:
+                read += 1 + chunk.drafted
+        return cls(read, tokens - read, keys, pairs)
+
+    def plus(self, context: float, read: int = 0, unread: int = 0) -> "Load":
+        """With more tokens, which each attend to `context` positions."""
+        pairs = self.pairs + (read + unread) * context
+        return Load(self.read + read, self.unread + unread, self.keys, pairs)
+
+
+def log_error(seconds: float, expected: float) -> float:
+    return max(-_LARGEST_ERROR, min(math.log(max(seconds / expected, 1e-9)), _LARGEST_ERROR))
+
+
+class StepCost:
+    """Fetching the weights overlaps the arithmetic on them, so a few tokens cost little more than
+    one and many cost in proportion. A hypotenuse has that shape. Attention comes on top.
+    """
+
+    def __init__(self, weights: float, token: float, key_share: float = 0.0):
+        """Takes the seconds to fetch the weights and to compute a token, and the bytes of one
+        cached position as a share of the weights'.
+        """
+        unread = token * _UNREAD_SHARE
+        # Seconds for the weights, and then for a unit of each field of a load.
+        self._prices = [weights, token, unread, weights * key_share, 2 * token * key_share]
+        self._evidence = [0.0] * len(self._prices)
+
+    def seconds(self, load: Load) -> float:
+        weights, read, unread, key, pair = self._prices
+        arithmetic = read * load.read + unread * load.unread
+        return math.hypot(weights, arithmetic) + key * load.keys + pair * load.pairs
+
+    def learn(self, load: Load, seconds: float) -> None:
+        """Each price takes the blame for its share of the prediction, and less as it matures."""
+        expected = self.seconds(load)
+        error = log_error(seconds, expected)
+        weights, read, unread, keys, pairs = (
+            price * amount for price, amount in zip(self._prices, (1, *load), strict=True)
+        )
+        both = math.hypot(weights, read + unread)
+        exposed = (read + unread) / both
+        parts = (weights * weights / both, read * exposed, unread * exposed, keys, pairs)
+        for index, part in enumerate(parts):
+            share = part / expected
+            self._evidence[index] += share
+            gain = max(_LEAST_GAIN, 2 / (2 + self._evidence[index]))
+            self._prices[index] *= math.exp(gain * share * error)

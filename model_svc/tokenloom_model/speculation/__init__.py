@@ -1,0 +1,1 @@
+"""Guesses rows' next tokens, so that one step can confirm several."""

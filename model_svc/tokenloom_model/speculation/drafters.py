@@ -1,0 +1,155 @@
+"""Drafts from a cheaper model: the served model's rough copy, or a smaller one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.runners.metered import MeteredRunner
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.plan import Chunk, Plan
+from tokenloom_model.scheduling.queries import Query
+from tokenloom_model.scheduling.rows import Row
+from tokenloom_model.scheduling.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Guesses are appended to `sequence`: a copy of the row's, with the blocks for them."""
+
+    row: SingleRow
+    query: Query  # For the row's next token.
+    sequence: Sequence
+    known: int  # How many of the tokens are not guesses.
+    length: int  # The most guesses to make.
+
+
+class Drafter(ABC):
+    def __init__(self, runner: MeteredRunner):
+        self.cost = runner.cost
+        self._runner = runner
+
+    @abstractmethod
+    def reach(self, row: SingleRow) -> int:
+        """The most tokens that it can draft for the row."""
+
+    @abstractmethod
+    def lag(self, row: Row) -> int:
+        """How many of the row's tokens before the last it would first have to read."""
+
+    @abstractmethod
+    def write(self, drafts: list[Draft], catch_up: int) -> None:
+        """Makes the guesses. It reads at most `catch_up` older tokens, so a draft may get none."""
+
+    @abstractmethod
+    def keep_only(self, rows: Container[Row]) -> None:
+        """Frees what it holds for any other row."""
+
+    def _guess(self, places: list[tuple[Draft, Sequence]]) -> None:
+        """Each draft comes with its tokens' place in this model's cache."""
+        while places:
+            chunks = [
+                Chunk(draft.row, place, place.computed, len(place.tokens), _query(draft))
+                for draft, place in places
+            ]
+            going_on = []
+            readings = self._runner.run(Plan(chunks=chunks))
+            for (draft, place), reading in zip(places, readings, strict=True):
+                place.computed = len(place.tokens)
+                if reading.choices and not draft.row.ends_at(token := reading.choices[0].token):
+                    place.tokens.append(token)
+                    if len(place.tokens) < draft.known + draft.length:
+                        going_on.append((draft, place))
+            places = going_on
+
+
+def _query(draft: Draft) -> Query:
+    if len(draft.sequence.tokens) == draft.known:
+        return replace(draft.query, alternatives=None)
+    return draft.row.draft_query(draft.sequence.tokens)
+
+
+class OwnCopy(Drafter):
+    """Works in the served model's cache. The step that checks a draft overwrites all it wrote."""
+
+    def reach(self, row: SingleRow) -> int:
+        return row.draft_room
+
+    def lag(self, row: Row) -> int:
+        return 0
+
+    def write(self, drafts: list[Draft], catch_up: int) -> None:
+        self._guess([(draft, draft.sequence) for draft in drafts])
+
+    def keep_only(self, rows: Container[Row]) -> None:
+        pass  # It holds nothing.
+
+
+@dataclass(slots=True)
+class _Mirror:
+    """A row's place in a draft model's cache."""
+
+    place: Sequence
+    known: int  # The tokens after this many were guesses.
+
+
+class DraftModel(Drafter):
+    """Has a cache of its own, which is brought up to date only for rows that it drafts for."""
+
+    def __init__(self, runner: MeteredRunner, blocks: int, context: int):
+        super().__init__(runner)
+        self._pool = BlockPool(blocks)
+        self._context = context
+        self._mirrors: dict[Row, _Mirror] = {}
+
+    def reach(self, row: SingleRow) -> int:
+        held = len(mirror.place.blocks) if (mirror := self._mirrors.get(row)) else 0
+        room = min(self._context, (held + self._pool.available) * BLOCK_SIZE)
+        # The last guess is never computed, so it needs no place.
+        return max(0, room + 1 - len(row.sequences[0].tokens))
+
+    def lag(self, row: Row) -> int:
+        return len(row.sequences[0].tokens) - 1 - self._valid(row)
+
+    def write(self, drafts: list[Draft], catch_up: int) -> None:
+        places, behind = [], []
+        for draft in drafts:
+            needed = draft.known + draft.length - 1
+            if not (place := self._place(draft, blocks_for(needed))):
+                continue
+            lag = draft.known - 1 - place.computed
+            if lag <= catch_up:
+                places.append((draft, place))
+            elif catch_up:
+                end = place.computed + catch_up
+                behind.append(Chunk(draft.row, place, place.computed, end, None))
+                place.computed = end
+            catch_up = max(0, catch_up - lag)
+        if behind:
+            self._runner.run(Plan(chunks=behind))
+        self._guess(places)
+
+    def keep_only(self, rows: Container[Row]) -> None:
+        for row in [row for row in self._mirrors if row not in rows]:
+            self._pool.release(self._mirrors.pop(row).place.blocks)
+
+    def _valid(self, row: Row) -> int:
+        """How many of the row's tokens before the last are in the cache."""
+        if not (mirror := self._mirrors.get(row)):
+            return 0
+        tokens, place = row.sequences[0].tokens, mirror.place
+        end = min(place.computed, len(tokens) - 1)
+        valid = min(mirror.known, end)
+        while valid < end and place.tokens[valid] == tokens[valid]:
+            valid += 1
+        return valid
+
+    def _place(self, draft: Draft, blocks: int) -> Sequence | None:
+        mirror = self._mirrors.get(draft.row)
+        held = mirror.place.blocks if mirror else []
+        if blocks - len(held) > self._pool.available:
+            return None
+        held += [self._pool.take() for _ in range(blocks - len(held))]
+        place = Sequence(draft.sequence.tokens, computed=self._valid(draft.row), blocks=held)
+        self._mirrors[draft.row] = _Mirror(place, draft.known)
+        return place

@@ -1,0 +1,127 @@
+"""Engines that speculate and pace their prompts on a machine whose time is made up."""
+
+from tests.support.fake_runner import FakeRunner, next_token
+from tokenloom_model.engine import Engine
+from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
+from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.speculation.advisor import Advisor
+from tokenloom_model.speculation.drafters import DraftModel, OwnCopy
+from tokenloom_model.speculation.speculator import Speculator
+
+
+def exact_seconds(tokens):
+    """Flat and then straight, which is not the shape that the cost model assumes."""
+    return 0.017 + 0.0015 * max(0, tokens - 6)
+
+
+def draft_seconds(tokens):
+    return max(0.005, 0.0008 * tokens)
+
+
+def novel(tokens):
+    """A text that never repeats itself."""
+    return hash((len(tokens), tokens[0], tokens[-1])) % 2**30
+
+
+def looping(tokens):
+    return 1000 + (len(tokens) + tokens[0]) % 7
+
+
+def mistaken(pick, share):
+    """Agrees with `pick` on all but this share of tokens."""
+    return lambda tokens: pick(tokens) + (hash((tokens[-1], len(tokens), 5)) % 100 < 100 * share)
+
+
+class Cacheless:
+    """Picks as the fake runner does, but is quick, since it stores and checks nothing."""
+
+    def __init__(self, pick):
+        self.pick = pick
+
+    def run(self, plan):
+        return [self._read(chunk) if chunk.query else Reading() for chunk in plan.chunks]
+
+    def _read(self, chunk):
+        known, choices = chunk.end - chunk.drafted, []
+        while not choices or chunk.next_query(choices):
+            choices.append(Choice(self.pick(chunk.sequence.tokens[: known + len(choices)])))
+        return Reading(choices, accepted=len(choices) - 1)
+
+
+class Rough(FakeRunner):
+    """Needs the exact keys of a row's prefix, and leaves wrong ones where it computes."""
+
+    def __init__(self, exact, pick):
+        super().__init__(0, pick)
+        self.cache = exact.cache
+
+    def run(self, plan):
+        for chunk in plan.chunks:
+            tokens, blocks = chunk.sequence.tokens, chunk.sequence.blocks
+            for position in range(chunk.end):
+                block, key = (
+                    self.cache[blocks[position // BLOCK_SIZE]],
+                    tuple(tokens[: position + 1]),
+                )
+                if position >= chunk.start:
+                    block[position % BLOCK_SIZE] = ("rough", key)
+                assert block[position % BLOCK_SIZE] in (hash(key), ("rough", key))
+        return [Reading([Choice(self.pick(chunk.sequence.tokens))]) for chunk in plan.chunks]
+
+
+class Timed:
+    def __init__(self, machine, runner, seconds):
+        self.machine, self.runner, self.seconds = machine, runner, seconds
+        self.sizes = []
+
+    def run(self, plan):
+        self.sizes.append(sum(chunk.end - chunk.start for chunk in plan.chunks))
+        self.machine.time += self.seconds(self.sizes[-1])
+        return self.runner.run(plan)
+
+
+class Machine:
+    def __init__(self):
+        self.time = 0.0
+        self.clock = Clock(lambda: self.time)
+
+    def metered(self, runner, seconds, sets_pace=False):
+        """Returns the timed runner too, so that a test can read its steps and change its speed."""
+        timed = Timed(self, Cacheless(next_token), seconds)
+        cost = measure(timed, self.clock, 1024, 0.0)
+        timed.runner, timed.sizes = runner, []
+        return timed, MeteredRunner(timed, cost, self.clock, sets_pace)
+
+    def engine(
+        self,
+        runner,
+        drafter=None,
+        draft_cache=None,
+        *,
+        speculate=True,
+        paced=True,
+        pool=None,
+        step_tokens=256,
+        max_sequences=128,
+        seconds=(exact_seconds, draft_seconds),
+    ):
+        """With a `draft_cache` of (blocks, context), the drafter is a model of its own."""
+        pool = pool or BlockPool(4096)
+        self.exact, exact = self.metered(runner, seconds[0], sets_pace=True)
+        scheduler = Scheduler(pool, step_tokens, max_sequences, exact.cost if paced else None)
+        if drafter:
+            self.drafter, metered = self.metered(drafter, seconds[1])
+            drafter = DraftModel(metered, *draft_cache) if draft_cache else OwnCopy(metered)
+        if not speculate:
+            return Engine(scheduler, exact)
+        return Engine(scheduler, Speculator(exact, pool, Advisor(exact.cost, step_tokens, drafter)))
+
+    def seconds_for(self, engine, *rows):
+        start = self.time
+        for row in rows:
+            engine.scheduler.add(row)
+        while not engine.scheduler.idle:
+            engine.step()
+        return self.time - start
