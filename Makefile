@@ -5,6 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 	$(wildcard model_svc/tokenloom_model/kernels/cpu/src/*)
 LM_EVAL := .tools/lm-eval/bin/lm_eval
+PEERS := .tools/bench
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
@@ -61,7 +62,7 @@ lint: .venv/installed-dev
 	$(BIN)/buf lint
 	$(BIN)/python scripts/generate_stubs.py --check
 
-bench: .venv/installed-bench redis espeak
+bench: .venv/installed $(PEERS)/installed redis espeak
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-faults: .venv/installed-dev redis
@@ -112,6 +113,21 @@ $(LM_EVAL): | .venv/installed-dev
 	$(BIN)/python -m venv .tools/lm-eval
 	$(BIN)/python $(PACKAGES) > "$$($(@D)/python $(PACKAGES))/project.pth"
 	$(@D)/pip install --quiet --constraint constraints.txt "lm-eval[api,hf]==0.4.13"
+
+# The benchmark's peers borrow likewise. llama.cpp is compiled for this machine, so it is not cached.
+$(PEERS)/installed: benchmarks/peers/requirements.txt benchmarks/peers/converter-requirements.txt \
+		| .venv/installed
+	@echo "Installing the peers into $(PEERS); compiling llama.cpp takes about ten minutes" >&2
+	$(BIN)/python -m venv $(PEERS)
+	$(BIN)/python $(PACKAGES) > "$$($(PEERS)/bin/python $(PACKAGES))/project.pth"
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
+		-DCMAKE_PROJECT_INCLUDE='$(CURDIR)/benchmarks/peers/llama.cmake'" \
+		nice $(PEERS)/bin/pip install --quiet --no-deps --no-cache-dir \
+		--no-binary llama-cpp-python --requirement $<
+	rm -rf $(PEERS)/converter
+	$(PEERS)/bin/pip install --quiet --no-deps --target $(PEERS)/converter \
+		--requirement $(word 2,$^)
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,24 +5,20 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
 
 import psutil
 
+from benchmarks.bench import Bench, prose
 from benchmarks.comparison import heading, row
 from benchmarks.memory import peak_mib
-from benchmarks.workload import Prose
 from tests.support import tiny
 from tests.support.processes import Deployment, Process
 
-if TYPE_CHECKING:
-    from benchmarks.sections import Bench
-
-SIZES = (5_000, 50_000)
+BACKGROUND_ROWS = 5_000
 
 
-def _start(service: Deployment, folder: Path, prose: Prose, rows: int, new_tokens: int) -> Process:
-    passages = [" ".join(prose.take(8).text.split()) for _ in range(100)]
+def _start(service: Deployment, folder: Path, rows: int, new_tokens: int) -> Process:
+    passages = [" ".join(prose().take(8).text.split()) for _ in range(100)]
     source = folder / f"{rows}.txt"
     source.write_text("".join(f"{n} {passages[n % 100]}\n" for n in range(rows)))
     return service.start(
@@ -31,7 +27,7 @@ def _start(service: Deployment, folder: Path, prose: Prose, rows: int, new_token
     )
 
 
-def memory(prose: Prose) -> None:
+def memory(sizes: tuple[int, ...]) -> None:
     """A tiny model makes the rows quick, and leaves any growth nowhere to hide."""
     heading(
         "A batch job on a tiny model: peak memory",
@@ -39,12 +35,12 @@ def memory(prose: Prose) -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         tiny.save_model((folder := Path(name)) / "model")
-        for rows in SIZES:
+        for rows in sizes:
             with Deployment() as service:
                 flags = ("--model", folder / "model", "--threads=1", "--prefix-cache-tokens=16384")
                 gateway = service.serve(*flags)
                 worker = next(child for child in gateway.children() if "worker" in child.cmdline())
-                start, job = time.perf_counter(), _start(service, folder, prose, rows, 4)
+                start, job = time.perf_counter(), _start(service, folder, rows, 4)
                 while job.poll() is None:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         peak = peak_mib(job)
@@ -54,23 +50,23 @@ def memory(prose: Prose) -> None:
                 row(rows, peak, peak_mib(gateway), peak_mib(worker), rate)
 
 
-def beside_a_job(bench: "Bench") -> None:
+def beside_a_job(bench: Bench) -> None:
     def first_token_ms() -> str:
-        texts = [bench.prose.take(8).text for _ in range(15)]
+        texts = [prose().take(8).text for _ in range(15)]
         times = [bench.service.timed("first_token", text)[0] * 1000 for text in texts]
         return f"{median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
 
     heading("Time to first token, an 8-token prompt", "idle", "beside a batch job")
     idle = first_token_ms()
     with tempfile.TemporaryDirectory() as name:
-        job = _start(bench.service, folder := Path(name), bench.prose, SIZES[0], 16)
-        output = folder / f"{SIZES[0]}.jsonl"
+        job = _start(bench.service, folder := Path(name), BACKGROUND_ROWS, 16)
+        output = folder / f"{BACKGROUND_ROWS}.jsonl"
         job.wait_until(lambda: output.exists() and output.stat().st_size)
         row(idle, first_token_ms())
         job.terminate()
         job.wait()
 
 
-def batch(bench: "Bench") -> None:
-    memory(bench.prose)
+def batch(bench: Bench) -> None:
+    memory(bench.sizes.batch_rows)
     beside_a_job(bench)

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from itertools import accumulate
 from statistics import median
 
+from benchmarks.bench import Bench
 from benchmarks.comparison import heading, row
-from benchmarks.sections import Bench
 from benchmarks.service import Service
 from tests.support import speech
 from tokenloom import Client, Transcription
 
-SENTENCES = 16
 CHUNK_SECONDS = 0.1
 
 
@@ -39,16 +38,17 @@ def _lags(deltas: list[tuple[float, Transcription]]) -> list[float]:
 
 def live(bench: Bench) -> None:
     """It takes as long as the speech, so it runs once."""
+    sentences = bench.sizes.sentences
     heading(
-        f"{SENTENCES} sentences live on {speech.WHISPER_TINY}: seconds behind the speaker",
+        f"{sentences} sentences live on {speech.WHISPER_TINY}: seconds behind the speaker",
         *("speech", "text, median", "text, worst", "final text, median", "words right"),
     )
-    spoken = speech.words(" ".join(speech.sentences(SENTENCES)))
-    with Service(bench.service.backend, speech.WHISPER_TINY) as service:
+    spoken = speech.words(" ".join(speech.sentences(sentences)))
+    with Service(speech.WHISPER_TINY, *bench.worker_flags) as service:
         service.launch()
         for name, pause in (("with pauses", 0.4), ("with none added", 0)):
             with Client(service.address) as client:
-                deltas = _timed_deltas(client, speech.passage(SENTENCES, pause=pause).tobytes())
+                deltas = _timed_deltas(client, speech.passage(sentences, pause=pause).tobytes())
             lags = _lags(deltas)
             finals = [now - segment.end for now, delta in deltas for segment in delta.segments]
             heard = speech.words("".join(delta.text for _, delta in deltas))

@@ -4,40 +4,41 @@ import asyncio
 import time
 from typing import Any
 
-from benchmarks.workload import MODEL, THREADS, Clip, Job, Prompt
+from benchmarks import event_loop
+from benchmarks.quality import Prediction
+from benchmarks.workload import THREADS, Clip, Job, Prompt, Request
 from tests.support.processes import Deployment
 from tokenloom import AsyncClient, Usage
 
 
 class Service(Deployment):
-    def __init__(self, backend: str, model: str = MODEL):
+    def __init__(self, model: str, *worker_flags: str):
         super().__init__()
-        self._backend = backend
         self._model = model
+        self._flags = ("--threads", THREADS, *worker_flags)  # Of two alike, the later one counts.
 
-    def launch(self) -> None:
+    def launch(self, workers: int = 1) -> None:
         self.redis()
         start = time.perf_counter()
         self.gateway_process = self.serve(
-            *("--model", self._model, "--redis-url", self.redis_url),
-            *("--threads", THREADS, "--backend", self._backend),
+            "--model", self._model, "--redis-url", self.redis_url, *self._flags
         )
         self.start_seconds = time.perf_counter() - start
         children = self.gateway_process.children()
         self.worker_process = next(child for child in children if "worker" in child.cmdline())
-        self._loop = self.enter_context(asyncio.Runner())
-        self.client = self._loop.run(self._connect())
-        self.callback(lambda: self._loop.run(self.client.close()))
+        for count in range(2, workers + 1):
+            self.worker(self._model, *self._flags).wait_until(lambda n=count: self.workers() == n)
+        self.client = event_loop.run(self._connect())
+        self.callback(lambda: event_loop.run(self.client.close()))
 
     async def _connect(self) -> AsyncClient:
         client = AsyncClient(self.address)
-        (model,) = await client.list_models()
-        self.backend = model.backend
+        await client.list_models()
         return client
 
     def timed(self, method: str, job: Any) -> tuple[float, Any]:
         start = time.perf_counter()
-        result = self._loop.run(getattr(self, method)(job))
+        result = event_loop.run(getattr(self, method)(job))
         return time.perf_counter() - start, result
 
     async def generate(self, job: Job) -> list[list[int]]:
@@ -52,6 +53,17 @@ class Service(Deployment):
             return [token async for delta in deltas for token in delta.token_ids]
 
         return await asyncio.gather(*map(stream, job.prompts))
+
+    async def answer(self, requests: list[Request]) -> list[list[int]]:
+        async def send(request: Request) -> list[int]:
+            await asyncio.sleep(request.arrival)
+            return (await self.generate(Job([request.prompt], request.new_tokens)))[0]
+
+        return await asyncio.gather(*map(send, requests))
+
+    async def predict(self, ids: list[int]) -> Prediction:
+        score = (await self.client.generate(ids, max_new_tokens=1, prompt_logprobs=1)).prompt_score
+        return Prediction(score.logprobs, [next(iter(best)) for best in score.alternatives])
 
     async def score(self, lines: list[Prompt]) -> list[float]:
         return [score.logprob for score in await self.client.score([line.text for line in lines])]

@@ -4,11 +4,10 @@ import time
 from statistics import median
 from typing import Any
 
+from benchmarks.bench import Bench
 from benchmarks.comparison import heading, ratio, row
-from benchmarks.sections import NEW_TOKENS, PROMPT_TOKENS, Bench
 from tokenloom import Client
 
-STREAMS = (1, 8, 64)
 _RECORD = {
     "type": "object",
     "properties": {
@@ -21,7 +20,7 @@ _RECORD = {
     "required": ["name", "year", "kind", "tags", "summary"],
     "additionalProperties": False,
 }
-# No answer to these is whole within NEW_TOKENS, so every row runs as long as a free one.
+# No answer to these is whole within 64 tokens, so every row runs as long as a free one.
 FORMATS: dict[str, dict[str, Any]] = {
     "schema": {"json_schema": {"type": "array", "items": _RECORD, "minItems": 20}},
     "regex": {"regex": r"( [A-Z][a-z]{0,12}(,? [a-z]{1,12}){3,20}\.){30}"},
@@ -30,14 +29,15 @@ FORMATS: dict[str, dict[str, Any]] = {
 
 def _seconds(bench: Bench, streams: int, format: dict[str, Any]) -> float:
     """Rows sample, or they would all take much the same way through the format."""
+    new_tokens = bench.sizes.new_tokens
     prompts = [prompt.text for prompt in bench.job(streams).prompts]
-    settings = {"max_new_tokens": NEW_TOKENS, "temperature": 1, "ignore_eos": not format, **format}
+    settings = {"max_new_tokens": new_tokens, "temperature": 1, "ignore_eos": not format, **format}
     with Client(bench.service.address) as client:
         client.list_models()  # Connects.
         start = time.perf_counter()
         tokens = sum(len(delta.token_ids) for delta in client.stream(prompts, **settings))
         seconds = time.perf_counter() - start
-    assert tokens == streams * NEW_TOKENS
+    assert tokens == streams * new_tokens
     return seconds
 
 
@@ -45,11 +45,11 @@ def structured(bench: Bench) -> None:
     for format in FORMATS.values():  # Compiles it.
         _seconds(bench, 1, format)
     heading(
-        f"Structured output, sampled, {PROMPT_TOKENS} + {NEW_TOKENS} tokens: tokens a second",
+        f"Structured output, sampled, {bench.sizes.shape}: tokens a second",
         *("streams", "free", *FORMATS),
         *(f"{name} against free" for name in FORMATS),
     )
-    for streams in STREAMS:
+    for streams in bench.sizes.few_streams:
         rounds = [
             [_seconds(bench, streams, format) for format in ({}, *FORMATS.values())]
             for _ in range(bench.rounds)
@@ -57,6 +57,9 @@ def structured(bench: Bench) -> None:
         free, *constrained = map(list, zip(*rounds, strict=True))
         row(
             streams,
-            *(f"{streams * NEW_TOKENS / median(times):.0f}" for times in (free, *constrained)),
+            *(
+                f"{streams * bench.sizes.new_tokens / median(times):.0f}"
+                for times in (free, *constrained)
+            ),
             *(ratio(free, times) for times in constrained),
         )

@@ -10,7 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 MODEL = "openai-community/gpt2"
+SECOND_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
+SCORING_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Job:
     new_tokens: int
     beams: int = 1
     sampling: dict[str, Any] = field(default_factory=dict)  # Only Tokenloom is given any.
+
+
+@dataclass(frozen=True)
+class Request:
+    arrival: float  # Seconds after the start.
+    prompt: Prompt
+    new_tokens: int
 
 
 @dataclass(frozen=True)
@@ -53,3 +62,9 @@ class Prose:
             text = self._tokenizer.decode(ids)
             if self._tokenizer.encode(text).ids == ids:  # So that every engine gets the same ids.
                 return Prompt(text, ids)
+
+    def spread(self, count: int, tokens: int) -> list[list[int]]:
+        """Passages from all over the text that do not overlap, and are the same in every run."""
+        step = len(self._ids) // count
+        assert step >= tokens
+        return [self._ids[index * step :][:tokens] for index in range(count)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import event_loop
 from benchmarks.comparison import heading, row
 from benchmarks.resilience.fake_workers import FakeWorker
 from benchmarks.workload import Prose
@@ -106,4 +107,4 @@ def costs(folder: Path, prose: Prose, rounds: int) -> None:
         "Redis's bytes",
     )
     for ratio in (None, 0.05, 1.0):
-        asyncio.run(_measure(folder, prose, rounds, ratio))
+        event_loop.run(_measure(folder, prose, rounds, ratio))

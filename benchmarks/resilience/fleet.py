@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from benchmarks import event_loop
 from benchmarks.comparison import heading, row
 from benchmarks.resilience.fake_workers import FakeWorker
 from benchmarks.workload import Prose
@@ -102,4 +103,4 @@ def fleet(folder: Path, prose: Prose, rounds: int) -> None:
         details = folder, prose.take(1000).ids, cluster.redis_url, step_seconds
         (workers := context.Process(target=_run_workers, args=details, daemon=True)).start()
         cluster.callback(workers.kill)
-        asyncio.run(_run(gateway, step_seconds, prose))
+        event_loop.run(_run(gateway, step_seconds, prose))

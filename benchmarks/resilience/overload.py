@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import linear_regression
 from typing import Any
 
+from benchmarks import event_loop
 from benchmarks.comparison import heading, row
 from benchmarks.workload import Prose
 from tests.support.cluster import Cluster
@@ -104,4 +105,4 @@ def overload(folder: Path, prose: Prose, rounds: int) -> None:
         cluster.redis()
         cluster.tokenizer()
         gateway, worker = cluster.gateway(), cluster.worker()
-        asyncio.run(_run(gateway, worker, prose))
+        event_loop.run(_run(gateway, worker, prose))

@@ -1,0 +1,57 @@
+"""Converts a checkpoint to each peer's format, once."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.peers.process import ENVIRONMENT
+
+_PYTHON = ENVIRONMENT / "bin" / "python"
+
+
+def cached(peer: str, release: str, folder: Path, precision: str) -> Path:
+    """`folder` is a hub snapshot, so its name is a revision."""
+    target = ENVIRONMENT / "models" / folder.name / f"{release.replace(' ', '-')}-{precision}"
+    if not target.exists():
+        print(f"Converting a model for {peer} in {precision}, once", file=sys.stderr)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            _CONVERTERS[peer](folder, output := Path(scratch, "model"), precision)
+            output.rename(target)
+    return target
+
+
+def _run(module: str, *arguments: object, **environment: str) -> None:
+    done = subprocess.run(
+        [_PYTHON, "-m", module, *map(str, arguments)],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(f"{module} failed:\n{done.stdout}{done.stderr}")
+
+
+def _openvino(folder: Path, output: Path, precision: str) -> None:
+    _run(
+        *("optimum.commands.optimum_cli", "export", "openvino", "--model", folder, output),
+        *("--task", "text-generation-with-past"),
+        *("--weight-format", "fp32" if precision == "float32" else "int8"),
+        PYTHONPATH=str(ENVIRONMENT / "converter"),
+    )
+
+
+def _gguf(folder: Path, output: Path, precision: str) -> None:
+    _run("benchmarks.peers.gguf_writing", folder, output, precision)
+
+
+def _ctranslate2(folder: Path, output: Path, precision: str) -> None:
+    _run(
+        *("ctranslate2.converters.transformers", "--model", folder, "--output_dir", output),
+        *("--quantization", precision),
+    )
+
+
+_CONVERTERS = {"OpenVINO": _openvino, "llama.cpp": _gguf, "CTranslate2": _ctranslate2}

@@ -1,0 +1,49 @@
+"""How much work each section does."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sizes:
+    prompt_tokens: int = 32
+    new_tokens: int = 64
+    streams: tuple[int, ...] = (1, 8, 32, 64)
+    few_streams: tuple[int, ...] = (1, 8, 64)
+    precision_streams: tuple[int, ...] = (1, 8, 32)
+    crowd: int = 64
+    requests: int = 128
+    longest_prompt: int = 700
+    longest_output: int = 200
+    long_prompt: int = 900
+    gap_streams: int = 16
+    passages: int = 12
+    passage_tokens: int = 256
+    scored_lines: int = 256
+    batch_rows: tuple[int, ...] = (5_000, 50_000)
+    clips: int = 16
+    sentences: int = 16
+
+    @property
+    def shape(self) -> str:
+        return f"{self.prompt_tokens} + {self.new_tokens} tokens"
+
+
+QUICK = Sizes(
+    prompt_tokens=8,
+    new_tokens=4,
+    streams=(1, 3),
+    few_streams=(2,),
+    precision_streams=(1, 2),
+    crowd=2,
+    requests=4,
+    longest_prompt=24,
+    longest_output=12,
+    long_prompt=48,
+    gap_streams=2,
+    passages=2,
+    passage_tokens=48,
+    scored_lines=3,
+    batch_rows=(200,),
+    clips=2,
+    sentences=2,
+)
