@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.peers.process import ENVIRONMENT
 
+STORED = "stored"  # As a precision: the checkpoint's own.
 _PYTHON = ENVIRONMENT / "bin" / "python"
 
 
@@ -35,10 +36,11 @@ def _run(module: str, *arguments: object, **environment: str) -> None:
 
 
 def _openvino(folder: Path, output: Path, precision: str) -> None:
+    formats = {"float32": ["--weight-format=fp32"], "int8": ["--weight-format=int8"], STORED: []}
     _run(
         *("optimum.commands.optimum_cli", "export", "openvino", "--model", folder, output),
         *("--task", "text-generation-with-past"),
-        *("--weight-format", "fp32" if precision == "float32" else "int8"),
+        *formats[precision],
         PYTHONPATH=str(ENVIRONMENT / "converter"),
     )
 

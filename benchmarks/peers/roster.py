@@ -1,5 +1,6 @@
 """Which peers there are, and the ways to set each up."""
 
+import json
 from importlib.metadata import distributions, version
 from pathlib import Path
 
@@ -28,13 +29,21 @@ def release(peer: str) -> str:
     raise SystemExit(f"{_PACKAGES[peer]} is not in {PACKAGES}; `make bench` installs it")
 
 
+def _is_16_bit(folder: Path) -> bool:
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
+
+
 def start(peer: str, folder: Path, precision: str) -> list[Peer]:
     """`precision` is float32, or int8 for the peer's own 8-bit mode."""
     if peer == "transformers":
         return [Peer("benchmarks.peers.transformers:Transformers", folder)]
     model = conversion.cached(peer, release(peer), folder, precision)
     if peer == "OpenVINO":
-        return [Peer("benchmarks.peers.openvino:OpenVINO", model, precision)]
+        models = [model]
+        if precision == "float32" and _is_16_bit(folder):  # It too can widen weights as it goes.
+            models.append(conversion.cached(peer, release(peer), folder, conversion.STORED))
+        return [Peer("benchmarks.peers.openvino:OpenVINO", each, precision) for each in models]
     if peer == "llama.cpp":
         return [Peer("benchmarks.peers.llama_cpp:LlamaCpp", model)]
     return [
