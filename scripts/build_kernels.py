@@ -25,7 +25,7 @@ FLAGS = [
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"),
 ]
 X86_BUILDS = {
-    "avx2": ["-mavx2", "-mfma"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
 }
 

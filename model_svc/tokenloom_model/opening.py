@@ -36,6 +36,8 @@ def open_model(
         new_runner, cache_shape = partial(SpeechRunner, whisper, ops), whisper.cache_shape
     else:
         model, identity, weight_bytes = load_model(folder, ops, on_read)
+        if settings.own_draft:
+            ops.prepare_rough()
         new_runner, cache_shape = _text_runner(model, ops, folder, settings), model.cache_shape
     runnable = Runnable(
         new_runner=new_runner,

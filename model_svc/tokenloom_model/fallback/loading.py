@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tokenloom.runtime.checkpoint import CONFIG, read_card, read_json
+from tokenloom.runtime.errors import FatalError
 from tokenloom_model.fallback.architecture import Architecture, read_architecture, refusing
 from tokenloom_model.fallback.model import FallbackModel
 from tokenloom_model.fallback.runner import FallbackRunner
@@ -24,6 +25,11 @@ BACKEND = "transformers"
 def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     """Refuses all that can be told without the weights."""
     architecture = read_architecture(read_json(folder / CONFIG))
+    if ops.precision != str(ops.dtype).removeprefix("torch."):
+        raise FatalError(
+            f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
+            f"not in --precision {ops.precision}"
+        )
     refuse_if_too_large(architecture.values, ops)
     return architecture
 

@@ -22,6 +22,8 @@ class _NoGpuError(Exception):
 
 def open_device(settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
     if settings.device.startswith("cuda"):
+        if settings.precision == "int8":
+            raise FatalError(f"--precision int8 runs on the CPU, not on --device {settings.device}")
         if settings.backend != "auto":
             raise FatalError(
                 f"--backend {settings.backend} runs on the CPU, not on --device {settings.device}"
@@ -30,16 +32,18 @@ def open_device(settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
             return _open_gpu(settings)
         except _NoGpuError as error:
             raise FatalError(f"--device {settings.device} cannot be used: {error}") from error
-    if settings.device == settings.backend == "auto" and _gpu_count():
+    if (
+        settings.device == settings.backend == "auto"
+        and settings.precision != "int8"
+        and _gpu_count()
+    ):
         try:
             return _open_gpu(settings)
         except _NoGpuError as error:
             _log.warning("Running on the CPU, since the GPU cannot be used: %s", error)
-    if settings.precision != "float32":
-        raise FatalError(
-            f"--precision {settings.precision} needs a GPU; on the CPU, models compute in float32"
-        )
-    return open_backend(settings.backend, threads)
+    if settings.precision == "float16":
+        raise FatalError("--precision float16 needs a GPU; the CPU has float32, bfloat16 and int8")
+    return open_backend(settings.backend, threads, settings.precision)
 
 
 def _gpu_count() -> int:

@@ -1,7 +1,8 @@
 """What every back end implements. `reference.py` is the readable specification."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Generic, TypeVar
@@ -52,6 +53,7 @@ class FlatBatch:
     block_table: Tensor  # [sequences, most blocks]
 
 
+Forward = Callable[[FlatBatch], Tensor]
 LinearT = TypeVar("LinearT")
 AttentionT = TypeVar("AttentionT")
 
@@ -70,7 +72,13 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     family: str  # Back ends of one family give the same bits.
     exact: bool  # Whether a row's result is independent of the rest of the batch.
     device = CPU
-    dtype = torch.float32  # Of the linear layers' weights and the cache.
+    dtype = torch.float32  # Of the cache, and of the linear layers' inputs.
+    has_rough = False  # Whether the layers have int8 copies, for `roughly`.
+
+    @property
+    def precision(self) -> str:
+        """As --precision names it: that of the linear layers' weights."""
+        return str(self.dtype).removeprefix("torch.")
 
     def available_memory(self) -> int:
         """The bytes that can still be claimed on the device."""
@@ -84,6 +92,23 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
 
         The first half of a gated layer's outputs is activated and then scales the second half.
         """
+
+    def prepare_screen(self, head: LinearT) -> None:
+        """Readies a layer, which has no bias or gate, for `head`."""
+
+    def prepare_rough(self) -> None:
+        """Gives the layers so far int8 copies and sets `has_rough`, if the back end sees fit."""
+
+    def roughly(self) -> AbstractContextManager[None]:
+        """Meanwhile the linear layers are their int8 copies, if `has_rough`."""
+        return nullcontext()
+
+    def compile(self, forward: Forward) -> Forward:
+        """Takes a function that computes through this back end alone, and may give a faster one.
+
+        A result is valid until the next call. Call it always inside `roughly`, or never.
+        """
+        return forward
 
     @abstractmethod
     def block_bytes(self, shape: CacheShape) -> int:
@@ -100,6 +125,17 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     @abstractmethod
     def embed(self, table: LinearT, ids: Tensor) -> Tensor:
         """Returns the weight's rows `ids`, so that a tied head and embedding are one copy."""
+
+    def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        """Adds the table's rows `ids` to those of x, in place."""
+        x += table.index_select(0, ids)
+
+    def head(self, x: Tensor, layer: LinearT, best: Sequence[int] | None = None) -> Tensor:
+        """`linear`, of which only each row's `best` highest outputs need be right.
+
+        Any that tie with the last of those are right too, and the others are lower.
+        """
+        return self.linear(x, layer)
 
     @abstractmethod
     def linear(

@@ -19,7 +19,9 @@ def available_backends() -> list[str]:
     return ["reference", *(f"cpu-{build}" for build in runnable_builds())]
 
 
-def open_backend(name: str, threads: int) -> Ops[Any, Any]:
+def open_backend(
+    name: str, threads: int, precision: str = "float32", screen: bool = True
+) -> Ops[Any, Any]:
     available = available_backends()
     if name == "auto":
         name = available[-1]
@@ -31,7 +33,9 @@ def open_backend(name: str, threads: int) -> Ops[Any, Any]:
     if name not in available:
         raise FatalError(f"--backend {name} cannot run here; choose from {', '.join(available)}")
     if name == "reference":
+        if precision != "float32":
+            raise FatalError(f"--precision {precision} needs the native CPU kernels")
         torch.set_num_threads(threads)
         return ReferenceOps()
     torch.set_num_threads(1)  # Torch's idle threads would spin on the kernels' cores.
-    return CpuOps(name.removeprefix("cpu-"), threads)
+    return CpuOps(name.removeprefix("cpu-"), threads, precision, screen)

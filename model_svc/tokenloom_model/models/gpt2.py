@@ -55,6 +55,7 @@ class Gpt2(CausalModel):
         self._embedding, self._head = weights.embedding_and_head(
             "wte", (config.size("vocab_size"), width), config.get("tie_word_embeddings", True)
         )
+        ops.prepare_screen(self._head)
         context = config.size("max_position_embeddings", config.size("n_positions", 1024))
         self._positions = weights.tensor("wpe.weight", context, width)
         self._layers = [
@@ -73,7 +74,7 @@ class Gpt2(CausalModel):
     def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
         ops = self._ops
         x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
-        x += self._positions.index_select(0, batch.positions)
+        ops.add_rows(x, self._positions, batch.positions)
         for layer, cached in zip(self._layers, attention, strict=True):
             qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
             x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
@@ -82,4 +83,4 @@ class Gpt2(CausalModel):
         return x
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), self._head)
+        return self._ops.head(self._ops.layer_norm(hidden, *self._final_norm), self._head, best)

@@ -75,6 +75,7 @@ class Llama(CausalModel):
             (config.size("vocab_size"), width),
             config.get("tie_word_embeddings", False),
         )
+        ops.prepare_screen(self._head)
         self._layers = [layer(f"layers.{index}") for index in range(len(shape.windows))]
         self._final_norm = weights.tensor("norm.weight", width)
 
@@ -93,4 +94,5 @@ class Llama(CausalModel):
         return x
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        return self._ops.linear(self._ops.rms_norm(hidden, self._final_norm, self._eps), self._head)
+        normed = self._ops.rms_norm(hidden, self._final_norm, self._eps)
+        return self._ops.head(normed, self._head, best)

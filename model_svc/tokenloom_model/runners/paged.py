@@ -1,5 +1,6 @@
 """Runs a plan as one flat batch through a native model and its paged cache."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +9,31 @@ from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.runners.bound import BoundDecoder
 from tokenloom_model.runners.chunks import flatten
-from tokenloom_model.scheduling.plan import Plan
+from tokenloom_model.scheduling.plan import Plan, Runner
 from tokenloom_model.scheduling.queries import Reading
 
 
-class PagedRunner:
-    def __init__(self, model: CausalModel, ops: Ops[Any, Any], blocks: int):
-        self._model = model
-        self._bound = BoundDecoder(model, ops, blocks)
+class _Pass:
+    def __init__(self, model: CausalModel, ops: Ops[Any, Any], bound: BoundDecoder):
+        self._ops = ops
+        self._bound = bound
+        self._forward = ops.compile(partial(model.forward, attention=bound.attention))
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Reading]:
         self._bound.copy_blocks(plan)
-        batch = flatten(plan.chunks, self._bound.device)
-        return self._bound.read(plan, self._model.forward(batch, self._bound.attention))
+        return self._bound.read(plan, self._forward(flatten(plan.chunks, self._bound.device)))
+
+
+class _RoughPass(_Pass):
+    def run(self, plan: Plan) -> list[Reading]:
+        with self._ops.roughly():
+            return super().run(plan)
+
+
+class PagedRunner(_Pass):
+    """`rough` runs the model's int8 copy on the same cache, so what it writes must be redone."""
+
+    def __init__(self, model: CausalModel, ops: Ops[Any, Any], blocks: int):
+        super().__init__(model, ops, BoundDecoder(model, ops, blocks))
+        self.rough: Runner | None = _RoughPass(model, ops, self._bound) if ops.has_rough else None

@@ -8,16 +8,21 @@ from pathlib import Path
 
 BUILDS = ("portable", "avx2", "avx512")  # Each needs what the one before it needs, and more.
 
-_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float}
-_KERNELS = {
+# Three integers follow the batch: its Tokens, its Sequences and its block table's Width.
+_TYPES = {"p": c_void_p, "f": c_float} | dict.fromkeys("iTSW", c_int64)
+KERNELS = {
     "tl_stop_team": "p",
-    "tl_embed": "pppip",
-    "tl_linear": "pppiipp",
-    "tl_layer_norm": "ppiippfp",
-    "tl_rms_norm": "ppiipfp",
-    "tl_head_norm": "ppiiiipf",
-    "tl_rotary": "ppiiiipp",
-    "tl_attention": "ppppppiip",
+    "tl_replay": "pi",
+    "tl_quantise": "ppp",
+    "tl_embed": "pppTp",
+    "tl_add_rows": "ppTipp",
+    "tl_linear": "pppTipp",
+    "tl_screened_head": "ppppipp",
+    "tl_layer_norm": "ppTippfp",
+    "tl_rms_norm": "ppTipfp",
+    "tl_head_norm": "ppTiiipf",
+    "tl_rotary": "ppTiiipp",
+    "tl_attention": "ppppppSWp",
     "tl_write_cache": "ppppppii",
     "tl_full_attention": "pppppiiip",
     "tl_mask": "ppiip",
@@ -30,7 +35,7 @@ DRAW_STRUCT = struct.Struct("=fIffQII")  # `Draw` in sampling.h.
 
 
 class LinearStruct(ctypes.Structure):
-    """`Linear` in linear.h."""
+    """`Linear` in panels.h."""
 
     _fields_ = (
         ("panels", c_void_p),
@@ -38,6 +43,11 @@ class LinearStruct(ctypes.Structure):
         ("inputs", c_int64),
         ("outputs", c_int64),
         ("gated", c_int64),
+        ("form", c_int64),
+        ("scales", c_void_p),
+        ("centre", c_void_p),
+        ("spread", c_void_p),
+        ("lengths", c_void_p),
     )
 
 
@@ -63,9 +73,10 @@ def _path(build: str) -> Path:
 def load(build: str) -> ctypes.CDLL:
     library = ctypes.CDLL(str(_path(build)))
     library.tl_runnable_builds.restype = c_int64
+    library.tl_multiplies_bfloat16.restype = ctypes.c_bool
     library.tl_start_team.argtypes = [c_int64]
     library.tl_start_team.restype = c_void_p
-    for name, arguments in _KERNELS.items():
+    for name, arguments in KERNELS.items():
         kernel = getattr(library, name)
         kernel.argtypes = [_TYPES[code] for code in arguments]
         kernel.restype = None

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SLAB_FLOATS = 64 << 20
+_SLAB = 256 << 20
+_LINE = 64
 
 
-def zeros(*shape: int) -> Tensor:
-    """Float32 zeros that take no memory until they are written."""
-    count = math.prod(shape)
-    region = mmap.mmap(-1, count * 4 + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    size = math.prod(shape) * dtype.itemsize
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A kernel without huge pages refuses the advice.
             region.madvise(mmap.MADV_HUGEPAGE)
-    floats = torch.frombuffer(region, dtype=torch.float32)
-    start = -floats.data_ptr() % _HUGE_PAGE // 4
-    return floats[start : start + count].view(shape)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    return whole[start : start + size].view(dtype).view(shape)
 
 
 class Arena:
@@ -31,12 +32,12 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0)
 
-    def zeros(self, *shape: int) -> Tensor:
-        count = math.prod(shape)
-        if count > len(self._free):
-            self._free = zeros(max(count, _SLAB_FLOATS))
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken.view(shape)
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = zeros(max(size, _SLAB), dtype=torch.uint8)
+        taken, self._free = self._free[:size], self._free[size + -size % _LINE :]
+        return taken.view(dtype).view(shape)
 
 
 def keep_freed_memory() -> None:

@@ -1,54 +1,32 @@
 """The operations on the native kernels. Every build and thread count gives the same bits."""
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenloom_model.kernels.cpu import library, memory
-from tokenloom_model.kernels.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
+from tokenloom_model.kernels.cpu.replay import Recording, Replay
+from tokenloom_model.kernels.cpu.weights import Linear, int8_arrays, pack, round_up, smallest_type
+from tokenloom_model.kernels.ops import (
+    Activation,
+    AttentionSpec,
+    CacheShape,
+    FlatBatch,
+    Forward,
+    Ops,
+)
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.queries import Draw
 
-_PANEL = 32  # kPanel in linear.h
 _LANES = 16  # kLanes in simd.h
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _pair_gates(rows: Tensor) -> Tensor:
-    """Reorders [gates; values] so that each panel has 16 gates and then their 16 values."""
-    halves = rows.reshape(2, len(rows) // 2, -1)
-    halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % _LANES))
-    return halves.reshape(2, -1, _LANES, halves.shape[2]).transpose(0, 1).flatten(0, 2)
-
-
-class Linear:
-    """A weight packed into panels of 32 outputs."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool, arena: memory.Arena):
-        self.outputs = len(weight) // 2 if gated else len(weight)
-        inputs = weight.shape[1]
-        if gated:
-            weight = _pair_gates(weight)
-            bias = None if bias is None else _pair_gates(bias).flatten()
-        whole, rest = divmod(len(weight), _PANEL)
-        self._panels = arena.zeros(whole + bool(rest), _round_up(inputs, _LANES), _PANEL)
-        columns = self._panels[:, :inputs].transpose(1, 2)  # [panels, _PANEL, inputs]
-        columns[:whole] = weight[: whole * _PANEL].view(whole, _PANEL, inputs)
-        columns[whole:, :rest] = weight[whole * _PANEL :]
-        self._bias = None if bias is None else functional.pad(bias, (0, -len(bias) % _PANEL))
-        bias_address = None if self._bias is None else self._bias.data_ptr()
-        self._struct = library.LinearStruct(
-            self._panels.data_ptr(), bias_address, inputs, self.outputs, gated
-        )
-        self.inputs = inputs
-        self.address = ctypes.addressof(self._struct)
+_RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
+_ROUGH_SHARE = 0.29  # The most that int8 copies may add to the two, leaving some for their scales.
 
 
 class Attention:
@@ -65,27 +43,89 @@ class Attention:
 class CpuOps(Ops[Linear, Attention]):
     """Use an instance from one thread at a time."""
 
-    family = "cpu"
     exact = True
 
-    def __init__(self, build: str, threads: int):
+    def __init__(self, build: str, threads: int, precision: str = "float32", screen: bool = True):
         self.name = f"cpu-{build}"
-        self._kernels = library.load(build)
+        self._precision = precision
+        self._kernels: Any = library.load(build)
+        # Those instructions round the inputs too, so they give other bits than any other processor.
+        self._rounds_inputs = precision == "bfloat16" and self._kernels.tl_multiplies_bfloat16()
+        self.family = "cpu-bf16" if self._rounds_inputs else "cpu"
+        self._screen = screen and precision != "int8" and not self._rounds_inputs
+        self._layers: weakref.WeakSet[Linear] = weakref.WeakSet()
+        self._rough = False
+        self._empty: Callable[..., Tensor] = torch.empty
         self._team = self._kernels.tl_start_team(threads)
         self._arena = memory.Arena()
         # At exit another thread may still be inside a kernel, so the team is left to the system.
         weakref.finalize(self, self._kernels.tl_stop_team, self._team).atexit = False
 
+    @property
+    def precision(self) -> str:
+        return self._precision
+
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        return Linear(weight, bias, gated, self._arena)
+        shape = weight.shape[1], len(weight) // 2 if gated else len(weight), gated
+        if self._precision == "int8":
+            exact = Linear(*shape, pack(weight, bias, gated, torch.float32, torch.zeros))
+            self._add_copy(exact)
+            arrays = {name: each for name, each in exact.arrays.items() if name != "panels"}
+        else:
+            dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(weight)
+            arrays = pack(weight, bias, gated, dtype, self._arena.zeros)
+        return self.restore_linear(*shape, arrays)
+
+    def restore_linear(
+        self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
+    ) -> Linear:
+        """A layer on the `arrays` of one that was prepared at this precision. Copies nothing."""
+        layer = Linear(inputs, outputs, gated, arrays, self._rounds_inputs)
+        self._layers.add(layer)
+        return layer
+
+    def prepare_screen(self, head: Linear) -> None:
+        if self._screen:
+            self._add_copy(head)
+
+    def prepare_rough(self) -> None:
+        held = sum(each.nbytes for layer in self._layers for each in layer.arrays.values())
+        added = sum(layer.inputs * layer.rows for layer in self._layers if not layer.copy_address)
+        if self._precision != "int8" and added <= _ROUGH_SHARE * (held + _RUNTIME_BYTES):
+            for layer in self._layers:
+                self._add_copy(layer)
+            self.has_rough = True
+
+    def compile(self, forward: Forward) -> Forward:
+        return Replay(self._kernels, partial(self._record, forward))
+
+    @contextlib.contextmanager
+    def roughly(self) -> Iterator[None]:
+        self._rough = self.has_rough
+        try:
+            yield
+        finally:
+            self._rough = False
+
+    def _record(self, forward: Forward, recording: Recording, batch: FlatBatch) -> Tensor:
+        kernels, self._kernels, self._empty = self._kernels, recording, recording.empty
+        try:
+            return forward(batch)
+        finally:
+            self._kernels, self._empty = kernels, torch.empty
+
+    def _add_copy(self, layer: Linear) -> None:
+        if not layer.copy_address:
+            layer.extend(int8_arrays(layer, self._arena.zeros))
+            self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return self.new_cache(shape, 1).nbytes
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
-        floats = BLOCK_SIZE * _round_up(shape.head_dim, _LANES)
+        floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
         return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
@@ -93,8 +133,26 @@ class CpuOps(Ops[Linear, Attention]):
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         count = ids.shape[0]
-        out = torch.empty(count, table.inputs)
+        out = self._empty(count, table.inputs)
         self._kernels.tl_embed(self._team, table.address, ids.data_ptr(), count, out.data_ptr())
+        return out
+
+    def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        self._kernels.tl_add_rows(
+            self._team, x.data_ptr(), *x.shape, table.data_ptr(), ids.data_ptr()
+        )
+
+    def head(self, x: Tensor, layer: Linear, best: Sequence[int] | None = None) -> Tensor:
+        if best is None or self._rough or not (self._screen and layer.copy_address):
+            return self.linear(x, layer)
+        rows = x.shape[0]
+        assert len(best) == rows
+        assert min(best) > 0
+        out = torch.empty(rows, layer.outputs)
+        self._kernels.tl_screened_head(
+            *(self._team, layer.address, layer.copy_address, x.data_ptr(), rows),
+            *((ctypes.c_int32 * rows)(*best), out.data_ptr()),
+        )
         return out
 
     def linear(
@@ -105,15 +163,16 @@ class CpuOps(Ops[Linear, Attention]):
         residual: Tensor | None = None,
     ) -> Tensor:
         rows = x.shape[0]
-        out = torch.empty(rows, layer.outputs)
+        out = self._empty(rows, layer.outputs)
+        address = layer.copy_address if self._rough else layer.address
         added = None if residual is None else residual.data_ptr()
         self._kernels.tl_linear(
-            self._team, layer.address, x.data_ptr(), rows, activation, added, out.data_ptr()
+            self._team, address, x.data_ptr(), rows, activation, added, out.data_ptr()
         )
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
+        out = self._empty(*x.shape)
         self._kernels.tl_layer_norm(
             *(self._team, x.data_ptr(), *x.shape),
             *(weight.data_ptr(), bias.data_ptr(), eps, out.data_ptr()),
@@ -121,7 +180,7 @@ class CpuOps(Ops[Linear, Attention]):
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
+        out = self._empty(*x.shape)
         self._kernels.tl_rms_norm(
             self._team, x.data_ptr(), *x.shape, weight.data_ptr(), eps, out.data_ptr()
         )
@@ -139,7 +198,7 @@ class CpuOps(Ops[Linear, Attention]):
         )
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
-        out = torch.empty(qkv.shape[0], layer.outputs)
+        out = self._empty(qkv.shape[0], layer.outputs)
         self._kernels.tl_attention(
             *(self._team, layer.address, qkv.data_ptr()),
             *(batch.positions.data_ptr(), batch.starts.data_ptr()),
@@ -167,7 +226,7 @@ class CpuOps(Ops[Linear, Attention]):
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         rows, size = scores.shape
         assert len(masks) == rows
-        assert all(mask is None or len(mask) * 8 >= _round_up(size, 32) for mask in masks)
+        assert all(mask is None or len(mask) * 8 >= round_up(size, 32) for mask in masks)
         addresses = (ctypes.c_char_p * rows)(*masks)
         self._kernels.tl_mask(self._team, scores.data_ptr(), rows, size, addresses)
 

@@ -4,7 +4,10 @@
 #include "linear.h"
 #include "logits.h"
 #include "norms.h"
+#include "quantise.h"
+#include "replay.h"
 #include "sampling.h"
+#include "screen.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -20,18 +23,38 @@ EXPORT int64_t tl_runnable_builds() {
 #endif
 }
 
+EXPORT bool tl_multiplies_bfloat16() { return has_bfloat16_products(); }
+
 EXPORT Team* tl_start_team(int64_t threads) { return new Team(threads); }
 
 EXPORT void tl_stop_team(Team* team) { delete team; }
 
 EXPORT void tl_embed(Team* team, const Linear* table, const int32_t* ids, int64_t count,
                      float* out) {
-  embed(*team, *table, ids, count, out);
+  team->for_rows(count, table->inputs * kLanes, [&](int64_t i) {
+    read_output(*table, ids[i], out + i * table->inputs);
+  });
+}
+
+EXPORT void tl_add_rows(Team* team, float* x, int64_t rows, int64_t n, const float* table,
+                        const int32_t* ids) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    for (int64_t i = 0; i < n; i++) x[r * n + i] += table[ids[r] * n + i];
+  });
+}
+
+EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
+  quantise(*team, *from, *to);
 }
 
 EXPORT void tl_linear(Team* team, const Linear* layer, const float* x, int64_t rows,
                       int64_t activation, const float* residual, float* out) {
   linear(*team, *layer, x, rows, activation, residual, out);
+}
+
+EXPORT void tl_screened_head(Team* team, const Linear* head, const Linear* copy, const float* x,
+                             int64_t rows, const int32_t* best, float* out) {
+  screened_head(*team, *head, *copy, x, rows, best, out);
 }
 
 EXPORT void tl_layer_norm(Team* team, const float* x, int64_t rows, int64_t n, const float* weight,
@@ -109,3 +132,19 @@ EXPORT void tl_sample(Team* team, const float* logits, int64_t rows, int64_t n, 
     out[r] = sample(logits + r * n, n, draws[r], scratch);
   });
 }
+
+EXPORT void tl_replay(const Call* calls, int64_t count) {
+  for (const Call* call = calls; call < calls + count; call++) call->kernel(call->arguments);
+}
+
+#define REPLAYABLE(kernel) \
+  EXPORT void kernel##_replayed(const int64_t* arguments) { unpack(kernel, arguments); }
+
+REPLAYABLE(tl_embed)
+REPLAYABLE(tl_add_rows)
+REPLAYABLE(tl_linear)
+REPLAYABLE(tl_layer_norm)
+REPLAYABLE(tl_rms_norm)
+REPLAYABLE(tl_head_norm)
+REPLAYABLE(tl_rotary)
+REPLAYABLE(tl_attention)

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <type_traits>
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,6 +33,7 @@ constexpr float kInfinity = __builtin_inff();
 
 typedef float Vec __attribute__((vector_size(kWidth * 4)));
 typedef int32_t Ints __attribute__((vector_size(kWidth * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kWidth * 2)));  // One for each float of a Vec.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -53,11 +54,14 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-INLINE Vec load(const float* from) {
-  Vec v;
+template <class T>
+INLINE T read(const void* from) {
+  T v;
   memcpy(&v, from, sizeof v);
   return v;
 }
+
+INLINE Vec load(const float* from) { return read<Vec>(from); }
 
 INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 
@@ -75,6 +79,76 @@ INLINE void store(float* to, Vec v, int64_t count) {
   store(padded, v);
   for (int i = 0; i < count; i++) to[i] = padded[i];
 }
+
+// Reads kWidth finite IEEE half-precision numbers.
+INLINE Vec load_halves(const char* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  const Ints bits = __builtin_convertvector(read<Shorts>(from), Ints);
+  return (Vec)(bits * 8192 & int32_t(0x8fffe000)) * 0x1p112f;
+#endif
+}
+
+// Reads 2 * kWidth signed bytes as pairs of 16-bit integers.
+INLINE Ints load_byte_pairs(const char* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kWidth * 2)));
+  typedef int16_t Pairs __attribute__((vector_size(kWidth * 4)));
+  return (Ints) __builtin_convertvector(read<Bytes>(from), Pairs);
+#endif
+}
+
+// Multiplies pairs of 16-bit integers and adds each pair's two products to its sum.
+INLINE Ints add_pair_products(Ints a, Ints b, Ints sums) {
+#if defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("" : "+v"(sums));  // Otherwise the compiler regroups the sums and runs out of registers.
+  return sums;
+#elif defined(__AVX2__)
+  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sums));
+  return sums;
+#elif defined(__SSE2__)
+  return sums + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  const auto low = [](Ints pairs) { return ((pairs & 0xffff) ^ 0x8000) - 0x8000; };
+  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Instructions that only some AVX-512 processors have. They are written in assembly so that one
+// build can hold them and choose at run time.
+#if defined(__AVX512F__)
+inline bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16"); }
+
+INLINE Ints add_pair_products_by_vnni(Ints a, Ints b, Ints sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+INLINE Vec add_bfloat16_pair_products(Ints a, Ints b, Vec sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+INLINE Shorts round_to_bfloat16(Vec x) {
+  Shorts rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+  return rounded;
+}
+#else
+inline bool has_bfloat16_products() { return false; }
+#endif
 
 // first, first + 1, ...
 INLINE Ints iota(int32_t first) {

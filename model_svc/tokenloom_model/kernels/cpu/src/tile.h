@@ -1,0 +1,80 @@
+// The inner loop of the linear layer: a few rows by one panel, with the sums held in registers.
+#pragma once
+
+#include "products.h"
+
+constexpr int kTileRows = kWidth == 16 ? 12 : 6;
+
+// A tile too tall to hold a whole panel's sums in registers takes the panel in two passes.
+constexpr int passes(int rows) { return rows * kPanelVecs <= kAccumulators ? 1 : 2; }
+
+// Weights that are needed soon, fetched a few cache lines per strip while the arithmetic runs.
+struct Lookahead {
+  const char* next;
+  int lines_per_strip;
+};
+
+struct Tile {
+  const char* x;  // [words / kStrip][rows][kStrip]
+  int64_t words;
+  const char* panel;
+  const float* scales;  // An int8 panel's.
+  float* sums;          // [rows][kPanel]
+};
+
+// Adds the products of a strip's words from `first` on.
+template <class Products, int Words, int Rows, int Vecs>
+static INLINE void add_words(typename Products::Sums (&sums)[Rows][Vecs], const char* strip,
+                             int first, const char* weights, int column) {
+  UNROLL for (int word = 0; word < Words; word++) {
+    decltype(Products::weights(weights, 0, 0)) held[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      held[v] = Products::weights(weights, word, column + v * kWidth);
+    }
+    UNROLL for (int r = 0; r < Rows; r++) {
+      const char* input = strip + (r * kStrip + first + word) * 4;
+      UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = Products::add(input, held[v], sums[r][v]);
+    }
+  }
+}
+
+template <class Products, int Rows, bool Fetch>
+static void multiply(const Tile tile, Lookahead& lookahead) {
+  constexpr int Vecs = kPanelVecs / passes(Rows), kWords = Fetch ? 2 : 4;
+  constexpr bool kGrouped = std::is_base_of_v<Int8Products, Products>;
+  const int64_t span = kGrouped ? kGroup / Products::kInputsPerWord : tile.words;
+  const char* next = lookahead.next;
+  const int lines = lookahead.lines_per_strip;
+  for (int column = 0; column < kPanel; column += Vecs * kWidth) {
+    const char *weights = tile.panel, *strip = tile.x;
+    for (int64_t first = 0, group = 0; first < tile.words; first += span, group++) {
+      typename Products::Sums sums[Rows][Vecs] = {};
+      const char* end = tile.x + std::min(first + span, tile.words) * Rows * 4;
+      for (; strip < end; strip += Rows * kStrip * 4, next += Fetch * lines * 64) {
+        _Pragma("GCC unroll 1") for (int word = 0; word < kStrip; word += kWords) {
+          UNROLL for (int i = 0; Fetch && i < 2 * kWords; i += 2) {
+            if (2 * word + i < lines) {
+              prefetch(next + (2 * word + i) * 64);
+              prefetch(next + (2 * word + i) * 64 + 64);
+            }
+          }
+          add_words<Products, kWords>(sums, strip, word, weights, column);
+          weights += kWords * Products::kBytesPerWord;
+        }
+      }
+      UNROLL for (int r = 0; r < Rows; r++) {
+        UNROLL for (int v = 0; v < Vecs; v++) {
+          float* total = tile.sums + r * kPanel + column + v * kWidth;
+          if constexpr (kGrouped) {
+            const Vec scale = load(tile.scales + group * kPanel + column + v * kWidth);
+            const Vec sum = __builtin_convertvector(sums[r][v], Vec);
+            store(total, fma(sum, scale, group ? load(total) : Vec{}));
+          } else {
+            store(total, sums[r][v]);
+          }
+        }
+      }
+    }
+  }
+  lookahead.next = next;
+}
