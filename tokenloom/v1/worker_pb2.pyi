@@ -70,6 +70,9 @@ class AttachResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CANCEL_FIELD_NUMBER: _builtins.int
+    STEPS_ALLOWED_FIELD_NUMBER: _builtins.int
+    steps_allowed: _builtins.int
+    """How many Steps it may have sent on this stream before it joins the rest. 0: any number."""
     @_builtins.property
     def cancel(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Attempts that the worker must drop."""
@@ -78,10 +81,11 @@ class AttachResponse(_message.Message):
         self,
         *,
         cancel: _abc.Iterable[_builtins.int] | None = ...,
+        steps_allowed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "steps_allowed", b"steps_allowed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -159,7 +163,7 @@ Global___Claim: _TypeAlias = Claim  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
-    """What one engine step produced. An empty one is a heartbeat."""
+    """What one engine step produced, or several if the gateway is behind. An empty one is a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

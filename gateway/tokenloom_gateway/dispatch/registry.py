@@ -8,14 +8,17 @@ from tokenloom.runtime.tasks import Signal
 from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom.v1.worker_pb2 import Hello
 
+STEPS_AHEAD = 32  # The most of a worker's Steps that wait to be read.
+
 
 @dataclass(eq=False)
 class Worker:
     hello: Hello
     claims: dict[int, None] = field(default_factory=dict)  # Oldest first.
     cancels: set[int] = field(default_factory=set)  # To be sent to it.
-    has_cancels: asyncio.Event = field(default_factory=asyncio.Event)
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
     load: WorkerLoad | None = None  # As it last reported.
+    steps_read: int = 0
 
     @property
     def idle(self) -> bool:
@@ -25,11 +28,16 @@ class Worker:
 
     def cancel(self, attempt: int) -> None:
         self.cancels.add(attempt)
-        self.has_cancels.set()
+        self.has_news.set()
+
+    def count_step(self) -> None:
+        self.steps_read += 1
+        if self.steps_read % (STEPS_AHEAD // 2) == 0:
+            self.has_news.set()
 
     def take_cancels(self) -> set[int]:
         taken, self.cancels = self.cancels, set()
-        self.has_cancels.clear()
+        self.has_news.clear()
         return taken
 
 

@@ -11,7 +11,7 @@ from tokenloom.runtime.tasks import running
 from tokenloom.v1 import worker_pb2_grpc
 from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
-from tokenloom_gateway.dispatch.registry import Worker
+from tokenloom_gateway.dispatch.registry import STEPS_AHEAD, Worker
 
 Context = grpc.aio.ServicerContext[AttachRequest, AttachResponse]
 _TICK_SECONDS = 0.5
@@ -63,6 +63,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                         case "claim":
                             self._dispatcher.claim(worker, message.claim.attempts)
                         case "step":
+                            worker.count_step()
                             self._dispatcher.step(worker, message.step)
                         case "reject":
                             self._dispatcher.reject(worker, message.reject)
@@ -84,7 +85,8 @@ async def _keep_writing(worker: Worker, context: Context) -> None:
     """A worker takes batches only while it hears from a gateway."""
     with contextlib.suppress(grpc.aio.InternalError):  # The stream has ended; the reader sees it.
         while True:
-            await context.write(AttachResponse(cancel=worker.take_cancels()))
+            allowed = worker.steps_read + STEPS_AHEAD
+            await context.write(AttachResponse(cancel=worker.take_cancels(), steps_allowed=allowed))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await worker.has_cancels.wait()
+                    await worker.has_news.wait()

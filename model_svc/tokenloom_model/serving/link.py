@@ -13,6 +13,7 @@ from tokenloom.runtime.trust import Trust
 from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse, Hello
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenloom_model.scheduling.rows import Row
+from tokenloom_model.serving.held_steps import HeldSteps
 
 _OUTBOX_MESSAGES = 4096
 _QUIET_SECONDS = 3.0  # A gateway writes at least once a second.
@@ -35,6 +36,8 @@ class Link:
         self.failure = ""
         self._last_heard = -_QUIET_SECONDS
         self._on_message = on_message
+        self._held = HeldSteps()
+        self._steps_sent = self._steps_allowed = 0
         self._outbox: asyncio.Queue[tuple[AttachRequest, Callable[[], None] | None]]
         self._outbox = asyncio.Queue(_OUTBOX_MESSAGES)
         self.task = asyncio.create_task(self._run(trust))
@@ -46,15 +49,32 @@ class Link:
         return time.monotonic() - self._last_heard < _QUIET_SECONDS
 
     def send(self, message: AttachRequest, on_written: Callable[[], None] | None = None) -> None:
+        """gRPC would buffer thousands of Steps, and a new row's claim would wait behind them."""
         self.last_sent = time.monotonic()
-        try:
-            self._outbox.put_nowait((message, on_written))
-        except asyncio.QueueFull:
-            self.close("it has stopped reading")
+        if message.HasField("step") and self._ahead:
+            self._held.add(message.step)
+        else:
+            self._release()
+            self._post(message, on_written)
 
     def close(self, failure: str = "") -> None:
         self.failure = failure
         self.task.cancel()
+
+    @property
+    def _ahead(self) -> bool:
+        return 0 < self._steps_allowed <= self._steps_sent
+
+    def _release(self) -> None:
+        if self._held:
+            self._post(AttachRequest(step=self._held.take()))
+
+    def _post(self, message: AttachRequest, on_written: Callable[[], None] | None = None) -> None:
+        self._steps_sent += message.HasField("step")
+        try:
+            self._outbox.put_nowait((message, on_written))
+        except asyncio.QueueFull:
+            self.close("it has stopped reading")
 
     async def _run(self, trust: Trust) -> None:
         async with internal_channel(self.address, trust) as channel:
@@ -63,6 +83,9 @@ class Link:
                 async with running(self._write(call)):
                     async for message in call:
                         self._last_heard = time.monotonic()
+                        self._steps_allowed = message.steps_allowed
+                        if not self._ahead:
+                            self._release()
                         self._on_message(self, message.cancel)
             except grpc.aio.AioRpcError as error:
                 self.failure = error.details() or error.code().name
