@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from tokenloom.runtime.errors import RequestError, invalid, quoted
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.audio import truncation
+from tokenloom_gateway.audio import surplus, truncation
 from tokenloom_gateway.audio.samples import RATE, Converter
 
 with contextlib.suppress(ImportError):  # `make gpu-check` serves text on hosts without PyAV.
@@ -64,6 +64,8 @@ def decode_file(
         raise invalid("the audio is empty")
     if pcm is None and (missing := truncation.missing_bytes(file)):
         raise invalid(f"the audio is truncated: its last {missing} bytes or more are missing")
+    if pcm is None:
+        surplus.check_file(file)
     file.seek(0)
     with _open(file, head, pcm, {}) as container:
         name, duration = container.format.name, (container.duration or 0) / av.time_base
@@ -86,8 +88,20 @@ def decode_stream(pipe: Any, pcm: RawPcm | None) -> Blocks:
     """Yields samples as soon as their bytes can be read. The stream may end anywhere."""
     if not (head := pipe.peek(_HEAD_BYTES)):
         raise invalid("the audio is empty")
-    with _open(pipe, head, pcm, _NO_READ_AHEAD) as container:
-        yield from _decode(container, Converter(block=None))
+    checked, converter = surplus.CheckedPipe(pipe), Converter(block=None)
+    source: Any = checked if pcm is None else pipe
+    with _open(source, head, pcm, _NO_READ_AHEAD) as container:
+        try:
+            yield from _decode(container, converter)
+        except RequestError:
+            is_mp4 = container.format.name.startswith("mov")
+            if is_mp4 and container.streams.audio and not converter.seconds:
+                raise invalid(
+                    "the audio is MP4 or M4A with its index last, so it cannot be heard live; "
+                    "send it as a file"
+                ) from None
+            raise
+    checked.finish()
 
 
 def _open(

@@ -14,7 +14,7 @@ _MEDIA_BOXES = (b"moov", b"moof", b"mdat")
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
-def _reader(file: BinaryIO) -> Read:
+def reader(file: BinaryIO) -> Read:
     def read(offset: int, count: int) -> bytes:
         position = file.tell()
         file.seek(offset)
@@ -27,15 +27,14 @@ def _reader(file: BinaryIO) -> Read:
 
 def missing_bytes(file: BinaryIO) -> int:
     """How many more bytes the file's own structure promises, at least."""
-    size, read = file.seek(0, io.SEEK_END), _reader(file)
+    size, read = file.seek(0, io.SEEK_END), reader(file)
     file.seek(0)
     head = read(0, 12)
-    if head.startswith(b"RIFF") and head[8:] == b"WAVE":
-        end = _chunk_end(read, b"data", "little")
+    if samples := _samples_chunk(read):
+        start, length = samples
+        end = start + max(length - _HEADER_BYTES, 0) if length < _UNKNOWN_SIZE else 0
     elif head.startswith(b"RF64"):
         end = int.from_bytes(read(20, 8), "little", signed=True)
-    elif head.startswith(b"FORM") and head[8:11] == b"AIF":
-        end = _chunk_end(read, b"SSND", "big")
     elif head[4:8] == b"ftyp":
         end = _boxes_end(read, size)
     elif head.startswith(b"\x1a\x45\xdf\xa3"):
@@ -53,24 +52,47 @@ def states_its_duration(file: BinaryIO, format_name: str, tracks: int) -> bool:
         return tracks == 1
     if format_name != "mp3":
         return format_name in ("flac", "au", "caf")
-    read, first_frame = _reader(file), 0
+    read, first_frame = reader(file), 0
     if (tag := read(0, 10)).startswith(b"ID3"):
         first_frame = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
     return any(mark in read(first_frame, 48) for mark in (b"Xing", b"Info", b"VBRI"))
 
 
-def _chunk_end(read: Read, name: bytes, order: Literal["little", "big"]) -> int:
+def stated_end(read: Read) -> int:
+    """Of a WAV or AIFF file. 0 for any other, and for one that states no length."""
+    start, length = _samples_chunk(read) or (0, 0)
+    if not 0 < length < _UNKNOWN_SIZE:
+        return 0
+    whole = int.from_bytes(read(4, 4), "little" if read(0, 4) == b"RIFF" else "big")
+    return max(start + length, 8 + whole if whole < _UNKNOWN_SIZE else 0)
+
+
+def is_chunk_name(name: bytes) -> bool:
+    return name.isascii() and name.decode().isprintable()
+
+
+def _samples_chunk(read: Read) -> tuple[int, int] | None:
+    head = read(0, 12)
+    if head.startswith(b"RIFF") and head[8:] == b"WAVE":
+        return _find_chunk(read, b"data", "little")
+    if head.startswith(b"FORM") and head[8:11] == b"AIF":
+        return _find_chunk(read, b"SSND", "big")
+    return None
+
+
+def _find_chunk(read: Read, name: bytes, order: Literal["little", "big"]) -> tuple[int, int]:
+    """Where its contents start, and their length: none, if the file ends before its header does."""
     offset = 12
     for _ in range(_MAX_PARTS):
         if len(header := read(offset, 8)) < 8:
-            return offset + 8
+            return offset + 8, 0
         size = int.from_bytes(header[4:], order)
         if header.startswith(name):
-            return offset + 8 + size - _HEADER_BYTES if size < _UNKNOWN_SIZE else 0
-        if not header[:4].isascii() or not header[:4].decode().isprintable():
+            return offset + 8, size
+        if not is_chunk_name(header[:4]):
             break  # Some writers leave out the padding, which FFmpeg can put up with.
         offset += 8 + size + size % 2
-    return 0
+    return 0, 0
 
 
 def _boxes_end(read: Read, file_size: int) -> int:
