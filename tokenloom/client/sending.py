@@ -29,20 +29,20 @@ class _Sender:
         self._call.set_result(call)
         return call
 
-    def messages(self, read: Callable[[int], bytes]) -> Iterator[TranscribeRequest]:
+    def messages(self, read: Callable[[int], bytes | None]) -> Iterator[TranscribeRequest]:
         yield self._first
         try:
-            while chunk := read(self._offset):
+            while (chunk := read(self._offset)) is not None:
                 yield self._message(chunk)
         except Exception as error:
             self._fail(error)
 
     async def messages_async(
-        self, read: Callable[[int], Awaitable[bytes]]
+        self, read: Callable[[int], Awaitable[bytes | None]]
     ) -> AsyncIterator[TranscribeRequest]:
         yield self._first
         try:
-            while chunk := await read(self._offset):
+            while (chunk := await read(self._offset)) is not None:
                 yield self._message(chunk)
         except Exception as error:
             self._fail(error)
@@ -60,7 +60,9 @@ class _Sender:
         self._call.result().cancel()
 
 
-def send(upload: Upload, read: Callable[[int], bytes]) -> Generator[Transcription, None, None]:
+def send(
+    upload: Upload, read: Callable[[int], bytes | None]
+) -> Generator[Transcription, None, None]:
     while not upload.done:
         sender = _Sender(upload)
         call = sender.start(sender.messages(read))
@@ -75,7 +77,7 @@ def send(upload: Upload, read: Callable[[int], bytes]) -> Generator[Transcriptio
 
 
 async def send_async(
-    upload: Upload, read: Callable[[int], Awaitable[bytes]]
+    upload: Upload, read: Callable[[int], Awaitable[bytes | None]]
 ) -> AsyncGenerator[Transcription, None]:
     while not upload.done:
         sender = _Sender(upload)

@@ -1,11 +1,14 @@
-"""Audio that is read by offset, so that a call which breaks can send it again."""
+"""Audio that is read by offset, so that a call which breaks can send it again.
+
+A read gives None at the end. A live source's empty chunk is passed on, since it keeps a call open.
+"""
 
 import asyncio
 import contextlib
 import io
 import os
 import threading
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import BinaryIO
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
@@ -15,17 +18,19 @@ CHUNK_BYTES = 256 << 10
 class FileTape:
     def __init__(self, file: BinaryIO):
         self._file = file
+        # A slow pipe could take longer to fill a chunk than a gateway waits for one.
+        self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
         self._origin = file.tell() if file.seekable() else None
         self._lock = threading.Lock()  # A broken call's thread may still be reading.
         self.rewinds = self._origin is not None
 
-    def read(self, offset: int) -> bytes:
+    def read(self, offset: int) -> bytes | None:
         with self._lock:
             if self._origin is not None:
                 self._file.seek(self._origin + offset)
-            return self._file.read(CHUNK_BYTES)
+            return self._read(CHUNK_BYTES) or None
 
-    async def read_async(self, offset: int) -> bytes:
+    async def read_async(self, offset: int) -> bytes | None:
         return await asyncio.to_thread(self.read, offset)
 
 
@@ -68,12 +73,13 @@ class HeldTape:
             self._ended = chunk is None
             self._data += b"" if chunk is None else memoryview(chunk).tobytes()
 
-    def _at(self, offset: int) -> bytes:
+    def _at(self, offset: int) -> bytes | None:
         if not self._keeps:
             self.forget_before(offset)
         with self._guard:
             start = max(offset - self._offset, 0)
-            return bytes(self._data[start : start + CHUNK_BYTES])
+            data = bytes(self._data[start : start + CHUNK_BYTES])
+            return None if self._ended and not data else data
 
 
 class LiveTape(HeldTape):
@@ -82,12 +88,12 @@ class LiveTape(HeldTape):
         self._chunks = iter(chunks)
         self._pulling = threading.Lock()  # A broken call's thread may still wait for a chunk.
 
-    def read(self, offset: int) -> bytes:
-        while not (data := self._at(offset)) and not self._ended:
+    def read(self, offset: int) -> bytes | None:
+        if self._at(offset) == b"":
             with self._pulling:
-                if not self._at(offset):
+                if self._at(offset) == b"":
                     self._add(next(self._chunks, None))
-        return data or self._at(offset)
+        return self._at(offset)
 
 
 class AsyncLiveTape(HeldTape):
@@ -96,12 +102,12 @@ class AsyncLiveTape(HeldTape):
         self._chunks = aiter(chunks)
         self._pulling: asyncio.Task[None] | None = None
 
-    async def read_async(self, offset: int) -> bytes:
-        while not (data := self._at(offset)) and not self._ended:
+    async def read_async(self, offset: int) -> bytes | None:
+        if self._at(offset) == b"":
             if not self._pulling or self._pulling.done():
                 self._pulling = asyncio.create_task(self._pull())
             await asyncio.shield(self._pulling)  # Or a broken call would end the caller's stream.
-        return data
+        return self._at(offset)
 
     def close(self) -> None:
         if self._pulling:
