@@ -57,6 +57,7 @@ class Generator:
             check_format(request)
             resuming.check_received(request)
             job = Job(caller, validation.is_bulk(request.priority), pinned=bool(request.received))
+            record.timed = not job.bulk
             self._dispatcher.check_room(1, job.bulk)
             route_to = self._catalog.route_to_resume if request.received else self._catalog.route
             with caller.holding(_sequences(request)):

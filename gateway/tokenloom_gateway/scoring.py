@@ -69,6 +69,7 @@ class Scorer:
         limits.check_text("context", request.context)
         limits.check_texts("texts", request.texts)
         job = Job(caller, validation.is_bulk(request.priority))
+        job.record.timed = not job.bulk
         self._dispatcher.check_room(1, job.bulk)
         width = min(self._rows_in_flight, caller.limit)
         width = width if request.HasField("stride") else min(width, len(request.texts))

@@ -60,6 +60,7 @@ class Transcriber:
             self._admitted(config, caller) as transcript,
             contextlib.aclosing(live.follow(feed, transcript)) as deltas,
         ):
+            requests.current().timed = False
             with feed.filled_from(_chunks(audio), _pcm(config)):
                 async for delta in deltas:
                     yield delta

@@ -58,6 +58,22 @@ def test_counters_agree_with_what_callers_were_told(watched):
     assert after("request_success_total", finished_reason="length") >= 2
 
 
+def test_bulk_work_is_counted_but_is_in_no_latency(watched):
+    list(watched.caller.stream("the cat", **LONG))
+    before = watched.scrape()
+    list(watched.caller.stream("the cat", priority="bulk", **FIVE))
+    watched.caller.score("the cat", priority="bulk")
+    after = watched.scrape()
+    assert after("requests_total", code="OK") - before("requests_total", code="OK") == 2
+    for name in (
+        "time_to_first_token",
+        "inter_token_latency",
+        "e2e_request_latency",
+        "request_queue_time",
+    ):
+        assert after(f"{name}_seconds_count") == before(f"{name}_seconds_count") > 0
+
+
 def test_gauges_follow_a_full_worker_and_a_model_that_has_none(watched):
     def state():
         scrape = watched.scrape()

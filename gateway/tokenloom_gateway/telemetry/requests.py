@@ -32,6 +32,7 @@ class Record:
     model: str = ""  # Only a name that is served, so that callers cannot make up labels.
     usage: pb.Usage | None = None  # Set: it is answered, even if its stream is then closed.
     failovers: int = 0
+    timed: bool = True  # Bulk work waits by design, and live audio takes as long as its speaker.
     _arrived: float = field(default_factory=time.monotonic)
     _first_token: float = 0.0
     _last_token: float = 0.0
@@ -45,21 +46,25 @@ class Record:
         if tokens:
             now = time.monotonic()
             if self._first_token:  # Tokens that came together share the wait.
-                _NEXT_TOKEN.observe((now - self._last_token) / tokens, self.model, times=tokens)
+                self.observe(_NEXT_TOKEN, (now - self._last_token) / tokens, times=tokens)
             else:
                 self._first_token = now
-                _FIRST_TOKEN.observe(now - self._arrived, self.model)
+                self.observe(_FIRST_TOKEN, now - self._arrived)
                 self.span.note("first token")
             self._last_token = now
         if delta.HasField("usage"):
             self.usage = delta.usage
+
+    def observe(self, latency: Histogram, seconds: float, times: int = 1) -> None:
+        if self.timed:
+            latency.observe(seconds, self.model, times=times)
 
     def _end(self, kind: str, call_id: str, error: BaseException | None) -> None:
         seconds = time.monotonic() - self._arrived
         code, problem = calls.outcome(None if self.usage else error)
         _ENDED.add(1, self.model, code)
         if code == "OK":
-            _WHOLE.observe(seconds, self.model)
+            self.observe(_WHOLE, seconds)
         if not (self.span.traceparent or _log.isEnabledFor(logging.INFO)):
             return
         facts: dict[str, str | int | float] = {"request_id": self.id, "call_id": call_id}

@@ -38,7 +38,7 @@ class Waits:
         """It was claimed, or is no longer wanted."""
         model, since, span = self._waits.pop(attempt)
         span.end()
-        if attempt.owner:
+        if attempt.owner and not attempt.job.bulk:
             _WAIT.observe(time.monotonic() - since, model)
 
 
