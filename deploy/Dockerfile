@@ -13,7 +13,9 @@ COPY tokenloom tokenloom
 COPY gateway gateway
 COPY tokenizer_svc tokenizer_svc
 COPY model_svc model_svc
-RUN PIP_CONSTRAINT="$PWD/constraints.txt" python -m pip wheel --no-deps --wheel-dir dist .
+# If the kernels do not compile, pip quietly makes a wheel for any platform, slow and not exact.
+RUN PIP_CONSTRAINT="$PWD/constraints.txt" python -m pip wheel --no-deps --wheel-dir dist . \
+    && ls dist/*-linux_*.whl
 
 # Dependencies come before the wheel, so that a change of code rebuilds only a small layer.
 FROM build AS gateway-packages

@@ -52,6 +52,14 @@ def test_every_package_is_pinned_and_only_workers_have_torch(image, target):
         assert ask(image(target), "import torch, triton; print(json.dumps(torch.version.cuda))")
 
 
+def test_the_build_fails_if_the_kernels_do_not_compile(tmp_path, monkeypatch):
+    venv.create(base := tmp_path / "python", with_pip=True, symlinks=True)
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(subprocess.CalledProcessError):
+        build("wheel", tmp_path, base / "bin/python")
+    assert list(tmp_path.glob("wheel/dist/*-any.whl"))
+
+
 @pytest.mark.parametrize("worker", ["worker-cpu", "worker-cuda"])
 def test_the_installed_roles_serve_together_with_compiled_kernels(image, worker, tmp_path):
     tiny.save_model(tmp_path)
