@@ -1,6 +1,7 @@
 """Keeps the rows' records, and puts each step's choice of drafts to the policy."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import takewhile
 
 from tokenloom_model.decoding.single import SingleRow
@@ -90,6 +91,7 @@ class Advisor:
         def step_seconds(drafted: int) -> float:
             return self._cost.seconds(whole.plus(context, read=drafted)) - prompts
 
+        @cache
         def round_seconds(rows: int) -> float:
             assert self.drafter
             return discount * self.drafter.cost.seconds(Load(read=rows, keys=rows * context))

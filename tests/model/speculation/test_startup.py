@@ -1,0 +1,67 @@
+"""Which workers speculate, and which draft models they refuse."""
+
+import click
+import pytest
+
+from tests.support import tiny
+from tests.support.engines import random_prompts
+from tests.support.rows import answer, drain, sampled
+from tokenloom.cli.fetching import fetch_draft
+from tokenloom.runtime.errors import FatalError
+from tokenloom_model import startup
+from tokenloom_model.settings import WorkerSettings
+from tokenloom_model.speculation.speculator import Speculator
+
+
+@pytest.fixture(autouse=True)
+def allocator_untouched(monkeypatch):
+    monkeypatch.setattr(startup, "keep_freed_memory", lambda: None)
+
+
+def load(folder, **settings):
+    return startup.load("any", folder, WorkerSettings(threads=1, kv_cache_tokens=256, **settings))
+
+
+def test_no_way_of_drafting_changes_the_fingerprint_or_an_answer(tiny_model, tmp_path):
+    tiny.save_model(tmp_path, "gpt2", max_position_embeddings=12)
+    (prompt,), outcomes = random_prompts([5], tiny.VOCAB_SIZE), []
+    for settings in ({"speculation": "off"}, {}, {"draft_model": str(tmp_path)}):
+        model, row = load(tiny_model, **settings), sampled(prompt, 40, temperature=0.3)
+        assert isinstance(model.engine.runner, Speculator) == ("speculation" not in settings)
+        outcomes.append((model.fingerprint, answer(drain(model.engine, row), row)))
+    assert outcomes[1:] == outcomes[:1] * 2
+
+
+def test_a_back_end_that_is_not_exact_does_not_speculate(tiny_model):
+    assert not isinstance(load(tiny_model, backend="reference").engine.runner, Speculator)
+    with pytest.raises(FatalError, match=r"--draft-model needs .* not the reference back end"):
+        load(tiny_model, backend="reference", draft_model=str(tiny_model))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"vocab_size": 500}, "has 500 tokens and the served model has 403"),
+        ({"tokenizer": tiny.sentencepiece_tokenizer()}, "gives them other ids"),
+        ({"model_type": "gpt_neox"}, "the draft model in .* is not one"),
+    ],
+)
+def test_a_draft_model_that_does_not_suit_is_refused(tiny_model, tmp_path, options, words):
+    tiny.save_model(tmp_path, **options)
+    for weights in tmp_path.glob("*.safetensors"):
+        weights.unlink()
+    with pytest.raises(FatalError, match=f"--draft-model needs .*{words}"):
+        startup.check(tiny_model, WorkerSettings(draft_model=str(tmp_path)))
+
+
+def test_the_fall_back_refuses_a_draft_model(tiny_model, tmp_path):
+    tiny.save_model(tmp_path, "gpt_neox")
+    with pytest.raises(FatalError, match=r"--draft-model needs .* the served model in"):
+        load(tmp_path, draft_model=str(tiny_model))
+
+
+def test_the_command_line_names_the_flag_at_fault(tiny_model, tmp_path):
+    with pytest.raises(click.UsageError, match="--draft-model excludes --speculation off"):
+        fetch_draft(WorkerSettings(speculation="off", draft_model=str(tiny_model)), [])
+    with pytest.raises(FatalError, match=r"--draft-model: model folder .* does not exist"):
+        fetch_draft(WorkerSettings(draft_model=str(tmp_path / "none")), [])
