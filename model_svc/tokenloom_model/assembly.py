@@ -46,7 +46,7 @@ def assemble(
     if draft:
         small = metered(draft.runner, draft.context, draft.block_bytes / draft.weight_bytes)
         drafter = DraftModel(small, draft.blocks, draft.context)
-    elif settings.own_draft and (rough := getattr(runner, "rough", None)):
-        drafter = OwnCopy(metered(rough, context, share / _ROUGH_SHARE))
+    elif settings.own_draft and runner.rough:
+        drafter = OwnCopy(metered(runner.rough, context, share / _ROUGH_SHARE))
     advisor = Advisor(exact.cost, settings.step_tokens, drafter)
     return Engine(scheduler, Speculator(exact, pool, advisor))
