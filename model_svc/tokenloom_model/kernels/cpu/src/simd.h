@@ -109,13 +109,9 @@ INLINE Ints load_byte_pairs(const char* from) {
 
 // Multiplies pairs of 16-bit integers and adds each pair's two products to its sum.
 INLINE Ints add_pair_products(Ints a, Ints b, Ints sums) {
-#if defined(__AVX512F__)
-  sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-  asm("" : "+v"(sums));  // Otherwise the compiler regroups the sums and runs out of registers.
-  return sums;
-#elif defined(__AVX2__)
-  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sums));
+#if defined(__AVX2__)
+  Ints products;  // In assembly, or the compiler regroups the sums and runs out of registers.
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(a), "v"(b));
   return sums;
 #elif defined(__SSE2__)
   return sums + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);

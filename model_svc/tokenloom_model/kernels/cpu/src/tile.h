@@ -39,7 +39,7 @@ static INLINE void add_words(typename Products::Sums (&sums)[Rows][Vecs], const 
 }
 
 template <class Products, int Rows, bool Fetch>
-static void multiply(const Tile tile, Lookahead& lookahead) {
+__attribute__((noinline)) static void multiply(const Tile tile, Lookahead& lookahead) {
   constexpr int Vecs = kPanelVecs / passes(Rows), kWords = Fetch ? 2 : 4;
   constexpr bool kGrouped = std::is_base_of_v<Int8Products, Products>;
   const int64_t span = kGrouped ? kGroup / Products::kInputsPerWord : tile.words;
