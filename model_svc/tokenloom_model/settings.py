@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
-PRECISIONS = ("float32", "float16", "bfloat16")
+AUTO_PRECISION = "auto"  # The default on the command line: an export's own, or float32.
+PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 SPECULATIONS = ("auto", "lookup", "off")
 
 
@@ -23,6 +24,7 @@ class WorkerSettings:
     prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
+    screen_head: bool = True
 
     @property
     def own_draft(self) -> bool:

@@ -19,6 +19,8 @@ from tokenloom_model.assembly import assemble
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
+from tokenloom_model.exports.precision import with_precision_of
+from tokenloom_model.exports.weights import mapped_bytes
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
 from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
@@ -51,6 +53,7 @@ class LoadedModel:
 
 def check(folder: Path, settings: WorkerSettings) -> None:
     """Refuses a model that its small files rule out, so that its weights need not be fetched."""
+    settings = with_precision_of(folder, settings)
     if is_native(folder):
         read_config(folder)
     elif is_whisper(folder):
@@ -68,6 +71,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
 def load(
     name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
 ) -> LoadedModel:
+    settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model))
@@ -80,9 +84,13 @@ def load(
 
     block_bytes = model.block_bytes
     row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
-    available = _memory_for_cache(model, ops, card, settings.step_tokens)
-    available -= draft.blocks * draft.block_bytes if draft else 0
-    blocks = cache_blocks(settings, block_bytes, row_tokens, available)
+    available = _memory_for_cache(model, ops, card, settings.step_tokens) - mapped_bytes(
+        folder, ops
+    )
+    if draft and settings.draft_model:
+        available -= draft.blocks * draft.block_bytes
+        available -= mapped_bytes(Path(settings.draft_model), ops)
+    blocks = cache_blocks(settings, block_bytes, row_tokens, max(available, 0))
     if card.speech and blocks < blocks_for(row_tokens):
         raise FatalError(
             f"the KV cache holds {blocks * BLOCK_SIZE} tokens and one window of speech takes "

@@ -11,12 +11,15 @@ from tokenloom.cli import options, reporting, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime import hub
 from tokenloom.runtime.errors import FatalError
+from tokenloom_model.exports.precision import with_precision_of
 from tokenloom_model.settings import WorkerSettings
 
 
 def fetch_model(source: hub.ModelSource, settings: WorkerSettings) -> Path:
     alone = dataclasses.replace(settings, draft_model=None)
-    return _fetch(source, lambda folder: _check(source.name, folder, alone))
+    folder = _fetch(source, lambda folder: _check(source.name, folder, alone))
+    with_precision_of(folder, settings)  # An export that is unfit is refused before torch loads.
+    return folder
 
 
 def fetch_draft(settings: WorkerSettings, served: Iterable[Path]) -> WorkerSettings:

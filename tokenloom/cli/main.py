@@ -13,6 +13,7 @@ _COMMANDS = {
     "batch": "batch.command",
     "bench": "bench.command",
     "check": "fetching",
+    "export": "export",
     "gateway": "roles",
     "generate": "generate",
     "score": "score",

@@ -6,6 +6,7 @@ import click
 
 from tokenloom.cli.options import POSITIVE, Number, group, option
 from tokenloom_model.settings import (
+    AUTO_PRECISION,
     BACKENDS,
     DEVICE_PATTERN,
     PRECISIONS,
@@ -36,9 +37,10 @@ flags = group(
     ),
     option(
         "--precision",
-        type=click.Choice(PRECISIONS),
-        default=WorkerSettings.precision,
-        help="What the model computes in. The 16-bit types need a GPU.",
+        type=click.Choice([AUTO_PRECISION, *PRECISIONS]),
+        default=AUTO_PRECISION,
+        show_default="float32, or an export's own",
+        help="What the model computes in. float16 needs a GPU, and int8 the CPU.",
     ),
     option(
         "--backend",
@@ -96,5 +98,11 @@ flags = group(
         "--draft-model",
         metavar="MODEL",
         help="A smaller model with the same vocabulary to draft with: a hub id or a folder.",
+    ),
+    option(
+        "--screen-head/--no-screen-head",
+        default=WorkerSettings.screen_head,
+        help="On the CPU, rule out tokens with an int8 copy of the output head. "
+        "Answers are the same.",
     ),
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
 SMALL_FILES = {_GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]}
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
+_LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -52,6 +54,16 @@ def vocabulary_files(folder: Path) -> list[Path]:
         f"{folder} has no tokenizer.json; write one with "
         "transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
     )
+
+
+def deciding_files(folder: Path) -> list[Path]:
+    """The small files that are there and are read."""
+    others = (folder / name for name in (CONFIG, _GENERATION_CONFIG, *_TOKENIZER_SETTINGS))
+    return [*vocabulary_files(folder), *filter(Path.is_file, others)]
+
+
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.fullmatch(name))
 
 
 @dataclass(frozen=True)

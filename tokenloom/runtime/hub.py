@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import CONFIG, SMALL_FILES, WEIGHTS, WEIGHTS_INDEX, shard_names
+from tokenloom.runtime.checkpoint import (
+    CONFIG,
+    SMALL_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    is_licence,
+    shard_names,
+)
 from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
@@ -38,6 +46,7 @@ def fetch(
     weights: bool,
     progress: Progress = no_progress,
     before_weights: Callable[[Path], None] = lambda folder: None,
+    licences: bool = False,
 ) -> Path:
     """Only JSON, text and safetensors files are ever downloaded.
 
@@ -52,11 +61,15 @@ def fetch(
         )
     if source.location.startswith(("/", ".", "~")) or source.location.count("/") > 1:
         raise FatalError(f"model folder {source.location!r} does not exist")
-    return _download(source.location, weights, progress, before_weights)
+    return _download(source.location, weights, progress, before_weights, licences)
 
 
 def _download(
-    location: str, weights: bool, progress: Progress, before_weights: Callable[[Path], None]
+    location: str,
+    weights: bool,
+    progress: Progress,
+    before_weights: Callable[[Path], None],
+    licences: bool,
 ) -> Path:
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
@@ -80,11 +93,14 @@ def _download(
                 f"cannot download {name} of model {location!r}: {first_line(error)}"
             ) from error
 
-    for name in sorted(listed & SMALL_FILES):
-        get(name)
+    for name in sorted(listed):
+        if name in SMALL_FILES or name == MANIFEST or (licences and is_licence(name)):
+            get(name)
     folder = get(CONFIG).parent
     large = []
-    if weights and WEIGHTS in listed:
+    if weights and PACKED_WEIGHTS in listed:
+        large = [PACKED_WEIGHTS]
+    elif weights and WEIGHTS in listed:
         large = [WEIGHTS]
     elif weights and WEIGHTS_INDEX in listed:
         large = shard_names(get(WEIGHTS_INDEX))

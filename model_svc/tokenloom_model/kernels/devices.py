@@ -43,7 +43,7 @@ def open_device(settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
             _log.warning("Running on the CPU, since the GPU cannot be used: %s", error)
     if settings.precision == "float16":
         raise FatalError("--precision float16 needs a GPU; the CPU has float32, bfloat16 and int8")
-    return open_backend(settings.backend, threads, settings.precision)
+    return open_backend(settings.backend, threads, settings.precision, settings.screen_head)
 
 
 def _gpu_count() -> int:

@@ -5,8 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.manifest import is_export
+from tokenloom_model.exports.weights import ExportedWeights
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.checkpoint_weights import CheckpointWeights
@@ -15,7 +19,7 @@ from tokenloom_model.models.gpt2 import Gpt2
 from tokenloom_model.models.llama import Llama
 from tokenloom_model.models.weights import Weights
 
-_ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]] = {
+ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]] = {
     "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Llama,
@@ -33,13 +37,13 @@ class Loaded(NamedTuple):
 
 
 def is_native(folder: Path) -> bool:
-    return Config(read_json(folder / CONFIG)).get("model_type", "") in _ARCHITECTURES
+    return Config(read_json(folder / CONFIG)).get("model_type", "") in ARCHITECTURES
 
 
 def read_config(folder: Path) -> Config:
     """Refuses what no native model runs."""
     config = Config(read_json(folder / CONFIG))
-    config.choice("model_type", _ARCHITECTURES)
+    config.choice("model_type", ARCHITECTURES)
     config.refuse_unimplemented()
     classes: list[object] = config.get("architectures", [])
     if not all(str(name).endswith(_CAUSAL_CLASSES) for name in classes):
@@ -48,19 +52,25 @@ def read_config(folder: Path) -> Config:
 
 
 def refuse_if_too_large(values: int, ops: Ops[Any, Any]) -> None:
-    if (needed := values * ops.dtype.itemsize) > (available := ops.available_memory()):
-        precision = str(ops.dtype).removeprefix("torch.")
+    needed = values * getattr(torch, ops.precision).itemsize
+    if needed > (available := ops.available_memory()):
         raise FatalError(
-            f"the weights take {needed >> 20} MiB in {precision} "
+            f"the weights take {needed >> 20} MiB in {ops.precision} "
             f"and only {available >> 20} MiB of memory is available"
         )
+
+
+def open_weights(folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]) -> Weights:
+    weights = (ExportedWeights if is_export(folder) else CheckpointWeights)(folder, ops, on_read)
+    refuse_if_too_large(weights.values, ops)
+    return weights
 
 
 def load_model(
     folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
 ) -> Loaded:
     config = read_config(folder)
-    build = config.choice("model_type", _ARCHITECTURES)
+    build = config.choice("model_type", ARCHITECTURES)
     return Loaded(*build_model(build, config, folder, ops, on_read))
 
 
@@ -72,8 +82,7 @@ def build_model(
     on_read: Callable[[int, int], None],
 ) -> tuple[ModelT, str, int]:
     """Returns the fields of `Loaded`, for a model of any kind."""
-    weights = CheckpointWeights(folder, ops, on_read)
-    refuse_if_too_large(weights.values, ops)
+    weights = open_weights(folder, ops, on_read)
     model = build(config, weights, ops)
     config.report_unknown()
     del config.used["architectures"]

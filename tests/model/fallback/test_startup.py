@@ -156,3 +156,10 @@ startup.load("any", folder, small)
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program, tiny_model], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_low_precision_is_refused_on_the_cpu(folder, precision):
+    settings = dataclasses.replace(SETTINGS, precision=precision, device="cpu")
+    with pytest.raises(FatalError, match=f"only in float32, not in --precision {precision}"):
+        startup.load("any", folder, settings)

@@ -55,7 +55,7 @@ class Recording:
             if code in _SIZES:
                 self.variables.append((word, _SIZES.index(code)))
             elif code == "p" and value in self._addresses:
-                self.variables.append((word, len(_SIZES) + self._addresses.index(value)))
+                self.variables.append((word, len(_SIZES) + self._addresses.index(int(value))))
             bits = struct.unpack("q", struct.pack("d", value))[0] if code == "f" else value
             words.append(int(bits or 0))
         self.calls.append(words + [0] * (_CALL_WORDS - len(words)))

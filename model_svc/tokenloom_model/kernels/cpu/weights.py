@@ -75,7 +75,7 @@ class Linear:
     def dense(self) -> tuple[Tensor, Tensor | None]:
         """The float32 weight and bias that `prepare_linear` would take."""
         arrays = self.arrays
-        weight = _by_output(arrays.get("panels", arrays.get("int8"))).flatten(2).float()
+        weight = _by_output(arrays["panels" if "panels" in arrays else "int8"]).flatten(2).float()
         if "panels" not in arrays:
             scales = arrays["scales"].transpose(1, 2).repeat_interleave(_GROUP, 2)
             weight = arrays["centre"] + arrays["spread"] * (scales[..., : weight.shape[2]] * weight)
@@ -104,7 +104,7 @@ class Linear:
 
 def smallest_type(weight: Tensor) -> torch.dtype:
     """The 16-bit type that holds every value exactly, if there is one."""
-    parts = weight.split(max(1, _CHECKED_AT_ONCE // weight.shape[1]))
+    parts = torch.split(weight, max(1, _CHECKED_AT_ONCE // weight.shape[1]))
     for dtype in (torch.bfloat16, torch.float16):
         if all(not (part.to(dtype) - part).any() for part in parts):  # An infinity leaves a NaN.
             return dtype

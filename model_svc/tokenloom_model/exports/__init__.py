@@ -1,0 +1,1 @@
+"""Models saved as the CPU kernels hold them, to be mapped rather than loaded."""

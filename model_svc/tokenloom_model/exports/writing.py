@@ -1,0 +1,115 @@
+"""Writes an export."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from tokenloom.runtime.checkpoint import CONFIG, deciding_files, is_licence, read_card, read_json
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS, Manifest, is_export, read_manifest
+from tokenloom.runtime.progress import Progress, no_progress
+from tokenloom.runtime.release import release
+from tokenloom.runtime.resources import available_cores
+from tokenloom.runtime.tokenizer_loading import load_tokenizer
+from tokenloom_model.exports.array_file import encode
+from tokenloom_model.exports.recording import RecordedWeights
+from tokenloom_model.exports.staging import staged
+from tokenloom_model.exports.weights import REPEATED, ExportedWeights
+from tokenloom_model.kernels.cpu.library import runnable_builds
+from tokenloom_model.kernels.cpu.ops import CpuOps
+from tokenloom_model.kernels.ops import NUMERICS_VERSION
+from tokenloom_model.models.loading import ARCHITECTURES, is_native, open_weights, read_config
+from tokenloom_model.models.whisper import Whisper
+from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
+from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+
+
+def check(folder: Path, precision: str) -> str:
+    """Refuses what the small files rule out, and returns the precision to write."""
+    own = read_manifest(folder).precision if is_export(folder) else WorkerSettings.precision
+    precision = own if precision == AUTO_PRECISION else precision
+    if own not in ("float32", precision):
+        raise FatalError(
+            f"the export {folder} is in {own}, so its weights are rounded already; "
+            f"for {precision}, export the model it was made from"
+        )
+    if is_whisper(folder):
+        read_whisper_config(folder)
+    elif is_native(folder):
+        read_config(folder)
+    else:
+        raise FatalError(
+            f"model_type {read_json(folder / CONFIG).get('model_type')!r} cannot be exported; "
+            f"only the native models can: {', '.join(ARCHITECTURES)} and whisper"
+        )
+    if not runnable_builds():
+        raise FatalError("exporting needs the native CPU kernels; reinstall with a C++ compiler")
+    read_card(folder)
+    load_tokenizer(folder)
+    return precision
+
+
+def write_export(
+    name: str,
+    folder: Path,
+    target: Path,
+    precision: str = AUTO_PRECISION,
+    progress: Progress = no_progress,
+) -> Manifest:
+    """Exports the model in `folder`. `name` is recorded as its source."""
+    precision = check(folder, precision)
+    weights, facts = _pack(name, folder, precision, partial(progress, f"Packing {name}"))
+    files = deciding_files(folder)
+    licences = [path for path in folder.iterdir() if is_licence(path.name) and path.is_file()]
+    copies = {path.name: path.read_bytes() for path in (*files, *licences)}
+    metadata = {field: str(getattr(facts, field)) for field in REPEATED} | weights.layer_sizes()
+    pieces = encode(weights.arrays(), metadata)
+    with staged(target) as staging:
+        for file_name, content in copies.items():
+            (staging / file_name).write_bytes(content)
+        path = staging / PACKED_WEIGHTS
+        checksum = _write(path, pieces, partial(progress, f"Writing {target}"))
+        manifest = dataclasses.replace(
+            facts,
+            files=sorted(file.name for file in files),
+            weights_bytes=path.stat().st_size,
+            weights_xxh128=checksum,
+        )
+        (staging / MANIFEST).write_text(manifest.to_json())
+    return manifest
+
+
+def _pack(
+    name: str, folder: Path, precision: str, on_read: Callable[[int, int], None]
+) -> tuple[RecordedWeights, Manifest]:
+    """Builds the model as a worker would. The manifest says nothing yet of the files."""
+    ops = CpuOps(runnable_builds()[-1], available_cores(), precision)
+    source = open_weights(folder, ops, on_read)
+    weights = RecordedWeights(source)
+    if is_whisper(folder):
+        Whisper(config := read_whisper_config(folder), weights, ops)
+    else:
+        config = read_config(folder)
+        config.choice("model_type", ARCHITECTURES)(config, weights, ops)
+        ops.prepare_rough()
+    config.report_unknown()
+    identity, numerics = weights.finish(), NUMERICS_VERSION
+    if isinstance(source, ExportedWeights):
+        name, identity = source.manifest.source, source.manifest.identity
+        numerics = source.manifest.numerics if source.in_place else numerics
+    facts = Manifest(name, release(), precision, identity, weights.values, numerics, [], 0, "")
+    return weights, facts
+
+
+def _write(path: Path, pieces: list[memoryview], on_written: Callable[[int, int], None]) -> str:
+    """Returns the file's checksum."""
+    digest, total = xxhash.xxh3_128(), sum(map(len, pieces))
+    with path.open("xb") as file:
+        for piece in pieces:
+            file.write(piece)
+            digest.update(piece)
+            on_written(file.tell(), total)
+    return digest.hexdigest()
