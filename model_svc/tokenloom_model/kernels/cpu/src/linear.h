@@ -6,6 +6,10 @@
 #include "tile.h"
 
 constexpr int kSlabRows = 264;  // Taken past all the panels together, while they stay in cache.
+// Words of a panel that all the tiles use before any goes on. They stay in the first-level cache,
+// so reading them again does not compete with fetching the next from memory.
+constexpr int64_t kSpan = 128;
+constexpr int kFewTiles = 4;
 
 // Cuts the batch into tiles of nearly equal height.
 struct Tiling {
@@ -42,15 +46,15 @@ static INLINE void fetch_outputs(const Linear& layer, int64_t panel, const float
 }
 
 // A single pass is bound by memory and fetches just ahead of itself. Several passes share the
-// fetching of the next panel, so that memory stays busy through all of them.
+// fetching of the next span, so that memory stays busy through all of them.
 struct Fetching {
   int64_t distance;
   int lines_per_strip;
 
-  Fetching(const Linear& layer, const Tiling& tiles, int64_t words) {
+  Fetching(const Tiling& tiles, int64_t bytes_per_word) {
     const int64_t all_passes = tiles.count * passes(tiles.height(0));
-    const int64_t lines = layer.panel_bytes() / 64 / (words / kStrip);
-    distance = all_passes == 1 ? 4096 : layer.panel_bytes();
+    const int64_t lines = kStrip * bytes_per_word / 64;
+    distance = all_passes == 1 ? 4096 : kSpan * bytes_per_word;
     // With only a few rows, the processor's own prefetcher does better left alone.
     lines_per_strip = tiles.rows <= 4 && all_passes == 1 ? 0 : 2 * ceil_div(lines / 2, all_passes);
   }
@@ -72,31 +76,40 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
     }
   });
 
-  const Fetching fetching(layer, tiles, words);
+  const int64_t bytes_per_word = layer.panel_bytes() / words;
+  const Fetching fetching(tiles, bytes_per_word);
   team.run(layer.panel_count(), [&](int64_t p, Scratch& scratch) {
-    alignas(64) float sums[kTileRows * kPanel];
-    Tile tile{nullptr, words, layer.panel(p), nullptr, sums};
-    if (kOnFloats) tile.panel = reinterpret_cast<const char*>(widen(layer, p, scratch));
-    if (layer.form == kInt8) tile.scales = layer.panel_scales(p);
-    Lookahead lookahead{layer.panel(p) + fetching.distance, fetching.lines_per_strip};
-    const char* fetched = lookahead.next + layer.panel_bytes();
-    for (int64_t index = 0; index < tiles.count; index++) {
-      const int64_t first = tiles.first(index);
-      const int height = tiles.height(index);
-      tile.x = packed + first * words * 4;
-      if (lookahead.next >= fetched) lookahead.lines_per_strip = 0;
-      if (height == kTileRows && !lookahead.lines_per_strip) {  // Most tiles of a large batch.
-        fetch_outputs(layer, p, out + first * layer.outputs);
-        if (residual) fetch_outputs(layer, p, residual + first * layer.outputs);
-        multiply<Products, kTileRows, false>(tile, lookahead);
-      } else {
-        with_constant<kTileRows>(
-            height, [&](auto Rows) { multiply<Products, Rows(), true>(tile, lookahead); });
+    alignas(64) float sums[kSlabRows * kPanel];
+    for (int64_t word = 0; word < words; word += kSpan) {
+      const char* span = layer.panel(p) + word * bytes_per_word;
+      const bool last = word + kSpan >= words;
+      Tile tile{nullptr, std::min(kSpan, words - word), span, nullptr, nullptr, word > 0};
+      if (kOnFloats) tile.panel = (const char*)widen(layer, span, tile.words, scratch);
+      if (layer.form == kInt8) {
+        tile.scales = layer.panel_scales(p) + word * Products::kInputsPerWord / kGroup * kPanel;
       }
-      for (int r = 0; r < height; r++) {
-        const int64_t offset = (first + r) * layer.outputs;
-        finish(layer, p, sums + r * kPanel, scales[first + r], activation,
-               residual ? residual + offset : nullptr, out + offset);
+      Lookahead lookahead{span + fetching.distance, fetching.lines_per_strip};
+      const char* fetched = lookahead.next + kSpan * bytes_per_word;
+      for (int64_t index = 0, first = 0, height; index < tiles.count; index++, first += height) {
+        height = tiles.first(index + 1) - first;
+        tile.x = packed + (first * words + word * height) * 4;
+        tile.sums = sums + first * kPanel;
+        if (lookahead.next >= fetched) lookahead.lines_per_strip = 0;
+        if (last && tiles.count > kFewTiles) {
+          fetch_outputs(layer, p, out + first * layer.outputs);
+          if (residual) fetch_outputs(layer, p, residual + first * layer.outputs);
+        }
+        if (height == kTileRows && lookahead.lines_per_strip <= 2) {  // Most of a large batch.
+          multiply<Products, kTileRows, false>(tile, lookahead);
+        } else {
+          with_constant<kTileRows>(
+              height, [&](auto Rows) { multiply<Products, Rows(), true>(tile, lookahead); });
+        }
+        for (int r = 0; last && r < height; r++) {
+          const int64_t offset = (first + r) * layer.outputs;
+          finish(layer, p, tile.sums + r * kPanel, scales[first + r], activation,
+                 residual ? residual + offset : nullptr, out + offset);
+        }
       }
     }
   });
@@ -108,7 +121,7 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
   with_products(layer, [&](auto products) {
     using Products = decltype(products);
     // Many tiles share one widening of a 16-bit panel; a few do better to widen as they read.
-    const bool widened = Products::kInputsPerWord == 1 && rows > 3 * kTileRows;
+    const bool widened = Products::kInputsPerWord == 1 && rows > kFewTiles * kTileRows;
     const auto run = widened ? linear_slab<FloatProducts<Float32Weights>> : linear_slab<Products>;
     for (int64_t first = 0; first < rows; first += slab) {
       const int64_t offset = first * layer.outputs;

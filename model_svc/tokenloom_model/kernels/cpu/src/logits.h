@@ -40,11 +40,11 @@ static void log_softmax(const float* logits, int64_t n, float* out) {
   const float peak = peak_of(logits, n);
   if (!__builtin_isfinite(peak)) return std::fill(out, out + n, __builtin_nanf(""));
   const auto shifted = [&](int64_t i) { return load(logits + i, n - i, -kInfinity) - peak; };
-  // In spans, because a float that has grown large drops the many tiny terms of a vocabulary.
-  constexpr int64_t kSpan = 1024;
+  // In runs, because a float that has grown large drops the many tiny terms of a vocabulary.
+  constexpr int64_t kRun = 1024;
   double total = 0;
-  for (int64_t start = 0; start < n; start += kSpan) {
-    total += sum(std::min(kSpan, n - start), [&](int64_t i) { return exp(shifted(start + i)); });
+  for (int64_t start = 0; start < n; start += kRun) {
+    total += sum(std::min(kRun, n - start), [&](int64_t i) { return exp(shifted(start + i)); });
   }
   const float normaliser = logarithm(total);
   for (int64_t i = 0; i < n; i += kWidth) store(out + i, shifted(i) - normaliser, n - i);

@@ -76,11 +76,9 @@ static INLINE void with_weights(const Linear& layer, F f) {
   f(Bfloat16Weights());
 }
 
-// A panel of such a layer as [depth][kPanel] floats.
-static const float* widen(const Linear& layer, int64_t index, Scratch& scratch) {
-  const char* panel = layer.panel(index);
+// The weights of `depth` inputs of such a layer, from somewhere in a panel, as [depth][kPanel] floats.
+static const float* widen(const Linear& layer, const char* panel, int64_t depth, Scratch& scratch) {
   if (layer.form == kFloat32) return reinterpret_cast<const float*>(panel);
-  const int64_t depth = layer.depth();
   float* wide = scratch.get<float>(depth * kPanel);
   with_weights(layer, [&](auto weights) {
     for (int64_t pair = 0; pair < depth / 2; pair++) {

@@ -39,7 +39,7 @@ struct FloatProducts {
     return Weights::at(panel, word, column);
   }
   static INLINE Vec add(const char* word, Vec weights, Vec sums) {
-    return fma(splat(read<float>(word)), weights, sums);
+    return add_product(splat(read<float>(word)), weights, sums);
   }
 };
 

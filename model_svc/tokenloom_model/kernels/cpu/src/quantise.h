@@ -35,7 +35,7 @@ static void average(const Linear& layer, int64_t first, float* means, Term term)
 }
 
 static void quantise_panel(const Linear& from, const Linear& to, int64_t p, Scratch& scratch) {
-  const float* weights = widen(from, p, scratch);
+  const float* weights = widen(from, from.panel(p), from.depth(), scratch);
   Vec worst_error = {}, worst_length = {};
   for (int column = 0; column < kPanel; column += kWidth) {
     Vec errors = {}, lengths = {};  // Squared.

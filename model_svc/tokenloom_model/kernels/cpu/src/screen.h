@@ -90,7 +90,8 @@ static void screened_head(Team& team, const Linear& head, const Linear& copy, co
     alignas(64) float sums[kPanel];
     for (int64_t r = 0; r < rows; r++) {
       if (!marks[r * panels + p]) continue;
-      const Tile tile{reinterpret_cast<char*>(packed + r * depth), depth, head.panel(p), {}, sums};
+      const char* row = reinterpret_cast<char*>(packed + r * depth);
+      const Tile tile{row, depth, head.panel(p), nullptr, sums, false};
       Lookahead none{};
       with_weights(head, [&](auto weights) {
         multiply<FloatProducts<decltype(weights)>, 1, true>(tile, none);

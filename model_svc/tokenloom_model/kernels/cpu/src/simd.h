@@ -54,6 +54,17 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// The same, for an inner loop that fills the registers with sums. Given a choice of instructions,
+// GCC moves the sums from register to register and spills them.
+INLINE Vec add_product(Vec a, Vec b, Vec sums) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#else
+  return fma(a, b, sums);
+#endif
+}
+
 template <class T>
 INLINE T read(const void* from) {
   T v;
@@ -61,9 +72,12 @@ INLINE T read(const void* from) {
   return v;
 }
 
-INLINE Vec load(const float* from) { return read<Vec>(from); }
+// Through memcpy, GCC would pass a tile's sums by way of the stack.
+typedef Vec Unaligned __attribute__((aligned(4), may_alias));
 
-INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+
+INLINE void store(float* to, Vec v) { *reinterpret_cast<Unaligned*>(to) = v; }
 
 // Reads no further than `count` floats, which may be any number, even a negative one.
 INLINE Vec load(const float* from, int64_t count, float fill = 0) {

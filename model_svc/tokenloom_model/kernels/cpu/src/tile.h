@@ -20,6 +20,7 @@ struct Tile {
   const char* panel;
   const float* scales;  // An int8 panel's.
   float* sums;          // [rows][kPanel]
+  bool resume;          // Whether the sums go on from what they are.
 };
 
 // Adds the products of a strip's words from `first` on.
@@ -38,21 +39,30 @@ static INLINE void add_words(typename Products::Sums (&sums)[Rows][Vecs], const 
   }
 }
 
-template <class Products, int Rows, bool Fetch>
+// Unless it is to fetch `Much`, a strip fetches two lines or none.
+template <class Products, int Rows, bool Much>
 __attribute__((noinline)) static void multiply(const Tile tile, Lookahead& lookahead) {
-  constexpr int Vecs = kPanelVecs / passes(Rows), kWords = Fetch ? 2 : 4;
+  constexpr int Vecs = kPanelVecs / passes(Rows), kWords = Much ? 2 : 4;
   constexpr bool kGrouped = std::is_base_of_v<Int8Products, Products>;
-  const int64_t span = kGrouped ? kGroup / Products::kInputsPerWord : tile.words;
+  const int64_t run = kGrouped ? kGroup / Products::kInputsPerWord : tile.words;
   const char* next = lookahead.next;
   const int lines = lookahead.lines_per_strip;
   for (int column = 0; column < kPanel; column += Vecs * kWidth) {
     const char *weights = tile.panel, *strip = tile.x;
-    for (int64_t first = 0, group = 0; first < tile.words; first += span, group++) {
+    for (int64_t first = 0, group = 0; first < tile.words; first += run, group++) {
       typename Products::Sums sums[Rows][Vecs] = {};
-      const char* end = tile.x + std::min(first + span, tile.words) * Rows * 4;
-      for (; strip < end; strip += Rows * kStrip * 4, next += Fetch * lines * 64) {
+      if constexpr (!kGrouped) {
+        UNROLL for (int r = 0; r < Rows; r++) {
+          UNROLL for (int v = 0; v < Vecs; v++) {
+            if (tile.resume) sums[r][v] = load(tile.sums + r * kPanel + column + v * kWidth);
+          }
+        }
+      }
+      const char* end = tile.x + std::min(first + run, tile.words) * Rows * 4;
+      for (; strip < end; strip += Rows * kStrip * 4, next += lines * 64) {
+        if (!Much && lines) prefetch(next), prefetch(next + 64);
         _Pragma("GCC unroll 1") for (int word = 0; word < kStrip; word += kWords) {
-          UNROLL for (int i = 0; Fetch && i < 2 * kWords; i += 2) {
+          UNROLL for (int i = 0; Much && i < 2 * kWords; i += 2) {
             if (2 * word + i < lines) {
               prefetch(next + (2 * word + i) * 64);
               prefetch(next + (2 * word + i) * 64 + 64);
@@ -68,7 +78,7 @@ __attribute__((noinline)) static void multiply(const Tile tile, Lookahead& looka
           if constexpr (kGrouped) {
             const Vec scale = load(tile.scales + group * kPanel + column + v * kWidth);
             const Vec sum = __builtin_convertvector(sums[r][v], Vec);
-            store(total, fma(sum, scale, group ? load(total) : Vec{}));
+            store(total, fma(sum, scale, group || tile.resume ? load(total) : Vec{}));
           } else {
             store(total, sums[r][v]);
           }
