@@ -1,5 +1,6 @@
 """Tokenloom's engine in its caller's process, given token ids as the peers are."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -16,6 +17,7 @@ class BareEngine:
         parser = click.command()(worker_flags.flags(lambda **values: WorkerSettings(**values)))
         settings = parser.main([f"--threads={THREADS}", *flags], standalone_mode=False)
         self._engine = load(folder.name, folder, settings).engine
+        gc.freeze()  # As a worker does.
 
     def generate(self, job: Job) -> list[list[int]]:
         rows = [greedy(prompt.ids, job.new_tokens) for prompt in job.prompts]

@@ -51,6 +51,7 @@ class FlatBatch:
     positions: Tensor  # [tokens], consecutive within a sequence
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
     block_table: Tensor  # [sequences, most blocks]
+    wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
 
 
 Forward = Callable[[FlatBatch], Tensor]
@@ -106,7 +107,8 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def compile(self, forward: Forward) -> Forward:
         """Takes a function that computes through this back end alone, and may give a faster one.
 
-        A result is valid until the next call. Call it always inside `roughly`, or never.
+        Its batches must say what is `wanted`, and a result is valid until the next call. Call it
+        always inside `roughly`, or never.
         """
         return forward
 
@@ -129,6 +131,9 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
         """Adds the table's rows `ids` to those of x, in place."""
         x += table.index_select(0, ids)
+
+    def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
+        return x.index_select(0, ids)
 
     def head(self, x: Tensor, layer: LinearT, best: Sequence[int] | None = None) -> Tensor:
         """`linear`, of which only each row's `best` highest outputs need be right.

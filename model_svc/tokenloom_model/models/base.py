@@ -19,7 +19,10 @@ class CausalModel(ABC):
 
     @abstractmethod
     def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
-        """Returns [tokens, width]. `attention` is `attention_specs`, bound to a cache."""
+        """Returns [wanted tokens, width]. `attention` is `attention_specs`, bound to a cache.
+
+        The last layer needs only keys and values from the tokens that are not wanted.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:

@@ -77,7 +77,10 @@ class Gpt2(CausalModel):
         ops.add_rows(x, self._positions, batch.positions)
         for layer, cached in zip(self._layers, attention, strict=True):
             qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
-            x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
+            mixed = ops.attention(qkv, cached, batch)
+            if layer is self._layers[-1] and batch.wanted is not None:
+                x, mixed = ops.take_rows(x, batch.wanted), ops.take_rows(mixed, batch.wanted)
+            x = ops.linear(mixed, layer.attention_out, residual=x)
             inner = ops.linear(ops.layer_norm(x, *layer.mlp_norm), layer.up, self._activation)
             x = ops.linear(inner, layer.down, residual=x)
         return x

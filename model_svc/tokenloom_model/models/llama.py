@@ -87,7 +87,10 @@ class Llama(CausalModel):
             if layer.head_norms is not None:
                 ops.head_norm(qkv, layer.head_norms, eps)
             ops.rotary(qkv, self._rotated_heads, batch.positions, self._rotary)
-            x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
+            mixed = ops.attention(qkv, cached, batch)
+            if layer is self._layers[-1] and batch.wanted is not None:
+                x, mixed = ops.take_rows(x, batch.wanted), ops.take_rows(mixed, batch.wanted)
+            x = ops.linear(mixed, layer.attention_out, residual=x)
             normed = ops.rms_norm(x, layer.mlp_norm, eps)
             inner = ops.linear(normed, layer.gate_and_up, self._activation)
             x = ops.linear(inner, layer.down, residual=x)

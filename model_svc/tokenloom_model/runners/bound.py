@@ -35,10 +35,10 @@ class BoundDecoder:
         for source, target in plan.copies:
             self._cache[target] = self._cache[source]
 
-    def read(self, plan: Plan, hidden: Tensor) -> list[Reading]:
-        """`hidden` is [tokens, width], for the plan's chunks end to end."""
+    def read(self, plan: Plan, hidden: Tensor, kept: list[int] | None = None) -> list[Reading]:
+        """`hidden` is [tokens, width], for the plan's chunks, or what is `kept` of them."""
 
         def logits_of(rows: list[int], best: list[int] | None) -> Tensor:
             return self._model.logits(hidden.index_select(0, indices(rows, self.device)), best)
 
-        return read_chunks(self._readout, plan.chunks, logits_of)
+        return read_chunks(self._readout, plan.chunks, logits_of, kept)

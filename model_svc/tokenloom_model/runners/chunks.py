@@ -25,7 +25,18 @@ def indices(values: Sequence[int], device: torch.device = CPU) -> Tensor:
     return torch.from_numpy(np.array(values, np.int32)).to(device)
 
 
-def flatten(chunks: Sequence[Chunk], device: torch.device = CPU) -> FlatBatch:
+def tails(chunks: Sequence[Chunk]) -> list[int]:
+    """How many of each chunk's last tokens hold all those whose logits are read."""
+    return [
+        chunk.end - chunk.start if chunk.scored else bool(chunk.query) + chunk.drafted
+        for chunk in chunks
+    ]
+
+
+def flatten(
+    chunks: Sequence[Chunk], device: torch.device = CPU, kept: Sequence[int] | None = None
+) -> FlatBatch:
+    """With `kept`, only that many of each chunk's last tokens are wanted."""
     tokens: list[int] = []
     positions: list[int] = []
     table = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
@@ -34,11 +45,14 @@ def flatten(chunks: Sequence[Chunk], device: torch.device = CPU) -> FlatBatch:
         positions += range(chunk.start, chunk.end)
         blocks[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
     starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
+    spans = zip(starts[1:], kept or (), strict=False)
+    wanted = [row for end, count in spans for row in range(end - count, end)]
     return FlatBatch(
         indices(tokens, device),
         indices(positions, device),
         indices(starts, device),
         torch.from_numpy(table).to(device),
+        None if kept is None else indices(wanted, device),
     )
 
 
@@ -53,14 +67,21 @@ class Placed(NamedTuple):
         return self.end - self.chunk.end + position
 
 
-def place(chunks: Sequence[Chunk]) -> list[Placed]:
-    ends = accumulate(chunk.end - chunk.start for chunk in chunks)
+def place(chunks: Sequence[Chunk], kept: Sequence[int] | None = None) -> list[Placed]:
+    ends = accumulate(kept or (chunk.end - chunk.start for chunk in chunks))
     return [Placed(chunk, end, Reading()) for chunk, end in zip(chunks, ends, strict=True)]
 
 
-def read_chunks(readout: Readout, chunks: Sequence[Chunk], logits_of: LogitsOf) -> list[Reading]:
-    """Answers the chunks' queries and scores their prompts. They lie end to end in the batch."""
-    placed = place(chunks)
+def read_chunks(
+    readout: Readout,
+    chunks: Sequence[Chunk],
+    logits_of: LogitsOf,
+    kept: Sequence[int] | None = None,
+) -> list[Reading]:
+    """Answers the chunks' queries and scores their prompts. They, or what is `kept` of them, lie
+    end to end in the batch.
+    """
+    placed = place(chunks, kept)
     _answer_queries(readout, placed, logits_of)
     _score_prompts(readout, placed, logits_of)
     return [each.reading for each in placed]

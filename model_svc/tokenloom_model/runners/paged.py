@@ -8,7 +8,7 @@ import torch
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.runners.bound import BoundDecoder
-from tokenloom_model.runners.chunks import flatten
+from tokenloom_model.runners.chunks import flatten, tails
 from tokenloom_model.scheduling.plan import Plan, Runner
 from tokenloom_model.scheduling.queries import Reading
 
@@ -22,7 +22,9 @@ class _Pass:
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Reading]:
         self._bound.copy_blocks(plan)
-        return self._bound.read(plan, self._forward(flatten(plan.chunks, self._bound.device)))
+        kept = tails(plan.chunks)
+        hidden = self._forward(flatten(plan.chunks, self._bound.device, kept))
+        return self._bound.read(plan, hidden, kept)
 
 
 class _RoughPass(_Pass):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 BUILDS = ("portable", "avx2", "avx512")  # Each needs what the one before it needs, and more.
 
-# Three integers follow the batch: its Tokens, its Sequences and its block table's Width.
+# Three integers follow the batch: its Tokens or the wanted ones, its Sequences and its
+# block table's Width.
 _TYPES = {"p": c_void_p, "f": c_float} | dict.fromkeys("iTSW", c_int64)
 KERNELS = {
     "tl_stop_team": "p",
@@ -16,6 +17,7 @@ KERNELS = {
     "tl_quantise": "ppp",
     "tl_embed": "pppTp",
     "tl_add_rows": "ppTipp",
+    "tl_take_rows": "ppipTp",
     "tl_linear": "pppTipp",
     "tl_screened_head": "ppppipp",
     "tl_layer_norm": "ppTippfp",

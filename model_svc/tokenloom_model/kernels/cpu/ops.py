@@ -142,6 +142,13 @@ class CpuOps(Ops[Linear, Attention]):
             self._team, x.data_ptr(), *x.shape, table.data_ptr(), ids.data_ptr()
         )
 
+    def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
+        out = self._empty(rows := ids.shape[0], x.shape[1])
+        self._kernels.tl_take_rows(
+            self._team, x.data_ptr(), x.shape[1], ids.data_ptr(), rows, out.data_ptr()
+        )
+        return out
+
     def head(self, x: Tensor, layer: Linear, best: Sequence[int] | None = None) -> Tensor:
         if best is None or self._rough or not (self._screen and layer.copy_address):
             return self.linear(x, layer)

@@ -19,7 +19,7 @@ from tokenloom_model.kernels.cpu.library import KERNELS
 from tokenloom_model.kernels.ops import FlatBatch
 
 _CALL_WORDS = 12  # `Call` in replay.h.
-_SIZES = "TSW"
+_SIZES = "TSWR"  # The library's codes, and R for a T that counts only the wanted rows.
 
 
 class Recording:
@@ -30,6 +30,7 @@ class Recording:
         self.variables: list[tuple[int, int]] = []  # A word of the calls, and what belongs there.
         self.buffers: list[Tensor] = []
         self._kernels = kernels
+        self._tokens = batch.token_ids.shape[0]
         self._addresses = _values(batch)[len(_SIZES) :]
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -53,7 +54,8 @@ class Recording:
         for code, value in zip(KERNELS[name], arguments, strict=True):
             word = len(self.calls) * _CALL_WORDS + len(words)
             if code in _SIZES:
-                self.variables.append((word, _SIZES.index(code)))
+                size = "R" if code == "T" and value != self._tokens else code
+                self.variables.append((word, _SIZES.index(size)))
             elif code == "p" and value in self._addresses:
                 self.variables.append((word, len(_SIZES) + self._addresses.index(int(value))))
             bits = struct.unpack("q", struct.pack("d", value))[0] if code == "f" else value
@@ -75,10 +77,10 @@ class Replay:
             self._prepare(1 << (tokens - 1).bit_length())
         self._words[self._places] = np.array(values)[self._sources]
         self._kernels.tl_replay(self._address, len(self._words) // _CALL_WORDS)
-        return self._result[:tokens]
+        return self._result[: values[_SIZES.index("R")]]
 
     def _prepare(self, tokens: int) -> None:
-        shapes = (tokens,), (tokens,), (2,), (1, 1)
+        shapes = (tokens + 1,), (tokens + 1,), (2,), (1, 1), (tokens,)  # So that T is not R.
         batch = FlatBatch(*(torch.zeros(shape, dtype=torch.int32) for shape in shapes))
         recording = Recording(self._kernels, batch)
         self._result = self._record(recording, batch)
@@ -90,5 +92,7 @@ class Replay:
 
 def _values(batch: FlatBatch) -> list[int]:
     """The sizes, and then the addresses."""
-    tensors = batch.token_ids, batch.positions, batch.starts, batch.block_table
-    return [*batch.token_ids.shape, *batch.block_table.shape, *(t.data_ptr() for t in tensors)]
+    assert batch.wanted is not None
+    tensors = batch.token_ids, batch.positions, batch.starts, batch.block_table, batch.wanted
+    sizes = *batch.token_ids.shape, *batch.block_table.shape, *batch.wanted.shape
+    return [*sizes, *(tensor.data_ptr() for tensor in tensors)]

@@ -43,6 +43,11 @@ EXPORT void tl_add_rows(Team* team, float* x, int64_t rows, int64_t n, const flo
   });
 }
 
+EXPORT void tl_take_rows(Team* team, const float* x, int64_t n, const int32_t* ids, int64_t rows,
+                         float* out) {
+  team->for_rows(rows, n, [&](int64_t r) { std::copy_n(x + ids[r] * n, n, out + r * n); });
+}
+
 EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
   quantise(*team, *from, *to);
 }
@@ -142,6 +147,7 @@ EXPORT void tl_replay(const Call* calls, int64_t count) {
 
 REPLAYABLE(tl_embed)
 REPLAYABLE(tl_add_rows)
+REPLAYABLE(tl_take_rows)
 REPLAYABLE(tl_linear)
 REPLAYABLE(tl_layer_norm)
 REPLAYABLE(tl_rms_norm)
