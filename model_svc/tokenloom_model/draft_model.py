@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.manifest import is_export, read_manifest
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.loading import is_native, load_model, read_config
@@ -26,7 +27,7 @@ class LoadedDraft:
     weight_bytes: int
 
 
-def check_draft(folder: Path, draft: Path) -> None:
+def check_draft(folder: Path, draft: Path, precision: str) -> None:
     """Refuses a pair that their small files rule out."""
     for each, role in ((folder, "the served model"), (draft, "the draft model")):
         if not is_native(each):
@@ -35,6 +36,11 @@ def check_draft(folder: Path, draft: Path) -> None:
                 "is not one"
             )
     read_config(draft)
+    if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
+        raise FatalError(
+            f"--draft-model runs in the worker's precision, {precision}, and the export {draft} "
+            f"is in {own}; use the model that it was made from"
+        )
     served, drafting = (read_card(each).vocab_size for each in (folder, draft))
     if served != drafting:
         problem = f"has {drafting} tokens and the served model has {served}"
@@ -42,7 +48,7 @@ def check_draft(folder: Path, draft: Path) -> None:
         problem = "has other tokens, or gives them other ids"
     else:
         return
-    raise FatalError(f"--draft-model needs the served model's vocabulary, and {draft} {problem}")
+    raise FatalError(f"--draft-model needs the served model's vocabulary, and the draft {problem}")
 
 
 def load_draft(draft: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]) -> LoadedDraft:

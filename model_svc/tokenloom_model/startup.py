@@ -64,7 +64,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
         check_fallback(folder, open_device(settings, 1))
     read_card(folder)
     if settings.draft_model:
-        check_draft(folder, Path(settings.draft_model))
+        check_draft(folder, Path(settings.draft_model), settings.precision)
 
 
 @fatal_if_the_gpu_fails()
@@ -74,7 +74,7 @@ def load(
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
     if settings.draft_model:
-        check_draft(folder, Path(settings.draft_model))
+        check_draft(folder, Path(settings.draft_model), settings.precision)
     model, ops = open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
     card = read_card(folder)
     draft = None
@@ -84,9 +84,8 @@ def load(
 
     block_bytes = model.block_bytes
     row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
-    available = _memory_for_cache(model, ops, card, settings.step_tokens) - mapped_bytes(
-        folder, ops
-    )
+    available = _memory_for_cache(model, ops, card, settings.step_tokens)
+    available -= mapped_bytes(folder, ops)
     if draft and settings.draft_model:
         available -= draft.blocks * draft.block_bytes
         available -= mapped_bytes(Path(settings.draft_model), ops)

@@ -63,7 +63,7 @@ def _remote(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Clie
 
 @contextlib.contextmanager
 def _embedded(values: Mapping[str, Any]) -> Iterator[Client]:
-    settings = dataclasses.asdict(options.settings_from(WorkerSettings, values))
+    settings = dataclasses.asdict(worker_flags.settings_from(values))
     settings |= {"model": values["model"], "port": 0, "log_level": values["log_level"]}
     # Its own keys, or its short-lived worker would claim a standing deployment's requests.
     settings["redis_prefix"] = f"tokenloom:run-{secrets.token_hex(8)}"

@@ -26,8 +26,6 @@ def fetch_draft(settings: WorkerSettings, served: Iterable[Path]) -> WorkerSetti
     """Returns the settings with the draft model, if there is one, as a folder."""
     if not settings.draft_model:
         return settings
-    if settings.speculation != "auto":
-        raise click.UsageError(f"--draft-model excludes --speculation {settings.speculation}.")
     source = hub.ModelSource(settings.draft_model, settings.draft_model)
 
     def with_draft(draft: Path) -> WorkerSettings:
@@ -66,5 +64,5 @@ def check(folder: Path, **flags: Any) -> None:
     reporter = options.start_reporting(flags)
     from tokenloom_model import startup
 
-    startup.check(folder, options.settings_from(WorkerSettings, flags))
+    startup.check(folder, worker_flags.settings_from(flags))
     reporter.ready()

@@ -20,7 +20,6 @@ from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_model.serving.settings import ServingSettings
-from tokenloom_model.settings import WorkerSettings
 
 _REDIS_HELP = "The Redis that carries batches, such as redis://127.0.0.1:6379."
 _log = logging.getLogger(__name__)
@@ -130,7 +129,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
         rpc.check_port(serving.host, serving.health_port)
     if redis_url:
         wait_for_redis(redis_url)
-    settings = options.settings_from(WorkerSettings, flags)
+    settings = worker_flags.settings_from(flags)
     folder = fetch_model(model, settings)
     settings = fetch_draft(settings, [folder])
     reporter.progress(f"Loading {model.name}", 0, 1)

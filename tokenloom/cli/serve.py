@@ -20,7 +20,6 @@ from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_model.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
 
     reporter = telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
-    worker_settings = options.settings_from(WorkerSettings, flags)
+    worker_settings = worker_flags.settings_from(flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
     if not (redis_url or trust.secret):  # No role but its own children has any business here.
         trust = dataclasses.replace(trust, secret=secrets.token_hex(16))

@@ -1,9 +1,12 @@
 """The flags of a model worker, one for each field of WorkerSettings."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
+from tokenloom.cli import options
 from tokenloom.cli.options import POSITIVE, Number, group, option
 from tokenloom_model.settings import (
     AUTO_PRECISION,
@@ -19,6 +22,13 @@ def _device(context: click.Context, parameter: click.Parameter, value: str) -> s
     if not re.fullmatch(DEVICE_PATTERN, value):
         raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
     return value
+
+
+def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
+    settings = options.settings_from(WorkerSettings, values)
+    if settings.draft_model and settings.speculation != "auto":
+        raise click.UsageError(f"--draft-model excludes --speculation {settings.speculation}.")
+    return settings
 
 
 flags = group(

@@ -63,6 +63,11 @@ class Matcher:
         """Comes first, and may take seconds. Raises GrammarError."""
         self.state = self._matchers.grammars.compiled(self.grammar).deep_copy()
 
+    def fork(self) -> "Matcher":
+        twin = Matcher(self._matchers, self.grammar)
+        twin.state, twin._read = self.state.deep_copy(), self._read.copy()
+        return twin
+
     @property
     def problem(self) -> str | None:
         return reworded(self.state.get_error()) if self.state.is_error() else None

@@ -23,5 +23,8 @@ class Constraint(Protocol):
         The end tokens are among them just when the text so far is a whole answer.
         """
 
+    def fork(self) -> "Constraint":
+        """One that gives the same answers, and can give up without this one doing so."""
+
     def expect(self, generated: list[int]) -> None:
         """A hint that this mask is wanted next, so that many rows' can be made side by side."""

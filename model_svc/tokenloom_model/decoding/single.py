@@ -40,15 +40,16 @@ class SingleRow(Row):
         return token in self._rules.end_tokens or token in self._rules.stop_tokens
 
     def draft_query(self, tokens: list[int]) -> Query:
-        """Like `query`, for tokens that end in guesses. The constraint is not shown them: a text
-        that the row never writes could make it give up.
+        """Like `query`, for tokens that end in guesses. Only a fork of the constraint is shown
+        them: a text that the row never writes could make it give up.
         """
-        edits = self._unconstrained.edits(tokens, len(self.prompt.tokens))
+        edits = self._draft_rules.edits(tokens, len(self.prompt.tokens))
         return Query(self._draw._replace(position=len(tokens)), edits)
 
     @cached_property
-    def _unconstrained(self) -> Rules:
-        return replace(self._rules, constraint=None)
+    def _draft_rules(self) -> Rules:
+        constraint = self._rules.constraint
+        return replace(self._rules, constraint=constraint and constraint.fork())
 
     def query(self, sequence: Sequence) -> Query | None:
         if self._rules.max_new_tokens == 0:

@@ -52,17 +52,16 @@ def unconstrained_rows():
     ]
 
 
-def every_kind_of_row():
-    formats = (PERSON, r"(ab){9}[a-z ]{5,9}")
+def constrained_rows():
     return [
-        *unconstrained_rows(),
-        beams(PROMPTS[0], 8, 2),
-        *(
-            ruled(PROMPTS[0], draw, end_tokens=frozenset([END]), constraint=matcher(MATCHERS, each))
-            for each in formats
-            for draw in (Draw(), Draw(1.0, seed=5))
-        ),
+        ruled(PROMPTS[0], draw, end_tokens=frozenset([END]), constraint=matcher(MATCHERS, each))
+        for each in (PERSON, r"(ab){9}[a-z ]{5,9}")
+        for draw in (Draw(), Draw(1.0, seed=5))
     ]
+
+
+def every_kind_of_row():
+    return [*unconstrained_rows(), beams(PROMPTS[0], 8, 2), *constrained_rows()]
 
 
 def answers(engine, rows):
@@ -75,12 +74,14 @@ def answers(engine, rows):
 def test_every_kind_of_row_keeps_its_bits(benches, drafter, limits):
     engine = drafting(benches[0], None if drafter is None else benches[drafter], **limits)
     assert answers(engine, every_kind_of_row()) == answers(benches[0].engine(), every_kind_of_row())
-    assert 0 < engine.runner.counts.accepted < engine.runner.counts.tokens
+    counts = engine.runner.counts
+    assert counts.accepted
+    assert (counts.accepted == counts.tokens) == (drafter == 0 and not limits)
     assert engine.scheduler.preemptions or not limits
 
 
 def test_drafts_are_drawn_by_the_rows_own_noise_and_rules(benches):
-    for row in unconstrained_rows():
+    for row in (*unconstrained_rows(), *constrained_rows()):
         drain(engine := drafting(benches[0], benches[0]), row)
         assert engine.runner.counts.accepted > 0.8 * engine.runner.counts.tokens
 
@@ -104,6 +105,9 @@ class GivingUp:
 
     def __init__(self, length):
         self.length, self.shown = length, []
+
+    def fork(self):
+        return GivingUp(99)
 
     def expect(self, generated):
         self.shown.append(generated)

@@ -1,10 +1,10 @@
 """Which workers speculate, and which draft models they refuse."""
 
-import click
 import pytest
 
-from tests.support import tiny
+from tests.support import processes, tiny
 from tests.support.engines import random_prompts
+from tests.support.exporting import export
 from tests.support.rows import answer, drain, sampled
 from tokenloom.cli.fetching import fetch_draft
 from tokenloom.runtime.errors import FatalError
@@ -54,6 +54,13 @@ def test_a_draft_model_that_does_not_suit_is_refused(tiny_model, tmp_path, optio
         startup.check(tiny_model, WorkerSettings(draft_model=str(tmp_path)))
 
 
+def test_a_draft_export_in_another_precision_is_refused_before_any_loading(tiny_model, tmp_path):
+    draft = str(export(tiny_model, tmp_path / "draft", "int8"))
+    startup.check(tiny_model, WorkerSettings(precision="int8", draft_model=draft))
+    with pytest.raises(FatalError, match=r"--draft-model runs in .* float32, .* is in int8"):
+        startup.check(tiny_model, WorkerSettings(draft_model=draft))
+
+
 def test_the_fall_back_refuses_a_draft_model(tiny_model, tmp_path):
     tiny.save_model(tmp_path, "gpt_neox")
     with pytest.raises(FatalError, match=r"--draft-model needs .* the served model in"):
@@ -61,7 +68,9 @@ def test_the_fall_back_refuses_a_draft_model(tiny_model, tmp_path):
 
 
 def test_the_command_line_names_the_flag_at_fault(tiny_model, tmp_path):
-    with pytest.raises(click.UsageError, match="--draft-model excludes --speculation off"):
-        fetch_draft(WorkerSettings(speculation="off", draft_model=str(tiny_model)), [])
+    done = processes.run("generate", "a", "--speculation=off", "--draft-model", tiny_model)
+    assert done.returncode == 2
+    assert "tokenloom generate --help" in done.stderr
+    assert "--draft-model excludes --speculation off" in done.stderr
     with pytest.raises(FatalError, match=r"--draft-model: model folder .* does not exist"):
         fetch_draft(WorkerSettings(draft_model=str(tmp_path / "none")), [])
