@@ -1,5 +1,6 @@
 """Takes a gRPC call through the gate, and gives it the status of a RequestError raised inside."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -15,6 +16,8 @@ from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.telemetry import calls
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_HEADERS_SECONDS = 1.0
 
 
 @contextlib.asynccontextmanager
@@ -47,8 +50,18 @@ def writer(gate: Gate, context: Context) -> Callable[[Message], Awaitable[None]]
         nonlocal begun
         if not begun:
             # Apart, since gRPC can send no status after giving up a write that has the headers.
-            await context.send_initial_metadata(())
+            await _send_headers(context)
             begun = True
         await gate.delivered(context.write(message))
 
     return write
+
+
+async def _send_headers(context: Context) -> None:
+    """A cancellation waits for this, or gRPC would try to send them again with the status."""
+    sending = asyncio.ensure_future(context.send_initial_metadata(()))
+    try:
+        await asyncio.shield(sending)
+    except asyncio.CancelledError:
+        await asyncio.wait([sending], timeout=_HEADERS_SECONDS)
+        raise
