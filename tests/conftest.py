@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -11,6 +12,8 @@ from tests.support.speech import WHISPER_TINY
 
 # The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -25,7 +25,7 @@ BACKEND = "transformers"
 def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     """Refuses all that can be told without the weights."""
     architecture = read_architecture(read_json(folder / CONFIG))
-    if ops.precision != str(ops.dtype).removeprefix("torch."):
+    if ops.dtype == torch.float32 and ops.precision != "float32":
         raise FatalError(
             f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
             f"not in --precision {ops.precision}"

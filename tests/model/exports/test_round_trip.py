@@ -120,7 +120,7 @@ def test_an_export_can_be_the_draft_model(source, tmp_path):
         drafting = start(source, precision, draft_model=str(draft))
         assert behaviour(drafting) == behaviour(start(source, precision))
     draft = export(source, tmp_path / "rounded", "int8")
-    with pytest.raises(FatalError, match="is in int8, so it cannot run in a float32 worker"):
+    with pytest.raises(FatalError, match=r"precision, float32, and the export .* is in int8"):
         start(source, draft_model=str(draft))
 
 

@@ -180,7 +180,9 @@ class Spy(CausalModel):
         self.attention_specs, self.batches = [AttentionSpec(1, 1, 1, 1.0)], []
 
     def forward(self, batch, attention):
-        self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in vars(batch).items()})
+        fields = vars(batch).copy()
+        assert fields.pop("wanted") is None
+        self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in fields.items()})
         return torch.zeros(len(batch.token_ids), 1)
 
     def logits(self, hidden):
