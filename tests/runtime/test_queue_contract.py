@@ -131,3 +131,14 @@ def test_a_malformed_url_is_refused_without_repeating_it(url):
     with pytest.raises(FatalError, match="--redis-url must look like") as caught:
         RedisQueue(url)
     assert "ter2" not in str(caught.value)
+
+
+async def test_a_call_ends_when_it_is_cancelled_at_any_moment(queue):
+    _, consumer, _ = queue
+    for turns in range(25):
+        call = asyncio.create_task(consumer.gateways())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if call.cancel():
+            with pytest.raises(asyncio.CancelledError):
+                await call

@@ -10,6 +10,7 @@ from redis import exceptions
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.queue import QueueError
 from tokenloom.runtime.queue.redis_url import open_clients, where
+from tokenloom.runtime.tasks import keeping_cancellation
 
 START_SECONDS = 15.0
 _KEY_SECONDS = 60
@@ -25,7 +26,8 @@ class RedisQueue:
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
         try:
-            yield
+            with keeping_cancellation():
+                yield
         except (exceptions.RedisError, OSError) as error:
             # A failed pipeline's message starts by quoting the command, and with it the prompts.
             reason = first_line(error).rpartition("caused error: ")[2]
