@@ -4,6 +4,7 @@ from bisect import bisect_right
 
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.costs import Load, StepCost
+from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.tiers import Tier
 
 SLOWDOWN = 3  # Against a step that only decodes.
@@ -12,11 +13,12 @@ LEAST_PROMPT_TOKENS = BLOCK_SIZE
 
 def prompt_limit(cost: StepCost, interactive: Tier, bulk: Tier, most: int) -> int:
     """Only interactive rows are shielded, and less so when more rows wait to start than stream:
-    in a burst, short steps would delay many callers for the sake of a few.
+    in a burst, short steps would delay many callers for the sake of a few. Nor does a stream
+    that is being recomputed yield to them, since its caller is watching too.
     """
     streaming = [row for row in interactive.running if row.sequences[0].decoding]
     starting = len(interactive) - len(streaming)
-    if not streaming or not (starting or bulk):
+    if not streaming or not (starting or bulk) or any(map(_resuming, interactive)):
         return most
     running = [s for tier in (interactive, bulk) for row in tier.running for s in row.sequences]
     lengths = [s.computed for s in running if s.decoding]
@@ -28,3 +30,8 @@ def prompt_limit(cost: StepCost, interactive: Tier, bulk: Tier, most: int) -> in
         return cost.seconds(decoding.plus(depth + tokens, unread=tokens))
 
     return max(LEAST_PROMPT_TOKENS, bisect_right(range(1, most + 1), allowed, key=seconds))
+
+
+def _resuming(row: Row) -> bool:
+    sequence = row.sequences[0]
+    return not sequence.decoding and len(sequence.tokens) > len(row.prompt.tokens)

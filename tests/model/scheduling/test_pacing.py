@@ -47,6 +47,13 @@ def test_there_is_no_limit_when_no_interactive_row_streams(rows):
     assert machine.exact.sizes[:3] == [256] * 3
 
 
+def test_a_stream_that_was_taken_over_is_recomputed_in_full_steps():
+    machine, engine = streaming(short(8, 200))
+    (retry := greedy([7] * 900, 2)).sequences[0].tokens.append(7)
+    read(engine, retry)
+    assert machine.exact.sizes[:3] == [256] * 3
+
+
 def test_a_prompt_gets_on_however_dear_its_tokens_are():
     machine, engine = streaming(short(1), seconds=(lambda tokens: 0.01 * tokens, None))
     read(engine, greedy([7] * 64, 1))
