@@ -21,6 +21,7 @@ _SERVER_OPTIONS = (
     # By default gRPC cancels calls at random once a burst has 1,000 waiting to be accepted.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    ("grpc.server_max_unrequested_time_in_server", 600),  # Or once they have waited 30 s.
 )
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
