@@ -1,5 +1,6 @@
 """The scheduler's time for each row that it plans, with no model behind it."""
 
+import gc
 import time
 
 from benchmarks.bench import Bench, prose
@@ -30,6 +31,7 @@ def _microseconds(prompts: list[list[int]], running: int) -> float:
 
 def planning(bench: Bench) -> None:
     prompts = [prose().take(32).ids for _ in range(MANY)]
+    gc.freeze()  # As a worker does. Otherwise this process's own objects are counted.
     cases = [(FEW, FEW), (MANY, FEW), (MANY, MANY)]
     rounds = [
         [_microseconds(prompts[:requests], running) for requests, running in cases]

@@ -30,6 +30,7 @@ class FakeWorker:
         self._tokens = tokens
         self._rows: dict[int, list[int]] = {}  # Tokens sent and wanted, by attempt.
         self._claims: list[int] = []
+        self._steps_allowed = 0
 
     async def run(self, redis_url: str) -> None:
         queue = RedisQueue(redis_url)
@@ -42,6 +43,7 @@ class FakeWorker:
                     group.create_task(self._pop(queue))
                     group.create_task(self._step(call))
                     async for message in call:
+                        self._steps_allowed = message.steps_allowed
                         for attempt in message.cancel:
                             self._rows.pop(attempt, None)
         finally:
@@ -58,23 +60,30 @@ class FakeWorker:
 
     async def _step(self, call: Any) -> None:
         due = time.monotonic() + random.uniform(0, self.step_seconds)
+        sent = held = 0
         while True:
             due = max(due + self.step_seconds, time.monotonic() - 1)
             await asyncio.sleep(due - time.monotonic())
             while self._claims:
                 claims, self._claims = self._claims, []
                 await call.write(AttachRequest(claim={"attempts": claims}))
-            await call.write(self._next_tokens())
+            held += 1
+            if not 0 < self._steps_allowed <= sent:  # As a real one, it joins the steps it holds.
+                await call.write(self._next_tokens(held))
+                sent, held = sent + 1, 0
 
-    def _next_tokens(self) -> AttachRequest:
+    def _next_tokens(self, steps: int) -> AttachRequest:
         message = AttachRequest(step={})
         for attempt, counts in list(self._rows.items()):
             sent, wanted = counts
             if not sent:
                 message.step.updates.add(attempt=attempt, prompt={})
             update = message.step.updates.add(attempt=attempt, position=sent)
-            update.output.token_ids.append(self._tokens[(attempt + sent) % len(self._tokens)])
-            counts[0] += 1
+            counts[0] = min(sent + steps, wanted)
+            for position in range(sent, counts[0]):
+                update.output.token_ids.append(
+                    self._tokens[(attempt + position) % len(self._tokens)]
+                )
             if counts[0] == wanted:
                 update.output.finish_reason, update.last = generation_pb2.FINISH_REASON_LENGTH, True
                 del self._rows[attempt]
