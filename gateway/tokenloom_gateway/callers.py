@@ -2,8 +2,10 @@
 
 import codecs
 import contextlib
+import functools
 import hashlib
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,21 +15,32 @@ import grpc
 from tokenloom.runtime.errors import FatalError, RequestError, overloaded
 
 _RETRY_SECONDS = 0.25
-SPARE_CALLS = (
-    1024  # Beyond a key's limit, for calls that hold no sequence, such as an idle Exchange.
-)
+# Beyond a key's limit, for calls that hold no sequence, such as an idle Exchange.
+SPARE_CALLS = 1024
 _MAX_FILE_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
 class Caller:
-    """An API key or, on a gateway without keys, a connection."""
+    """An API key or, on a gateway without keys, one connection of a host."""
 
-    name: str  # Callers take turns in the backlog by it.
-    scope: bytes = b""  # Only callers of one scope share cached prefixes.
+    name: str  # The key's digest, or the host's address.
+    connection: str = ""  # Empty for a key.
     limit: int = sys.maxsize  # Sequences at once.
     _held: int = 0
     _calls: int = 0
+
+    @functools.cached_property
+    def id(self) -> bytes:
+        """What workers know it by."""
+        return _digest(self.name)[:16]
+
+    def scope(self, cache_salt: str) -> bytes:
+        """Only rows of one scope share cached prefixes. No salt reaches into another key's."""
+        if not cache_salt:
+            return self.id
+        owner = b"" if self.connection else self.id
+        return _digest(f"{owner.hex()}/{cache_salt}")[:16]
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -62,13 +75,14 @@ class Callers:
         limits = read_keys(keys_file, default_limit) if keys_file else {}
         # By digest, so that the time a look-up takes says nothing about a key.
         self._by_digest = {
-            (digest := _digest(key)): Caller(digest.hex(), _digest(digest.hex())[:16], limit)
+            (digest := _digest(key)): Caller(digest.hex(), limit=limit)
             for key, limit in limits.items()
         }
 
     def identify(self, authorization: str, peer: str) -> Caller:
+        """`peer` is written as gRPC writes it, such as "ipv6:[::1]:50000"."""
         if not self._by_digest:
-            return Caller(peer)
+            return Caller(_host(peer), connection=peer)
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             problem = "this gateway needs an API key; send 'authorization: Bearer KEY'"
@@ -77,6 +91,12 @@ class Callers:
         else:
             problem = "this gateway does not know that API key"
         raise RequestError(grpc.StatusCode.UNAUTHENTICATED, problem)
+
+
+def _host(peer: str) -> str:
+    """The same for a host's every connection, to either port and in either family."""
+    host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    return "127.0.0.1" if host == "::1" else host.removeprefix("::ffff:")
 
 
 def _digest(key: str) -> bytes:

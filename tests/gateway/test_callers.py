@@ -37,7 +37,27 @@ def test_a_key_is_one_caller_on_any_connection(tmp_path):
     (path := tmp_path / "keys").write_text(KEYS)
     callers = Callers(path)
     assert callers.identify("Bearer first", "a") is callers.identify("bearer  first ", "b")
-    assert Callers().identify("Bearer anything", "a").name == "a"
+
+
+def test_without_keys_a_host_is_one_caller_on_any_port_and_in_either_family():
+    def caller(peer):
+        return Callers().identify("Bearer anything", peer)
+
+    peers = "ipv4:10.0.0.1:1", "ipv6:%5B::ffff:10.0.0.1%5D:2", "http:10.0.0.1:3"
+    assert len({caller(peer).scope("") for peer in peers}) == 1
+    assert caller("ipv6:%5B::1%5D:1").id == caller("http:127.0.0.1:2").id
+    assert caller("ipv4:10.0.0.1:1").scope("") != caller("ipv4:10.0.0.2:1").scope("")
+    assert caller("ipv6:%5Bfd00::1%5D:1").scope("") != caller("ipv6:%5Bfd00::2%5D:1").scope("")
+
+
+def test_a_salt_joins_hosts_and_splits_a_key_but_never_joins_keys(tmp_path):
+    one, other = (Callers().identify("", f"ipv4:10.0.0.{n}:1") for n in (1, 2))
+    assert one.scope("team") == other.scope("team") != other.scope("another")
+    assert other.scope(one.name) != one.scope("")
+    (path := tmp_path / "keys").write_text(KEYS)
+    first, third = (Callers(path).identify(f"Bearer {key}", "a") for key in ("first", "third"))
+    scopes = [first.scope(""), first.scope("a"), first.scope("b"), third.scope("a")]
+    assert len(set(scopes)) == len(scopes)
 
 
 def test_a_request_above_the_limit_runs_only_alone():

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenloom.runtime.errors import RequestError
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.dispatch.backlog import Backlog
 
@@ -40,5 +41,5 @@ def test_a_row_is_refused_only_if_a_long_line_says_that_it_would_be_late(
 def test_a_light_caller_is_not_behind_all_of_a_heavy_ones_rows():
     backlog = Backlog()
     for item in range(100):
-        backlog.add(item, "heavy")
-    assert (backlog.ahead_of("heavy"), backlog.ahead_of("light")) == (100, 1)
+        backlog.add(item, Caller("heavy"))
+    assert (backlog.ahead_of(Caller("heavy")), backlog.ahead_of(Caller("light"))) == (100, 1)

@@ -35,6 +35,7 @@ class Job:
 
     caller: Caller
     bulk: bool = False
+    cache_salt: str = ""
     id: int = field(default_factory=new_id)
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
@@ -44,7 +45,8 @@ class Job:
     def attempt(
         self, row: worker_pb2.Row, prompt: list[int], fingerprint: str, wake: asyncio.Event
     ) -> "Attempt":
-        row.request, row.scope, row.bulk = self.id, self.caller.scope, self.bulk
+        row.request, row.bulk = self.id, self.bulk
+        row.caller, row.scope = self.caller.id, self.caller.scope(self.cache_salt)
         return Attempt(self, row, prompt, fingerprint, wake, strikes=self.strikes)
 
 

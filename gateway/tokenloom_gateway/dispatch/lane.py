@@ -36,7 +36,7 @@ class Lane:
         elif retry:
             self._lines[attempt.job.bulk].backlog.add_retry(attempt)
         else:
-            self._lines[attempt.job.bulk].backlog.add(attempt, attempt.job.caller.name)
+            self._lines[attempt.job.bulk].backlog.add(attempt, attempt.job.caller)
             self._lines[attempt.job.bulk].pace.filled()
         self.changed.set()
 
@@ -48,7 +48,7 @@ class Lane:
         self._lines[job.bulk].pace.finished()
 
     def check_deadline(self, job: Job, running: int) -> None:
-        self._lines[job.bulk].check_deadline(job.caller.name, running)
+        self._lines[job.bulk].check_deadline(job.caller, running)
 
     def end_trial(self, attempt: Attempt) -> None:
         if attempt is self._on_trial:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenloom.runtime.padding import pad_left
 from tokenloom.runtime.queue import Producer
 from tokenloom.v1.worker_pb2 import Batch
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt
 from tokenloom_gateway.dispatch.backlog import Backlog
 from tokenloom_gateway.dispatch.punctuality import Pace
@@ -48,7 +49,7 @@ class Line:
             self.pace.emptied()
         return batch is not None
 
-    def check_deadline(self, caller: str, running: int) -> None:
+    def check_deadline(self, caller: Caller, running: int) -> None:
         self.pace.check(len(self._batch_of) + self.backlog.ahead_of(caller), running)
 
     async def refill(self, workers: int) -> None:

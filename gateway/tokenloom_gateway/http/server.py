@@ -105,13 +105,14 @@ class HttpServer:
 
     async def _admit(self, handler: Handler, request: web.Request, reply: Reply) -> None:
         peer = request.transport.get_extra_info("peername") if request.transport else None
+        address = rpc.join_address(*peer[:2]) if peer else ""
         authorization = request.headers.get("Authorization", "")
         this = calls.Call(request.headers.get("traceparent", ""))
         reply.response.headers[calls.ID_HEADER] = this.id
         with calls.observed(this):
             if self._refusing:
                 raise stopping()
-            async with self._gate.admitted(authorization, f"http:{peer}") as caller:
+            async with self._gate.admitted(authorization, f"http:{address}") as caller:
                 await handler(request, caller, reply)
 
     async def _check_health(self, request: web.Request, reply: Reply) -> None:
