@@ -1,7 +1,8 @@
 """The settings that every way of decoding shares: when to end, and what to discourage."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.scheduling.queries import Edits
@@ -20,6 +21,7 @@ class Rules:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     alternatives: int | None = None  # Set: report log-probabilities.
     constraint: Constraint | None = None
 
@@ -44,10 +46,11 @@ class Rules:
     def edits(self, tokens: list[int], prompt_length: int) -> Edits | None:
         """A function of the tokens alone, so that forks and recomputed rows need no state."""
         repeated = set(tokens) if self.repetition_penalty != 1 else ()
-        lowered = {}
+        lowered = {token: -bias for token, bias in self.logit_bias.items()}
         if self.presence_penalty or self.frequency_penalty:
             for token, count in Counter(tokens[prompt_length:]).items():
-                lowered[token] = self.presence_penalty + self.frequency_penalty * count
+                penalty = self.presence_penalty + self.frequency_penalty * count
+                lowered[token] = penalty - self.logit_bias.get(token, 0.0)
         banned = _ngram_completions(tokens, self.no_repeat_ngram_size)
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens

@@ -16,6 +16,7 @@ from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Upd
 from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
 from tokenloom_model.startup import LoadedModel
 
+_MAX_BIAS = 100
 _FINISH_REASONS = {
     None: generation_pb2.FINISH_REASON_UNSPECIFIED,
     Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
@@ -36,6 +37,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         cache_tokens=model.engine.scheduler.blocks.size * BLOCK_SIZE,
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
+        logit_bias=True,
         speech=model.card.speech is not None,
     )
 
@@ -60,6 +62,7 @@ def read_row(
         presence_penalty=message.presence_penalty,
         frequency_penalty=message.frequency_penalty,
         no_repeat_ngram_size=message.no_repeat_ngram_size,
+        logit_bias=dict(message.logit_bias),
         alternatives=message.alternatives if message.HasField("alternatives") else None,
         constraint=constraint,
     )
@@ -93,11 +96,15 @@ def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: LoadedModel
         raise invalid(f"the row's {length} tokens do not fit the model's context")
     if len(message.generated) >= max(message.max_new_tokens, 1):
         raise invalid("the row already has all the tokens that it may generate")
-    largest = max(*tokens, *message.generated, *message.end_tokens, *message.stop_tokens, 0)
+    named = (*message.end_tokens, *message.stop_tokens, *message.logit_bias)
+    largest = max(*tokens, *message.generated, *named, 0)
     if largest >= model.card.vocab_size:
         raise invalid(f"token id {largest} is outside the model's vocabulary")
     if not 0 <= message.sampling.temperature < math.inf:
         raise invalid(f"temperature {message.sampling.temperature} is not a finite number from 0")
+    for token, bias in message.logit_bias.items():
+        if not abs(bias) <= _MAX_BIAS:
+            raise invalid(f"logit_bias {bias} for token {token} is not within ±{_MAX_BIAS}")
 
 
 def write_event(event: PromptRead | Update, message: worker_pb2.RowUpdate) -> None:

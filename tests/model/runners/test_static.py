@@ -79,6 +79,7 @@ def test_a_tiny_model_agrees_with_transformers(tmp_path, model_type, options, pr
 
 def mixed_rows():
     rules = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "alternatives": 1}
+    rules["logit_bias"] = {token: token % 5 - 2.5 for token in range(0, tiny.VOCAB_SIZE, 3)}
     return [
         greedy(SHORT, 3, **rules, constraint=matcher(MATCHERS, "[a-f]{9}")),
         beams(LONG, 3, 2, no_repeat_ngram_size=1, **rules),

@@ -48,6 +48,7 @@ def unconstrained_rows():
         ruled(PROMPTS[0], Draw(), repetition_penalty=1.2, presence_penalty=0.3),
         ruled(PROMPTS[1], Draw(0.5, seed=1), frequency_penalty=-0.4, no_repeat_ngram_size=3),
         ruled(PROMPTS[1], Draw(1.0, seed=2), stop_tokens=stops, min_new_tokens=13),
+        ruled(PROMPTS[2], Draw(), logit_bias={token: token % 5 - 2.5 for token in range(300)}),
         scored(PROMPTS[1], 3, 10),
     ]
 
