@@ -21,6 +21,7 @@ from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
 from tokenloom_model.exports.precision import with_precision_of
 from tokenloom_model.exports.weights import mapped_bytes
+from tokenloom_model.generation_config import SamplingDefaults, read_sampling_defaults
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
 from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
@@ -49,6 +50,7 @@ class LoadedModel:
     prefix_cache: bool
     step_seconds: float  # What a full step took while warming up.
     matchers: Matchers
+    sampling_defaults: SamplingDefaults
 
 
 def check(folder: Path, settings: WorkerSettings) -> None:
@@ -63,6 +65,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
 
         check_fallback(folder, open_device(settings, 1))
     read_card(folder)
+    _sampling_defaults(folder)
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
 
@@ -73,6 +76,7 @@ def load(
 ) -> LoadedModel:
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
+    sampling_defaults = _sampling_defaults(folder)
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     model, ops = open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
@@ -138,7 +142,13 @@ def load(
         settings.prefix_cache,
         step_seconds,
         Matchers(grammars, threads),
+        sampling_defaults,
     )
+
+
+def _sampling_defaults(folder: Path) -> SamplingDefaults:
+    """Whisper's generation settings are its control tokens, which its card holds."""
+    return SamplingDefaults() if is_whisper(folder) else read_sampling_defaults(folder)
 
 
 def _memory_for_cache(model: Runnable, ops: Ops[Any, Any], card: ModelCard, step: int) -> int:

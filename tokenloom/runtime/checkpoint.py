@@ -14,10 +14,10 @@ from tokenloom.runtime.speech_tokens import parse_speech_tokens
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
-SMALL_FILES = {_GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]}
+SMALL_FILES = {GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]}
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)
 
@@ -58,7 +58,7 @@ def vocabulary_files(folder: Path) -> list[Path]:
 
 def deciding_files(folder: Path) -> list[Path]:
     """The small files that are there and are read."""
-    others = (folder / name for name in (CONFIG, _GENERATION_CONFIG, *_TOKENIZER_SETTINGS))
+    others = (folder / name for name in (CONFIG, GENERATION_CONFIG, *_TOKENIZER_SETTINGS))
     return [*vocabulary_files(folder), *filter(Path.is_file, others)]
 
 
@@ -98,7 +98,7 @@ def _batch_dependent_from(config: dict[str, Any]) -> list[int]:
 
 def read_card(folder: Path) -> ModelCard:
     config = _text_config(read_json(folder / CONFIG))
-    generation = read_json(folder / _GENERATION_CONFIG, optional=True)
+    generation = read_json(folder / GENERATION_CONFIG, optional=True)
 
     def size(*names: str) -> int:
         if not config.keys() & names:

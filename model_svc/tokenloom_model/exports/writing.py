@@ -18,6 +18,7 @@ from tokenloom_model.exports.array_file import encode
 from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.exports.weights import REPEATED, ExportedWeights
+from tokenloom_model.generation_config import read_sampling_defaults
 from tokenloom_model.kernels.cpu.library import runnable_builds
 from tokenloom_model.kernels.cpu.ops import CpuOps
 from tokenloom_model.kernels.ops import NUMERICS_VERSION
@@ -40,6 +41,7 @@ def check(folder: Path, precision: str) -> str:
         read_whisper_config(folder)
     elif is_native(folder):
         read_config(folder)
+        read_sampling_defaults(folder)
     else:
         raise FatalError(
             f"model_type {read_json(folder / CONFIG).get('model_type')!r} cannot be exported; "

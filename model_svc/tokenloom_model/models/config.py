@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tokenloom.runtime.errors import FatalError
+from tokenloom_model.generation_config import GENERATION_SETTINGS
 from tokenloom_model.kernels.ops import Activation
 
 _log = logging.getLogger(__name__)
@@ -40,13 +41,14 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
 }
 
-# Options for training, other heads, bookkeeping, or `generate` defaults that a request decides.
+# Options for training, other heads, bookkeeping, or `generate`, which are read apart.
 _HARMLESS = (
     *("_*", "*_token_id", "*_pdrop", "*dropout", "*_version", "summary_*", "*dtype", "output_*"),
     *("initializer_range", "gradient_checkpointing", "pretraining_tp", "use_cache", "return_dict"),
     *("id2label", "label2id", "task_specific_params", "problem_type", "chunk_size_feed_forward"),
     *("n_ctx", "n_special", "predict_special_tokens", "is_llama_config", "is_decoder"),
-    *("transformers.js_config", "unsloth_*", "tokenizer_class", "do_sample", "max_length"),
+    *("transformers.js_config", "unsloth_*", "tokenizer_class", "max_length"),
+    *GENERATION_SETTINGS,
     "reorder_and_upcast_attn",  # Asks for attention in float32, which it always is.
 )
 

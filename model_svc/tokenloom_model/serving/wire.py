@@ -33,6 +33,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         backend=model.backend,
         precision=model.precision,
         exact=model.exact,
+        sampling_defaults=worker_pb2.SamplingDefaults(**vars(model.sampling_defaults)),
         context_length=model.card.context_length,
         cache_tokens=model.engine.scheduler.blocks.size * BLOCK_SIZE,
         max_sequences=model.engine.scheduler.max_sequences,

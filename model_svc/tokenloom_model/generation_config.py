@@ -1,0 +1,117 @@
+"""What a text model's generation_config.json says about decoding: recommended, or refused."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.runtime.checkpoint import CONFIG, GENERATION_CONFIG, read_json
+from tokenloom.runtime.errors import FatalError
+
+_log = logging.getLogger(__name__)
+
+# Older releases of transformers wrote these defaults of theirs into every config.json.
+_LIBRARY_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "repetition_penalty": 1,
+}
+# Each table below gives the values at which a setting does nothing.
+# Rules about what the model may say, which no request can ask for.
+_UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "bad_words_ids": ([],),
+    "begin_suppress_tokens": ([],),
+    "constraints": ([],),
+    "dola_layers": (),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "exponential_decay_length_penalty": (),
+    "force_words_ids": ([],),
+    "guidance_scale": (1,),
+    "penalty_alpha": (0,),
+    "sequence_bias": ([], {}),
+    "suppress_tokens": ([],),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+# Filters that transformers applies only under `do_sample`.
+_UNIMPLEMENTED_FILTERS: dict[str, tuple[object, ...]] = {
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "top_h": (),
+    "typical_p": (1,),
+}
+# A way of decoding, or a length, is each request's to choose.
+_LEFT_TO_REQUESTS: dict[str, tuple[object, ...]] = {
+    "min_length": (0,),
+    "min_new_tokens": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+}
+GENERATION_SETTINGS = (
+    *(*_LIBRARY_DEFAULTS, "min_p"),
+    *(*_UNIMPLEMENTED, *_UNIMPLEMENTED_FILTERS, *_LEFT_TO_REQUESTS),
+)
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """None: the checkpoint says nothing."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def read_sampling_defaults(folder: Path) -> SamplingDefaults:
+    """Also refuses the settings that would change answers and are not implemented."""
+    path, settings = _read(folder)
+
+    def refusal(name: str, why: str) -> FatalError:
+        return FatalError(f"{path}: {name} is {settings[name]!r:.80}, {why}")
+
+    def number(name: str, least: float, most: float = math.inf) -> float | None:
+        if (value := settings.get(name)) is None:
+            return None
+        if type(value) not in (int, float) or not least <= value <= min(most, 1e38):
+            allowed = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+            raise refusal(name, f"but must be a number {allowed}")
+        return float(value)
+
+    def in_effect(table: dict[str, tuple[object, ...]]) -> list[str]:
+        return [name for name, idle in table.items() if settings.get(name) not in (None, *idle)]
+
+    do_sample = settings.get("do_sample")
+    if do_sample not in (None, True, False):
+        raise refusal("do_sample", "but must be true or false")
+    for name in in_effect(_UNIMPLEMENTED | (_UNIMPLEMENTED_FILTERS if do_sample else {})):
+        raise refusal(name, "which is not implemented; remove it to run the model without it")
+    if names := in_effect(_LEFT_TO_REQUESTS):
+        _log.warning("%s: only a request can set %s", path.name, ", ".join(names))
+
+    temperature, top_p = number("temperature", 0), number("top_p", 0, 1)
+    top_k = number("top_k", -1)  # vLLM turns it off with -1, and transformers with 0.
+    if top_k is not None and not top_k.is_integer():
+        raise refusal("top_k", "but must be a whole number")
+    if top_p == 0:  # transformers always keeps the best token.
+        top_k, top_p = 1, None
+    return SamplingDefaults(
+        temperature=temperature if do_sample in (None, True) else 0.0,
+        top_k=None if top_k is None else min(max(int(top_k), 0), 2**31 - 1),
+        top_p=top_p,
+        min_p=number("min_p", 0, 1),
+        repetition_penalty=number("repetition_penalty", 0.01, 100),
+    )
+
+
+def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """As in transformers, config.json speaks for a checkpoint that is older than the other file."""
+    if (path := folder / GENERATION_CONFIG).exists():
+        return path, read_json(path)
+    config = read_json(path := folder / CONFIG)
+    return path, {k: v for k, v in config.items() if (k, v) not in _LIBRARY_DEFAULTS.items()}
