@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.runtime.queue.redis import RedisQueue
 from tokenloom.runtime.rpc import internal_channel
-from tokenloom.runtime.trust import ANYONE
+from tokenloom.runtime.trust import Trust
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom.v1.worker_pb2 import AttachRequest
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
@@ -36,8 +36,9 @@ class FakeWorker:
         queue = RedisQueue(redis_url)
         try:
             (address,) = await queue.gateways()
-            async with internal_channel(address, ANYONE) as channel:
-                call = WorkerServiceStub(channel).Attach()
+            trust = Trust(await queue.secret_of(address))
+            async with internal_channel(address, trust) as channel:
+                call = WorkerServiceStub(channel).Attach(metadata=trust.metadata)
                 await call.write(AttachRequest(hello=self._hello))
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._pop(queue))

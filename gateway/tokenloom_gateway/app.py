@@ -5,18 +5,19 @@ import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import grpc
 
 from tokenloom.runtime import rpc
 from tokenloom.runtime.health import Health
-from tokenloom.runtime.queue import Producer
+from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom.runtime.queue.embedded import EmbeddedQueue
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
-from tokenloom.runtime.trust import ANYONE, Trust
+from tokenloom.runtime.tickets import vouching_on_this_host
+from tokenloom.runtime.trust import ANYONE, Trust, digest, new_secret
 from tokenloom.v1 import generation_pb2, transcription_pb2, worker_pb2_grpc
 from tokenloom_gateway.access import Access
 from tokenloom_gateway.api.registration import register
@@ -43,6 +44,7 @@ _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
 _SPEECH_SERVICE = transcription_pb2.DESCRIPTOR.services_by_name["TranscriptionService"]
 _NOTICE_SECONDS = 1.0  # For balancers to see that it is not ready, before it refuses anything.
 _FLUSH_SECONDS = 1.0  # For the last statuses to reach their callers.
+_FIRST_ADVERTISED_SECONDS = 5.0  # The feeder renews it.
 _log = logging.getLogger(__name__)
 
 
@@ -111,19 +113,24 @@ async def serving(
     trust: Trust = ANYONE,
 ) -> AsyncIterator[Gateway]:
     """Runs a gateway for as long as the block does. It starts as NOT_SERVING."""
+    made_up, ticket = None if trust.configured else new_secret(), new_secret()
+    queue.introduce(made_up, digest(ticket))
+    of_workers = replace(trust, secret=made_up or trust.secret)
     spool = Spool(settings.spool_dir, settings.spool_mib << 20)
     recycling = rpc.recycling(settings.max_connection_age)
     public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls), recycling)
     if isinstance(queue, EmbeddedQueue):  # Its workers are on this host.
-        internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, trust)
+        internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, of_workers)
         worker_address = rpc.join_address("127.0.0.1", worker_port)
         queue.add_to(internal)
     else:
-        internal, worker_port = rpc.listen(settings.host, settings.worker_port, trust)
+        internal, worker_port = rpc.listen(settings.host, settings.worker_port, of_workers)
         worker_address = advertised_address(settings, worker_port)
 
     gate = Gate(access.callers, settings.write_timeout)
-    tokenizers = Tokenizers(tokenizer_address, settings.queue_timeout, trust)
+    tokenizers = Tokenizers(
+        tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
+    )
     dispatcher = Dispatcher(queue, worker_address, settings)
     catalog = Catalog(tokenizers, dispatcher.registry, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
@@ -143,10 +150,13 @@ async def serving(
         from tokenloom_gateway.http import assembly  # Its library is needed for nothing else.
 
         http = assembly.http_server(settings, gate, health, catalog, generator, transcriber, spool)
+    with contextlib.suppress(QueueError):  # Now, or the first calls to and fro would be refused.
+        await queue.advertise(worker_address, _FIRST_ADVERTISED_SECONDS)
     await internal.start()
     await public.start()
     try:
         async with (
+            vouching_on_this_host(ticket),
             health.on_own_port(settings.host, settings.health_port),
             http.listening(access.tls) if http else contextlib.nullcontext(),
             running(tokenizers.keep_listed(), dispatcher.feeder.run(), dispatcher.waker.run()),

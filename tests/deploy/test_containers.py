@@ -50,5 +50,5 @@ def test_each_compose_service_has_the_flags_that_its_command_needs(service, monk
     values = getattr(roles, role).make_context(role, flags).params
     assert service.startswith(role)
     assert values["metrics_port"] == 9400
-    assert role == "tokenizer" or values["redis_url"] == "redis://redis:6379"
+    assert values["redis_url"] == "redis://redis:6379"
     assert int(spec["stop_grace_period"].rstrip("s")) > values.get("drain_timeout", 2)

@@ -111,6 +111,28 @@ async def test_advertisements_and_every_key_expire(queue):
         assert [client.ttl(key) > 0 for key in client.scan_iter()] == [True, True]
 
 
+@pytest.mark.parametrize("queue", ["on_redis", "on_valkey"], indirect=True)
+async def test_a_secret_and_a_ticket_come_and_go_with_their_advertisement(queue):
+    producer, consumer, url = queue
+
+    async def found():
+        return await consumer.secret_of("here"), await consumer.ticket_digests()
+
+    producer.introduce("made up", "first")
+    await producer.advertise("here", 30)
+    assert await found() == ("made up", {"first"})
+    assert await consumer.secret_of("elsewhere") is None
+    with redis.from_url(url) as client:
+        assert [client.ttl(key) > 0 for key in client.scan_iter()] == [True] * 3
+    await producer.advertise("here", 0)
+    assert await found() == (None, set())
+
+    await producer.advertise("here", 30)
+    producer.introduce(None, "second")
+    await producer.advertise("here", 30)
+    assert await found() == (None, {"first", "second"})
+
+
 async def test_the_start_up_error_keeps_the_password_to_itself():
     queue = RedisQueue(f"redis://:hunter2@127.0.0.1:{free_port()}")
     with pytest.raises(FatalError, match=r"cannot use Redis at 127\.0\.0\.1") as caught:

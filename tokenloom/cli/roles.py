@@ -18,6 +18,8 @@ from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
+from tokenloom.runtime.tickets import Tickets
+from tokenloom.runtime.trust import Trust
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_model.serving.settings import ServingSettings
 
@@ -70,6 +72,13 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
 )
 @options.host
 @option("--port", type=options.PORT, default=50052, help="The port to listen on.")
+@option(
+    "--redis-url",
+    metavar="URL",
+    show_default="admit only this user's gateways on this host",
+    help="Admit the gateways that use this Redis. Not used with an internal secret or TLS.",
+)
+@options.redis_prefix
 @server_flags.health_port
 @server_flags.internal
 @telemetry_flags.flags
@@ -81,6 +90,9 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
     reporter = telemetry_flags.start("tokenizer", flags | {"host": host})
     trust = server_flags.trust(flags)
     rpc.check_port(host, port)
+    redis_url = None if trust.configured else flags["redis_url"]
+    if redis_url:
+        wait_for_redis(redis_url)
 
     def load(model: ModelSource) -> Encoder:
         return Encoder(hub.fetch(model, weights=False, progress=reporter.progress))
@@ -93,7 +105,10 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
             _log.warning("Going on without the previous %s: %s", model.name, error)
 
     async def run(stop: Stop) -> None:
-        async with serving(encoders, host, port, trust, flags["health_port"], previous) as address:
+        queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else None
+        tickets = Tickets(queue.ticket_digests if queue else None)
+        guard = trust if trust.configured else Trust(check_ticket=tickets.check)
+        async with serving(encoders, host, port, guard, flags["health_port"], previous) as address:
             _log.info("Tokenizer worker ready on %s", address)
             reporter.ready(address)
             await stop.asked.wait()

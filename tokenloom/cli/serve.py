@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import logging
-import secrets
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
+from tokenloom.runtime.trust import new_secret
 from tokenloom_gateway.settings import GatewaySettings
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     worker_settings = worker_flags.settings_from(flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
     if not (redis_url or trust.secret):  # No role but its own children has any business here.
-        trust = dataclasses.replace(trust, secret=secrets.token_hex(16))
+        trust = dataclasses.replace(trust, secret=new_secret())
     rpc.check_port(settings.host, settings.port)
     if redis_url:
         wait_for_redis(redis_url)
@@ -74,7 +74,8 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         children += (start_worker(name) for name in folders)
         workers = list(children)
         values = {"model": list(arguments.values()), "port": 0} | shared
-        tokenizer = Child("the tokenizer worker", ["tokenizer", *as_flags(values)], environment)
+        own = {name: value for name, value in environment.items() if "REDIS" not in name}
+        tokenizer = Child("the tokenizer worker", ["tokenizer", *as_flags(values)], own)
         children.append(tokenizer)
         from tokenloom.runtime.queue.embedded import EmbeddedQueue
         from tokenloom_gateway.app import serving

@@ -30,6 +30,7 @@ internal = group(
     option(
         "--internal-secret",
         metavar="TEXT",
+        show_default="each gateway makes one up",
         help="Shared by all roles; internal ports refuse anyone without it. Prefer its variable.",
     ),
     option("--internal-tls-ca", type=FILE, help="Mutual TLS between roles: who signs them all."),

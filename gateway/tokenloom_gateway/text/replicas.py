@@ -15,7 +15,8 @@ from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 _FIRST_TRY_SECONDS = 5.0  # A call that runs out of this gets twice as long on the next replica.
 _RETRY_SECONDS = 0.1
 _TRIES_FOR_A_HASH = 16  # In an upgrade, only some replicas have each tokenizer.
-_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+# A new replica refuses this gateway's ticket while Redis is down or has just been emptied.
+_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNAUTHENTICATED)
 
 
 class Replicas:

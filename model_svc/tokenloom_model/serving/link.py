@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable
 
 import grpc
 
+from tokenloom.runtime.queue import Consumer, QueueError
 from tokenloom.runtime.rpc import internal_channel
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.trust import Trust
@@ -29,7 +31,9 @@ class Link:
         hello: Hello,
         on_message: Callable[["Link", Iterable[int]], None],
         on_close: Callable[["Link"], None],
+        queue: Consumer | None = None,
     ):
+        """A secret that the gateway has put in the `queue` takes the place of the worker's own."""
         self.address = address
         self.rows: dict[int, Row] = {}  # What is claimed over this stream, by attempt.
         self.last_sent = 0.0
@@ -40,7 +44,7 @@ class Link:
         self._steps_sent = self._steps_allowed = 0
         self._outbox: asyncio.Queue[tuple[AttachRequest, Callable[[], None] | None]]
         self._outbox = asyncio.Queue(_OUTBOX_MESSAGES)
-        self.task = asyncio.create_task(self._run(trust))
+        self.task = asyncio.create_task(self._run(trust, queue))
         self.task.add_done_callback(lambda _: on_close(self))
         self.send(AttachRequest(hello=hello))
 
@@ -76,7 +80,14 @@ class Link:
         except asyncio.QueueFull:
             self.close("it has stopped reading")
 
-    async def _run(self, trust: Trust) -> None:
+    async def _run(self, trust: Trust, queue: Consumer | None) -> None:
+        try:  # Read for each stream, since a gateway that restarts makes up another.
+            if queue and (secret := await queue.secret_of(self.address)):
+                trust = dataclasses.replace(trust, secret=secret)
+        except QueueError as error:
+            if not trust.configured:
+                self.failure = str(error)
+                return
         async with internal_channel(self.address, trust) as channel:
             call = WorkerServiceStub(channel).Attach(metadata=trust.metadata)
             try:

@@ -5,12 +5,15 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from tokenloom.runtime.queue import Consumer
+from tokenloom.runtime.queue.outage import Outage
 from tokenloom.runtime.tasks import Signal
 from tokenloom.runtime.trust import Trust
 from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom.v1.worker_pb2 import AttachRequest, Hello, Leave, Step
 from tokenloom_model.serving.link import Link
 
+_DISCOVERY_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 0.4
 _REPORT_SECONDS = 1.0
 _GOODBYE_SECONDS = 1.0
@@ -30,6 +33,7 @@ class Links:
         self._trust = trust
         self._drop = drop
         self._changed = changed
+        self._queue: Consumer | None = None
         self._links: dict[str, Link] = {}
         self._last_failure = ("", "")
         self._load: WorkerLoad | None = None
@@ -38,10 +42,20 @@ class Links:
     def __iter__(self) -> Iterator[Link]:
         return iter(list(self._links.values()))
 
+    async def discover(self, queue: Consumer, paused: Callable[[], bool]) -> None:
+        """Keeps dialling every gateway that the queue lists."""
+        self._queue, outage = queue, Outage()
+        while True:
+            with outage:
+                for address in await queue.gateways():
+                    if not paused():
+                        self.dial(address)
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+
     def dial(self, address: str) -> Link:
         if address not in self._links:
             self._links[address] = Link(
-                address, self._trust, self._hello, self._heard, self._closed
+                address, self._trust, self._hello, self._heard, self._closed, self._queue
             )
             if self._load:
                 self._links[address].send(AttachRequest(load=self._load))

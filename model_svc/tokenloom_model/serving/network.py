@@ -6,7 +6,6 @@ import logging
 
 from tokenloom.runtime.health import Health
 from tokenloom.runtime.queue import Consumer, QueueError, list_name
-from tokenloom.runtime.queue.outage import Outage
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom_model.scheduling.rows import Event
@@ -19,7 +18,7 @@ from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
 from tokenloom_model.serving.settings import ServingSettings
 from tokenloom_model.startup import LoadedModel
 
-_DISCOVERY_SECONDS = 0.5
+_RETRY_SECONDS = 0.5
 _POP_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
@@ -36,6 +35,10 @@ class Network:
         self._intake = Intake(self._links, self._claims)
         self._pulse = Pulse(settings.step_timeout, model.step_seconds)
 
+    @property
+    def hung(self) -> bool:
+        return self._pulse.hung
+
     def publish(self, events: list[Event]) -> None:
         self._claims.publish(events)
         self._pulse.stepped()
@@ -50,7 +53,7 @@ class Network:
             running(self._keep_beating(health)),
         ):
             takers = [self._take_batches(queue, bulk) for bulk in (False, True)]
-            async with running(self._discover(queue), *takers):
+            async with running(self._links.discover(queue, lambda: self.hung), *takers):
                 await self.stop.asked.wait()
             await queue.close()
             await health.set(ready=False)
@@ -90,15 +93,6 @@ class Network:
                 self._links.report(self._claims.telemetry.load())
                 self._links.beat()
 
-    async def _discover(self, queue: Consumer) -> None:
-        outage = Outage()
-        while True:
-            with outage:
-                for address in await queue.gateways():
-                    if not self._pulse.hung:
-                        self._links.dial(address)
-            await asyncio.sleep(_DISCOVERY_SECONDS)
-
     async def _take_batches(self, queue: Consumer, bulk: bool) -> None:
         while True:
             while not self._wants_work(bulk):
@@ -107,7 +101,7 @@ class Network:
                 if entry := await queue.pop(list_name(self._fingerprint, bulk), _POP_SECONDS):
                     await self._intake.take(entry)
                 continue
-            await asyncio.sleep(_DISCOVERY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _wants_work(self, bulk: bool) -> bool:
         attached = any(link.up for link in self._links)

@@ -15,6 +15,9 @@ class QueueError(Exception):
 class Producer(Protocol):
     """A gateway's side."""
 
+    def introduce(self, secret: str | None, ticket_digest: str) -> None:
+        """Sets what is advertised with the address, for model workers and tokenizer workers."""
+
     async def advertise(self, address: str, seconds: float) -> None:
         """Lists a gateway for workers to dial, for that long. Zero withdraws it."""
 
@@ -31,6 +34,9 @@ class Consumer(Protocol):
     """A model worker's side."""
 
     async def gateways(self) -> set[str]: ...
+
+    async def secret_of(self, address: str) -> str | None:
+        """What that gateway's worker port asks for, if the gateway made it up."""
 
     async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
         """The oldest batch, or None after the wait, which is above zero and at most 2 s."""

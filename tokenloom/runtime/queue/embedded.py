@@ -24,6 +24,9 @@ class EmbeddedQueue(worker_pb2_grpc.QueueServiceServicer):
     def add_to(self, server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_QueueServiceServicer_to_server(self, server)
 
+    def introduce(self, secret: str | None, ticket_digest: str) -> None:
+        """Workers are started with the secret."""
+
     async def advertise(self, address: str, seconds: float) -> None:
         """Workers are started with the one gateway's address."""
 
@@ -62,6 +65,9 @@ class EmbeddedQueueClient:
 
     async def gateways(self) -> set[str]:
         return {self._address}
+
+    async def secret_of(self, address: str) -> str | None:
+        return None
 
     async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
         request = worker_pb2.PopRequest(fingerprint=fingerprint, wait_seconds=wait_seconds)

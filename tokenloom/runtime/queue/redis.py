@@ -1,4 +1,4 @@
-"""The queue on Redis: one list per fingerprint and one sorted set of gateways. All keys expire."""
+"""The queue on Redis: a list per fingerprint, and what each gateway advertises. All keys expire."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,9 @@ _KEY_SECONDS = 60
 class RedisQueue:
     def __init__(self, url: str, prefix: str = "tokenloom"):
         self._gateways, self._lists = f"{prefix}:gateways", f"{prefix}:batches:"
+        self._tickets, self._secrets = f"{prefix}:tickets", f"{prefix}:secrets:"
+        self._secret: str | None = None
+        self._ticket_digest: str | None = None
         self._clients = open_clients(url)
         self._redis = self._clients[0]
         self._where = where(url)
@@ -53,19 +56,38 @@ class RedisQueue:
         seconds, microseconds = await self._redis.time()
         return float(seconds + microseconds / 1e6)
 
+    def introduce(self, secret: str | None, ticket_digest: str) -> None:
+        self._secret, self._ticket_digest = secret, ticket_digest
+
     async def advertise(self, address: str, seconds: float) -> None:
+        """In one transaction, so that no worker finds the address without its secret."""
         with self._translated():
-            now = await self._now()
-            commands = self._redis.pipeline().zadd(self._gateways, {address: now + seconds})
-            commands.zremrangebyscore(self._gateways, "-inf", now).expire(
-                self._gateways, _KEY_SECONDS
-            )
+            now, commands = await self._now(), self._redis.pipeline()
+            for key, member in ((self._gateways, address), (self._tickets, self._ticket_digest)):
+                if member:
+                    commands.zadd(key, {member: now + seconds})
+                    commands.zremrangebyscore(key, "-inf", now).expire(key, _KEY_SECONDS)
+            if self._secret and seconds:
+                commands.set(self._secrets + address, self._secret, ex=_KEY_SECONDS)
+            else:  # Also what a dead gateway at this address has left.
+                commands.delete(self._secrets + address)
             await commands.execute()
 
-    async def gateways(self) -> set[str]:
+    async def _advertised(self, key: str) -> set[str]:
         with self._translated():
-            addresses = await self._redis.zrangebyscore(self._gateways, await self._now(), "+inf")
-        return {address.decode(errors="replace") for address in addresses}
+            members = await self._redis.zrangebyscore(key, await self._now(), "+inf")
+        return {member.decode(errors="replace") for member in members}
+
+    async def gateways(self) -> set[str]:
+        return await self._advertised(self._gateways)
+
+    async def ticket_digests(self) -> set[str]:
+        return await self._advertised(self._tickets)
+
+    async def secret_of(self, address: str) -> str | None:
+        with self._translated():
+            secret = await self._redis.get(self._secrets + address)
+        return secret.decode(errors="replace") if secret else None
 
     async def push(self, fingerprint: str, batch: bytes) -> None:
         key = self._lists + fingerprint
