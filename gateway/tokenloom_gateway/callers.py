@@ -7,17 +7,23 @@ import hashlib
 import sys
 import urllib.parse
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 
 from tokenloom.runtime.errors import FatalError, RequestError, overloaded
+from tokenloom_gateway import limits
+from tokenloom_gateway.allowance import Allowance, Take
 
 _RETRY_SECONDS = 0.25
 # Beyond a key's limit, for calls that hold no sequence, such as an idle Exchange.
 SPARE_CALLS = 1024
 _MAX_FILE_BYTES = 16 << 20
+
+
+def _memory() -> Allowance:
+    return Allowance(limits.MAX_HELD_BYTES, "bytes of requests in memory")
 
 
 @dataclass(eq=False)
@@ -27,6 +33,7 @@ class Caller:
     name: str  # The key's digest, or the host's address.
     connection: str = ""  # Empty for a key.
     limit: int = sys.maxsize  # Sequences at once.
+    memory: Allowance = field(default_factory=_memory)  # Shared with the gateway's other callers.
     _held: int = 0
     _calls: int = 0
 
@@ -41,6 +48,10 @@ class Caller:
             return self.id
         owner = b"" if self.connection else self.id
         return _digest(f"{owner.hex()}/{cache_salt}")[:16]
+
+    def keeping(self, size: int = 0) -> contextlib.AbstractContextManager[Take]:
+        """Counts that many bytes, and any more that are taken, toward the gateway's memory."""
+        return self.memory.claim(self.name, size)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -72,17 +83,18 @@ class Caller:
 class Callers:
     def __init__(self, keys_file: Path | None = None, default_limit: int = sys.maxsize):
         """Raises FatalError for a file that cannot be used."""
-        limits = read_keys(keys_file, default_limit) if keys_file else {}
+        keys = read_keys(keys_file, default_limit) if keys_file else {}
+        self._memory = _memory()
         # By digest, so that the time a look-up takes says nothing about a key.
         self._by_digest = {
-            (digest := _digest(key)): Caller(digest.hex(), limit=limit)
-            for key, limit in limits.items()
+            (digest := _digest(key)): Caller(digest.hex(), "", limit, self._memory)
+            for key, limit in keys.items()
         }
 
     def identify(self, authorization: str, peer: str) -> Caller:
         """`peer` is written as gRPC writes it, such as "ipv6:[::1]:50000"."""
         if not self._by_digest:
-            return Caller(_host(peer), connection=peer)
+            return Caller(host_of(peer), connection=peer, memory=self._memory)
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             problem = "this gateway needs an API key; send 'authorization: Bearer KEY'"
@@ -93,7 +105,7 @@ class Callers:
         raise RequestError(grpc.StatusCode.UNAUTHENTICATED, problem)
 
 
-def _host(peer: str) -> str:
+def host_of(peer: str) -> str:
     """The same for a host's every connection, to either port and in either family."""
     host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
     return "127.0.0.1" if host == "::1" else host.removeprefix("::ffff:")
@@ -105,7 +117,7 @@ def _digest(key: str) -> bytes:
 
 def read_keys(path: Path, default_limit: int) -> dict[str, int]:
     """Each line is a key and perhaps its limit. No message repeats a line, which is a secret."""
-    limits = {}
+    keys = {}
     for number, line in enumerate(_text(path).splitlines(), 1):
         words = f" {line}".replace("\t", " ").partition(" #")[0].split()
         if not words:
@@ -114,17 +126,17 @@ def read_keys(path: Path, default_limit: int) -> dict[str, int]:
         limit = " ".join(rest) or str(default_limit)
         if not (key.isascii() and key.isprintable()):
             problem = "a key can hold only printable ASCII"
-        elif key in limits:
+        elif key in keys:
             problem = "this key is listed twice"
         elif not (limit.isascii() and limit.isdigit() and len(limit) < 20 and int(limit) > 0):
             problem = "write a key, and after it nothing or a limit of 1 or more"
         else:
-            limits[key] = int(limit)
+            keys[key] = int(limit)
             continue
         raise FatalError(f"--api-keys {path}, line {number}: {problem}")
-    if not limits:
+    if not keys:
         raise FatalError(f"--api-keys {path} holds no key")
-    return limits
+    return keys
 
 
 def _text(path: Path) -> str:

@@ -5,12 +5,13 @@ import contextlib
 import random
 from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
 from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
+from tokenloom.v1.worker_pb2 import SamplingDefaults
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import requests
@@ -24,6 +25,7 @@ class Route:
     model: str
     tokenizer: ModelTokenizer
     fingerprint: str  # Empty while the model has no worker.
+    sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
 
 
 class Catalog:
@@ -65,7 +67,8 @@ class Catalog:
             hashes = set(filter(self._tokenizers.has, hashes)) or hashes
             workers = [worker for worker in workers if worker.hello.tokenizer_hash in hashes]
         hello = random.choice(workers).hello  # Each fingerprint gets its workers' share.
-        return Route(model, await self._tokenizers.get(hello.tokenizer_hash), hello.fingerprint)
+        tokenizer = await self._tokenizers.get(hello.tokenizer_hash)
+        return Route(model, tokenizer, hello.fingerprint, hello.sampling_defaults)
 
     async def route_to_resume(self, model: str, fingerprint: str, speech: bool = False) -> Route:
         """Waits for the worker too: it may be restarting, or this gateway may have just started."""

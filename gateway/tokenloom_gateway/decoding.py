@@ -1,12 +1,13 @@
 """Checks a request's decoding settings and turns them into rows, with no default left."""
 
+import copy
 import math
 import secrets
 from collections.abc import Iterator
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import GenerateRequest
-from tokenloom.v1.worker_pb2 import Beams, Row, Sampling
+from tokenloom.v1.worker_pb2 import Beams, Row, Sampling, SamplingDefaults
 from tokenloom_gateway import limits, validation
 from tokenloom_gateway.text.directory import ModelTokenizer
 
@@ -51,6 +52,14 @@ def samples(request: GenerateRequest) -> bool:
     return _temperature(request) != 0
 
 
+def is_only_scored(request: GenerateRequest) -> bool:
+    return _value(request, "max_new_tokens", 1) == 0
+
+
+def scores_prompt(request: GenerateRequest) -> bool:
+    return request.HasField("prompt_logprobs") or is_only_scored(request)
+
+
 def check_settings(request: GenerateRequest) -> None:
     """Refuses what is out of range, and what cannot do what the caller meant."""
     for field, (least, most, hint) in _RANGES.items():
@@ -68,14 +77,15 @@ def check_settings(request: GenerateRequest) -> None:
         )
     limits.at_most("stop", len(request.stop), "strings", limits.MAX_STOPS)
     limits.at_most("stop_token_ids", len(request.stop_token_ids), "ids", limits.MAX_STOP_TOKENS)
+    limits.at_most("logit_bias", len(request.logit_bias), "tokens", limits.MAX_BIASES)
+    for token, bias in sorted(request.logit_bias.items()):
+        if not -100 <= bias <= 100:
+            raise invalid(f"logit_bias is {bias:g} for token {token}; it must be from -100 to 100")
     for index, stop in enumerate(request.stop):
         limits.at_most(f"stop[{index}]", len(stop), "characters", limits.MAX_STOP_CHARACTERS)
         if not stop:
             raise invalid(f"stop[{index}] is empty, so it would match at once; remove it")
-    if (
-        _value(request, "max_new_tokens", 1) == 0
-        and max(request.num_beams, output_count(request)) > 1
-    ):
+    if is_only_scored(request) and max(request.num_beams, output_count(request)) > 1:
         raise invalid("max_new_tokens is 0, which only scores; remove num_beams and num_sequences")
     if request.num_beams > 1:
         _check_beams(request)
@@ -114,6 +124,22 @@ def _check_draws(request: GenerateRequest) -> None:
                 )
 
 
+def with_defaults(request: GenerateRequest, checkpoint: SamplingDefaults) -> GenerateRequest:
+    """What the request leaves out is the checkpoint's, and failing that temperature is 1."""
+    settings = {field.name: value for field, value in checkpoint.ListFields()}
+    if request.num_beams > 1:
+        settings = {name: settings[name] for name in settings.keys() & {"repetition_penalty"}}
+    elif "temperature" not in settings or (
+        # A checkpoint that does not sample has no say in a request that asks for samples.
+        not checkpoint.temperature
+        and (output_count(request) > 1 or any(_changed(request, _FILTERS_OFF)))
+    ):
+        settings["temperature"] = 1
+    filled = GenerateRequest(**settings)
+    filled.MergeFrom(request)
+    return filled
+
+
 def choose_seed(request: GenerateRequest) -> int | None:
     """None unless it samples. A drawn seed survives JSON, whose numbers are doubles."""
     if not samples(request):
@@ -130,26 +156,27 @@ def make_rows(
 ) -> list[Row]:
     """One row for each sample, or one for all the beams. The first also scores the prompt."""
     validation.check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
-    rows = []
-    for index in range(1 if seed is None else output_count(request)):
-        row = Row(
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=request.min_new_tokens,
-            end_tokens=() if request.ignore_eos else tokenizer.end_tokens,
-            stop_tokens=request.stop_token_ids,
-            repetition_penalty=_value(request, "repetition_penalty", 1),
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            no_repeat_ngram_size=request.no_repeat_ngram_size,
-            alternatives=request.logprobs if request.HasField("logprobs") else None,
-            grammar=grammar,
-        )
-        if request.num_beams > 1:
-            row.beams.CopyFrom(_beams(request))
-        elif seed is not None:
-            row.sampling.CopyFrom(_sampling(request, seed, index))
-        rows.append(row)
-    if request.HasField("prompt_logprobs") or max_new_tokens == 0:
+    validation.check_ids("logit_bias", [*request.logit_bias], tokenizer.vocab_size)
+    shared = Row(
+        max_new_tokens=max_new_tokens,
+        min_new_tokens=request.min_new_tokens,
+        end_tokens=() if request.ignore_eos else tokenizer.end_tokens,
+        stop_tokens=request.stop_token_ids,
+        repetition_penalty=_value(request, "repetition_penalty", 1),
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        no_repeat_ngram_size=request.no_repeat_ngram_size,
+        logit_bias=request.logit_bias,
+        alternatives=request.logprobs if request.HasField("logprobs") else None,
+        grammar=grammar,
+        beams=_beams(request) if request.num_beams > 1 else None,
+        sampling=None if seed is None else _sampling(request, seed),
+    )
+    rows = [shared]
+    for index in range(1, 1 if seed is None else output_count(request)):
+        rows.append(copy.deepcopy(shared))
+        rows[-1].sampling.sequence_index = index
+    if scores_prompt(request):
         rows[0].score_from = 1
         rows[0].prompt_alternatives = request.prompt_logprobs
     return rows
@@ -164,12 +191,11 @@ def _beams(request: GenerateRequest) -> Beams:
     )
 
 
-def _sampling(request: GenerateRequest, seed: int, index: int) -> Sampling:
+def _sampling(request: GenerateRequest, seed: int) -> Sampling:
     return Sampling(
         temperature=_temperature(request),
         top_k=request.top_k,
         top_p=_value(request, "top_p", 1),
         min_p=request.min_p,
         seed=seed,
-        sequence_index=index,
     )

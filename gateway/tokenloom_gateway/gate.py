@@ -9,6 +9,7 @@ import grpc
 from tokenloom.runtime.errors import RequestError, overloaded
 from tokenloom.runtime.tasks import Signal
 from tokenloom_gateway import limits
+from tokenloom_gateway.allowance import Allowance
 from tokenloom_gateway.callers import Caller, Callers
 
 
@@ -23,6 +24,7 @@ class Gate:
         self._callers = callers
         self._write_timeout = write_timeout
         self._open: set[asyncio.Timeout] = set()
+        self._calls = Allowance(limits.MAX_OPEN_CALLS, "open calls")
         self._closed = Signal()
 
     def __len__(self) -> int:
@@ -32,12 +34,10 @@ class Gate:
     async def admitted(self, authorization: str, peer: str) -> AsyncIterator[Caller]:
         """Raises RequestError at the start, or in the middle if `cut_off` comes first."""
         caller = self._callers.identify(authorization, peer)
-        if len(self._open) >= limits.MAX_OPEN_CALLS:
-            raise overloaded(f"this gateway has {len(self._open)} open calls, which is the limit")
         try:
             async with asyncio.timeout(None) as cut:
                 self._open.add(cut)
-                with caller.calling():
+                with caller.calling(), self._calls.claim(caller.name, 1):
                     yield caller
         except TimeoutError:
             if cut.expired():

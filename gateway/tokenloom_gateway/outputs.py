@@ -1,19 +1,27 @@
 """Gives one output its text as its tokens arrive, and ends it at a stop string."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Sequence
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.text.detokenizer import Detokenizer
 from tokenloom_gateway.text.stops import StopMatcher
 
 
-def join(parts: Iterable[pb.Output]) -> pb.Output:
-    whole, texts = pb.Output(), []
-    for part in parts:
-        whole.MergeFrom(part)
-        texts.append(part.text)
-    whole.text = "".join(texts)
-    return whole
+class Joined:
+    """The parts of one output, gathered as they come: each would take far more memory apart."""
+
+    def __init__(self, whole: pb.Output):
+        self._whole = whole
+        self._text = io.StringIO(newline="")
+
+    def add(self, part: pb.Output) -> None:
+        self._whole.MergeFrom(part)
+        self._text.write(part.text)
+
+    def finish(self) -> pb.Output:
+        self._whole.text = self._text.getvalue()
+        return self._whole
 
 
 class OutputText:

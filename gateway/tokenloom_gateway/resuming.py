@@ -1,13 +1,16 @@
 """Takes a request up where a broken stream left it."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.worker_pb2 import Row
-from tokenloom_gateway import decoding, validation
+from tokenloom_gateway import decoding, limits, validation
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.outputs import OutputText
+from tokenloom_gateway.slices import all_in_slices
+
+_TOKENS_A_STEP = 64
 
 
 def check_received(request: pb.GenerateRequest) -> None:
@@ -26,10 +29,15 @@ def check_received(request: pb.GenerateRequest) -> None:
         if progress.index in seen:
             raise invalid(f"received has index {progress.index} twice")
         seen.add(progress.index)
+    limits.at_most("received", received_tokens(request), "tokens in all", limits.MAX_ANSWER_TOKENS)
+
+
+def received_tokens(request: pb.GenerateRequest) -> int:
+    return sum(len(progress.token_ids) for progress in request.received)
 
 
 async def catch_up(
-    progress: pb.Progress, text: OutputText, row: Row, vocab_size: int
+    progress: pb.Progress, text: OutputText, row: Row, vocab_size: int, caller: Caller
 ) -> pb.Output | None:
     """Replays an output's tokens into its text, and returns any of that which has not arrived.
 
@@ -39,11 +47,8 @@ async def catch_up(
     if len(tokens) > row.max_new_tokens:
         raise invalid(f"{field} has {len(tokens)} tokens; max_new_tokens is {row.max_new_tokens}")
     validation.check_ids(field, tokens, vocab_size)
-    output = pb.Output(token_ids=tokens, finish_reason=_finish_reason(tokens, row))
-    await asyncio.to_thread(text.fill, output)  # A long answer must not hold up other streams.
-    if len(output.token_ids) < len(tokens) or {*tokens[:-1]} & {*row.end_tokens, *row.stop_tokens}:
-        raise invalid(f"{field} goes on past a token or a stop string that ends the output")
-    data = output.text.encode()
+    parts = await all_in_slices(_replayed(field, tokens, text, row), caller)
+    data = "".join(piece for piece, _ in parts).encode()
     if progress.text_bytes > len(data):
         raise invalid(f"{field} has text_bytes {progress.text_bytes}; its tokens give {len(data)}")
     try:
@@ -52,12 +57,26 @@ async def catch_up(
         raise invalid(f"{field} has text_bytes {progress.text_bytes}, inside a character") from None
     if not rest:
         return None
-    return pb.Output(index=progress.index, text=rest, finish_reason=output.finish_reason)
+    return pb.Output(index=progress.index, text=rest, finish_reason=parts[-1][1])
+
+
+def _replayed(
+    field: str, tokens: Sequence[int], text: OutputText, row: Row
+) -> Iterator[tuple[str, "pb.FinishReason.ValueType"]]:
+    endings = {*row.end_tokens, *row.stop_tokens}
+    for start in range(0, len(tokens), _TOKENS_A_STEP):
+        some = tokens[start : start + _TOKENS_A_STEP]
+        last = start + len(some) == len(tokens)
+        reason = _finish_reason(tokens, row) if last else pb.FINISH_REASON_UNSPECIFIED
+        part = pb.Output(token_ids=some, finish_reason=reason)
+        text.fill(part)
+        stopped_early = len(part.token_ids) < len(some) or (text.finished and not last)
+        if stopped_early or endings.intersection(some[:-1] if last else some):
+            raise invalid(f"{field} goes on past a token or a stop string that ends the output")
+        yield part.text, part.finish_reason
 
 
 def _finish_reason(tokens: Sequence[int], row: Row) -> "pb.FinishReason.ValueType":
-    if not tokens:
-        return pb.FINISH_REASON_UNSPECIFIED
     if tokens[-1] in row.stop_tokens:
         return pb.FINISH_REASON_STOP
     if tokens[-1] in row.end_tokens:

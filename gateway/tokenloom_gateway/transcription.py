@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, overloaded
+from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.transcription_pb2 import RawPcm, TranscribeResponse, TranscriptionConfig
 from tokenloom_gateway import limits
+from tokenloom_gateway.allowance import Allowance
 from tokenloom_gateway.audio.feed import Feed
 from tokenloom_gateway.audio.recording import Recorder
 from tokenloom_gateway.callers import Caller
@@ -31,7 +32,7 @@ class Transcriber:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._recorder = recorder
-        self._open = 0
+        self._open = Allowance(limits.MAX_TRANSCRIPTIONS, "transcriptions")
 
     async def answer(
         self, config: TranscriptionConfig, audio: Audio, caller: Caller
@@ -48,7 +49,7 @@ class Transcriber:
     async def stream(self, config: TranscriptionConfig, audio: Audio, caller: Caller) -> Deltas:
         async with (
             self._admitted(config, caller) as transcript,
-            self._recorder.record(_chunks(audio), _pcm(config)) as recording,
+            self._recorder.record(_chunks(audio), _pcm(config), caller) as recording,
             contextlib.aclosing(recorded.read_through(recording, transcript, config)) as deltas,
         ):
             async for delta in deltas:
@@ -73,18 +74,10 @@ class Transcriber:
         with requests.observed("transcribe"):
             settings.check_config(config)
             self._dispatcher.check_room(1, bulk=False)
-            if self._open >= limits.MAX_TRANSCRIPTIONS:
-                raise overloaded(
-                    f"this gateway has {self._open} transcriptions, which is the limit"
-                )
-            self._open += 1
-            try:
-                with caller.holding(config.num_beams or 1):
-                    listener = Listener(self._catalog, self._dispatcher, config, caller)
-                    await listener.prepare()
-                    yield Transcript(listener, config)
-            finally:
-                self._open -= 1
+            with self._open.claim(caller.name, 1), caller.holding(config.num_beams or 1):
+                listener = Listener(self._catalog, self._dispatcher, config, caller)
+                await listener.prepare()
+                yield Transcript(listener, config)
 
 
 def _pcm(config: TranscriptionConfig) -> RawPcm | None:

@@ -1,7 +1,9 @@
 """The queue in which callers take turns, wherever a gateway makes them wait."""
 
+import asyncio
+import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from typing import Generic, TypeVar
 
 from tokenloom_gateway.callers import Caller
@@ -55,3 +57,31 @@ class Turns(Generic[T]):
                 del connections[caller.connection]
             if not connections:
                 del self._lines[caller.name]
+
+
+class Places:
+    """A semaphore for which callers take turns."""
+
+    def __init__(self, count: int):
+        self._free = count
+        self._waiting = Turns[asyncio.Future[None]]()
+
+    @contextlib.asynccontextmanager
+    async def held(self, caller: Caller) -> AsyncIterator[None]:
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting.add(granted, caller)
+        try:
+            self._grant()
+            await granted
+            yield
+        finally:
+            self._waiting.discard(granted)
+            if granted.done() and not granted.cancelled():
+                self._free += 1
+                self._grant()
+
+    def _grant(self) -> None:
+        while self._free and self._waiting:
+            if not (granted := self._waiting.pop()).cancelled():
+                self._free -= 1
+                granted.set_result(None)

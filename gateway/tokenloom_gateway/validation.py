@@ -1,17 +1,19 @@
 """Checks a request and applies its defaults, once, so that nothing behind the gateway has to."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
+import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tokenloom.runtime.errors import invalid
+from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
 from tokenloom_gateway import limits
 
 DEFAULT_NEW_TOKENS = 256
-# What a message that does not parse is read as: just the highest field number there is.
+# A message that cannot be taken is read as one of the two highest field numbers there are.
 MALFORMED = b"\xf8\xff\xff\xff\x0f\x00"
+CROWDED = b"\xf0\xff\xff\xff\x0f\x00"
 
 
 def check_known_fields(message: Message) -> None:
@@ -20,6 +22,11 @@ def check_known_fields(message: Message) -> None:
         if unknown[0].field_number == 2**29 - 1:
             raise invalid(
                 f"the {message.DESCRIPTOR.name} is not protobuf, or has text that is not UTF-8"
+            )
+        if unknown[0].field_number == 2**29 - 2:
+            raise invalid(
+                f"the {message.DESCRIPTOR.name} has too many parts; the limit is "
+                f"{limits.MAX_CALL_FIELDS} fields in all and {limits.MAX_CALL_TOKENS} token ids"
             )
         raise invalid(
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "
@@ -36,6 +43,7 @@ def is_bulk(priority: int) -> bool:
 def check_request(request: GenerateRequest) -> None:
     """All that can be told without the model."""
     check_known_fields(request)
+    check_salt(request.cache_salt)
     match request.WhichOneof("prompt"):
         case None:
             raise invalid("the request has no prompt; set text, token_ids or chat")
@@ -56,6 +64,10 @@ def check_request(request: GenerateRequest) -> None:
         )
 
 
+def check_salt(cache_salt: str) -> None:
+    limits.at_most("cache_salt", len(cache_salt), "characters", limits.MAX_ID_CHARACTERS)
+
+
 def check_chat(field: str, chat: Chat) -> None:
     limits.at_most(field, chat.ByteSize(), "bytes", limits.MAX_TEXT_BYTES)
     limits.check_items(f"{field}.messages", chat.messages)
@@ -66,12 +78,10 @@ def check_chat(field: str, chat: Chat) -> None:
         check_known_fields(message)
         if not message.role:
             raise invalid(f"{field}.messages[{index}].role is empty; set it, such as to 'user'")
-    if "messages" in chat.template_args:
-        raise invalid(f"{field}.template_args may not set 'messages'; use {field}.messages")
 
 
-def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
-    if ids and (largest := max(ids)) >= vocab_size:
+def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    if len(ids) and (largest := np.asarray(ids).max()) >= vocab_size:
         raise invalid(
             f"{field} holds token id {largest}; the vocabulary has {vocab_size} tokens, "
             f"0 to {vocab_size - 1}"
@@ -92,7 +102,11 @@ def new_token_budget(request: GenerateRequest, prompt_tokens: int, context: int)
             f"the prompt's {prompt_tokens} tokens plus {field} {needed} exceed the model's context "
             f"of {context}; lower {field} to {left} or set truncate_prompt_tokens"
         )
-    raise invalid(
-        f"the prompt ({request.WhichOneof('prompt')}) has {prompt_tokens} tokens, which leaves no "
+    raise no_room(request, str(prompt_tokens), context)
+
+
+def no_room(request: GenerateRequest, tokens: str, context: int) -> RequestError:
+    return invalid(
+        f"the prompt ({request.WhichOneof('prompt')}) has {tokens} tokens, which leaves no "
         f"room in the model's context of {context}; shorten it or set truncate_prompt_tokens"
     )

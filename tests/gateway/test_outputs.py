@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway.outputs import OutputText, join
+from tokenloom_gateway.outputs import Joined, OutputText
 from tokenloom_gateway.text.detokenizer import Detokenizer, Vocabulary
 from tokenloom_gateway.text.stops import StopMatcher
 
@@ -44,7 +44,10 @@ def test_stops_do_not_depend_on_how_tokens_are_grouped(tokenizer, text, stops, c
                 pb.Output(token_ids=ids[start:end], logprobs=ids[start:end], finish_reason=finish)
             )
             output.fill(parts[-1])
-    whole = join(parts)
+    joined = Joined(pb.Output())
+    for part in parts:
+        joined.add(part)
+    whole = joined.finish()
     assert (whole.text, whole.token_ids, whole.finish_reason) == by_brute_force(
         tokenizer, ids, stops
     )

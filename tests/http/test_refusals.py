@@ -32,15 +32,12 @@ def refusal(web, path, body, status=400):
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
-        ("completions", {"logit_bias": {"5": 1}}, "logit_bias"),
-        ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"max_token": 5}, "max_token"),
         ("completions", {"stream": True, "stream_options": {"x": 1}}, "stream_options.x"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
         ("chat/completions", {"reasoning_effort": "low"}, "reasoning_effort"),
-        ("chat/completions", {"store": True}, "store"),
-        ("chat/completions", {"messages": [USER | {"name": "x"}]}, "messages[0].name"),
+        ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
         ("chat/completions", {"messages": [USER, USER | {"role": "tool"}]}, "messages[1].role"),
         (
             "chat/completions",
@@ -63,7 +60,13 @@ def test_values_that_ask_for_nothing_are_taken(web):
 @pytest.mark.parametrize(
     ("path", "body", "param", "words"),
     [
-        ("completions", {"prompt": None}, "prompt", "is required"),
+        ("completions", {"logit_bias": {"a": 1}}, "logit_bias", "'a', which is not a token id"),
+        ("completions", {"logit_bias": {"999": 1}}, "logit_bias", "0 to 402"),
+        ("completions", {"logit_bias": {"5": 101}}, "logit_bias", "from -100 to 100"),
+        ("completions", {"best_of": 2, "n": 3}, "best_of", "from n to 128"),
+        ("completions", {"best_of": 2, "stream": True}, "best_of", "cannot go with stream"),
+        ("completions", {"top_k": -2}, "top_k", "must not be negative"),
+        ("completions", {"cache_salt": "x" * 257}, "cache_salt", "the limit is 256"),
         ("completions", {"prompt": []}, "prompt", "empty array"),
         ("completions", {"prompt": [[]]}, "prompt", "prompt is empty"),
         ("completions", {"prompt": [1, True]}, "prompt[1]", "must be an integer"),
@@ -77,7 +80,6 @@ def test_values_that_ask_for_nothing_are_taken(web):
         ("completions", {"temperature": float("nan")}, "temperature", "must be finite"),
         ("completions", {"n": 0}, "n", "n is 0; it must be from 1 to 128"),
         ("completions", {"logprobs": 21, "stream": True}, "logprobs", "from 0 to 20"),
-        ("completions", {"stream_options": {"include_usage": True}}, "stream_options", "needs"),
         ("completions", {"model": "whisper-1"}, None, "speech model"),
         ("completions", {"response_format": JSON, "regex": "a"}, "regex", "remove one"),
         (
@@ -87,12 +89,6 @@ def test_values_that_ask_for_nothing_are_taken(web):
             "response_format",
         ),
         ("chat/completions", {"response_format": BAD_SCHEMA}, "response_format", "/num_sequences"),
-        (
-            "chat/completions",
-            {"response_format": {"type": "json_schema"}},
-            "response_format.json_schema.schema",
-            "is required",
-        ),
         ("chat/completions", {"messages": []}, "messages", "messages is empty"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -104,6 +100,10 @@ def test_a_bad_value_is_refused_in_the_callers_terms(web, path, body, param, wor
     error = refusal(web, path, body)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert words in error["message"]
+
+
+def test_a_completion_needs_its_prompt(web):
+    assert web.post("/v1/completions", json={}).json()["error"]["message"] == "prompt is required"
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
@@ -170,6 +170,7 @@ VALUES = st.recursive(
 NAMES = [
     *("prompt", "messages", "model", "n", "seed", "stop", "top_p", "top_k", "stop_token_ids"),
     *("logprobs", "stream_options", "chat_template_kwargs", "response_format", "ignore_eos"),
+    *("logit_bias", "best_of", "tools", "tool_choice", "metadata", "service_tier", "cache_salt"),
 ]
 
 

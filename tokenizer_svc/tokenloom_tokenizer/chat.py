@@ -1,23 +1,22 @@
 """Renders a model's chat template in a sandbox, with the names that transformers provides."""
 
 import json
-import time
-from collections.abc import Callable
+import random
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from google.protobuf.json_format import MessageToDict
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenloom.runtime.checkpoint import read_json
 from tokenloom.runtime.errors import first_line
-from tokenloom.v1.generation_pb2 import Chat
+from tokenloom_tokenizer.clock import Clock
+from tokenloom_tokenizer.conversation import ChatError, Conversation
 
-
-class ChatError(Exception):
-    """The chat cannot become a prompt. The message is for the caller."""
+_DRAWS = "random draws"  # No template can spell this name.
 
 
 class _GenerationTag(Extension):
@@ -38,11 +37,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.
 
 
+@jinja2.pass_context
+def _draw(context: jinja2.runtime.Context, choices: Sequence[Any]) -> Any:
+    """Jinja's own `random` would give a resumed stream another prompt."""
+    return context[_DRAWS].choice(choices)
+
+
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
-_ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda form: time.strftime(form))
+_ENVIRONMENT.filters.update(tojson=_to_json, random=_draw)
+_ENVIRONMENT.globals.update(raise_exception=_refuse)
+del _ENVIRONMENT.globals["lipsum"]  # It draws too.
 
 
 class ChatTemplate:
@@ -51,11 +57,7 @@ class ChatTemplate:
     def __init__(self, folder: Path):
         settings = read_json(folder / "special_tokens_map.json", optional=True)
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        self._names: dict[str, Any] = {
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-        }
+        self._names: dict[str, Any] = {"tools": None, "documents": None}
         for name, value in settings.items():
             spelling = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(spelling, str):
@@ -68,14 +70,27 @@ class ChatTemplate:
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
             self._problem = f"this model's chat template cannot be read: {first_line(error)}"
 
-    def render(self, chat: Chat, mask: Callable[[str], str]) -> str:
-        """Every string of the caller's passes through `mask`."""
+    def render(self, chat: Conversation, clock: Clock) -> str:
+        if not chat.continued:
+            return self._render(chat.messages, chat.arguments, clock)
+        # As in transformers, the prompt ends where a mark after the last content comes out.
+        *earlier, last = chat.messages
+        mark = secrets.token_hex(16)
+        marked = last | {"content": f"{last['content']}{mark} "}
+        text, found, rest = self._render([*earlier, marked], chat.arguments, clock).rpartition(mark)
+        if not found:
+            raise ChatError(
+                "the model's chat template leaves out the last message, so "
+                "continue_final_message has nothing to go on from"
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # The template trims content.
+
+    def _render(self, messages: list[Any], arguments: dict[str, Any], clock: Clock) -> str:
         if not self._template:
             raise ChatError(self._problem)
-        messages = [{"role": mask(m.role), "content": mask(m.content)} for m in chat.messages]
+        own = {"messages": messages, "strftime_now": clock.strftime, _DRAWS: random.Random(0)}
         try:
-            arguments = _masked(MessageToDict(chat.template_args), mask)
-            return self._template.render(self._names | arguments | {"messages": messages})
+            return self._template.render(self._names | arguments | own)
         except Exception as error:  # A template is a program, and can raise anything.
             reason = first_line(error)[:500]
             raise ChatError(f"the model's chat template refused the chat: {reason}") from error
@@ -87,16 +102,3 @@ def _source(path: Path, configured: Any) -> str | None:
     if isinstance(configured, list):
         return next((each["template"] for each in configured if each["name"] == "default"), None)
     return configured if isinstance(configured, str) else None
-
-
-def _masked(value: Any, mask: Callable[[str], str]) -> Any:
-    match value:
-        case str():
-            return mask(value)
-        case dict():
-            return {mask(key): _masked(item, mask) for key, item in value.items()}
-        case list():
-            return [_masked(item, mask) for item in value]
-        case float() if value.is_integer():
-            return int(value)  # A Struct holds every number as a double.
-    return value

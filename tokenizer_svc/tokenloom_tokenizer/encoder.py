@@ -1,6 +1,9 @@
 """The one place where text becomes token ids."""
 
-from collections.abc import Sequence
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -8,10 +11,22 @@ from tokenizers import Tokenizer
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.padding import pad_left
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
-from tokenloom.v1.generation_pb2 import Chat
-from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
-from tokenloom_tokenizer.chat import ChatError, ChatTemplate
+from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
+from tokenloom_tokenizer.chat import ChatTemplate
+from tokenloom_tokenizer.clock import Clock
 from tokenloom_tokenizer.controls import ControlTokens
+from tokenloom_tokenizer.conversation import ChatError, Conversation
+
+_PIECE_CHARACTERS = 1 << 15
+_CUT_TOKENS = 64  # More than cutting a text in two adds to its tokens.
+_USUAL_CHARACTERS = 8  # To a token, at most. Text that is no longer is not worth counting first.
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    ids: list[int]
+    length: int  # Before any were dropped.
+    counted: bool = True  # If not, there are no ids, and at least `length` tokens.
 
 
 class Encoder:
@@ -27,34 +42,86 @@ class Encoder:
         self._template = ChatTemplate(folder)
 
     def encode(self, items: Sequence[EncodeItem]) -> EncodeResponse:
-        rows: list[list[int]] = []
-        refusals = {}
+        response, rows = EncodeResponse(), []
         for index, item in enumerate(items):
             try:
-                rows.append(self._chat_ids(item.chat) if item.HasField("chat") else self._ids(item))
+                if item.HasField("chat"):
+                    tokens, report = self._chat(item)
+                    response.chats[index].CopyFrom(report)
+                else:
+                    tokens = self._text(item)
             except ChatError as error:
-                rows.append([])
-                refusals[index] = str(error)
-        kept = [
-            row[max(len(row) - item.keep_last, 0) :] if item.HasField("keep_last") else row
-            for item, row in zip(items, rows, strict=True)
-        ]
-        return EncodeResponse(ids=pad_left(kept), full_lengths=map(len, rows), refusals=refusals)
+                tokens, response.refusals[index] = _Tokens([], 0), str(error)
+            rows.append(tokens.ids if len(tokens.ids) <= _limit(item) else [])
+            response.full_lengths.append(tokens.length)
+            if not tokens.counted:
+                response.uncounted.append(index)
+        response.ids.CopyFrom(pad_left(rows))
+        return response
 
-    def _ids(self, item: EncodeItem) -> list[int]:
+    def _text(self, item: EncodeItem) -> _Tokens:
         tokenizer = self._literal if item.literal_special_tokens else self._ordinary
-        return _encode(tokenizer, item.text, start_token=not item.continues)
+        # Where a token begins can depend on all the text before it, so the end needs the whole.
+        limit = sys.maxsize if _truncates(item) else _limit(item)
+        tokens = _encode(tokenizer, item.text, limit, start_token=not item.continues)
+        return _Tokens(tokens.ids[-item.keep_last :], tokens.length) if _truncates(item) else tokens
 
-    def _chat_ids(self, chat: Chat) -> list[int]:
+    def _chat(self, item: EncodeItem) -> tuple[_Tokens, ChatReport]:
+        chat, clock = Conversation.read(item.chat, self._controls.mask), Clock(item.time)
+
+        def without(turns: int) -> _Tokens:
+            text = self._template.render(chat.without(turns), clock)
+            return self._rendered(text, item.keep_last if _truncates(item) else _limit(item))
+
+        tokens = without(0)
+        if _truncates(item) and tokens.length > item.keep_last:
+            tokens = _Tokens(_last_turns(without, len(chat.turns), item.keep_last), tokens.length)
+        return tokens, ChatReport(time=clock.stamp, continued=chat.continued)
+
+    def _rendered(self, text: str, limit: int) -> _Tokens:
         """The template writes the start token, so the tokenizer adds none."""
-        text = self._template.render(chat, self._controls.mask)
         if not self._controls.is_masked(text):
-            return _encode(self._ordinary, text, start_token=False)
-        ids = _encode(self._literal, self._controls.unmask(text), start_token=False)
-        return self._controls.restore(ids)
+            return _encode(self._ordinary, text, limit, start_token=False)
+        tokens = _encode(self._literal, self._controls.unmask(text), limit, start_token=False)
+        return _Tokens(self._controls.restore(tokens.ids), tokens.length, tokens.counted)
 
 
-def _encode(tokenizer: Tokenizer, text: str, start_token: bool) -> list[int]:
+def _limit(item: EncodeItem) -> int:
+    return item.limit if item.HasField("limit") else sys.maxsize
+
+
+def _truncates(item: EncodeItem) -> bool:
+    """Keeping more than is of use cannot help."""
+    return 0 < item.keep_last <= _limit(item)
+
+
+def _last_turns(without: Callable[[int], _Tokens], turns: int, most: int) -> list[int]:
+    """The ids of the chat less as few of its oldest turns as leaves it no more than `most`."""
+    dropped = bisect_left(range(turns), True, 1, key=lambda count: without(count).length <= most)
+    tokens = without(min(dropped, turns - 1))
+    if tokens.length > most:
+        raise ChatError(
+            f"the system message and the last turn alone have {'' if tokens.counted else 'over '}"
+            f"{tokens.length} tokens, and truncate_prompt_tokens is {most}; a chat loses only "
+            "whole turns, so shorten them"
+        )
+    return tokens.ids
+
+
+def _encode(tokenizer: Tokenizer, text: str, limit: int, start_token: bool) -> _Tokens:
+    """Gives up on a text as soon as its first pieces have more than `limit` tokens."""
+    if len(text) > max(limit * _USUAL_CHARACTERS, _PIECE_CHARACTERS):
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            count += max(len(_ids(tokenizer, piece, start_token=False)) - _CUT_TOKENS, 0)
+            if count > limit:
+                return _Tokens([], count, counted=False)
+    ids = _ids(tokenizer, text, start_token)
+    return _Tokens(ids, len(ids))
+
+
+def _ids(tokenizer: Tokenizer, text: str, start_token: bool) -> list[int]:
     # Unlike `encode`, this releases the GIL and skips the offsets.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=start_token)[0].ids
     return ids

@@ -107,7 +107,7 @@ flags = options.group(
 
 
 def generate_options(values: Mapping[str, Any]) -> GenerateOptions:
-    settings = {name: values[name] for name in GenerateOptions.__optional_keys__ - {"model"}}
+    settings = {name: values.get(name) for name in GenerateOptions.__optional_keys__ - {"model"}}
     return cast(GenerateOptions, settings)
 
 

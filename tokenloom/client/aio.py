@@ -115,6 +115,7 @@ class AsyncClient:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -127,6 +128,7 @@ class AsyncClient:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -138,12 +140,13 @@ class AsyncClient:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
-        return await self._run(
-            calls.score(text, context, stride, model or self._model, priority, fingerprint), timeout
-        )
+        model = model or self._model
+        plan = calls.score(text, context, stride, model, priority, fingerprint, cache_salt)
+        return await self._run(plan, timeout)
 
     @overload
     async def tokenize(

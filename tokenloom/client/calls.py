@@ -66,11 +66,13 @@ def score(
     model: str,
     priority: Priority | None,
     fingerprint: str,
+    cache_salt: str,
 ) -> Calls:
     single = is_single(text)
     shared = {"model": model, "context": context, "priority": priority_number(priority)}
+    shared |= {"fingerprint": fingerprint, "cache_salt": cache_salt}
     messages = [
-        build(pb.ScoreRequest, **shared, texts=part, stride=stride, fingerprint=fingerprint)
+        build(pb.ScoreRequest, **shared, texts=part, stride=stride)
         for part in _slices([text] if single else text, len)
     ]
     return Calls("Score", messages, lambda got: _one_or_all(single, results.read_scores(got)))

@@ -25,9 +25,10 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SEQUENCES_AT_ONCE = 512
+_CHAT_OPTIONS = ("template_args", "continue_final_message")
 
 Priority = Literal["interactive", "bulk"]
-Chat = Sequence[Mapping[str, str]]  # Messages, each with a "role" and a "content".
+Chat = Sequence[Mapping[str, str]]  # Messages: a "role", a "content" and perhaps a "name".
 Prompt = str | Sequence[int] | Chat
 Texts = list[str] | tuple[str, ...]  # Not Sequence[str], which one text is too.
 Prompts = Texts | Sequence[Sequence[int]] | Sequence[Chat] | list[Prompt]
@@ -53,6 +54,7 @@ class GenerateOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     no_repeat_ngram_size: int | None
+    logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     json_schema: str | Mapping[str, Any] | bool | None  # As text, or as `json.loads` gives it.
@@ -63,7 +65,9 @@ class GenerateOptions(TypedDict, total=False):
     literal_special_tokens: bool
     priority: Priority | None
     fingerprint: str | None
+    cache_salt: str | None
     template_args: Mapping[str, Any] | None  # For chat prompts.
+    continue_final_message: bool  # Likewise.
 
 
 def is_single(value: object) -> bool:
@@ -96,24 +100,33 @@ def priority_number(priority: str | None) -> int:
     return pb.PRIORITY_BULK if priority == "bulk" else pb.PRIORITY_UNSPECIFIED
 
 
-def chat_message(chat: Any, template_args: Mapping[str, Any] | None) -> pb.Chat:
+def chat_message(
+    chat: Any, template_args: Mapping[str, Any] | None, continue_final_message: bool = False
+) -> pb.Chat:
     message: pb.Chat = build(
-        pb.Chat, messages=[dict(m) if isinstance(m, Mapping) else m for m in chat]
+        pb.Chat,
+        messages=[dict(m) if isinstance(m, Mapping) else m for m in chat],
+        template_args_json=_json("template_args", template_args) if template_args else "",
+        continue_final_message=continue_final_message,
     )
-    message.MergeFrom(build(pb.Chat, template_args=template_args and dict(template_args)))
     return message
 
 
+def _json(name: str, value: Any) -> str:
+    try:
+        plain = dict(value) if isinstance(value, Mapping) else value
+        return json.dumps(plain, separators=(",", ":"), ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        problem = f"{name} cannot be written as JSON: {error}"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem) from None
+
+
 def _schema_text(options: GenerateOptions) -> str:
+    if options.get("regex") is not None:  # A message would keep only the later one.
+        problem = "give json_schema or regex, not both"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
     schema = options["json_schema"]
-    problem = "give json_schema or regex, not both"  # A message would keep only the later one.
-    if options.get("regex") is None:
-        try:
-            plain = dict(schema) if isinstance(schema, Mapping) else schema
-            return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))
-        except (TypeError, ValueError) as error:
-            problem = f"json_schema cannot be written as JSON: {error}"
-    raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+    return schema if isinstance(schema, str) else _json("json_schema", schema)
 
 
 def generate_requests(
@@ -122,7 +135,7 @@ def generate_requests(
     if unknown := options.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}")
     fields: dict[str, Any] = {**options, "model": options.get("model") or model}
-    template_args = fields.pop("template_args", None)
+    for_chats: dict[str, Any] = {name: fields.pop(name, None) for name in _CHAT_OPTIONS}
     fields["priority"] = priority_number(options.get("priority"))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]  # Or each of its characters would be a stop.
@@ -134,13 +147,14 @@ def generate_requests(
         if isinstance(prompt, str):
             request = build(pb.GenerateRequest, text=prompt)
         elif is_single(prompt) and isinstance(prompt[0], Mapping):
-            request = pb.GenerateRequest(chat=chat_message(prompt, template_args))
+            request = pb.GenerateRequest(chat=chat_message(prompt, **for_chats))
         else:
             request = build(pb.GenerateRequest, token_ids={"ids": list(prompt)})
         request.MergeFrom(shared)
         requests.append(request)
-    if template_args and requests and not any(request.HasField("chat") for request in requests):
-        problem = "template_args applies only to chats, and no prompt is one"
+    given = next(filter(for_chats.get, for_chats), None)
+    if given and requests and not any(request.HasField("chat") for request in requests):
+        problem = f"{given} applies only to chats, and no prompt is one"
         raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
     return requests
 

@@ -124,6 +124,7 @@ class Client:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Score: ...
@@ -136,6 +137,7 @@ class Client:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Scores: ...
@@ -147,13 +149,14 @@ class Client:
         stride: int | None = None,
         priority: Priority | None = None,
         fingerprint: str = "",
+        cache_salt: str = "",
         model: str = "",
         timeout: float | None = None,
     ) -> Any:
         """Scores one text, or each of a list, as what follows `context`."""
-        return self._run(
-            calls.score(text, context, stride, model or self._model, priority, fingerprint), timeout
-        )
+        model = model or self._model
+        plan = calls.score(text, context, stride, model, priority, fingerprint, cache_salt)
+        return self._run(plan, timeout)
 
     @overload
     def tokenize(

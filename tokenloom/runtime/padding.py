@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.v1.tokenizer_pb2 import PaddedIds
 
 _ID = np.dtype("<u4")
+Ids = NDArray[np.uint32]
 
 
 def pad_left(rows: Sequence[Sequence[int]]) -> PaddedIds:
@@ -18,8 +20,12 @@ def pad_left(rows: Sequence[Sequence[int]]) -> PaddedIds:
     return PaddedIds(lengths=lengths, matrix=matrix.tobytes())
 
 
-def strip_padding(ids: PaddedIds) -> list[list[int]]:
+def unpadded(ids: PaddedIds) -> list[Ids]:
     """Raises ValueError if the matrix and the lengths disagree."""
     width = max(ids.lengths, default=0)
     matrix = np.frombuffer(ids.matrix, _ID).reshape(len(ids.lengths), width)
-    return [row[width - length :].tolist() for row, length in zip(matrix, ids.lengths, strict=True)]
+    return [row[width - length :].copy() for row, length in zip(matrix, ids.lengths, strict=True)]
+
+
+def strip_padding(ids: PaddedIds) -> list[list[int]]:
+    return [row.tolist() for row in unpadded(ids)]

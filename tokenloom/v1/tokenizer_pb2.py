@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from tokenloom.v1 import generation_pb2 as tokenloom_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenloom/v1/tokenizer.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"\x17\n\x15ListTokenizersRequest\"\x9a\x01\n\x16ListTokenizersResponse\x12L\n\rhash_by_model\x18\x01 \x03(\x0b\x32\x35.tokenloom.v1.ListTokenizersResponse.HashByModelEntry\x1a\x32\n\x10HashByModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"-\n\x13GetTokenizerRequest\x12\x16\n\x0etokenizer_hash\x18\x01 \x01(\t\"\xc2\x01\n\x14GetTokenizerResponse\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x18\n\x0bstart_token\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nend_tokens\x18\x05 \x03(\r\x12,\n\x06speech\x18\x06 \x01(\x0b\x32\x1c.tokenloom.v1.SpeechControlsB\x0e\n\x0c_start_token\"\xc6\x02\n\x0eSpeechControls\x12\r\n\x05start\x18\x01 \x01(\r\x12\x10\n\x08previous\x18\x02 \x01(\r\x12\x15\n\rno_timestamps\x18\x03 \x01(\r\x12\x17\n\x0f\x66irst_timestamp\x18\x04 \x01(\r\x12\x0b\n\x03\x65nd\x18\x05 \x01(\r\x12>\n\tlanguages\x18\x06 \x03(\x0b\x32+.tokenloom.v1.SpeechControls.LanguagesEntry\x12\x36\n\x05tasks\x18\x07 \x03(\x0b\x32\'.tokenloom.v1.SpeechControls.TasksEntry\x1a\x30\n\x0eLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"P\n\rEncodeRequest\x12\x16\n\x0etokenizer_hash\x18\x01 \x01(\t\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.tokenloom.v1.EncodeItem\"\xb7\x01\n\nEncodeItem\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x12.tokenloom.v1.ChatH\x00\x12\x1e\n\x16literal_special_tokens\x18\x02 \x01(\x08\x12\x16\n\tkeep_last\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tcontinues\x18\x05 \x01(\x08\x12\x13\n\x0btraceparent\x18\x06 \x01(\tB\x07\n\x05inputB\x0c\n\n_keep_last\"\xbb\x01\n\x0e\x45ncodeResponse\x12$\n\x03ids\x18\x01 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\x12\x14\n\x0c\x66ull_lengths\x18\x02 \x03(\r\x12<\n\x08refusals\x18\x03 \x03(\x0b\x32*.tokenloom.v1.EncodeResponse.RefusalsEntry\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\",\n\tPaddedIds\x12\x0f\n\x07lengths\x18\x01 \x03(\r\x12\x0e\n\x06matrix\x18\x02 \x01(\x0c\x32\x8b\x02\n\x10TokenizerService\x12[\n\x0eListTokenizers\x12#.tokenloom.v1.ListTokenizersRequest\x1a$.tokenloom.v1.ListTokenizersResponse\x12U\n\x0cGetTokenizer\x12!.tokenloom.v1.GetTokenizerRequest\x1a\".tokenloom.v1.GetTokenizerResponse\x12\x43\n\x06\x45ncode\x12\x1b.tokenloom.v1.EncodeRequest\x1a\x1c.tokenloom.v1.EncodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenloom/v1/tokenizer.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"\x17\n\x15ListTokenizersRequest\"\x9a\x01\n\x16ListTokenizersResponse\x12L\n\rhash_by_model\x18\x01 \x03(\x0b\x32\x35.tokenloom.v1.ListTokenizersResponse.HashByModelEntry\x1a\x32\n\x10HashByModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"-\n\x13GetTokenizerRequest\x12\x16\n\x0etokenizer_hash\x18\x01 \x01(\t\"\xc2\x01\n\x14GetTokenizerResponse\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x18\n\x0bstart_token\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nend_tokens\x18\x05 \x03(\r\x12,\n\x06speech\x18\x06 \x01(\x0b\x32\x1c.tokenloom.v1.SpeechControlsB\x0e\n\x0c_start_token\"\xc6\x02\n\x0eSpeechControls\x12\r\n\x05start\x18\x01 \x01(\r\x12\x10\n\x08previous\x18\x02 \x01(\r\x12\x15\n\rno_timestamps\x18\x03 \x01(\r\x12\x17\n\x0f\x66irst_timestamp\x18\x04 \x01(\r\x12\x0b\n\x03\x65nd\x18\x05 \x01(\r\x12>\n\tlanguages\x18\x06 \x03(\x0b\x32+.tokenloom.v1.SpeechControls.LanguagesEntry\x12\x36\n\x05tasks\x18\x07 \x03(\x0b\x32\'.tokenloom.v1.SpeechControls.TasksEntry\x1a\x30\n\x0eLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a,\n\nTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"P\n\rEncodeRequest\x12\x16\n\x0etokenizer_hash\x18\x01 \x01(\t\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.tokenloom.v1.EncodeItem\"\xe3\x01\n\nEncodeItem\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x12.tokenloom.v1.ChatH\x00\x12\x1e\n\x16literal_special_tokens\x18\x02 \x01(\x08\x12\x16\n\tkeep_last\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tcontinues\x18\x05 \x01(\x08\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\x12\x12\n\x05limit\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x0c\n\x04time\x18\x08 \x01(\tB\x07\n\x05inputB\x0c\n\n_keep_lastB\x08\n\x06_limit\"\xce\x02\n\x0e\x45ncodeResponse\x12$\n\x03ids\x18\x01 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\x12\x14\n\x0c\x66ull_lengths\x18\x02 \x03(\r\x12<\n\x08refusals\x18\x03 \x03(\x0b\x32*.tokenloom.v1.EncodeResponse.RefusalsEntry\x12\x11\n\tuncounted\x18\x04 \x03(\r\x12\x36\n\x05\x63hats\x18\x05 \x03(\x0b\x32\'.tokenloom.v1.EncodeResponse.ChatsEntry\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x46\n\nChatsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.tokenloom.v1.ChatReport:\x02\x38\x01\"-\n\nChatReport\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x11\n\tcontinued\x18\x02 \x01(\x08\",\n\tPaddedIds\x12\x0f\n\x07lengths\x18\x01 \x03(\r\x12\x0e\n\x06matrix\x18\x02 \x01(\x0c\x32\x8b\x02\n\x10TokenizerService\x12[\n\x0eListTokenizers\x12#.tokenloom.v1.ListTokenizersRequest\x1a$.tokenloom.v1.ListTokenizersResponse\x12U\n\x0cGetTokenizer\x12!.tokenloom.v1.GetTokenizerRequest\x1a\".tokenloom.v1.GetTokenizerResponse\x12\x43\n\x06\x45ncode\x12\x1b.tokenloom.v1.EncodeRequest\x1a\x1c.tokenloom.v1.EncodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,6 +31,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPEECHCONTROLS_TASKSENTRY']._serialized_options = b'8\001'
   _globals['_ENCODERESPONSE_REFUSALSENTRY']._loaded_options = None
   _globals['_ENCODERESPONSE_REFUSALSENTRY']._serialized_options = b'8\001'
+  _globals['_ENCODERESPONSE_CHATSENTRY']._loaded_options = None
+  _globals['_ENCODERESPONSE_CHATSENTRY']._serialized_options = b'8\001'
   _globals['_LISTTOKENIZERSREQUEST']._serialized_start=77
   _globals['_LISTTOKENIZERSREQUEST']._serialized_end=100
   _globals['_LISTTOKENIZERSRESPONSE']._serialized_start=103
@@ -50,13 +52,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEREQUEST']._serialized_start=832
   _globals['_ENCODEREQUEST']._serialized_end=912
   _globals['_ENCODEITEM']._serialized_start=915
-  _globals['_ENCODEITEM']._serialized_end=1098
-  _globals['_ENCODERESPONSE']._serialized_start=1101
-  _globals['_ENCODERESPONSE']._serialized_end=1288
-  _globals['_ENCODERESPONSE_REFUSALSENTRY']._serialized_start=1241
-  _globals['_ENCODERESPONSE_REFUSALSENTRY']._serialized_end=1288
-  _globals['_PADDEDIDS']._serialized_start=1290
-  _globals['_PADDEDIDS']._serialized_end=1334
-  _globals['_TOKENIZERSERVICE']._serialized_start=1337
-  _globals['_TOKENIZERSERVICE']._serialized_end=1604
+  _globals['_ENCODEITEM']._serialized_end=1142
+  _globals['_ENCODERESPONSE']._serialized_start=1145
+  _globals['_ENCODERESPONSE']._serialized_end=1479
+  _globals['_ENCODERESPONSE_REFUSALSENTRY']._serialized_start=1360
+  _globals['_ENCODERESPONSE_REFUSALSENTRY']._serialized_end=1407
+  _globals['_ENCODERESPONSE_CHATSENTRY']._serialized_start=1409
+  _globals['_ENCODERESPONSE_CHATSENTRY']._serialized_end=1479
+  _globals['_CHATREPORT']._serialized_start=1481
+  _globals['_CHATREPORT']._serialized_end=1526
+  _globals['_PADDEDIDS']._serialized_start=1528
+  _globals['_PADDEDIDS']._serialized_end=1572
+  _globals['_TOKENIZERSERVICE']._serialized_start=1575
+  _globals['_TOKENIZERSERVICE']._serialized_end=1842
 # @@protoc_insertion_point(module_scope)

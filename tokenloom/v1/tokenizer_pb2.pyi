@@ -256,14 +256,20 @@ class EncodeItem(_message.Message):
     KEEP_LAST_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     literal_special_tokens: _builtins.bool
     keep_last: _builtins.int
-    """Return at most this many ids, the last ones."""
+    """Return at most this many ids. A chat loses whole turns."""
     continues: _builtins.bool
     """The text follows other tokens, so it gets no start token."""
     traceparent: _builtins.str
     """Set: the request is traced, and this is its span."""
+    limit: _builtins.int
+    """More ids than this are of no use, so none need come back."""
+    time: _builtins.str
+    """What a chat template's clock reads: UTC, in ISO 8601. Empty: now."""
     @_builtins.property
     def chat(self) -> _generation_pb2.Chat: ...
     def __init__(
@@ -275,17 +281,23 @@ class EncodeItem(_message.Message):
         keep_last: _builtins.int | None = ...,
         continues: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        time: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "chat", b"chat", "input", b"input", "keep_last", b"keep_last", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "literal_special_tokens", b"literal_special_tokens", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "literal_special_tokens", b"literal_special_tokens", "text", b"text", "time", b"time", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_last: _TypeAlias = _typing.Literal["keep_last"]  # noqa: Y015
     _WhichOneofArgType__keep_last: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last"]  # noqa: Y015
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_last) -> _WhichOneofReturnType__keep_last | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
@@ -315,9 +327,32 @@ class EncodeResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ChatsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___ChatReport: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___ChatReport | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IDS_FIELD_NUMBER: _builtins.int
     FULL_LENGTHS_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
+    UNCOUNTED_FIELD_NUMBER: _builtins.int
+    CHATS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> Global___PaddedIds: ...
     @_builtins.property
@@ -328,20 +363,54 @@ class EncodeResponse(_message.Message):
     def refusals(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """Why an item, by its index, has no ids."""
 
+    @_builtins.property
+    def uncounted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Items that were given up: they have at least their full length."""
+
+    @_builtins.property
+    def chats(self) -> _containers.MessageMap[_builtins.int, Global___ChatReport]:
+        """For each chat that was not refused."""
+
     def __init__(
         self,
         *,
         ids: Global___PaddedIds | None = ...,
         full_lengths: _abc.Iterable[_builtins.int] | None = ...,
         refusals: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        uncounted: _abc.Iterable[_builtins.int] | None = ...,
+        chats: _abc.Mapping[_builtins.int, Global___ChatReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["full_lengths", b"full_lengths", "ids", b"ids", "refusals", b"refusals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chats", b"chats", "full_lengths", b"full_lengths", "ids", b"ids", "refusals", b"refusals", "uncounted", b"uncounted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
+
+@_typing.final
+class ChatReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    CONTINUED_FIELD_NUMBER: _builtins.int
+    time: _builtins.str
+    """Set: the template read the clock. Just the date, if that gives the same prompt."""
+    continued: _builtins.bool
+    """The prompt ends inside the last message."""
+    def __init__(
+        self,
+        *,
+        time: _builtins.str = ...,
+        continued: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continued", b"continued", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatReport: _TypeAlias = ChatReport  # noqa: Y015
 
 @_typing.final
 class PaddedIds(_message.Message):

@@ -18,6 +18,7 @@ from tokenloom_gateway.gate import stopping
 from tokenloom_gateway.generation import Deltas
 from tokenloom_gateway.telemetry import calls
 
+_LONGEST_ECHOED_ID = 4096  # A longer one fails the stream, since refusals wait in memory.
 _log = logging.getLogger(__name__)
 
 
@@ -62,6 +63,7 @@ class Exchange:
             await self._written.wait()
 
     def _handle(self, request: ExchangeRequest) -> None:
+        limits.at_most("id", len(request.id), "characters", _LONGEST_ECHOED_ID)
         if request.HasField("cancel"):
             if request.id in self._open:
                 self._open[request.id].cancel()

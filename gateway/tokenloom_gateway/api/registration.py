@@ -1,14 +1,18 @@
-"""Registers a servicer so that bytes which do not parse are bad input and not a crash."""
+"""Registers a servicer so that bytes which are unfit to parse are bad input and not a crash."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 from google.protobuf import message_factory
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from tokenloom_gateway.validation import MALFORMED
+from tokenloom_gateway.api import wire_size
+from tokenloom_gateway.api.status import Context
+from tokenloom_gateway.callers import Caller, host_of
+from tokenloom_gateway.slices import all_in_slices, give_way
+from tokenloom_gateway.validation import CROWDED, MALFORMED
 
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -16,23 +20,40 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (True, False): grpc.stream_unary_rpc_method_handler,
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
+_HARMLESS_BYTES = 32 << 10
 
 
-def _parser(kind: type[Message]) -> Callable[[bytes], Message]:
-    def parse(data: bytes) -> Message:
-        try:
-            return kind.FromString(data)
-        except DecodeError:
-            return kind.FromString(MALFORMED)  # No status can be given from here.
+async def parse(kind: type[Message], data: bytes, context: Context) -> Message:
+    """What is wrong is marked in the message, so that the call's own checks report it."""
+    try:
+        if len(data) > _HARMLESS_BYTES:
+            sender = Caller(host_of(context.peer()), context.peer())
+            try:
+                await all_in_slices(wire_size.count_fields(data, kind.DESCRIPTOR), sender)  # type: ignore[arg-type]
+            except wire_size.CrowdedError:
+                data = wire_size.first_field(data) + CROWDED
+            await give_way(sender)
+        return kind.FromString(data)
+    except DecodeError:
+        return kind.FromString(MALFORMED)
 
-    return parse
+
+def _parsing(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+    kind = message_factory.GetMessageClass(method.input_type)
+
+    async def one(data: bytes, context: Context) -> Any:
+        return await answer(await parse(kind, data, context), context)
+
+    async def many(stream: AsyncIterator[bytes], context: Context) -> Any:
+        return await answer((await parse(kind, data, context) async for data in stream), context)
+
+    return many if method.client_streaming else one
 
 
 def register(server: grpc.aio.Server, service: ServiceDescriptor, servicer: object) -> None:
     handlers = {
         method.name: _HANDLERS[method.client_streaming, method.server_streaming](
-            getattr(servicer, method.name),
-            request_deserializer=_parser(message_factory.GetMessageClass(method.input_type)),
+            _parsing(method, getattr(servicer, method.name)),
             response_serializer=lambda message: message.SerializeToString(),
         )
         for method in service.methods

@@ -1,8 +1,7 @@
 """GenerationService: each call is a thin shape around the one request path."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from tokenloom.v1 import generation_pb2 as pb
@@ -15,6 +14,11 @@ from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
+from tokenloom_gateway.slices import all_in_slices, in_thread
+from tokenloom_gateway.text.encoding import Encoded
+
+_HELD_A_BYTE = 12  # A byte of a request may be a token, which the answer holds again.
+_IDS_A_STEP = 1 << 14
 
 
 class GenerationService(GenerationServiceServicer):
@@ -68,15 +72,16 @@ class GenerationService(GenerationServiceServicer):
             limits.check_items("chats", request.chats)
             total = sum(chat.ByteSize() for chat in request.chats)
             limits.at_most("chats", total, "bytes in all", limits.MAX_CALL_TEXT_BYTES)
-            for index, chat in enumerate(request.chats):
-                validation.check_chat(f"chats[{index}]", chat)
+            names = map("chats[{}]".format, range(len(request.chats)))
+            await all_in_slices(map(validation.check_chat, names, request.chats), caller)
             encoder = (await self._catalog.route_to_any(request.model)).tokenizer.encoder
             literal = request.literal_special_tokens
             items = [EncodeItem(text=t, literal_special_tokens=literal) for t in request.texts]
             items += (EncodeItem(chat=chat) for chat in request.chats)
-            with caller.holding(1):
-                rows = await encoder.encode_all(items)
-            return pb.TokenizeResponse(token_ids=[pb.TokenIds(ids=ids) for ids in rows])
+            with caller.holding(1), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
+                rows, response = await encoder.encode_all(items, caller), pb.TokenizeResponse()
+                await all_in_slices(_copy_ids(rows, response), caller)
+            return response
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -90,13 +95,24 @@ class GenerationService(GenerationServiceServicer):
             def decode() -> list[str]:
                 for index, row in enumerate(request.token_ids):
                     validation.check_ids(f"token_ids[{index}]", row.ids, tokenizer.vocab_size)
-                return tokenizer.vocabulary.decode_all([row.ids[:] for row in request.token_ids])
+                rows, vocabulary = [row.ids[:] for row in request.token_ids], tokenizer.vocabulary
+                size = sum(map(vocabulary.spelt_length, rows))
+                limits.at_most("token_ids", size, "characters", limits.MAX_DECODED_CHARACTERS)
+                return vocabulary.decode_all(rows)
 
-            with caller.holding(1):
-                return pb.DetokenizeResponse(texts=await asyncio.to_thread(decode))
+            with caller.holding(1), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
+                return pb.DetokenizeResponse(texts=await in_thread(decode, caller))
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
         async with call(self._gate, context, request):
             return pb.ListModelsResponse(models=await self._catalog.models())
+
+
+def _copy_ids(rows: list[Encoded], response: pb.TokenizeResponse) -> Iterator[None]:
+    for row in rows:
+        ids = response.token_ids.add().ids
+        for start in range(0, len(row.ids), _IDS_A_STEP):
+            ids.extend(row.ids[start : start + _IDS_A_STEP].tolist())
+            yield

@@ -1,6 +1,5 @@
 """Takes in a whole file and keeps its samples on disk, so memory does not grow with its length."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -12,6 +11,8 @@ from tokenloom_gateway.audio.decoding import Blocks, decode_file
 from tokenloom_gateway.audio.samples import RATE, SAMPLE_BYTES, Samples, from_bytes
 from tokenloom_gateway.audio.spool import Spool, SpoolFile
 from tokenloom_gateway.audio.thread import CallThread
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.turns import Places
 
 _TURN_SECONDS = 0.02  # Files take turns, so that hours of audio do not hold up a clip.
 _DECODERS = 2  # More would only take the GIL from the event loop.
@@ -34,16 +35,17 @@ class Recorder:
     def __init__(self, spool: Spool, max_hours: float):
         self._spool = spool
         self._max_hours = max_hours
-        self._turns = asyncio.Semaphore(_DECODERS)
+        self._turns = Places(_DECODERS)
 
     @contextlib.asynccontextmanager
     async def record(
-        self, chunks: AsyncIterator[bytes], pcm: RawPcm | None
+        self, chunks: AsyncIterator[bytes], pcm: RawPcm | None, caller: Caller
     ) -> AsyncIterator[Recording]:
         """All is decoded first, so a bad file is refused before a worker spends time on it."""
         with CallThread() as thread:
-            upload = SpoolFile(self._spool, "the file")
-            samples = SpoolFile(self._spool, "the decoded audio")
+            take = thread.clean_up.enter_context(self._spool.room.claim(caller.name))
+            upload = SpoolFile(self._spool, take, "the file")
+            samples = SpoolFile(self._spool, take, "the decoded audio")
             thread.clean_up.callback(upload.close)
             thread.clean_up.callback(samples.close)
             async for chunk in chunks:
@@ -52,7 +54,7 @@ class Recorder:
             thread.clean_up.callback(blocks.close)
             more = True
             while more:
-                async with self._turns:
+                async with self._turns.held(caller):
                     more = await thread.run(self._take_turn, blocks, samples)
             await thread.run(upload.close)
             yield Recording(samples, thread)

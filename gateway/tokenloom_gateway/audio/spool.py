@@ -2,11 +2,11 @@
 
 import contextlib
 import tempfile
-import threading
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from tokenloom.runtime.errors import FatalError, invalid, overloaded
+from tokenloom_gateway.allowance import Allowance, Take
 
 _IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memory than a window.
 
@@ -14,9 +14,8 @@ _IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memor
 class Spool:
     def __init__(self, folder: Path | None, capacity: int):
         self.capacity = capacity
-        self.used = 0
+        self.room = Allowance(capacity, "bytes of disk for audio in use")
         self._folder = str(folder) if folder else None
-        self._lock = threading.Lock()
         if folder:  # Without one, a gateway for text runs where nothing can be written.
             try:
                 tempfile.TemporaryFile(dir=folder).close()
@@ -27,23 +26,13 @@ class Spool:
         """The file has no name, so nothing is left however the process ends."""
         return cast(BinaryIO, tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=self._folder))
 
-    def reserve(self, count: int) -> None:
-        with self._lock:
-            if self.used + count > self.capacity:
-                raise overloaded(
-                    f"the gateway's {self.capacity >> 20} MiB of disk for audio is in use"
-                )
-            self.used += count
-
-    def release(self, count: int) -> None:
-        with self._lock:
-            self.used -= count
-
 
 class SpoolFile:
     """Its methods block, and are for one thread at a time."""
 
-    def __init__(self, spool: Spool, contents: str):
+    def __init__(self, spool: Spool, take: Take, contents: str):
+        """`take` is of a claim on the spool's room."""
+        self._take = take
         self.size = 0
         self._spool = spool
         self._contents = contents
@@ -56,7 +45,7 @@ class SpoolFile:
                 f"{self._contents} is over {limit / 2**20:g} MiB, "
                 "which is half of the gateway's --spool-mib"
             )
-        self._spool.reserve(len(data))
+        self._take(len(data))
         self.size += len(data)
         try:
             self._file.write(data)
@@ -75,5 +64,5 @@ class SpoolFile:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # It tries again to write what the disk had no room for.
             self._file.close()
-        self._spool.release(self.size)
+        self._take(-self.size)
         self.size = 0

@@ -6,14 +6,17 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom.runtime.errors import unavailable
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.formats.questions import Question, Verdict
+from tokenloom_gateway.turns import Places
 
-_PROCESSES = 2  # So that one slow format does not hold up the checks of others.
+_PROCESSES = 3
+_LARGE_CHARACTERS = 16 << 10
+_RESTART_SECONDS = 1.0  # What a new process costs, so a check that nobody awaits gets as long.
 _COMMAND = (sys.executable, "-P", "-m", "tokenloom_gateway.formats.checker")
 
 
@@ -29,6 +32,9 @@ class _Checker:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def ask(self, question: Question) -> Verdict:
         if question.tokenizer_hash in self._tokenizers:
@@ -58,19 +64,42 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class Checkers:
+    """Callers take turns. No one caller, nor all large formats together, can have every process."""
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_PROCESSES, "checker")
         self._idle: list[_Checker] = []
-        self._taking = threading.Lock()
+        self._all, self._large = Places(_PROCESSES), Places(1)
+        self._own: weakref.WeakValueDictionary[str, Places] = weakref.WeakValueDictionary()
+        self._running: set[asyncio.Task[None]] = set()
 
-    async def ask(self, question: Question) -> Verdict:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, question)
-
-    def _ask(self, question: Question) -> Verdict:
-        with self._taking:
+    async def ask(self, question: Question, caller: Caller) -> Verdict:
+        own = self._own.setdefault(caller.name, Places(_PROCESSES - 1))
+        large = [self._large] if len(question.source) > _LARGE_CHARACTERS else []
+        async with contextlib.AsyncExitStack() as held:
+            for places in (*large, own, self._all):
+                await held.enter_async_context(places.held(caller))
             self._idle[:] = [checker for checker in self._idle if checker.alive]
             checker = self._idle.pop() if self._idle else _Checker()
-        verdict = checker.ask(question)
-        with self._taking:
+            asking = asyncio.wrap_future(self._threads.submit(checker.ask, question))
+            try:
+                verdict = await asyncio.shield(asking)
+            except asyncio.CancelledError:
+                task = asyncio.create_task(self._abandon(checker, asking, held.pop_all()))
+                self._running.add(task)
+                task.add_done_callback(self._running.discard)
+                raise
             self._idle.append(checker)
-        return verdict
+            return verdict
+
+    async def _abandon(
+        self, checker: _Checker, asking: asyncio.Future[Verdict], held: contextlib.AsyncExitStack
+    ) -> None:
+        async with held:
+            try:
+                await asyncio.wait([asking], timeout=_RESTART_SECONDS)
+            finally:
+                if not asking.done():
+                    checker.kill()
+            await asyncio.gather(asking, return_exceptions=True)
+            self._idle.append(checker)

@@ -2,32 +2,38 @@
 
 import asyncio
 import contextlib
+import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import outputs
+from tokenloom_gateway import limits, outputs
+from tokenloom_gateway.answer_size import AnswerSize
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Route
 from tokenloom_gateway.decoding import output_count
 from tokenloom_gateway.generation import Generator, places_for
+from tokenloom_gateway.http.json_writing import Pieces, json_array_of, json_object
+from tokenloom_gateway.http.logprobs import TokenNames
 from tokenloom_gateway.http.order import Choice, Order, Prompt, Streaming
-from tokenloom_gateway.http.reply import Reply, to_json
+from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.slices import give_way, in_slices
 from tokenloom_gateway.telemetry import calls
+from tokenloom_gateway.text.detokenizer import Vocabulary
 
 _FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_EOS: "stop",
     pb.FINISH_REASON_STOP: "stop",
 }
+_EVENTS_AT_ONCE = 16
 
 
 class Answer:
-    """Sample `i` of prompt `p` is choice `p * n + i`. If one prompt fails, all are cancelled."""
+    """Choice `i` of prompt `p` has index `p * n + i`. If one prompt fails, all are cancelled."""
 
     def __init__(self, order: Order, generator: Generator, caller: Caller, reply: Reply):
         self._order = order
@@ -36,18 +42,26 @@ class Answer:
         self._reply = reply
         self._head: dict[str, Any] = {}
         self._usage = pb.Usage()
+        self._size = AnswerSize()
+        self._echoed_characters = 0
+        self._events = 0
+        self._prompts: dict[int, tuple[Route, list[int]]] = {}
+        self._names: dict[Vocabulary, TokenNames] = {}
         self._choices: dict[int, Choice] = {}
-        self._parts: defaultdict[int, list[pb.Output]] = defaultdict(list)
+        self._outputs: dict[int, pb.Output] = {}
 
     async def send(self, sequences_at_once: int) -> None:
         requests, streaming = self._order.requests, self._order.streaming
         places = places_for(requests, min(sequences_at_once, self._caller.limit))
-        await all_of(self._run(index, places) for index in range(len(requests)))
-        if not streaming:
-            await self._reply.whole(await self._written(self._whole))
-            return
+        with self._caller.keeping(self._order.held_bytes):
+            await all_of(self._run(index, places) for index in range(len(requests)))
+            if not streaming:
+                choices = (self._choice(*each) for each in sorted(self._outputs.items()))
+                message = self._message(choices, usage=self._counts())
+                await self._reply.whole_from(in_slices(message, self._caller))
+                return
         if streaming.usage_at_end:
-            await self._reply.event(self._message([], usage=self._counts()))
+            await self._reply.event(b"".join(self._message([], usage=self._counts())))
         await self._reply.event(b"[DONE]")
 
     async def _run(self, index: int, places: asyncio.Semaphore) -> None:
@@ -59,26 +73,49 @@ class Answer:
             raise RequestError(error.code, f"{error}{whose}", error.retry_after) from None
 
     async def _follow(self, request: pb.GenerateRequest, index: int) -> None:
-        told: list[tuple[Route, list[int]]] = []
-        first, count = index * output_count(request), output_count(request)
+        numbers = range(index * self._order.n, (index + 1) * self._order.n)
+        streaming, samples = self._order.streaming, output_count(request)
+        joined = [] if streaming else [outputs.Joined(pb.Output()) for _ in range(samples)]
         deltas = self._generator.stream(
-            request, self._caller, lambda *prompt: told.append(prompt), open_ended=True
+            request, self._caller, lambda *told: self._note_prompt(index, *told), True
         )
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
-                if first not in self._choices:
-                    prompt = self._begin(request, delta, *told[-1])
-                    for number in range(first, first + count):
-                        self._choices[number] = self._order.new_choice(prompt)
-                        if self._order.streaming:  # OpenAI's libraries need a first with no token.
-                            await self._send_part(number, pb.Output(), self._order.streaming)
+                if numbers[0] not in self._choices:
+                    await self._begin(request, index, delta, numbers)
                 self._usage.cached_tokens += delta.usage.cached_tokens
                 for output in delta.outputs:
-                    await self._take(first + output.index, output)
+                    # One sample stands for all that would be the same.
+                    standing_for = numbers if samples == 1 else numbers[output.index :][:1]
+                    tokens = len(output.token_ids) * max(len(standing_for), 1)
+                    self._usage.generated_tokens += tokens
+                    if not streaming:
+                        self._size.add_output(request, tokens)
+                        joined[output.index].add(output)
+                    elif output.text or output.logprobs or output.finish_reason:
+                        for number in standing_for:
+                            await self._send_part(number, output, streaming)
+        if whole := [each.finish() for each in joined]:
+            if samples > len(numbers):
+                whole.sort(key=lambda output: -statistics.fmean(output.logprobs or [0]))
+            self._outputs |= {number: whole[i % samples] for i, number in enumerate(numbers)}
 
-    def _begin(
-        self, request: pb.GenerateRequest, delta: pb.GenerateResponse, route: Route, ids: list[int]
-    ) -> Prompt:
+    def _note_prompt(self, index: int, route: Route, ids: list[int]) -> None:
+        """Refuses an answer that will be too large, before the model has worked on it."""
+        request, n = self._order.requests[index], self._order.n
+        if self._order.echo and index not in self._prompts:
+            self._size.add_prompt(request, len(ids) * n)
+            self._echoed_characters += route.tokenizer.vocabulary.spelt_length(ids) * n
+            most = limits.MAX_DECODED_CHARACTERS
+            limits.at_most("prompt", self._echoed_characters, "characters to echo", most)
+        if not self._order.streaming and not self._prompts:
+            self._size.expect(request, max(n, output_count(request)) * len(self._order.requests))
+        self._prompts[index] = route, ids
+
+    async def _begin(
+        self, request: pb.GenerateRequest, index: int, delta: pb.GenerateResponse, numbers: range
+    ) -> None:
+        route, ids = self._prompts[index]
         self._usage.prompt_tokens += len(ids)
         if not self._head:
             self._head = {
@@ -88,35 +125,32 @@ class Answer:
                 "model": route.model,
                 "system_fingerprint": delta.fingerprint,
             }
-        return Prompt(request, ids, delta.prompt_score, route.tokenizer.vocabulary)
-
-    async def _take(self, number: int, output: pb.Output) -> None:
-        self._usage.generated_tokens += len(output.token_ids)
-        if not (streaming := self._order.streaming):
-            self._parts[number].append(output)
-        elif output.text or output.logprobs or output.finish_reason:
-            await self._send_part(number, output, streaming)
+        if (vocabulary := route.tokenizer.vocabulary) not in self._names:
+            self._names[vocabulary] = TokenNames(vocabulary)
+        prompt = Prompt(request, ids, delta.prompt_score, vocabulary, self._names[vocabulary])
+        for number in numbers:
+            self._choices[number] = self._order.new_choice(prompt)
+            if self._order.streaming:  # OpenAI's libraries need a first with no token.
+                await self._send_part(number, pb.Output(), self._order.streaming)
 
     async def _send_part(self, number: int, output: pb.Output, streaming: Streaming) -> None:
-        choice = await self._written(lambda: self._choice(number, output))
         usage = self._counts() if streaming.usage_throughout else None
         extra = {"usage": usage} if streaming.usage_at_end else {}
-        await self._reply.event(self._message([choice], **extra))
+        message = self._message([self._choice(number, output)], **extra)
+        if self._order.slow_to_write:
+            await self._reply.event_from(in_slices(message, self._caller))
+        else:
+            await self._reply.event(b"".join(message))
+        self._events += 1
+        if self._events % _EVENTS_AT_ONCE == 0 and self._order.n > 1:
+            await give_way(self._caller)
 
-    async def _written(self, write: Callable[[], bytes]) -> bytes:
-        return await asyncio.to_thread(write) if self._order.slow_to_write else write()
-
-    def _whole(self) -> bytes:
-        choices = [self._choice(n, outputs.join(self._parts[n])) for n in sorted(self._choices)]
-        return self._message(choices, usage=self._counts())
-
-    def _choice(self, number: int, output: pb.Output) -> bytes:
+    def _choice(self, number: int, output: pb.Output) -> Pieces:
         ending = {"finish_reason": _FINISH_REASONS.get(output.finish_reason)}
-        return to_json({"index": number} | self._choices[number](output) | ending)
+        return json_object({"index": number} | self._choices[number](output) | ending)
 
-    def _message(self, choices: list[bytes], **rest: Any) -> bytes:
-        """Choices are encoded one at a time, since the encoder keeps the GIL until it is done."""
-        return b'%b,"choices":[%b]}' % (to_json(self._head | rest)[:-1], b",".join(choices))
+    def _message(self, choices: Iterable[Pieces], **rest: Any) -> Pieces:
+        return json_object(self._head | rest | {"choices": json_array_of(choices)})
 
     def _counts(self) -> dict[str, Any]:
         usage = self._usage

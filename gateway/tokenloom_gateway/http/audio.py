@@ -13,9 +13,10 @@ from tokenloom.client import subtitles
 from tokenloom.client.transcripts import read_transcription
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.http.errors import bad_value, in_terms_of
+from tokenloom_gateway.http.errors import bad_value, in_terms_of, unsupported
+from tokenloom_gateway.http.json_writing import to_json
 from tokenloom_gateway.http.parameters import Parameters
-from tokenloom_gateway.http.reply import Reply, to_json
+from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
 from tokenloom_gateway.http.uploads import Form, Uploads
 from tokenloom_gateway.speech.transcript import Deltas
@@ -25,6 +26,7 @@ _PLAIN, _TIMED = ("json", "text"), ("verbose_json", "srt", "vtt")
 _NOT_TEXT = ("stream", "temperature", "num_beams", "no_speech_threshold")
 _PARAMETER_OF = {name: name for name in ("model", "language", "prompt", *_NOT_TEXT)}
 _FRAMES_A_SECOND = 100
+_LONGEST_NUMBER = 64
 
 
 class AudioRoutes:
@@ -60,23 +62,43 @@ def _read_settings(form: Form) -> tuple[pb.TranscriptionConfig, str, bool]:
     """A form has only text, and an empty field is the same as none."""
     fields: dict[str, Any] = {name: value for name, value in form.fields.items() if value != ""}
     for name in fields.keys() & _NOT_TEXT:
-        with contextlib.suppress(ValueError, RecursionError):
-            fields[name] = json.loads(str(fields[name]).lower())
+        with contextlib.suppress(ValueError):
+            if len(text := str(fields[name])) <= _LONGEST_NUMBER:
+                fields[name] = json.loads(text.lower())
     with Parameters(fields) as body:
         kind = body.choice("response_format", *_PLAIN, *_TIMED, default="json")
         config = pb.TranscriptionConfig(
             model=body.get("model", str) or "",
-            language=body.get("language", str) or "",
-            prompt=body.get("prompt", str) or "",
+            language=_language(body),
+            prompt=_prompt(body),
             timestamps=kind in _TIMED,
             num_beams=body.count("num_beams"),
             no_speech_threshold=body.get("no_speech_threshold", float),
         )
         body.only("temperature", 0)
+        body.only("chunking_strategy", "auto")
         body.only("timestamp_granularities", ["segment"], "segment")
         if (stream := bool(body.get("stream", bool))) and kind in _TIMED:
             raise bad_value("stream", f"gives only text; it cannot go with response_format {kind}")
     return config, kind, stream
+
+
+def _listed(body: Parameters, name: str) -> list[str]:
+    values = body.any(name) if name in body else []
+    return values if isinstance(values, list) else [values]
+
+
+def _language(body: Parameters) -> str:
+    named = {*_listed(body, "language"), *_listed(body, "languages")}
+    if len(named) > 1:
+        raise unsupported("languages", ", except with one language; name none to have it detected")
+    return named.pop() if named else ""
+
+
+def _prompt(body: Parameters) -> str:
+    """Whisper takes keywords from the text that seems to come before the speech."""
+    parts = ", ".join(_listed(body, "keywords")), body.get("prompt", str)
+    return ". ".join(filter(None, parts))
 
 
 async def _stream(deltas: Deltas, reply: Reply) -> None:

@@ -1,24 +1,25 @@
 """/v1/chat/completions: its parameters, and the shape of its choices."""
 
 from functools import partial
+from itertools import islice
 from typing import Any
-
-from google.protobuf.message import DecodeError, EncodeError
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway import limits
+from tokenloom_gateway.decoding import output_count
 from tokenloom_gateway.http import decoding, logprobs
-from tokenloom_gateway.http.errors import bad_value
+from tokenloom_gateway.http.errors import bad_value, unsupported
+from tokenloom_gateway.http.json_writing import json_array, json_object
 from tokenloom_gateway.http.order import Order, Prompt, Streaming
-from tokenloom_gateway.http.parameters import Parameters, checked, objects
+from tokenloom_gateway.http.parameters import Parameters, checked, checked_json, objects
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none",),
-    "store": (False,),
-    "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
+_TIERS = ("auto", "default", "flex", "scale", "priority", "fast")
+# They label the request or hint at speed, and so ask nothing of the answer.
+_IGNORED = {
+    **dict.fromkeys(("metadata", "prediction", "prompt_cache_options"), dict),
+    **dict.fromkeys(("safety_identifier", "prompt_cache_key", "prompt_cache_retention"), str),
+    **dict.fromkeys(("store", "parallel_tool_calls"), bool),
 }
 
 
@@ -26,7 +27,6 @@ def parameter_of(body: Parameters) -> dict[str, str]:
     newer = "max_completion_tokens"
     return decoding.PARAMETER_OF | {
         **dict.fromkeys(("chat", "chat.messages"), "messages"),
-        "chat.template_args": "chat_template_kwargs",
         "logprobs": "top_logprobs",
         "max_new_tokens": newer if newer in body else "max_tokens",
     }
@@ -45,24 +45,44 @@ def read_order(body: Parameters) -> Order:
         elif alternatives:
             raise bad_value("top_logprobs", "needs logprobs to be true")
         request.chat.CopyFrom(_chat(body))
-        for name, values in _NEUTRAL.items():
-            body.only(name, *values)
+        if body.choice("service_tier", *_TIERS, default="auto") == "flex":
+            request.priority = pb.PRIORITY_BULK
+        _pass_over_tools(body, "tools", "tool_choice")
+        _pass_over_tools(body, "functions", "function_call")
+        body.only("modalities", ["text"], [])
+        body.only("verbosity", "medium")
+        body.ignore(**_IGNORED)
+    n = output_count(request)
+    decoding.avoid_equal_samples(request)
     kind = "chat.completion.chunk" if streaming else "chat.completion"
     new_choice = partial(_Choice, streamed=bool(streaming))
-    slow = request.HasField("logprobs")
-    return Order([request], streaming, new_choice, "chatcmpl", kind, slow)
+    return Order([request], n, streaming, new_choice, "chatcmpl", kind)
+
+
+def _pass_over_tools(body: Parameters, tools: str, choice: str) -> None:
+    """Takes any pair of them that allows no call."""
+    chosen = body.any(choice) if choice in body else "auto"
+    if body.get(tools, list) and chosen != "none":
+        raise unsupported(tools, f', except with {choice} "none"')
+    if chosen not in ("none", "auto"):
+        raise unsupported(choice, ', except as "none" or "auto"')
 
 
 def _chat(body: Parameters) -> pb.Chat:
     limits.check_items("messages", messages := body.need("messages", list))
-    chat = pb.Chat(messages=map(_message, objects("messages", messages)))
-    if arguments := body.get("chat_template_kwargs", dict):
-        try:
-            chat.template_args.update(arguments)
-            return pb.Chat.FromString(chat.SerializeToString())  # As the tokenizer worker must.
-        except (ValueError, OverflowError, RecursionError, DecodeError, EncodeError):
-            problem = "is nested too deeply, or holds a number or a string that is not valid"
-            raise bad_value("chat_template_kwargs", problem) from None
+    chat = pb.Chat(
+        messages=map(_message, objects("messages", messages)),
+        continue_final_message=bool(body.get("continue_final_message", bool)),
+    )
+    arguments = {}
+    if (opened := body.get("add_generation_prompt", bool)) is not None:
+        arguments["add_generation_prompt"] = opened
+    if "reasoning_effort" in body:
+        body.only("reasoning_effort", "none")
+        arguments["enable_thinking"] = False
+    if arguments := arguments | (body.get("chat_template_kwargs", dict) or {}):
+        most = limits.MAX_TEXT_BYTES
+        chat.template_args_json = checked_json("chat_template_kwargs", arguments, most)
     return chat
 
 
@@ -71,18 +91,21 @@ def _message(message: Parameters) -> pb.ChatMessage:
         role, path = _ROLES[message.choice("role", *_ROLES)], message.path("content")
         for name in ("tool_calls", "annotations"):  # As in an answer that is sent back whole.
             message.only(name, [])
+        refusal = message.get("refusal", str) if role == "assistant" else None
         if role == "assistant" and "parsed" in message:
             message.any("parsed")  # The content again, as OpenAI's libraries have read it.
-        if isinstance(content := message.any("content"), list):
+        absent = role == "assistant" and "content" not in message
+        if isinstance(content := "" if absent else message.any("content"), list):
             limits.check_items(path, content)
             content = "\n".join(map(_text, objects(path, content)))
-        return pb.ChatMessage(role=role, content=checked(path, content, str))
+        content = "\n".join(filter(None, (checked(path, content, str), refusal)))
+        return pb.ChatMessage(role=role, content=content, name=message.get("name", str) or "")
 
 
 def _text(part: Parameters) -> str:
     with part:
-        part.choice("type", "text")
-        return part.need("text", str)
+        part.ignore(prompt_cache_breakpoint=dict)  # Every prefix is cached.
+        return part.need(part.choice("type", "text", "refusal"), str)
 
 
 class _Choice:
@@ -90,13 +113,13 @@ class _Choice:
         self._key = "delta" if streamed else "message"
         self._opening = {"role": "assistant"}
         scored = prompt.request.HasField("logprobs")
-        self._name = logprobs.TokenNames(prompt.vocabulary) if scored else None
+        self._name = prompt.names if scored else None
 
     def __call__(self, output: pb.Output) -> dict[str, Any]:
         opening, self._opening = self._opening, {}
         choice: dict[str, Any] = {self._key: opening | {"content": output.text}, "logprobs": None}
         if self._name:
-            entries = logprobs.entries(output, self._name)
             ended = output.finish_reason == pb.FINISH_REASON_EOS  # Which is no part of the content.
-            choice["logprobs"] = {"content": entries[: -1 if ended else None], "refusal": None}
+            entries = islice(logprobs.entries(output, self._name), len(output.token_ids) - ended)
+            choice["logprobs"] = json_object({"content": json_array(entries), "refusal": None})
         return choice

@@ -1,6 +1,8 @@
 """/v1/completions: its parameters, and the shape of its choices."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
@@ -9,6 +11,7 @@ from tokenloom_gateway.decoding import check_settings, output_count
 from tokenloom_gateway.formats.requests import check_format
 from tokenloom_gateway.http import decoding, logprobs
 from tokenloom_gateway.http.errors import bad_value
+from tokenloom_gateway.http.json_writing import json_array, json_object
 from tokenloom_gateway.http.order import Order, Prompt, Streaming
 from tokenloom_gateway.http.parameters import Parameters, checked, checked_ids, shown
 from tokenloom_gateway.text.detokenizer import Detokenizer
@@ -23,11 +26,14 @@ PARAMETER_OF = decoding.PARAMETER_OF | {
 def read_order(body: Parameters) -> Order:
     with body:
         settings, streaming = decoding.read_settings(body), Streaming.read(body)
-        prompts, echo = _prompts(body.any("prompt")), bool(body.get("echo", bool))
-        alternatives = body.count("logprobs")
-        body.only("best_of", output_count(settings))
+        null = "prompt" in body.given and "prompt" not in body  # It begins a new document.
+        prompts, echo = _prompts("" if null else body.any("prompt")), bool(body.get("echo", bool))
+        alternatives, n = body.count("logprobs"), output_count(settings)
+        if (best_of := body.count("best_of")) not in (None, n):
+            _ask_for_best(settings, best_of or 0, streaming)
         body.only("suffix", "")
     _check_size(prompts, min(output_count(settings), limits.MAX_SEQUENCES), echo)
+    decoding.avoid_equal_samples(settings)
     if not settings.HasField("max_new_tokens"):
         settings.max_new_tokens = max(_DEFAULT_TOKENS, settings.min_new_tokens)
     if alternatives is not None:
@@ -40,12 +46,22 @@ def read_order(body: Parameters) -> Order:
         else pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
         for prompt in prompts
     ]
-    check_settings(settings)  # Before they are copied, which only their limits make safe.
+    check_settings(settings)
     check_format(settings)
+    copies = settings.ByteSize() * len(requests)
+    limits.at_most("prompt", copies, "bytes of settings in all", 2 * limits.MAX_CALL_TEXT_BYTES)
     for request in requests:
         request.MergeFrom(settings)
-    new_choice, slow = partial(_Choice, echo=echo), echo or alternatives is not None
-    return Order(requests, streaming, new_choice, "cmpl", "text_completion", slow)
+    new_choice = partial(_Choice, echo=echo, scored=alternatives is not None)
+    return Order(requests, n, streaming, new_choice, "cmpl", "text_completion", echo)
+
+
+def _ask_for_best(settings: pb.GenerateRequest, best_of: int, streaming: Streaming | None) -> None:
+    if not output_count(settings) < best_of <= limits.MAX_SEQUENCES:
+        raise bad_value("best_of", f"is {best_of}; it must be from n to {limits.MAX_SEQUENCES}")
+    if streaming or settings.num_beams > 1:
+        raise bad_value("best_of", "ranks whole samples; it cannot go with stream or num_beams")
+    settings.num_sequences, settings.logprobs = best_of, 0
 
 
 def _prompts(value: Any) -> list[str | list[int]]:
@@ -76,38 +92,38 @@ def _check_size(prompts: list[str | list[int]], n: int, echo: bool) -> None:
 
 
 class _Choice:
-    def __init__(self, prompt: Prompt, echo: bool):
+    def __init__(self, prompt: Prompt, echo: bool, scored: bool):
         self._prompt = prompt
         self._echo_next = echo
-        self._name = logprobs.TokenNames(prompt.vocabulary)
+        self._scored = scored
         self._offsets: logprobs.Offsets | None = None
 
     def __call__(self, output: pb.Output) -> dict[str, Any]:
         echo, self._echo_next = self._echo_next, False
         before = self._prompt_text() if echo else ""
         choice: dict[str, Any] = {"text": before + output.text, "logprobs": None}
-        if self._prompt.request.HasField("logprobs"):
+        if self._scored:
             if not self._offsets:
                 detokenizer = Detokenizer(self._prompt.vocabulary, self._prompt.ids)
                 self._offsets = logprobs.Offsets(detokenizer, len(before))
-            columns = logprobs.columns(output, self._name)
+            columns = logprobs.columns(output, self._prompt.names)
             columns["text_offset"] = self._offsets.of(output.token_ids)
             if echo:
-                columns = {k: v + columns[k] for k, v in self._prompt_columns(before).items()}
-            choice["logprobs"] = columns
+                columns = {k: chain(v, columns[k]) for k, v in self._prompt_columns(before).items()}
+            choice["logprobs"] = json_object({k: json_array(v) for k, v in columns.items()})
         return choice
 
     def _prompt_text(self) -> str:
         request = self._prompt.request
         given = request.HasField("text") and not request.HasField("truncate_prompt_tokens")
-        return request.text if given else self._prompt.vocabulary.decode(self._prompt.ids)
+        return request.text if given else self._prompt.text
 
-    def _prompt_columns(self, text: str) -> dict[str, list[Any]]:
+    def _prompt_columns(self, text: str) -> dict[str, Iterator[Any]]:
         """Nothing comes before the first token, so it has no probability."""
-        first = {"tokens": self._name(self._prompt.ids[0])}
-        rest = logprobs.columns(self._prompt.score, self._name)
-        offsets = logprobs.Offsets(Detokenizer(self._prompt.vocabulary))
-        starts = offsets.of(self._prompt.ids)
-        added = offsets.end - len(text)  # By a start token that the tokenizer put in front.
-        columns = {name: [first.get(name), *values] for name, values in rest.items()}
-        return columns | {"text_offset": [0, *(max(start - added, 0) for start in starts[1:])]}
+        prompt = self._prompt
+        first = {"tokens": prompt.names(prompt.ids[0])}
+        rest = logprobs.columns(prompt.score, prompt.names)
+        starts = islice(logprobs.Offsets(Detokenizer(prompt.vocabulary)).of(prompt.ids), 1, None)
+        added = len(prompt.text) - len(text)  # By a start token that the tokenizer put in front.
+        columns = {name: chain([first.get(name)], values) for name, values in rest.items()}
+        return {**columns, "text_offset": chain([0], (max(at - added, 0) for at in starts))}

@@ -1,11 +1,17 @@
 """The parameters that completions and chats share, as the fields of a GenerateRequest."""
 
-import json
-
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom_gateway import limits
+from tokenloom_gateway.decoding import is_only_scored
 from tokenloom_gateway.http.errors import bad_value
-from tokenloom_gateway.http.parameters import Parameters, checked, checked_ids
+from tokenloom_gateway.http.parameters import (
+    Parameters,
+    checked,
+    checked_count,
+    checked_ids,
+    checked_json,
+    shown,
+)
 
 # Each parameter's field. Those that OpenAI lacks are named as vLLM names them, if it has them.
 _COUNTS = {
@@ -21,7 +27,11 @@ _NUMBERS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 _FLAGS = ("ignore_eos", "early_stopping")
-_SAME = (*_NUMBERS, *_FLAGS, "model", "top_k", "stop", "stop_token_ids", "regex")
+_SAME = (
+    *(*_NUMBERS, *_FLAGS, "model", "top_k", "stop", "stop_token_ids", "regex"),
+    *("logit_bias", "cache_salt"),
+)
+_ANY_OBJECT = '{"type":"object"}'
 PARAMETER_OF = {
     **{name: name for name in _SAME},
     **{field: name for name, field in _COUNTS.items()},
@@ -37,9 +47,11 @@ def read_settings(body: Parameters) -> GenerateRequest:
         **{name: body.get(name, float) for name in _NUMBERS},  # type: ignore[arg-type]
         **{name: body.get(name, bool) for name in _FLAGS},  # type: ignore[arg-type]
         model=body.get("model", str) or "",
-        top_k=body.count("top_k"),
+        cache_salt=body.get("cache_salt", str) or "",
+        top_k=_top_k(body),
+        logit_bias=_biases(body),
         stop=_stops(body),
-        stop_token_ids=checked_ids("stop_token_ids", body.get("stop_token_ids", list) or []),
+        stop_token_ids=_stop_tokens(body),
     )
     if (schema := _schema(body)) is not None:
         if "regex" in body:
@@ -49,11 +61,39 @@ def read_settings(body: Parameters) -> GenerateRequest:
         request.regex = body.need("regex", str)
     if (seed := body.get("seed", int)) is not None:
         request.seed = seed % 2**64  # OpenAI's may be negative.
-    if not request.HasField("temperature") and request.num_beams <= 1:
-        request.temperature = 1
-    body.get("user", str)  # A label, which asks nothing of the answer.
-    body.only("logit_bias", {})
+    if request.HasField("top_p") and request.top_p == 0:  # Only the likeliest token is left.
+        request.top_p, request.temperature = 1, 0
+    body.ignore(user=str)
     return request
+
+
+def avoid_equal_samples(request: GenerateRequest) -> None:
+    """Of samples that would all be the same, only one is asked for."""
+    greedy = request.HasField("temperature") and request.temperature == 0
+    certain = greedy or request.top_k == 1 or request.min_p == 1 or is_only_scored(request)
+    if certain and request.num_beams <= 1 and 1 < request.num_sequences <= limits.MAX_SEQUENCES:
+        request.num_sequences = 1
+
+
+def _top_k(body: Parameters) -> int | None:
+    top_k = body.get("top_k", int)
+    return top_k and checked_count("top_k", 0 if top_k == -1 else top_k)  # vLLM's "off" is -1.
+
+
+def _biases(body: Parameters) -> dict[int, float]:
+    given, biases = body.get("logit_bias", dict) or {}, {}
+    limits.at_most("logit_bias", len(given), "tokens", limits.MAX_BIASES)
+    for token, bias in given.items():
+        if not (token.isascii() and token.isdigit() and len(token) <= 10):
+            raise bad_value("logit_bias", f"has the key {shown(token)}, which is not a token id")
+        biases[checked_count("logit_bias", int(token))] = checked("logit_bias", bias, float)
+    return biases
+
+
+def _stop_tokens(body: Parameters) -> list[int]:
+    tokens = body.get("stop_token_ids", list) or []
+    limits.at_most("stop_token_ids", len(tokens), "ids", limits.MAX_STOP_TOKENS)
+    return checked_ids("stop_token_ids", tokens)
 
 
 def _schema(body: Parameters) -> str | None:
@@ -62,21 +102,18 @@ def _schema(body: Parameters) -> str | None:
     with body.nested("response_format") as wanted:
         kind = wanted.choice("type", "text", "json_object", "json_schema")
         if kind != "json_schema":
-            return '{"type":"object"}' if kind == "json_object" else None
+            return _ANY_OBJECT if kind == "json_object" else None
         with wanted.nested("json_schema") as described:
-            described.get("name", str)
-            described.get("description", str)
-            described.get("strict", bool)  # It allows an answer to stray, and none does.
+            described.ignore(name=str, description=str, strict=bool)  # No answer strays.
+            if "schema" not in described:
+                return _ANY_OBJECT
             path, schema = described.path("schema"), described.any("schema")
-    try:
-        return checked(path, json.dumps(schema, ensure_ascii=False, separators=(",", ":")), str)
-    except RecursionError:
-        raise bad_value(path, "is nested too deeply") from None
+    return checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
 
 
 def _stops(body: Parameters) -> list[str]:
     stop = body.any("stop") if "stop" in body else []
     if not isinstance(stop, list):
-        return [checked("stop", stop, str)]
+        return [checked("stop", stop, str)] if stop != "" else []
     limits.at_most("stop", len(stop), "strings", limits.MAX_STOPS)
-    return [checked(f"stop[{index}]", each, str) for index, each in enumerate(stop)]
+    return [checked(f"stop[{index}]", each, str) for index, each in enumerate(stop) if each != ""]

@@ -1,7 +1,7 @@
 """Log-probabilities in the two shapes of OpenAI's API, which names tokens by their text."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -12,15 +12,15 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity.
 Scored = tuple[int, float]
 
 
-def _positions(part: pb.Output | pb.TextScore) -> Iterator[tuple[Scored, list[Scored]]]:
+def _scored(part: pb.Output | pb.TextScore | pb.Alternatives) -> Iterator[Scored]:
+    logprobs = (max(logprob, _IMPOSSIBLE) for logprob in part.logprobs)
+    return zip(part.token_ids, logprobs, strict=True)
+
+
+def _positions(part: pb.Output | pb.TextScore) -> Iterator[tuple[Scored, Iterable[Scored]]]:
     """Each token, with the likeliest at its position."""
-
-    def scored(each: pb.Output | pb.TextScore | pb.Alternatives) -> list[Scored]:
-        logprobs = (max(logprob, _IMPOSSIBLE) for logprob in each.logprobs)
-        return list(zip(each.token_ids, logprobs, strict=True))
-
-    for chosen, others in zip_longest(scored(part), part.alternatives):
-        yield chosen, scored(others) if others else []
+    for chosen, others in zip_longest(_scored(part), part.alternatives):
+        yield chosen, _scored(others) if others else ()
 
 
 class TokenNames:
@@ -41,38 +41,34 @@ class Offsets:
         self._detokenizer = detokenizer
         self._settled = start
 
-    def of(self, tokens: Sequence[int]) -> list[int]:
-        offsets = []
+    def of(self, tokens: Iterable[int]) -> Iterator[int]:
         for token in tokens:
-            offsets.append(self._settled + len(self._detokenizer.unsettled()))
+            offset = self._settled + len(self._detokenizer.unsettled())
             self._settled += len(self._detokenizer.push([token]))
-        return offsets
-
-    @property
-    def end(self) -> int:
-        return self._settled + len(self._detokenizer.rest())
+            yield offset
 
 
-def columns(part: pb.Output | pb.TextScore, name: TokenNames) -> dict[str, list[Any]]:
+def columns(part: pb.Output | pb.TextScore, name: TokenNames) -> dict[str, Iterator[Any]]:
     """For a completion. The token itself is always among its `top_logprobs`."""
-    tokens, logprobs, tops = [], [], []
-    for (token, logprob), others in _positions(part):
-        top: dict[str, float] = {}
-        for each, value in (*others, (token, logprob)):
-            top.setdefault(name(each), value)  # Of two tokens that read the same, the likelier.
-        tokens.append(name(token))
-        logprobs.append(logprob)
-        tops.append(top)
-    return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+
+    def top(chosen: Scored, others: Iterable[Scored]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in (*others, chosen):
+            named.setdefault(name(token), logprob)  # Of two that read the same, the likelier.
+        return named
+
+    return {
+        "tokens": map(name, part.token_ids),
+        "token_logprobs": (logprob for _, logprob in _scored(part)),
+        "top_logprobs": (top(*position) for position in _positions(part)),
+    }
 
 
-def entries(output: pb.Output, name: TokenNames) -> list[dict[str, Any]]:
+def entries(output: pb.Output, name: TokenNames) -> Iterator[dict[str, Any]]:
     """For a chat."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
         return {"token": name(token), "logprob": logprob, "bytes": list(name.bytes_of(token))}
 
-    return [
-        entry(*chosen) | {"top_logprobs": [entry(*other) for other in others]}
-        for chosen, others in _positions(output)
-    ]
+    for chosen, others in _positions(output):
+        yield entry(*chosen) | {"top_logprobs": [entry(*other) for other in others]}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
 from tokenloom.runtime.errors import quoted
-from tokenloom_gateway.http.errors import HttpError, bad_value, missing, unsupported
+from tokenloom_gateway.http.errors import bad_value, missing, unsupported
 
 T = TypeVar("T")
 _KINDS = {
@@ -18,6 +18,7 @@ _KINDS = {
     dict: "an object",
 }
 _LARGEST_COUNT = 2**32 - 1
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def shown(value: Any) -> str:
@@ -55,24 +56,26 @@ def checked_ids(name: str, values: list[Any]) -> list[int]:
     return [checked_count(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 
+def checked_json(name: str, value: Any, limit: int) -> str:
+    """The value as JSON again, in the caller's order. It stops at `limit` characters."""
+    pieces, size = [], 0
+    try:
+        for piece in _ENCODER.iterencode(value):
+            if (size := size + len(piece)) > limit:
+                raise bad_value(name, f"is over the limit of {limit} bytes")
+            pieces.append(piece)
+    except RecursionError:
+        raise bad_value(name, "is nested too deeply") from None
+    return checked(name, "".join(pieces), str)
+
+
 class Parameters:
     """One JSON object, to be read inside a `with` block. A null is the same as no member."""
 
     def __init__(self, members: dict[str, Any], path: str = ""):
         self._unread = {name: value for name, value in members.items() if value is not None}
+        self.given = members.keys()  # The nulls too.
         self._prefix = f"{path}." if path else ""
-
-    @classmethod
-    def parse(cls, body: bytes | bytearray) -> Self:
-        try:
-            members = json.loads(body)
-        except RecursionError:
-            raise HttpError(400, "the body's JSON is nested too deeply") from None
-        except ValueError as error:
-            raise HttpError(400, f"the body is not JSON: {error}") from None
-        if not isinstance(members, dict):
-            raise HttpError(400, f"the body is {shown(members)}; it must be a JSON object")
-        return cls(members)
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +116,11 @@ class Parameters:
         """For what is not supported, but which clients send with a value that asks for nothing."""
         if name in self and self.any(name) not in neutral:
             raise unsupported(self.path(name), f", except as {json.dumps(neutral[0])}")
+
+    def ignore(self, **kinds: type) -> None:
+        """For what asks nothing of the answer, whatever its value."""
+        for name, kind in kinds.items():
+            self.get(name, kind)
 
     def nested(self, name: str) -> "Parameters":
         return Parameters(self.get(name, dict) or {}, self.path(name))

@@ -1,8 +1,7 @@
 """One call's traffic with its caller: a body in, and a whole answer or a stream of events out."""
 
 import asyncio
-import json
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -10,17 +9,17 @@ from aiohttp import web
 from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.json_writing import to_json
 
 T = TypeVar("T")
 JSON = "application/json"
-MAX_BODY_BYTES = 32 << 20  # The most text that a call may have, even with all of it escaped.
 _PIECE_BYTES = 1 << 18  # A large answer times out only if it stops moving.
 _SILENCE_SECONDS = 60
-
-
-def to_json(value: Any) -> bytes:
-    """In ASCII, since some readers of events take U+2028 and the like for the end of a line."""
-    return json.dumps(value, separators=(",", ":")).encode()
+_EVENTS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
 async def in_time(read: Awaitable[T]) -> T:
@@ -31,22 +30,13 @@ async def in_time(read: Awaitable[T]) -> T:
         raise HttpError(408, f"the caller has sent nothing for {_SILENCE_SECONDS} s") from None
 
 
-async def read_body(request: web.Request) -> bytearray:
-    body = bytearray()
-    while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
-        if not (chunk := await in_time(request.content.readany())):
-            return body
-        body += chunk
-    raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-
-
 class Reply:
     def __init__(self, request: web.Request, gate: Gate):
         self.response = web.StreamResponse()
         self._request = request
         self._gate = gate
         self._turn = asyncio.Lock()
-        self._streaming = False
+        self._between_events = False
 
     async def json(self, value: Any) -> None:
         await self.whole(to_json(value))
@@ -55,12 +45,19 @@ class Reply:
         self.response.content_length = len(body)
         await self._write(body, {"Content-Type": content_type})
 
+    async def whole_from(self, pieces: AsyncIterator[list[bytes]]) -> None:
+        """JSON that is sent as it is written, once it has proved to be large."""
+        rest = await self._write_from(pieces, b"", {"Content-Type": JSON})
+        await (self._write(rest, {}) if self.response.prepared else self.whole(rest))
+
     async def event(self, data: bytes) -> None:
         """The status goes out with the first event, so that what fails before it has its own."""
         async with self._turn:
-            self._streaming = True
-            headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-            await self._write(b"data: %b\n\n" % data, headers | {"X-Accel-Buffering": "no"})
+            await self._end_event(b"data: %b" % data)
+
+    async def event_from(self, pieces: AsyncIterator[list[bytes]]) -> None:
+        async with self._turn:
+            await self._end_event(await self._write_from(pieces, b"data: ", _EVENTS))
 
     async def fail(self, error: HttpError) -> None:
         try:
@@ -68,12 +65,30 @@ class Reply:
                 self.response.set_status(error.status)
                 self.response.headers.update(error.headers)
                 await self.json(error.body)
-            elif self._streaming:
+            elif self._between_events:
                 await self.event(to_json(error.body))
             else:
                 self._hang_up()  # Half an answer is out, and must not pass for a whole one.
         except (RequestError, ConnectionError):
             pass  # The caller has gone.
+
+    async def _end_event(self, rest: bytes) -> None:
+        self._between_events = len(rest) < _PIECE_BYTES - 2  # One write is never cut in half.
+        await self._write(rest + b"\n\n", _EVENTS)
+        self._between_events = True
+
+    async def _write_from(
+        self, pieces: AsyncIterator[list[bytes]], start: bytes, headers: Mapping[str, str]
+    ) -> bytes:
+        """Returns the end, which it has not written."""
+        waiting = bytearray(start)
+        async for some in pieces:
+            waiting += b"".join(some)
+            if len(waiting) >= _PIECE_BYTES:
+                self._between_events = False
+                await self._write(bytes(waiting), headers)
+                waiting.clear()
+        return bytes(waiting)
 
     async def _write(self, data: bytes, headers: Mapping[str, str]) -> None:
         if not self.response.prepared:

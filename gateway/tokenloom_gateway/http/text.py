@@ -11,10 +11,11 @@ from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.http import chat, completions
 from tokenloom_gateway.http.answering import Answer
+from tokenloom_gateway.http.body import read_json
 from tokenloom_gateway.http.errors import HttpError, in_terms_of
 from tokenloom_gateway.http.order import Order
 from tokenloom_gateway.http.parameters import Parameters
-from tokenloom_gateway.http.reply import Reply, read_body
+from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
 
 
@@ -32,14 +33,18 @@ class TextRoutes:
         }
 
     async def _complete(self, request: web.Request, caller: Caller, reply: Reply) -> None:
-        body = Parameters.parse(await read_body(request))
         with in_terms_of(completions.PARAMETER_OF):
-            await self._answer(completions.read_order(body), caller, reply)
+            order = await read_json(request, caller, completions.read_order)
+            await self._answer(order, caller, reply)
 
     async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
-        body = Parameters.parse(await read_body(request))
-        with in_terms_of(chat.parameter_of(body)):
-            await self._answer(chat.read_order(body), caller, reply)
+        def read(body: Parameters) -> tuple[Order, dict[str, str]]:
+            with in_terms_of(names := chat.parameter_of(body)):
+                return chat.read_order(body), names
+
+        order, names = await read_json(request, caller, read)
+        with in_terms_of(names):
+            await self._answer(order, caller, reply)
 
     async def _answer(self, order: Order, caller: Caller, reply: Reply) -> None:
         await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)

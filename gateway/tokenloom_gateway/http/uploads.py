@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from aiohttp import BodyPartReader, web
 
-from tokenloom.runtime.errors import overloaded
 from tokenloom_gateway import limits
+from tokenloom_gateway.allowance import Allowance
 from tokenloom_gateway.audio.spool import Spool, SpoolFile
 from tokenloom_gateway.audio.thread import CallThread
 from tokenloom_gateway.callers import Caller
@@ -28,25 +28,22 @@ class Form:
 class Uploads:
     def __init__(self, spool: Spool):
         self._spool = spool
-        self._arriving = 0
+        self._arriving = Allowance(limits.MAX_TRANSCRIPTIONS, "uploads")
 
     @contextlib.asynccontextmanager
     async def received(self, request: web.Request, caller: Caller) -> AsyncIterator[Form]:
         if request.content_type != "multipart/form-data":
             raise HttpError(400, "the body must be multipart/form-data, with the audio in file")
-        if self._arriving >= limits.MAX_TRANSCRIPTIONS:
-            raise overloaded(f"this gateway has {self._arriving} uploads, which is the limit")
         with CallThread() as thread:
-            file = SpoolFile(self._spool, "the file")
+            # Counted apart from the copy that is decoded, so that each may be as large as a file.
+            room = self._spool.room.claim(f"uploads of {caller.name}")
+            file = SpoolFile(self._spool, thread.clean_up.enter_context(room), "the file")
             thread.clean_up.callback(file.close)
-            self._arriving += 1
             try:
-                with caller.holding(1):
+                with caller.holding(1), self._arriving.claim(caller.name, 1):
                     fields = await _read_parts(request, file, thread)
             except (ValueError, RuntimeError, AssertionError):  # aiohttp's words quote the body.
                 raise HttpError(400, "the body is not a whole multipart form") from None
-            finally:
-                self._arriving -= 1
             yield Form(fields, _hand_over(file, thread))
 
 

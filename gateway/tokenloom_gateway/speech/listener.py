@@ -57,7 +57,7 @@ class Listener:
         self.controls = self._route.tokenizer.speech
         self.language = settings.language_code(config, self.controls)  # Empty: detect it.
         self._preamble = await settings.preamble(
-            config.prompt, self._route.tokenizer, self.controls
+            config.prompt, self._route.tokenizer, self.controls, self._job.caller
         )
 
     @property

@@ -9,6 +9,7 @@ from tokenloom.v1.tokenizer_pb2 import EncodeItem, SpeechControls
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom_gateway import limits, validation
 from tokenloom_gateway.audio.decoding import check_pcm
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.text.directory import ModelTokenizer
 
 _NO_SPEECH_THRESHOLD = 0.6
@@ -49,7 +50,9 @@ def language_code(config: TranscriptionConfig, controls: SpeechControls) -> str:
     return code if controls.languages else "en"
 
 
-async def preamble(text: str, tokenizer: ModelTokenizer, controls: SpeechControls) -> list[int]:
+async def preamble(
+    text: str, tokenizer: ModelTokenizer, controls: SpeechControls, caller: Caller
+) -> list[int]:
     """The caller's prompt as tokens. Of a long one, the end fills half of the context."""
     if not text.strip():
         return []
@@ -57,7 +60,8 @@ async def preamble(text: str, tokenizer: ModelTokenizer, controls: SpeechControl
     # Timestamps are added tokens, but not special ones, so their spellings must be kept apart.
     pieces = _TIMESTAMP_MARK.split(f" {text.strip()}"[-most * _LONGEST_TOKEN :])
     items = [EncodeItem(text=each, literal_special_tokens=True, continues=True) for each in pieces]
-    ids = [token for row in await tokenizer.encoder.encode_all(items) for token in row]
+    rows = await tokenizer.encoder.encode_all(items, caller)
+    ids = [token for row in rows for token in row.ids.tolist()]
     return [controls.previous, *ids[-most:]]
 
 

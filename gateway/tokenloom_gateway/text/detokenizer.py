@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+import numpy as np
 from tokenizers import Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -14,6 +15,8 @@ _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != o
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
+_CHARACTER_BYTES = 4
 
 
 class Vocabulary:
@@ -22,6 +25,26 @@ class Vocabulary:
         self._tokenizer = Tokenizer.from_str(definition)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._respelt = self._respell({token: entry.content for token, entry in added.items()})
+        # Of each spelling, with a last 0 for ids that only pad the model's vocabulary.
+        spellings = map(self.spelling, range(self._tokenizer.get_vocab_size() + 1))
+        self._lengths = np.array([len(spelling or "") for spelling in spellings], np.int32)
+
+    def _respell(self, added: dict[int, str]) -> dict[int, str]:
+        """An added token is plain text, but a byte-level decoder would read "ø" as one byte."""
+        decoder, model = self._tokenizer.decoder, self._tokenizer.model
+        if not decoder or decoder.decode([_LETTER_OF[0]]) != "\0":
+            return {}
+        return {
+            token: "".join(_LETTER_OF[byte] for byte in text.encode())
+            for token, text in added.items()
+            # One that the model has too is made of bytes, wherever it is generated.
+            if not text.isascii() and model.token_to_id(text) != token
+        }
+
+    def spelt_length(self, ids: Sequence[int]) -> int:
+        """About as many characters as the ids decode to, or more."""
+        return int(self._lengths.take(np.array(ids, np.int64), mode="clip").sum())
 
     @cached_property
     def plain_text(self) -> list[int]:
@@ -30,17 +53,24 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self._has_respelt(ids):
+            spellings = filter(None, map(self.spelling, ids))
+            return str(self._tokenizer.decoder.decode(list(spellings)))
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
+
+    def _has_respelt(self, ids: Sequence[int]) -> bool:
+        return bool(self._respelt) and not self._respelt.keys().isdisjoint(ids)
 
     def decode_all(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """Unlike `decode`, this releases the GIL."""
         texts: list[str] = self._tokenizer.decode_batch(rows, skip_special_tokens=False)
-        return texts
+        pairs = zip(rows, texts, strict=True)
+        return [self.decode(ids) if self._has_respelt(ids) else text for ids, text in pairs]
 
     def spelling(self, token: int) -> str | None:
         """None for an id that only pads the model's vocabulary."""
-        spelling: str | None = self._tokenizer.id_to_token(token)
+        spelling: str | None = self._respelt.get(token) or self._tokenizer.id_to_token(token)
         return spelling
 
     def bytes_of(self, token: int) -> bytes:
@@ -91,6 +121,10 @@ class Detokenizer:
         piece = settled[self._sent :]
         if settled == text:
             self._restart([token])
+        elif len(self._window) > 2 * _CHARACTER_BYTES:
+            # A long run of bytes that are no text. Only its last character can still change.
+            self._restart(self._window[-_CHARACTER_BYTES:])
+            self._sent -= 1
         else:
             self._sent += len(piece)
         return piece

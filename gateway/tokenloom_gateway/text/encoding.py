@@ -1,18 +1,23 @@
 """Batches calls to the tokenizer worker with no timer: what arrives during one call is the next."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from tokenloom.runtime.errors import invalid, overloaded
-from tokenloom.runtime.padding import strip_padding
+import grpc
+
+from tokenloom.runtime.errors import RequestError, invalid
+from tokenloom.runtime.padding import Ids, unpadded
 from tokenloom.runtime.tasks import all_of
-from tokenloom.v1.tokenizer_pb2 import EncodeItem, EncodeResponse
+from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
+from tokenloom_gateway.allowance import Allowance
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.telemetry import requests
+from tokenloom_gateway.turns import Turns
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
+_BATCH_TEXTS = 256
 # Longer texts and lists have a line of their own, and never hold up an ordinary prompt.
 _LONG_BYTES = 16 << 10
 # What may wait in each line.
@@ -24,11 +29,17 @@ Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
 
 @dataclass(frozen=True)
 class Encoded:
-    ids: list[int]
+    ids: Ids  # None, if there are more than the item's limit.
     full_length: int  # Before `keep_last`.
+    counted: bool  # If not, the text has at least `full_length` tokens.
+    chat: ChatReport | None
+
+    @property
+    def described_length(self) -> str:
+        return f"{'' if self.counted else 'over '}{self.full_length}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Waiter:
     item: EncodeItem
     size: int
@@ -38,33 +49,34 @@ class _Waiter:
 class _Line:
     def __init__(self, call: Call):
         self._call = call
-        self._waiters: deque[_Waiter] = deque()
-        self._bytes = 0
+        self._waiters = Turns[_Waiter]()
+        self._texts = Allowance(MAX_WAITING_TEXTS, "texts that wait for the tokenizer worker")
+        self._bytes = Allowance(MAX_WAITING_BYTES, "bytes that wait for the tokenizer worker")
         self._task: asyncio.Task[None] | None = None
 
-    def join(self, items: list[EncodeItem], sizes: list[int]) -> list[asyncio.Future[Encoded]]:
-        texts, size = len(self._waiters) + len(items), self._bytes + sum(sizes)
-        if texts > MAX_WAITING_TEXTS or size > MAX_WAITING_BYTES:
-            raise overloaded(
-                f"{len(self._waiters)} texts of {self._bytes} bytes wait for the tokenizer worker; "
-                f"the limits are {MAX_WAITING_TEXTS} and {MAX_WAITING_BYTES}"
-            )
-        futures = [asyncio.get_running_loop().create_future() for _ in items]
-        self._waiters += map(_Waiter, items, sizes, futures)
-        self._bytes = size
-        if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._drain())
-        return futures
+    async def encode(
+        self, items: list[EncodeItem], sizes: list[int], caller: Caller
+    ) -> list[Encoded]:
+        with self._texts.claim(caller.name, len(items)), self._bytes.claim(caller.name, sum(sizes)):
+            futures = [asyncio.get_running_loop().create_future() for _ in items]
+            for waiter in (waiters := list(map(_Waiter, items, sizes, futures))):
+                self._waiters.add(waiter, caller)
+            if not self._task or self._task.done():
+                self._task = asyncio.create_task(self._drain())
+            try:
+                return [await futures[0]] if len(futures) == 1 else await all_of(futures)
+            finally:
+                for waiter in waiters:
+                    self._waiters.discard(waiter)
 
     def _next_batch(self) -> list[_Waiter]:
         batch: list[_Waiter] = []
         width = 0
-        while self._waiters:
-            width = max(width, self._waiters[0].size)
+        while self._waiters and len(batch) < _BATCH_TEXTS:
+            width = max(width, self._waiters.peek().size)
             if batch and width * (len(batch) + 1) > _BATCH_BYTES:
                 break
-            self._bytes -= (waiter := self._waiters.popleft()).size
-            if not waiter.future.cancelled():
+            if not (waiter := self._waiters.pop()).future.cancelled():
                 batch.append(waiter)
         return batch
 
@@ -72,21 +84,36 @@ class _Line:
         while batch := self._next_batch():
             try:
                 response = await self._call([waiter.item for waiter in batch])
-                rows = zip(batch, strip_padding(response.ids), response.full_lengths, strict=True)
-                for index, (waiter, ids, full_length) in enumerate(rows):
-                    if waiter.future.done():
-                        continue
-                    if index in response.refusals:
-                        waiter.future.set_exception(invalid(f"chat: {response.refusals[index]}"))
-                    else:
-                        waiter.future.set_result(Encoded(ids, full_length))
+                for index, (waiter, ids) in enumerate(
+                    zip(batch, unpadded(response.ids), strict=True)
+                ):
+                    if not waiter.future.done():
+                        _settle(waiter, ids, response, index)
             except Exception as error:
                 # The rest have waited through the same failure, and need not each wait again.
-                for waiter in (*batch, *self._waiters):
+                batch += (self._waiters.pop() for _ in range(len(self._waiters)))
+                for waiter in batch:
                     if not waiter.future.done():
                         waiter.future.set_exception(error)
-                self._waiters.clear()
-                self._bytes = 0
+
+
+def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> None:
+    item, chat = waiter.item, response.chats.get(index)
+    if index in response.refusals:
+        waiter.future.set_exception(invalid(f"chat: {response.refusals[index]}"))
+    elif item.HasField("chat") and chat is None and _needs_report(item):
+        problem = "the tokenizer worker is of an earlier release, and would misread this chat"
+        waiter.future.set_exception(RequestError(grpc.StatusCode.UNAVAILABLE, problem, 1.0))
+    else:
+        length, counted = response.full_lengths[index], index not in response.uncounted
+        waiter.future.set_result(Encoded(ids, length, counted, chat))
+
+
+def _needs_report(item: EncodeItem) -> bool:
+    """Whether a worker that gives none would have passed over a part of the chat."""
+    chat = item.chat
+    named = any(message.name for message in chat.messages)
+    return bool(item.keep_last or chat.template_args_json or chat.continue_final_message or named)
 
 
 class BatchingEncoder:
@@ -94,14 +121,12 @@ class BatchingEncoder:
         self._prompts = _Line(call)
         self._bulk = _Line(call)
 
-    def encode(self, item: EncodeItem) -> asyncio.Future[Encoded]:
-        return self._join([item])[0]
+    async def encode(self, item: EncodeItem, caller: Caller) -> Encoded:
+        return (await self.encode_all([item], caller))[0]
 
-    async def encode_all(self, items: list[EncodeItem]) -> list[list[int]]:
-        return [encoded.ids for encoded in await all_of(self._join(items))]
-
-    def _join(self, items: list[EncodeItem]) -> list[asyncio.Future[Encoded]]:
+    async def encode_all(self, items: list[EncodeItem], caller: Caller) -> list[Encoded]:
         sizes = [item.ByteSize() for item in items]
         if items and (traceparent := requests.current().span.traceparent):
             items[0].traceparent = traceparent
-        return (self._prompts if sum(sizes) <= _LONG_BYTES else self._bulk).join(items, sizes)
+        line = self._prompts if sum(sizes) <= _LONG_BYTES else self._bulk
+        return await line.encode(items, sizes, caller)

@@ -1,0 +1,98 @@
+"""Reads a JSON body at a cost that is known before it is parsed."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from tokenloom_gateway import limits
+from tokenloom_gateway.allowance import Take
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.parameters import Parameters, shown
+from tokenloom_gateway.http.reply import in_time
+from tokenloom_gateway.slices import give_way, in_thread
+
+T = TypeVar("T")
+MAX_BODY_BYTES = 32 << 20  # The most text that a call may have, even with all of it escaped.
+MAX_VALUES = limits.MAX_CALL_TOKENS + limits.MAX_CALL_FIELDS
+_LIGHT_BYTES = 32 << 10
+_HELD_A_BYTE = 2
+
+
+class Census:
+    """Counts what a JSON text holds as it arrives, with no step for each value."""
+
+    def __init__(self) -> None:
+        self.values = 1
+        self._openings = self._quotes = 0
+        self._escape = b""
+
+    @property
+    def fields(self) -> int:
+        """Strings, arrays and objects."""
+        return self._openings + (self._quotes + 1) // 2
+
+    def add(self, chunk: bytes) -> None:
+        text = (self._escape + chunk).replace(b"\\\\", b"")
+        self._escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(pieces[self._quotes % 2 :: 2])
+        self._quotes += len(pieces) - 1
+        self._openings += outside.count(b"[") + outside.count(b"{")
+        self.values += outside.count(b",")
+
+
+async def read_json(request: web.Request, caller: Caller, read: Callable[[Parameters], T]) -> T:
+    """Gives what `read` makes of the body, which may be called in a thread."""
+    with caller.keeping() as keep:
+        body = await _receive(request, caller, keep)
+        if len(body) <= _LIGHT_BYTES:
+            return read(_parse(body))
+        return await in_thread(lambda: read(_parse(body)), caller)
+
+
+async def _receive(request: web.Request, caller: Caller, keep: Take) -> bytearray:
+    body, census = bytearray(), Census()
+    while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
+        if not (chunk := await in_time(request.content.read(2 * _LIGHT_BYTES))):
+            return body
+        keep(len(chunk) * _HELD_A_BYTE)
+        census.add(chunk)
+        _check(census)
+        body += chunk
+        if len(body) > _LIGHT_BYTES:
+            await give_way(caller)
+    raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
+def _check(census: Census) -> None:
+    if census.fields > limits.MAX_CALL_FIELDS:
+        problem = f"{limits.MAX_CALL_FIELDS} strings, arrays and objects"
+    elif census.values > MAX_VALUES:
+        problem = f"{MAX_VALUES} values, and a call may have {limits.MAX_CALL_TOKENS} token ids"
+    else:
+        return
+    raise HttpError(400, f"the body is over the limit of {problem}")
+
+
+def _integer(digits: str) -> int:
+    """In Python, like `_number`, so that the parser lets other threads run."""
+    return int(digits)
+
+
+def _number(digits: str) -> float:
+    return float(digits)
+
+
+def _parse(body: bytearray) -> Parameters:
+    try:
+        members: Any = json.loads(body.decode("utf-8-sig"), parse_int=_integer, parse_float=_number)
+    except RecursionError:
+        raise HttpError(400, "the body's JSON is nested too deeply") from None
+    except ValueError as error:
+        raise HttpError(400, f"the body is not JSON: {error}") from None
+    if not isinstance(members, dict):
+        raise HttpError(400, f"the body is {shown(members)}; it must be a JSON object")
+    return Parameters(members)
