@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 
+import click
 import pytest
 
 from tests.support.processes import TOKENLOOM, environment, run
@@ -28,7 +29,9 @@ def generate(tiny_service):
 
 def test_with_no_address_it_runs_gpt2_and_prints_only_the_result():
     done = run("generate", "--max-new-tokens", "12", "I would like to walk with my cat")
-    assert (done.stdout, done.stderr) == (", but I don't want to be a burden to my\n", "")
+    assert done.stdout == ", but I don't want to be a burden to my\n"
+    (line,) = done.stderr.splitlines()
+    assert "warning: the answer ran out of tokens after 12" in line
     assert done.returncode == 0
 
 
@@ -46,7 +49,8 @@ def test_answers_come_in_the_order_of_the_prompts(generate, expected):
 def test_a_bad_prompt_costs_only_its_own_answer():
     done = run("generate", "--max-new-tokens=3", "cat " * 1100, "Music has been very soothing")
     assert (done.returncode, done.stdout) == (1, " to me.\n")
-    (line,) = done.stderr.splitlines()
+    line, cut = done.stderr.splitlines()
+    assert "prompt 2: the answer ran out of tokens" in cut
     assert line.startswith("Error: prompt 1:")
     assert "1024" in line
 
@@ -60,7 +64,49 @@ def test_a_piped_prompt_is_read_as_people_save_it(generate, encoding):
 def test_piped_text_in_another_encoding_is_refused_with_its_line(generate):
     done = generate(stdin="a\ncafé".encode("cp1252"))
     assert done.returncode == 1
-    assert "line 2 has the byte 0xe9" in done.stderr
+    assert "line 2 has the byte 0xe9; name its encoding, as in --encoding cp1252" in done.stderr
+    done = generate("--json", "--encoding=cp1252", stdin="a\ncafé".encode("cp1252"))
+    assert json.loads(done.stdout)["prompt"] == "a\ncafé"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--encoding=base64"], "not an encoding"),
+        (["--logit-bias=cat=1"], "not ID=BIAS"),
+        (["--logit-bias=7=1", "--logit-bias=7=2"], "7 is given twice"),
+        (['--template-args={"a": 1, "a": 2}'], "'a' is given twice"),
+    ],
+)
+def test_a_flag_that_cannot_be_read_is_refused(flags, cause):
+    with pytest.raises(click.BadParameter, match=cause):
+        generate_command.main([*flags, "a"], standalone_mode=False)
+
+
+@pytest.mark.parametrize("mode", ["--no-echo", "--json", "--num-sequences=2"])
+def test_a_format_that_runs_out_of_tokens_is_a_failure(generate, mode):
+    done = generate(mode, '--json-schema={"type":"array","minItems":300}', "a")
+    assert (done.returncode, "[" in done.stdout) == (1, True)
+    assert "ran out of tokens after 9, before the format was complete" in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--regex=ab", "--max-new-tokens=0"])
+def test_an_answer_that_was_not_cut_gets_no_word(generate, flag):
+    done = generate(flag, "the cat")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_bias_reaches_the_request(generate):
+    (output,) = json.loads(generate("--json", "--logit-bias=77=100", "a").stdout)["outputs"]
+    assert output["token_ids"] == [77] * 9
+
+
+def test_a_salt_chooses_the_prefix_cache(generate):
+    def cached(salt):
+        done = generate("--json", f"--cache-salt={salt}", "the dog " * 40)
+        return json.loads(done.stdout)["usage"]["cached_tokens"]
+
+    assert [bool(cached(salt)) for salt in ("one", "two", "one")] == [False, False, True]
 
 
 def test_flags_come_from_the_environment_too(tiny_service, expected):

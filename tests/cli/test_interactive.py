@@ -44,6 +44,20 @@ def test_a_chat_remembers_its_turns(deployment):
     assert output.decode() == f"{messages[2]['content']}\n{messages[4]['content']}\n"
     assert terminal.returncode == 0
 
+    flags = ("--address", deployment.address, "--max-new-tokens=2", "--prefill=Monday, Tuesday,")
+    with Terminal(*flags) as terminal:
+        terminal.type("List the days of the week.\n\x04")
+        output, errors = terminal.communicate(timeout=120)
+    assert (output, terminal.returncode) == (b" Wednesday,\n", 0)
+    assert b"the answer ran out of tokens after 2" in errors
+
+
+def test_a_format_that_was_cut_fails_the_run_when_it_ends(tiny_service):
+    with Terminal("--address", tiny_service, "--regex=[ab]{50}", "--max-new-tokens=2") as terminal:
+        terminal.type("a\nb\n\x04")
+        _, errors = terminal.communicate(timeout=60)
+    assert (terminal.returncode, errors.count(b"before the format was complete")) == (1, 2)
+
 
 def test_ctrl_c_stops_an_answer_and_not_the_loop(tiny_service):
     with Terminal("--address", tiny_service, "--ignore-eos", "--max-new-tokens=400000") as terminal:

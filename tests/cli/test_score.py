@@ -23,7 +23,7 @@ def test_each_line_of_a_file_is_scored_as_it_stands(
 ):
     texts = [" the cat ", "naïve\u2028café"]
     (path := tmp_path / "lines.txt").write_bytes(
-        newline.join([texts[0], "", texts[1], ""]).encode(encoding)
+        newline.join([texts[0], "", f"\ufeff{texts[1]}", ""]).encode(encoding)
     )
     _, records = score("--context=a dog", "--per-token", path)
     with Client(tiny_service) as client:
@@ -32,6 +32,14 @@ def test_each_line_of_a_file_is_scored_as_it_stands(
     assert [(r["logprobs"], r["perplexity"]) for r in records] == [
         (s.logprobs, s.perplexity) for s in expected
     ]
+
+
+def test_a_file_in_another_encoding_is_read_once_that_is_named(score):
+    data = "“café”\r\n".encode("cp1252")
+    done, _ = score(stdin=data)
+    assert (done.returncode, "--encoding cp1252" in done.stderr) == (1, True)
+    _, (record,) = score("--encoding=cp1252", "--cache-salt=mine", stdin=data)
+    assert record["text"] == "“café”"
 
 
 def test_a_line_that_is_too_long_costs_only_its_own_score(score):

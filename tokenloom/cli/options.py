@@ -97,6 +97,23 @@ def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) 
     return sources
 
 
+def _text_encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:
+    try:
+        "a".encode(name)  # Which also refuses codecs that are not for text, such as base64.
+    except (LookupError, ValueError):
+        raise click.BadParameter(
+            f"{name!r} is not an encoding; try one such as cp1252, mac-roman, shift-jis or gbk"
+        ) from None
+    return name
+
+
+encoding = option(
+    "--encoding",
+    default="utf-8",
+    metavar="NAME",
+    callback=_text_encoding,
+    help="Of input with no byte-order mark, such as cp1252 for a CSV file from Excel.",
+)
 MODEL_HELP = "A hub id (ID or ID@REVISION) or a folder. NAME=MODEL serves it under another name."
 models = option(
     *("--model", "models"),

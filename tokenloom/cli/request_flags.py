@@ -1,7 +1,8 @@
 """The flags that set a generation request's fields. The gateway checks their ranges."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import click
@@ -22,9 +23,16 @@ def _number(flag: str, text: str) -> Any:
     return option(flag, type=float, metavar="X", help=text)
 
 
+def _once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise click.BadParameter(f"{name!r} is given twice")
+    return dict(pairs)
+
+
 def _template_args(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     try:
-        value = text and json.loads(text)
+        value = text and json.loads(text, object_pairs_hook=_once_each)
     except ValueError as error:
         raise click.BadParameter(f"not valid JSON: {error}") from error
     if text and not isinstance(value, dict):
@@ -37,10 +45,21 @@ def _schema(context: click.Context, parameter: click.Parameter, text: str | None
         return text
     try:
         with open(text, "rb") as file:
-            return decode(file, text)
+            return decode(file, text, encoding=None)  # JSON is UTF-8, whatever the prompts are.
     except OSError as error:
         problem = f"it is not a JSON object, nor a file that can be read ({error.strerror})"
         raise click.BadParameter(problem) from error
+
+
+def _logit_bias(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> Any:
+    pairs = []
+    for text in texts:
+        token, _, bias = text.partition("=")
+        try:
+            pairs.append((COUNT.convert(int(token), parameter, context), float(bias)))
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not ID=BIAS, such as 50256=-100") from None
+    return _once_each(pairs) or None
 
 
 class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
@@ -53,6 +72,7 @@ class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in rece
         return check_argument(value)
 
 
+cache_salt = option("--cache-salt", type=_Whole(), help="Use the prefix cache of this name.")
 flags = options.group(
     _count("--max-new-tokens", "The most tokens to generate.  [default: 256, or what fits]"),
     _count("--min-new-tokens", "Allow no end token before this many."),
@@ -70,6 +90,13 @@ flags = options.group(
     _number("--presence-penalty", "Lowers the logit of each token generated before."),
     _number("--frequency-penalty", "Lowers it once for each time."),
     _count("--no-repeat-ngram-size", "Let no run of N tokens come twice."),
+    option(
+        "--logit-bias",
+        metavar="ID=BIAS",
+        multiple=True,
+        callback=_logit_bias,
+        help="Add -100 to 100 to this token's logit. Repeatable.",
+    ),
     option("--stop", type=_Whole(), multiple=True, help="End before this text. Repeatable."),
     option(
         *("--stop-token-id", "stop_token_ids"),
@@ -87,7 +114,7 @@ flags = options.group(
     option("--regex", type=_Whole(), help="Answer with text that matches this in full."),
     _count("--logprobs", "Report log-probabilities, with N alternatives. Implies --json."),
     _count("--prompt-logprobs", "The same for the prompt's tokens."),
-    _count("--truncate-prompt-tokens", "Keep only the last N tokens of a prompt."),
+    _count("--truncate-prompt-tokens", "Keep N tokens: the last ones, or a chat's last turns."),
     option("--literal-special-tokens", is_flag=True, help="Read control tokens as plain text."),
     option(
         "--priority",
@@ -95,8 +122,10 @@ flags = options.group(
         help="Bulk work gives way to interactive work.  [default: interactive]",
     ),
     option("--fingerprint", help="Let only a worker with this fingerprint answer."),
+    cache_salt,
     option("--chat", is_flag=True, help="Send each prompt as a user's message."),
     option("--system", type=_Whole(), help="A system message. Implies --chat."),
+    option("--prefill", type=_Whole(), help="How the assistant's answer begins. Implies --chat."),
     option(
         "--template-args",
         metavar="JSON",
@@ -107,12 +136,19 @@ flags = options.group(
 
 
 def generate_options(values: Mapping[str, Any]) -> GenerateOptions:
-    settings = {name: values.get(name) for name in GenerateOptions.__optional_keys__ - {"model"}}
+    names = GenerateOptions.__optional_keys__ - {"model", "continue_final_message"}
+    settings = {name: values[name] for name in names}
+    settings["continue_final_message"] = bool(values["prefill"])
     return cast(GenerateOptions, settings)
+
+
+def has_format(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(name) is not None for name in ("json_schema", "regex"))
 
 
 def opening_messages(values: Mapping[str, Any]) -> list[dict[str, str]] | None:
     """What comes before the user's first message, or None if the prompts are not a chat."""
     if values["system"] is not None:
         return [{"role": "system", "content": values["system"]}]
-    return [] if values["chat"] or values["template_args"] is not None else None
+    implied = values["template_args"] is not None or values["prefill"] is not None
+    return [] if values["chat"] or implied else None

@@ -8,9 +8,9 @@ import click
 import grpc
 
 from tokenloom.cli import connection, reporting
-from tokenloom.cli.options import group, option
+from tokenloom.cli.options import encoding, group, option
 from tokenloom.cli.printing import write_json
-from tokenloom.cli.request_flags import COUNT
+from tokenloom.cli.request_flags import COUNT, cache_salt
 from tokenloom.cli.text_input import check_argument, decode
 from tokenloom.client.results import Score, Scores, TokenloomError
 
@@ -25,7 +25,9 @@ score_flags = group(
 
 @click.command()
 @click.argument("file", type=click.File("rb"), default="-")
+@encoding
 @score_flags
+@cache_salt
 @connection.flags
 def score(file: BinaryIO, context: str, stride: int | None, per_token: bool, **flags: Any) -> int:
     """Print the log-probability and perplexity of each line of FILE, or of standard input.
@@ -35,13 +37,19 @@ def score(file: BinaryIO, context: str, stride: int | None, per_token: bool, **f
     if file.isatty():
         raise click.UsageError("Give a FILE, or pipe lines in.")
     name = "standard input" if file.name == "<stdin>" else file.name
-    numbered = enumerate(decode(file, name).split("\n"), 1)
+    every = decode(file, name, flags["encoding"]).split("\n")
+    # Files that were joined end to end have a byte-order mark where each began.
+    numbered = enumerate((text.removeprefix("\ufeff") for text in every), 1)
     lines = [(number, text) for number, text in numbered if text.strip()]
     status = 0
     with connection.connect(flags) as client:
         reporter = reporting.current()
         call: Callable[..., Any] = partial(
-            client.score, context=check_argument(context), stride=stride, timeout=flags["timeout"]
+            client.score,
+            context=check_argument(context),
+            stride=stride,
+            cache_salt=flags["cache_salt"] or "",
+            timeout=flags["timeout"],
         )
         call("")  # A fault in the flags is reported once, and not for each line.
         for start in range(0, len(lines), _LINES_PER_CALL):

@@ -48,7 +48,7 @@ def _rows(file: BinaryIO, name: str, layout: Layout, settings: Collection[str]) 
     if suffix in _NOT_TEXT and not layout.format:
         raise FatalError(f"{name} is not a text file; unpack it, or save it as CSV or JSON Lines")
     # Files that were joined end to end have a byte-order mark where each began.
-    stripped = (line.removeprefix("\ufeff") for line in read_lines(file, name))
+    stripped = (line.removeprefix("\ufeff") for line in read_lines(file, name, "utf-8"))
     rest = dropwhile(lambda each: not each[1].strip(), enumerate(stripped, 1))
     if (first := next(rest, None)) is None:
         return iter(())
