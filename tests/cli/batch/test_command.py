@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.support import tiny
 from tests.support.processes import TOKENLOOM, environment, run, wait_until
 from tokenloom import Client, TokenloomError
 
@@ -51,6 +52,42 @@ def test_each_row_gets_its_own_answer_or_error_in_order(batch, tiny_service):
                 answer = client.generate(settings.pop("prompt"), **settings)
                 (output,) = record["outputs"]
                 assert (output["text"], output["token_ids"]) == (answer.text, answer.token_ids)
+
+
+def test_openais_requests_and_messages_run_on_a_template_that_reads_the_clock(deployment, tmp_path):
+    tiny.save_model(folder := tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{{ strftime_now('%d %b %Y') }}"
+        "{% for m in messages %} {{ m.role }} {{ m.name }}: {{ m.content }}{% endfor %}"
+    )
+    deployment.serve(f"--model=m={folder}", "--threads=1")
+    plain = [{"role": "user", "content": "Hi", "name": "bob"}]
+    parts = [plain[0] | {"content": [{"type": "text", "text": "Hi"}]}]
+    body = {"model": "m", "messages": parts, "max_tokens": 4, "seed": 1, "top_p": 0}
+    rows = [
+        {"custom_id": "r", "method": "POST", "url": "/v1/chat/completions", "body": body},
+        {"messages": parts, "max_tokens": 4},
+    ]
+    with Client(deployment.address) as client:
+        dated = f"{client.list_models()[0].fingerprint}@2001-02-03"
+        answer = client.generate(plain, max_new_tokens=4, logprobs=0, fingerprint=dated)
+    flags = ("--address", deployment.address, f"--fingerprint={dated}", "--logprobs=0")
+    output, lines = tmp_path / "out.jsonl", "\n".join(map(json.dumps, rows)).encode()
+    assert run("batch", "-", "--output", output, *flags, stdin=lines).returncode == 0
+    records = [json.loads(line) for line in output.read_text().splitlines()]
+    logprobs = answer.outputs[0].logprobs
+    assert [(r["id"], r["outputs"][0]["logprobs"]) for r in records] == [
+        ("r", logprobs),
+        (2, logprobs),
+    ]
+
+
+def test_a_table_from_excel_is_read_as_its_refusal_advises(batch, tmp_path):
+    (source := tmp_path / "in.csv").write_bytes("id;prompt\r\n1;“Café”\r\n".encode("cp1252"))
+    done, _ = batch(source)
+    assert (done.returncode, "--encoding cp1252" in done.stderr) == (1, True)
+    done, (record,) = batch(source, "--encoding", "cp1252", "--max-new-tokens=1")
+    assert (done.returncode, record["prompt"]) == (0, "“Café”")
 
 
 def test_a_column_is_scored(batch, tiny_service, tmp_path):

@@ -2,60 +2,21 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
-import shutil
 from pathlib import Path
 
 import grpc
 import pytest
 
-from tokenloom import Generation, Model, Output, TokenloomError, Usage
-from tokenloom.cli import connection
+from tests.cli.batch.stand_in import keep_lines, record, run, start, stored, written
 from tokenloom.cli.batch import job
-from tokenloom.cli.batch.command import batch
 from tokenloom.cli.batch.meter import Meter
 from tokenloom.cli.batch.rows import Row
 from tokenloom.cli.batch.tasks import Generate
 from tokenloom.runtime.errors import FatalError
 
-# Written by the first release. Never write them again: every release must continue them.
-VERSION_1 = Path(__file__).parents[2] / "data/batch-v1"
 FLAGS = ("--max-new-tokens=4", "--top-p=0.5", "--seed=7", "--stop=x")
-
-
-class Service:
-    def __init__(self):
-        self.fingerprint, self.asked, self.faults = "f1", [], {}
-
-    def list_models(self, **options):
-        return [Model("m", 64, 1, "cpu", "float32", True, self.fingerprint)]
-
-    def stream(self, prompt, **options):
-        yield None
-
-    def generate(self, prompt, seed=None, **options):
-        assert (options["priority"], options["fingerprint"]) == ("bulk", self.fingerprint)
-        self.asked.append(prompt)
-        if code := self.faults.pop(str(prompt), None):
-            raise TokenloomError(code, "no worker")
-        output = Output(0, f"after {prompt}", [1, 2], "length", [-0.5, -float("inf")])
-        return Generation([output], usage=Usage(3, len(self.asked), 2), seed=seed)
-
-
-@pytest.fixture
-def service(monkeypatch, tmp_path):
-    service = Service()
-    monkeypatch.setattr(connection, "connect", lambda flags: contextlib.nullcontext(service))
-    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "job"))
-    return service
-
-
-def run(*flags, source="in.jsonl", output="out.jsonl"):
-    return batch.main([source, "--output", output, *flags], standalone_mode=False)
-
-
-def stored():
-    return {path.name: path.read_bytes() for path in Path().iterdir()}
 
 
 def test_a_job_of_version_1_continues_from_any_byte(service):
@@ -97,6 +58,62 @@ def test_the_output_of_another_job_is_refused_and_left_alone(service, flags, cha
     assert stored() == before
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "second", "word"),
+    [
+        ("a.jsonl", '"a"\n{"prompt": "b", "max_tokens": 2}\n', (), None, "when this job began"),
+        ("a.jsonl", '"a"\n{"custom_id": "r", "body": {"prompt": "b"}}\n', (), None, "no 'prompt'"),
+        ("a.jsonl", '{"q": "a"}\n{"q": "b", "max_tokens": 2}\n', ("--column=q",), "b", "began"),
+        ("a.csv", "prompt,seed\na,1\nb,2\n", (), "b", "'seed' was not read"),
+        ("a.csv", 'prompt,x\na,1\n"b,2\nc",3\n', (), "b,2\nc", "a quote on line 3"),
+    ],
+)
+def test_a_job_of_version_1_keeps_the_rows_that_it_began_with_and_says_what_they_lack(
+    service, capsys, name, text, flags, second, word
+):
+    start(["a"])
+    Path(name).write_text(text)
+    rows = [[1, "a", [], False], [2, second, [], second is None]]
+    digest = hashlib.sha256("".join(json.dumps(row) + "\n" for row in rows).encode()).hexdigest()
+    first = {"format": "tokenloom-batch", "version": 1, "task": "generate", "rows": 2}
+    first |= {"rows_sha256": digest, "settings": {}, "model": "m", "fingerprint": "f1"}
+    Path("out.jsonl.job.json").write_text(json.dumps(first))
+    run(*flags, source=name)
+    assert [line.get("prompt") for line in written()] == ["a", second]
+    assert (record(), word in capsys.readouterr().err) == (first, True)
+
+
+def test_answers_that_ran_out_of_tokens_are_counted_over_every_run(service, capsys):
+    assert start(["a", "b"]) == 0
+    assert "2 of 2 rows ran out of tokens;" in capsys.readouterr().err
+    assert start(["a", {"prompt": "b", "regex": "c+"}, "d"]) == 3
+    assert "line 2: the answer ran out of tokens before the format" in capsys.readouterr().err
+    keep_lines(2)
+    assert run() == 3
+    assert "3 of 3 rows ran out of tokens, 1 of them before their format" in capsys.readouterr().err
+
+
+def test_a_salt_is_sent_but_not_stored_and_may_change(service):
+    start(["a", {"prompt": "b", "cache_salt": "own"}], "--cache-salt=first")
+    keep_lines(1)
+    run("--cache-salt=second")
+    assert [each["cache_salt"] for each in service.options] == ["first", "own", "own"]
+    assert record()["settings"] == {}
+
+
+def test_biases_and_a_prefill_are_settings_of_the_job_and_of_a_row(service):
+    flags = ("--logit-bias=7=-1.5", "--prefill=Sure")
+    start(["a", {"prompt": "b", "prefill": "No", "logit_bias": {"8": 1}}], *flags)
+    assert [chat[-1]["content"] for chat in service.asked] == ["Sure", "No"]
+    assert [(each["logit_bias"], each["continue_final_message"]) for each in service.options] == [
+        ({7: -1.5}, True),
+        ({8: 1}, True),
+    ]
+    assert run(*flags) == 0
+    with pytest.raises(FatalError, match="logit_bias was"):
+        run("--logit-bias=7=2", flags[1])
+
+
 def test_another_model_is_refused(service):
     service.fingerprint = "f2"
     with pytest.raises(FatalError, match=r"ran on m \(f1\), and the model here is m \(f2\)"):
@@ -121,13 +138,14 @@ def test_two_runs_cannot_write_one_output(service):
 
 
 def test_an_outage_stops_the_job_and_is_never_written_as_a_rows_error(service):
-    whole = stored()
+    whole, first = stored()["out.jsonl"], record()
     Path("out.jsonl").unlink()
     service.faults["last"] = grpc.StatusCode.UNAVAILABLE
     with pytest.raises(FatalError, match="3 of 4 rows are written; run the same command again"):
         run(*FLAGS)
     run(*FLAGS)
-    assert stored() == whole
+    assert stored()["out.jsonl"] == whole
+    assert record() == first | {"version": 2, "input_rules": 2, "date": "", "model_changes": []}
 
 
 def test_a_job_waits_while_its_worker_restarts(service, monkeypatch):

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.cli import text_input
-from tokenloom.cli.batch.reading import Layout, read_rows
+from tokenloom.cli.batch.reading import read_rows
+from tokenloom.cli.batch.rows import Layout
 from tokenloom.cli.batch.tasks import Generate
 from tokenloom.runtime.errors import FatalError
 
@@ -48,6 +49,7 @@ def test_every_encoding_and_line_ending_gives_the_same_rows(
         f"Prompt\n{TABLE}",
         f"Exported by,me\n,\n{TABLE},\n\n",
         f"{TABLE}\ufeffid,prompt\n",
+        'id\tprompt\n007\t the cat \n   \nb\t"naïve, ""café""\nat; 日本"\n',
         'sep=;\nid;prompt;;\n007; the cat ;;\nb;"naïve, ""café""\nat; 日本"\n',
         'note\ttext\tid\n\t the cat \t007\nx\t"naïve, ""café""\nat; 日本"\tb\n',
         '"id", "prompt"\n"007", " the cat "\nb, "naïve, ""café""\nat; 日本"\n',
@@ -110,7 +112,11 @@ def test_a_bad_row_of_a_table_costs_only_itself():
     ("line", "cause"),
     [
         ('{"prompt": "a"', "not JSON"),
-        ('{"prompt": "a", "max_tokens": 3}', "'max_tokens' is not a setting"),
+        ('{"prompt": "a", "colour": 3}', "'colour' is not a setting"),
+        ('{"prompt": "a", "max_token": 3}', "'max_token' is not a setting, though max_tokens is"),
+        ('{"prompt": "a", "max_tokens": 3, "max_new_tokens": 4}', "and max_new_tokens differ"),
+        ('{"prompt": "a", "logit_bias": {"cat": 1}}', "logit_bias must be an object of token ids"),
+        ('{"prompt": "a", "logit_bias": {"7": 1, "07": 2}}', "a token id twice"),
         ('{"prompt": "a", "model": "other"}', "'model' is not a setting"),
         ('{"prompt": "a", "Prompt": "b"}', "given twice"),
         ('{"prompt": "a", "text": "b"}', "both prompt and text"),
@@ -141,8 +147,10 @@ def test_naming_the_field_passes_over_those_that_are_no_settings():
     [
         ("a.txt", "", "is empty"),
         ("a.txt", "\n \n", "no row to run"),
-        ("a.txt", "a\nb\né".encode("cp1252"), "line 3 has the byte 0xe9"),
-        ("a.txt", "abc".encode("utf-16-le"), "without a byte-order mark"),
+        ("a.txt", "a\nb\né".encode("cp1252"), "line 3 has the byte 0xe9.*--encoding cp1252"),
+        ("a.txt", "abc".encode("utf-16-le"), "without a byte-order mark.*--encoding utf-16-le"),
+        ("a.csv", "prompt,seed,Seed\na,1,2\n", "2 columns named 'seed'"),
+        ("a.csv", "prompt,temprature\na,1\n", "though temperature is.*--ignore temprature"),
         ("a.txt", "id\tprompt\n1\ta", "--format csv or --format text"),
         ("a.txt", "a\n" + "b" * ((8 << 20) + 1), "line 2 of a.txt is longer than the limit"),
         ("-", "id,text\n1,a", "--format csv or --format text"),
@@ -163,3 +171,28 @@ def test_naming_the_field_passes_over_those_that_are_no_settings():
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, data, cause):
     with pytest.raises(FatalError, match=cause):
         read(name, data)
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [("cp1252", "cp1252"), ("utf-16-le", "utf-16-le"), ("utf-8-sig", "cp1252"), ("utf-16", "gbk")],
+)
+def test_the_encoding_is_the_one_given_unless_the_file_is_marked(saved, given):
+    data = "id;prompt\r\n1;“Café” €5\r\n".encode(saved)
+    assert pairs("a.csv", data, encoding=given) == [("1", "“Café” €5")]
+
+
+def test_an_encoding_that_needs_a_mark_is_refused_without_one():
+    with pytest.raises(FatalError, match="--encoding utf-16-le"):
+        read("a.txt", "abc".encode("utf-16-le"), encoding="utf-16")
+
+
+def test_a_sentence_split_into_an_empty_column_is_not_run_cut():
+    for table in ("id,prompt,\n1,Hello, world\n2,b,\n", "id,prompt,note\n1,Hello, world,\n2,b,\n"):
+        bad, good = read("a.csv", table)
+        assert ("quote text that holds the delimiter" in bad.problem, good.prompt) == (True, "b")
+
+
+def test_lines_above_the_header_that_could_be_rows_are_mentioned(capsys):
+    assert pairs("a.csv", "first\nsecond\nprompt\nlast\n") == [(None, "last")]
+    assert "header on line 3; what is above is not run" in capsys.readouterr().err

@@ -15,26 +15,29 @@ import click
 from click.core import ParameterSource
 
 from tokenloom.cli import connection, reporting, request_flags
+from tokenloom.cli.batch import openai_requests, pinning
 from tokenloom.cli.batch.job import Answer, Job
 from tokenloom.cli.batch.meter import Meter
 from tokenloom.cli.batch.output import Output, open_output
-from tokenloom.cli.batch.reading import FORMATS, Layout, read_rows
+from tokenloom.cli.batch.reading import FORMATS, read_rows
 from tokenloom.cli.batch.record import AFRESH, JobRecord, load_record, save_record
-from tokenloom.cli.batch.rows import Spool
+from tokenloom.cli.batch.rows import INPUT_RULES, Layout, Spool
+from tokenloom.cli.batch.table_quotes import QUOTES
 from tokenloom.cli.batch.tasks import Generate, Score, Task
-from tokenloom.cli.options import option
+from tokenloom.cli.options import encoding, option
 from tokenloom.cli.score import score_flags
 from tokenloom.cli.text_input import check_argument
-from tokenloom.client.results import Model, TokenloomError
-from tokenloom.client.sync import Client
+from tokenloom.client.results import TokenloomError
 from tokenloom.runtime.errors import FatalError
 
 SOME_ROWS_FAILED = 3  # The exit status.
+# Those that decide answers, and so are in the job's record. A cache's salt decides none.
 _FLAGS = {
-    Generate: {*Generate.row_settings, "chat", "system"},
-    Score: {*Score.row_settings, "per_token"},
+    Generate: {*Generate.row_settings, "chat", "system"} - openai_requests.NAMES - {"cache_salt"},
+    Score: {*Score.row_settings, "per_token"} - {"cache_salt"},
 }
 _ERRORS_SHOWN = 10
+_CUT_FORMAT = "the answer ran out of tokens before the format was complete"
 
 
 @click.command()
@@ -43,8 +46,27 @@ _ERRORS_SHOWN = 10
 @option("--format", type=click.Choice(FORMATS), show_default="by name", help="What INPUT is.")
 @option("--column", metavar="NAME", help="The column or field of prompts.  [default: prompt]")
 @option("--id-column", metavar="NAME", help="The column or field of ids.  [default: id]")
+@option(
+    *("--ignore", "ignored"),
+    metavar="NAME",
+    multiple=True,
+    help="Pass over this column or field, even if it looks like a setting. Repeatable.",
+)
+@encoding
+@option(
+    "--quotes",
+    type=click.Choice(QUOTES),
+    show_default="csv, unless that may merge rows",
+    help="Whether a table's quotes enclose cells, or are part of their text.",
+)
+@option(
+    "--allow-model-change",
+    is_flag=True,
+    help="If the job's fingerprint has gone, go on with the model that is here.",
+)
 @option("--concurrency", type=click.IntRange(1, 4096), default=256, help="Rows to send at once.")
 @request_flags.flags
+@option("--continue-final-message", is_flag=True, help="Go on from each chat's last message.")
 @option("--score", is_flag=True, help="Score each row's text, and generate nothing.")
 @score_flags
 @connection.flags
@@ -52,41 +74,59 @@ def batch(file: BinaryIO, **flags: Any) -> int:
     """Generate for, or score, every row of INPUT: plain text, JSON Lines, CSV or TSV.
 
     Run it again to continue a job that was stopped. The exit status is 0 if every row has an
-    answer, 3 if some have an error line instead, and 1 if the job did not finish.
+    answer, 3 if some have an error line instead or ran out of tokens before their format was
+    complete, and 1 if the job did not finish.
     """
     if file.isatty():
         raise click.UsageError("Give a file as INPUT, or pipe rows in.")
     _check_output(flags["output"], file)
     name = "standard input" if file.name == "<stdin>" else file.name
     task = _task(flags)
-    layout = Layout(flags["format"], flags["column"], flags["id_column"])
     with (
-        open_output(flags["output"], task.prompt_field) as output,
+        open_output(flags["output"], task) as output,
         # Beside the output, because the usual temporary folder may be held in memory.
         tempfile.TemporaryFile(dir=output.path.parent) as copy,
     ):
-        spool = Spool(read_rows(file, name, layout, task.row_settings), copy)
-        record = JobRecord(task.name, spool.count, spool.sha256, dict(task.settings))
         earlier = None if output.is_empty else load_record(output.path)
-        if earlier and (difference := earlier.difference(record)):
-            raise FatalError(f"{output.path} is from a job that {difference}; {AFRESH}")
+        layout = _layout(flags, earlier)
+        spool = Spool(read_rows(file, name, layout, task.row_settings), copy, task.is_chat)
+        record = JobRecord(
+            task.name,
+            spool.count,
+            spool.sha256,
+            dict(task.settings),
+            date=pinning.asked_date(flags),
+        )
+        if earlier:
+            if difference := earlier.difference(record):
+                raise FatalError(f"{output.path} is from a job that {difference}; {AFRESH}")
+            record = dataclasses.replace(earlier, date=earlier.date or record.date)
         output.verify(spool.read())
         with connection.connect(flags) as client:
             call = {"priority": flags["priority"] or "bulk", "timeout": flags["timeout"]}
+            call["cache_salt"] = flags["cache_salt"] or ""
+            call["model"] = pinning.model_name(client, flags, spool.models)
             task.try_out(client, call)
-            model = _choose_model(client, flags, earlier)
-            if not earlier:
-                chosen = dataclasses.replace(
-                    record, model=model.name, fingerprint=model.fingerprint
-                )
-                save_record(output.path, chosen)
+            next_row = output.rows + 1
+            model = pinning.choose_model(client, call["model"], flags, earlier, next_row)
+            pinning.check_named(model, spool.models)
+            record = pinning.pinned(record, model, next_row, spool.has_chats)
+            if record != earlier:
+                save_record(output.path, record)
+            task.begin(model, record)
             call["fingerprint"] = model.fingerprint
             job = Job(task, client, call, flags["concurrency"])
             with contextlib.closing(
                 job.answers(islice(spool.read(), output.rows, None))
             ) as answers:
                 _write(answers, output, spool.count)
-    return SOME_ROWS_FAILED if output.failed_rows else 0
+    return SOME_ROWS_FAILED if output.failed_rows or output.cut_formats else 0
+
+
+def _layout(flags: Mapping[str, Any], earlier: JobRecord | None) -> Layout:
+    names = ("format", "column", "id_column", "encoding", "quotes", "ignored")
+    rules = earlier.input_rules if earlier else INPUT_RULES
+    return Layout(**{name: flags[name] for name in names}, rules=rules)
 
 
 def _check_output(path: Path, source: BinaryIO) -> None:
@@ -112,40 +152,22 @@ def _task(flags: Mapping[str, Any]) -> Task:
     return kind(json.loads(json.dumps(given)))  # As they come back from a record.
 
 
-def _choose_model(client: Client, flags: Mapping[str, Any], earlier: JobRecord | None) -> Model:
-    """One fingerprint answers all of a job, in every run of it."""
-    name = flags["model"] if flags["address"] else None  # A service of our own has just the one.
-    live = [m for m in client.list_models(timeout=10) if m.workers and name in (None, "", m.name)]
-    wanted = {flags["fingerprint"], earlier and earlier.fingerprint} - {None, ""}
-    if not (fitting := [model for model in live if wanted <= {model.fingerprint}]):
-        served = ", ".join(f"{model.name} ({model.fingerprint})" for model in live) or "none"
-        if earlier:
-            raise FatalError(
-                f"{flags['output']} is from a job that ran on {earlier.model} "
-                f"({earlier.fingerprint}), and the model here is {served}: its weights, tokenizer, "
-                f"precision or back end differ; {AFRESH}"
-            )
-        raise FatalError(f"no worker has the model and fingerprint asked for; there is {served}")
-    model = max(fitting, key=lambda model: model.workers)
-    if not model.exact:
-        warning = f"The {model.backend} back end is not exact, so another run may answer otherwise"
-        reporting.current().log(logging.WARNING, warning)
-    return model
-
-
 def _write(answers: Iterator[Answer], output: Output, total: int) -> None:
     reporter = reporting.current()
     if 0 < output.rows < total:
         reporter.log(logging.INFO, f"Continuing after row {output.rows:,} of {total:,}")
-    meter, failed_before = Meter(output.rows, total), output.failed_rows
+    meter, shown = Meter(output.rows, total), 0
     reporter.progress("Batch", meter.done, total, meter.describe())
     try:
         for number, row, fields, tokens in answers:
+            cut_formats = output.cut_formats
             output.append(number, row, fields)
             meter.add(tokens)
             reporter.progress("Batch", meter.done, total, meter.describe())
-            if "error" in fields and output.failed_rows - failed_before <= _ERRORS_SHOWN:
-                reporter.failed(f"line {row.line}: {fields['error']['message']}")
+            if shown < _ERRORS_SHOWN and ("error" in fields or output.cut_formats > cut_formats):
+                problem = fields["error"]["message"] if "error" in fields else _CUT_FORMAT
+                reporter.failed(f"line {row.line}: {problem}")
+                shown += 1
     except TokenloomError as error:
         raise FatalError(
             f"{error}. {output.rows:,} of {total:,} rows are written; run the same command again "
@@ -154,3 +176,11 @@ def _write(answers: Iterator[Answer], output: Output, total: int) -> None:
     rate = f", at {meter.rate}" if meter.has_run else " from an earlier run"
     failed = f"; {output.failed_rows:,} of them failed" if output.failed_rows else ""
     reporter.log(logging.INFO, f"{output.path} has all {total:,} rows{rate}{failed}")
+    if output.cut_rows:
+        formats = f", {output.cut_formats:,} of them before their format was complete"
+        reporter.log(
+            logging.WARNING,
+            f"{output.cut_rows:,} of {total:,} rows ran out of tokens"
+            f'{formats if output.cut_formats else ""}; their finish_reason is "length", and '
+            "max_new_tokens sets the limit",
+        )

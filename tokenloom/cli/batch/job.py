@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import grpc
 
-from tokenloom.cli.batch.rows import Row
+from tokenloom.cli.batch.rows import BadRowError, Row
 from tokenloom.cli.batch.tasks import Fields, Task
 from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
@@ -55,13 +55,15 @@ class Job:
     def _answer(self, number: int, row: Row) -> Answer:
         try:
             if row.problem:
-                raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, row.problem)
+                raise BadRowError(row.problem)
             return Answer(number, row, *self._run(number, row))
+        except BadRowError as error:
+            code, message = grpc.StatusCode.INVALID_ARGUMENT, str(error)
         except TokenloomError as error:
             if error.code not in _ROW_FAULTS or error.retry_after is not None:
                 raise
-            message = error.message.replace("texts[0]", "the text")
-            return Answer(number, row, {"error": {"code": error.code.name, "message": message}}, 0)
+            code, message = error.code, error.message.replace("texts[0]", "the text")
+        return Answer(number, row, {"error": {"code": code.name, "message": message}}, 0)
 
     def _run(self, number: int, row: Row) -> tuple[Fields, int]:
         waits = 0

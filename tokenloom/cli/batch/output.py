@@ -9,19 +9,24 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenloom.cli.batch.record import AFRESH, VERSION
+from tokenloom.cli.batch.record import AFRESH
 from tokenloom.cli.batch.rows import Row
+from tokenloom.cli.batch.tasks import Task
 from tokenloom.cli.printing import json_line
 from tokenloom.runtime.errors import FatalError
 
+VERSION = 1  # Of a line.
+
 
 class Output:
-    def __init__(self, path: Path, file: BinaryIO, prompt_field: str):
+    def __init__(self, path: Path, file: BinaryIO, task: Task):
         self.path = path
         self.rows = 0
         self.failed_rows = 0
+        self.cut_rows = 0  # With an output that ran out of tokens.
+        self.cut_formats = 0  # Of those, the rows whose output had to keep to a format.
         self._file = file
-        self._prompt_field = prompt_field
+        self._task = task
         self._end = 0  # Of the last whole line.
 
     @property
@@ -42,7 +47,7 @@ class Output:
                     f"line {self.rows + 1} of {self.path} is not as the job wrote it; delete the "
                     f"lines from there on to continue, or {AFRESH}"
                 )
-            self._count(line, fields)
+            self._count(line, entry[1], fields)
 
     def append(self, number: int, row: Row, fields: dict[str, Any]) -> None:
         line = json_line(_finite(self._opening(number, row) | fields)).encode()
@@ -52,20 +57,31 @@ class Output:
             written = 0
             while written < len(line):  # Unbuffered, so that a failure leaves nothing to flush.
                 written += os.write(self._file.fileno(), line[written:])
-        self._count(line, fields)
+        self._count(line, row, fields)
 
     def _opening(self, number: int, row: Row) -> dict[str, Any]:
         opening = {"version": VERSION, "row": number, "id": row.id}
-        return opening if row.problem else opening | {self._prompt_field: row.prompt}
+        return opening if row.problem else opening | {self._task.prompt_field: row.prompt}
 
-    def _count(self, line: bytes, fields: dict[str, Any]) -> None:
+    def _count(self, line: bytes, row: Row, fields: dict[str, Any]) -> None:
         self._end += len(line)
         self.rows += 1
         self.failed_rows += "error" in fields
+        if _is_cut(fields):
+            self.cut_rows += 1
+            self.cut_formats += self._task.has_format(row)
+
+
+def _is_cut(fields: dict[str, Any]) -> bool:
+    """Not the empty output of a row that only scores."""
+    try:
+        return any(o["finish_reason"] == "length" and o["token_ids"] for o in fields["outputs"])
+    except (KeyError, TypeError):  # An error's line, a score's, or one that its user has edited.
+        return False
 
 
 @contextlib.contextmanager
-def open_output(path: Path, prompt_field: str) -> Iterator[Output]:
+def open_output(path: Path, task: Task) -> Iterator[Output]:
     if path.exists() and not path.is_file():
         raise FatalError(f"{path} is not a regular file, which a job needs in order to continue")
     is_new = not path.exists()
@@ -78,7 +94,7 @@ def open_output(path: Path, prompt_field: str) -> Iterator[Output]:
             raise FatalError(f"another job is writing {path}") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        output = Output(path, file, prompt_field)
+        output = Output(path, file, task)
         try:
             yield output
             with _naming(path):

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import chain, dropwhile
 from pathlib import PurePath
 from typing import BinaryIO
 
 from tokenloom.cli.batch.json_rows import json_rows, looks_like_row
-from tokenloom.cli.batch.rows import Row
+from tokenloom.cli.batch.rows import Layout, Row
+from tokenloom.cli.batch.setting_names import SettingNames
 from tokenloom.cli.batch.table_rows import looks_like_header, table_rows
 from tokenloom.cli.text_input import read_lines
 from tokenloom.runtime.errors import FatalError
@@ -17,13 +17,6 @@ FORMATS = ("text", "jsonl", "csv", "tsv")
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _SUFFIXES |= {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip", ".zst")
-
-
-@dataclass(frozen=True)
-class Layout:
-    format: str | None = None
-    column: str | None = None
-    id_column: str | None = None
 
 
 def read_rows(
@@ -48,7 +41,7 @@ def _rows(file: BinaryIO, name: str, layout: Layout, settings: Collection[str]) 
     if suffix in _NOT_TEXT and not layout.format:
         raise FatalError(f"{name} is not a text file; unpack it, or save it as CSV or JSON Lines")
     # Files that were joined end to end have a byte-order mark where each began.
-    stripped = (line.removeprefix("\ufeff") for line in read_lines(file, name, "utf-8"))
+    stripped = (line.removeprefix("\ufeff") for line in read_lines(file, name, layout.encoding))
     rest = dropwhile(lambda each: not each[1].strip(), enumerate(stripped, 1))
     if (first := next(rest, None)) is None:
         return iter(())
@@ -60,9 +53,9 @@ def _rows(file: BinaryIO, name: str, layout: Layout, settings: Collection[str]) 
                 f"{name} is one JSON value, not JSON Lines; put an object on each line, "
                 "as `jq -c '.[]'` does for a list"
             )
-        return json_rows(lines, layout.column, layout.id_column or "id", settings)
+        return json_rows(lines, layout, SettingNames(settings, layout))
     if kind != "text":
-        return table_rows(lines, name, layout.column, layout.id_column)
+        return table_rows(lines, name, layout, SettingNames(settings, layout))
     if layout.column or layout.id_column:
         raise FatalError("plain text has no columns; remove --column and --id-column")
     return (Row(number, line) for number, line in lines if line.strip())

@@ -3,11 +3,32 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 PROMPT_NAMES = ("prompt", "text")
+# The version of the rules by which a file becomes rows. A job keeps those that it began with,
+# since other rules would give it other rows than its record's hash and its output are of.
+INPUT_RULES = 2
+_MOST_MODELS = 256
+
+
+class BadRowError(Exception):
+    """The row gets an error line, and the job goes on."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read the input. None: as the file itself shows."""
+
+    format: str | None = None
+    column: str | None = None
+    id_column: str | None = None
+    encoding: str = "utf-8"
+    quotes: str | None = None
+    ignored: tuple[str, ...] = ()
+    rules: int = INPUT_RULES
 
 
 def plain_name(name: str) -> str:
@@ -27,12 +48,17 @@ class Row:
 class Spool:
     """The rows on disk, so that the input may be a pipe, or change while the job runs."""
 
-    def __init__(self, rows: Iterable[Row], file: IO[bytes]):
+    def __init__(self, rows: Iterable[Row], file: IO[bytes], is_chat: Callable[[Row], bool]):
         self._file = file
         self.count = 0
+        self.has_chats = False
+        self.models: set[str] = set()  # That rows ask for.
         digest = hashlib.sha256()
         for row in rows:
             self.count += 1
+            self.has_chats |= is_chat(row)
+            if "model" in row.settings and len(self.models) < _MOST_MODELS:
+                self.models.add(row.settings["model"])
             row_id = self.count if row.id is None else row.id
             # Job records hold this hash, so what goes into it can never change.
             content = [row_id, row.prompt, sorted(row.settings.items()), bool(row.problem)]

@@ -1,19 +1,20 @@
 """CSV and TSV as spreadsheets save them. The header is found by the prompt column's name."""
 
 import csv
-from collections import deque
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from tokenloom.cli.batch.rows import PROMPT_NAMES, Row, plain_name
+from tokenloom.cli import reporting
+from tokenloom.cli.batch.rows import PROMPT_NAMES, BadRowError, Layout, Row, plain_name
+from tokenloom.cli.batch.setting_names import SettingNames
+from tokenloom.cli.batch.table_cells import read_cell
+from tokenloom.cli.batch.table_quotes import ONE_COLUMN, Lines, Shape, read_records
 from tokenloom.cli.text_input import MAX_LINE_CHARACTERS
 from tokenloom.runtime.errors import FatalError, quoted
 
-Lines = Iterator[tuple[int, str]]
-
 _DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\0"  # No input has it, so a prompt's commas need no quotes.
 _HEADER_LINES = 50  # How far down the header may be.
 
 
@@ -26,19 +27,22 @@ class _Header:
     prompt_name: str
 
 
-def table_rows(lines: Lines, name: str, column: str | None, id_column: str | None) -> Iterator[Row]:
+def table_rows(lines: Lines, name: str, layout: Layout, known: SettingNames) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     top = list(islice(lines, _HEADER_LINES))
-    header = _find_header([each for each in top if each[1].strip()], name, column)
+    header = _find_header([each for each in top if each[1].strip()], name, layout.column)
     names = [plain_name(cell) for cell in header.cells]
     prompt_at = _column(names, header.prompt_name, name)
-    id_name = plain_name(id_column or "id")
-    id_at = _column(names, id_name, name) if id_column or id_name in names else None
+    id_name = plain_name(layout.id_column or "id")
+    id_at = _column(names, id_name, name) if layout.id_column or id_name in names else None
+    others = [each for at, each in enumerate(names) if at not in (prompt_at, id_at)]
+    settings_at = {each: _column(names, each, name) for each in known.of_table(others, name)}
     # A header written "id, prompt" shows that the space belongs to the delimiter.
     spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    shape = Shape(header.delimiter, spaced, len(names), prompt_at)
 
     body = chain((each for each in top if each[0] > header.line), lines)
-    for line, cells in _records(body, header.delimiter, spaced):
+    for line, cells in read_records(body, name, shape, layout):
         if cells is None:
             yield Row(line, problem="a quote is not closed, or has text after it; double it")
             continue
@@ -47,13 +51,28 @@ def table_rows(lines: Lines, name: str, column: str | None, id_column: str | Non
         if repeats_header or not "".join(cells).strip():
             continue
         row_id = None if id_at is None else cells[id_at].strip() or None
-        if "".join(cells[len(names) :]).strip():
-            problem = f"the row has {len(cells)} cells and the header {len(names)}"
-            yield Row(line, id=row_id, problem=f"{problem}; quote text that holds the delimiter")
-        elif not cells[prompt_at].strip():
-            yield Row(line, id=row_id, problem="the prompt's cell is empty")
-        else:
-            yield Row(line, cells[prompt_at], row_id)
+        try:
+            if "".join(cells[len(names) :]).strip() or (
+                layout.rules > 1 and _splits_a_sentence(cells, names, shape)
+            ):
+                raise BadRowError(
+                    f"the row has {len(cells)} cells and the header {_filled(names)}; "
+                    "quote text that holds the delimiter"
+                )
+            if not cells[prompt_at].strip():
+                raise BadRowError("the prompt's cell is empty")
+            values = {each: read_cell(each, cells[at]) for each, at in settings_at.items()}
+            row = Row(line, cells[prompt_at], row_id, known.of_row(values, among_data=True))
+        except BadRowError as error:
+            row = Row(line, id=row_id, problem=str(error))
+        yield row
+
+
+def _splits_a_sentence(cells: list[str], names: list[str], shape: Shape) -> bool:
+    """As in `1,Hello, world,`, where empty cells hide that the row has one too many."""
+    after = shape.prompt_at + 1
+    goes_on = after < len(cells) and cells[after].startswith(" ") and cells[after].strip()
+    return bool(goes_on) and (len(cells) > len(names) or not names[after])
 
 
 def looks_like_header(line: str) -> bool:
@@ -71,7 +90,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _as_header(at: int, line: int, text: str, prompt_name: str) -> _Header | None:
-    splits = {each: _split(text, each) for each in (_ONE_COLUMN, *_DELIMITERS)}
+    splits = {each: _split(text, each) for each in (ONE_COLUMN, *_DELIMITERS)}
     found = [each for each, cells in splits.items() if prompt_name in map(plain_name, cells)]
     if not found:
         return None
@@ -101,6 +120,9 @@ def _find_header(top: Sequence[tuple[int, str]], name: str, column: str | None) 
         above = [_split(text, header.delimiter) for _, text in top[: header.at]]
         rivals = [cells for cells in above if _filled(cells) >= _filled(header.cells)]
         if column or not (rivals and _is_value(header, rivals, found)):
+            if rivals:  # They could be rows as well as titles.
+                warning = f"{name} has its header on line {header.line}; what is above is not run"
+                reporting.current().log(logging.WARNING, warning)
             return header
     widest = max((_split(text, d) for _, text in top[:5] for d in _DELIMITERS), key=_filled)
     raise FatalError(
@@ -117,27 +139,3 @@ def _column(names: list[str], wanted: str, name: str) -> int:
             f"{quoted(', '.join(names))}"
         )
     return names.index(wanted)
-
-
-def _records(lines: Lines, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str] | None]]:
-    """A stray quote costs its own line, whose cells are None, and not those that it swallowed."""
-    taken: list[tuple[int, str]] = []
-    returned: deque[tuple[int, str]] = deque()
-
-    def feed() -> Iterator[str]:
-        while line := returned.popleft() if returned else next(lines, None):
-            taken.append(line)
-            yield line[1] + "\n"
-
-    while True:
-        taken.clear()
-        reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        try:
-            cells = next(reader, None)
-            if cells is None:
-                return
-        except csv.Error:
-            returned.extendleft(reversed(taken[1:]))
-            # Such files are often written with no quoting at all.
-            cells = taken[0][1].split(delimiter) if delimiter in ("\t", _ONE_COLUMN) else None
-        yield taken[0][0], cells

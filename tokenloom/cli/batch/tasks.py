@@ -1,22 +1,29 @@
 """What a job does with each row: generate for it, or score it."""
 
 import contextlib
+import dataclasses
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
 
-from tokenloom.cli.batch.rows import Row
+from tokenloom.cli import request_flags
+from tokenloom.cli.batch import openai_requests
+from tokenloom.cli.batch.pinning import other_model
+from tokenloom.cli.batch.record import JobRecord
+from tokenloom.cli.batch.rows import INPUT_RULES, BadRowError, Row
 from tokenloom.cli.score import score_fields
 from tokenloom.client.requests import GenerateOptions
-from tokenloom.client.results import TokenloomError
+from tokenloom.client.results import Generation, Model, TokenloomError
 from tokenloom.client.sync import Client
 
 Fields = dict[str, Any]
-_CHAT = ("chat", "system", "template_args")
+_CHAT = ("chat", "system", "template_args", "prefill")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
+_OPTIONS = GenerateOptions.__optional_keys__ - {"model", "priority", "fingerprint"}
 
 
 def row_seed(job_seed: int, number: int) -> int:
@@ -32,7 +39,20 @@ class Task(ABC):
     def __init__(self, settings: Mapping[str, Any]):
         self.settings = settings
         # What every call is given, unless its row has a value of its own.
-        self._options = {k: v for k, v in settings.items() if k in self.row_settings}
+        own = {k: v for k, v in settings.items() if k in self.row_settings}
+        self._options = openai_requests.options(own)
+        self._model_name, self._context_length = "", 0
+        self._date, self._rules = "", INPUT_RULES
+
+    def begin(self, model: Model, record: JobRecord) -> None:
+        self._model_name, self._context_length = model.name, model.context_length
+        self._date, self._rules = record.date, record.input_rules
+
+    def is_chat(self, row: Row) -> bool:
+        return False
+
+    def has_format(self, row: Row) -> bool:
+        return False
 
     @abstractmethod
     def try_out(self, client: Client, call: Fields) -> None:
@@ -46,62 +66,117 @@ class Task(ABC):
 class Generate(Task):
     name = "generate"
     prompt_field = "prompt"
-    row_settings = GenerateOptions.__optional_keys__ - {"model", "priority", "fingerprint"}
+    row_settings = _OPTIONS | openai_requests.NAMES | {"prefill"}
+
+    def is_chat(self, row: Row) -> bool:
+        if isinstance(row.prompt, str):
+            wrapped = self.settings.keys() & _CHAT or "prefill" in row.settings
+            return bool(wrapped) and "url" not in row.settings
+        return isinstance(row.prompt, list) and isinstance(row.prompt[0], dict)
+
+    def has_format(self, row: Row) -> bool:
+        return request_flags.has_format(self._options | openai_requests.options(row.settings))
 
     def try_out(self, client: Client, call: Fields) -> None:
-        chat = self.settings.keys() & _CHAT
-        deltas = client.stream(self._prompt("Hi") if chat else [0], **self._options, **call)
+        options = dict(self._options)
+        if options.get("continue_final_message") and "prefill" not in options:
+            options["prefill"] = "Hello"  # In place of a row's own last message.
+        chat = self.settings.keys() & _CHAT or "prefill" in options
+        prompt, call = self._chat("Hi", options, call) if chat else ([0], call)
+        deltas = client.stream(prompt, **call | options)
         with contextlib.closing(deltas):
             next(deltas)
 
     def run(self, client: Client, call: Fields, number: int, row: Row) -> tuple[Fields, int]:
-        options = self._options | row.settings
+        options = self._options | openai_requests.options(row.settings)
+        copies = 1
+        if url := row.settings.get("url"):
+            if (named := row.settings.get("model", self._model_name)) != self._model_name:
+                raise BadRowError(other_model(named, self._model_name))
+            options = openai_requests.defaults(url, options) | options
+            if (copies := openai_requests.equal_samples(options)) > 1:
+                options["num_sequences"] = 1
         # A seed would turn a greedy row into a sampled one.
-        if options.keys() & _SAMPLING or options.get("num_sequences", 1) != 1:
-            options["seed"] = row.settings.get(
-                "seed", row_seed(self.settings.get("seed", 0), number)
-            )
-        answer = client.generate(self._prompt(row.prompt), **options, **call)
-        assert answer.usage
-        # Each field is named here, so that one added to the client cannot change a stored format.
-        outputs = [
-            _present(
-                o, ("text", "token_ids", "finish_reason"), ("logprobs", "alternatives", "score")
-            )
-            for o in answer.outputs
-        ]
-        fields: Fields = {"outputs": outputs}
-        if answer.prompt_score:
-            always = ("token_ids", "logprobs", "logprob", "perplexity")
-            fields["prompt_score"] = _present(answer.prompt_score, always, ("alternatives",))
-        if answer.seed is not None:
-            fields["seed"] = answer.seed
-        # Not cached_tokens, which depends on what ran before.
-        fields["usage"] = _present(answer.usage, ("prompt_tokens", "generated_tokens"), ())
-        return fields, answer.usage.generated_tokens or answer.usage.prompt_tokens
+        samples = options.keys() & _SAMPLING or options.get("num_sequences", 1) != 1
+        if samples and "seed" not in row.settings:
+            options["seed"] = row_seed(self.settings.get("seed", 0), number)
+        prompt = row.prompt
+        if self.is_chat(row):
+            prompt, call = self._chat(prompt, options, call)
+        elif options.keys() & {"prefill", "add_generation_prompt"}:
+            raise BadRowError("prefill and add_generation_prompt apply only to chats")
+        elif "system" in self.settings and self._rules > 1:
+            raise BadRowError("--system applies only to chats, and this row is not one")
+        generate = partial(client.generate, prompt, **call | options)
+        answer = generate()
+        if url and "max_new_tokens" not in options and options.get("num_beams", 1) <= 1:
+            answer = self._to_its_end(answer, generate)
+        return _answer_fields(dataclasses.replace(answer, outputs=answer.outputs * copies))
 
-    def _prompt(self, prompt: Any) -> Any:
-        if isinstance(prompt, str) and self.settings.keys() & _CHAT:
-            prompt = [{"role": "user", "content": prompt}]
-        is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
-        if is_chat and "system" in self.settings and prompt[0].get("role") != "system":
-            return [{"role": "system", "content": self.settings["system"]}, *prompt]
-        return prompt
+    def _chat(self, prompt: Any, options: Fields, call: Fields) -> tuple[Any, Fields]:
+        """The messages, and the call with the job's date. Takes what it uses out of `options`."""
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = openai_requests.messages(chat)
+        for message in chat:
+            if self._rules > 1 and message.get("role") == "developer":
+                message["role"] = "system"
+        if "system" in self.settings and chat[0].get("role") != "system":
+            chat.insert(0, {"role": "system", "content": self.settings["system"]})
+        if prefill := options.pop("prefill", None):
+            chat.append({"role": "assistant", "content": prefill})
+            options["continue_final_message"] = True
+        if "add_generation_prompt" in options:
+            argument = {"add_generation_prompt": options.pop("add_generation_prompt")}
+            options["template_args"] = (options.get("template_args") or {}) | argument
+        dated = {"fingerprint": f"{call['fingerprint']}@{self._date}"} if self._date else {}
+        return chat, call | dated
+
+    def _to_its_end(self, answer: Generation, generate: Callable[..., Generation]) -> Generation:
+        """OpenAI's chats have no default limit. A gRPC call has one, and refuses too high a one."""
+        assert answer.usage
+        cut = [len(each.token_ids) for each in answer.outputs if each.finish_reason == "length"]
+        room = self._context_length - answer.usage.prompt_tokens
+        while cut and room > cut[0]:
+            try:
+                return generate(max_new_tokens=room)
+            except TokenloomError as error:
+                if error.code is not grpc.StatusCode.INVALID_ARGUMENT:
+                    raise
+                room = room * 3 // 4  # A worker's KV cache is smaller than the context.
+        return answer
 
 
 class Score(Task):
     name = "score"
     prompt_field = "text"
-    row_settings = ("context", "stride")
+    row_settings = ("context", "stride", "cache_salt")
 
     def try_out(self, client: Client, call: Fields) -> None:
-        client.score("", **self._options, **call)
+        client.score("", **call | self._options)
 
     def run(self, client: Client, call: Fields, number: int, row: Row) -> tuple[Fields, int]:
         if not isinstance(row.prompt, str):
-            raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, "only text can be scored")
-        score = client.score(row.prompt, **self._options | row.settings, **call)
+            raise BadRowError("only text can be scored")
+        score = client.score(row.prompt, **call | self._options | row.settings)
         return score_fields(score, "per_token" in self.settings), len(score.token_ids)
+
+
+def _answer_fields(answer: Generation) -> tuple[Fields, int]:
+    assert answer.usage
+    # Each field is named here, so that one added to the client cannot change a stored format.
+    outputs = [
+        _present(o, ("text", "token_ids", "finish_reason"), ("logprobs", "alternatives", "score"))
+        for o in answer.outputs
+    ]
+    fields: Fields = {"outputs": outputs}
+    if answer.prompt_score:
+        always = ("token_ids", "logprobs", "logprob", "perplexity")
+        fields["prompt_score"] = _present(answer.prompt_score, always, ("alternatives",))
+    if answer.seed is not None:
+        fields["seed"] = answer.seed
+    # Not cached_tokens, which depends on what ran before.
+    fields["usage"] = _present(answer.usage, ("prompt_tokens", "generated_tokens"), ())
+    return fields, answer.usage.generated_tokens or answer.usage.prompt_tokens
 
 
 def _present(value: object, always: tuple[str, ...], optional: tuple[str, ...]) -> Fields:
