@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export, read_manifest
+from tokenloom.runtime.model_config import TextConfig
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.loading import is_native, load_model, read_config
@@ -41,7 +41,7 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
             f"--draft-model runs in the worker's precision, {precision}, and the export {draft} "
             f"is in {own}; use the model that it was made from"
         )
-    served, drafting = (read_card(each).vocab_size for each in (folder, draft))
+    served, drafting = (TextConfig(each).vocab_size for each in (folder, draft))
     if served != drafting:
         problem = f"has {drafting} tokens and the served model has {served}"
     elif load_tokenizer(folder).get_vocab() != load_tokenizer(draft).get_vocab():
@@ -58,5 +58,5 @@ def load_draft(draft: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], No
     block_bytes = ops.block_bytes(model.cache_shape)
     affordable = int(ops.available_memory() * _MEMORY_SHARE) // block_bytes
     blocks = max(1, min(blocks_for(_CACHE_TOKENS), affordable))
-    context = read_card(draft).context_length
+    context = TextConfig(draft).context_length
     return LoadedDraft(PagedRunner(model, ops, blocks), blocks, context, block_bytes, weight_bytes)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import CONFIG, GENERATION_CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, read_json
 
 _log = logging.getLogger(__name__)
 

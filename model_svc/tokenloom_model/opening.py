@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokenloom.runtime.checkpoint import read_card
+from tokenloom.runtime.model_config import TextConfig
 from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
@@ -58,6 +58,6 @@ def _text_runner(
         return partial(PagedRunner, model, ops)
     from tokenloom_model.runners.static.runner import StaticRunner, StepLimits  # Needs Triton.
 
-    context = read_card(folder).context_length
+    context = TextConfig(folder).context_length
     limits = StepLimits(settings.step_tokens, settings.max_sequences, context)
     return partial(StaticRunner, model, ops, limits=limits)

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import (
+from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
+from tokenloom.runtime.model_files import (
     CONFIG,
     SMALL_FILES,
     WEIGHTS,
     WEIGHTS_INDEX,
     is_licence,
+    refuse_adapter,
     shard_names,
 )
-from tokenloom.runtime.errors import FatalError, first_line
-from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
@@ -81,6 +82,7 @@ def _download(
     except Exception as error:  # The hub client's errors have no common base.
         return _cached(repository, revision, error)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
+    refuse_adapter(f"model {location!r}", lambda name: name in listed)
 
     def get(name: str, at: str | None = info.sha) -> Path:
         bar = _progress_bar(f"Downloading {repository} {name}", progress)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import read_json
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_files import read_json
 
 MANIFEST = "tokenloom.json"
 # Not model.safetensors, which other programs would take for a checkpoint.

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import xxhash
 
-from tokenloom.runtime.checkpoint import CONFIG, deciding_files, is_licence, read_card, read_json
+from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS, Manifest, is_export, read_manifest
+from tokenloom.runtime.model_files import CONFIG, deciding_files, is_licence, read_json
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
-from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.exports.array_file import encode
 from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
@@ -50,7 +50,6 @@ def check(folder: Path, precision: str) -> str:
     if not runnable_builds():
         raise FatalError("exporting needs the native CPU kernels; reinstall with a C++ compiler")
     read_card(folder)
-    load_tokenizer(folder)
     return precision
 
 

@@ -79,8 +79,9 @@ def _class_name(options: Config) -> str:
         raise options.refusal("model_type", why)
     if options.get("is_encoder_decoder", False):
         raise options.refusal("model_type", "which is an encoder with a decoder")
-    if options.optional("quantization_config", dict) is not None:
-        raise options.refusal("quantization_config", "which is not implemented")
+    for part in (options, Config(options.optional("text_config", dict) or {}, "text_config.")):
+        if part.optional("quantization_config", dict) is not None:
+            raise part.refusal("quantization_config", "which is not implemented")
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
     saved_as: list[object] = options.get("architectures", [])
     heads = (name, "ForCausalLM", "ForConditionalGeneration", "Model")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from tokenloom.runtime.checkpoint import CONFIG, read_card, read_json
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_config import TextConfig, read_stated
 from tokenloom_model.fallback.architecture import Architecture, read_architecture, refusing
 from tokenloom_model.fallback.model import FallbackModel
 from tokenloom_model.fallback.runner import FallbackRunner
@@ -24,7 +24,7 @@ BACKEND = "transformers"
 
 def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     """Refuses all that can be told without the weights."""
-    architecture = read_architecture(read_json(folder / CONFIG))
+    architecture = read_architecture(read_stated(folder))
     if ops.dtype == torch.float32 and ops.precision != "float32":
         raise FatalError(
             f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
@@ -39,7 +39,7 @@ def load_fallback(
 ) -> Runnable:
     """`ops` gives the device and the precision, and picks the tokens from the logits."""
     architecture = check_fallback(folder, ops)
-    vocab_size = read_card(folder).vocab_size
+    vocab_size = TextConfig(folder).vocab_size
     # Torch prefers cuDNN's attention on an H100. It builds a plan for each new length: every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Warming up uses no format, so on a GPU the first request with one would compile this.

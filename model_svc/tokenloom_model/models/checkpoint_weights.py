@@ -11,8 +11,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenloom.runtime.checkpoint import WEIGHTS, WEIGHTS_INDEX, shard_names
 from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom.runtime.model_files import WEIGHTS, WEIGHTS_INDEX, shard_names
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.weights import Join, Weights
 

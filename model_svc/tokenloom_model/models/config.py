@@ -47,7 +47,13 @@ _HARMLESS = (
     *("initializer_range", "gradient_checkpointing", "pretraining_tp", "use_cache", "return_dict"),
     *("id2label", "label2id", "task_specific_params", "problem_type", "chunk_size_feed_forward"),
     *("n_ctx", "n_special", "predict_special_tokens", "is_llama_config", "is_decoder"),
-    *("transformers.js_config", "unsloth_*", "tokenizer_class", "max_length"),
+    *(
+        "transformers.js_config",
+        "unsloth_*",
+        "tokenizer_class",
+        "transformers_weights",
+        "max_length",
+    ),
     *GENERATION_SETTINGS,
     "reorder_and_upcast_attn",  # Asks for attention in float32, which it always is.
 )
@@ -55,21 +61,21 @@ _HARMLESS = (
 
 class Config:
     def __init__(self, values: Mapping[str, Any], prefix: str = "", harmless: Iterable[str] = ()):
-        self._values = values
+        self.values = values
         self._prefix = prefix
         self._harmless = (*_HARMLESS, *harmless)
         self.used: dict[str, Any] = {}  # With defaults filled in: all that shapes the model.
 
     def __contains__(self, name: str) -> bool:
-        return name in self._values
+        return name in self.values
 
     def refusal(self, name: str, why: str) -> FatalError:
-        value = repr(self._values.get(name))
+        value = repr(self.values.get(name))
         value = value if len(value) <= 80 else f"{value[:80]}..."
         return FatalError(f"config.json: {self._prefix}{name} is {value}, {why}")
 
     def optional(self, name: str, kind: type[T]) -> T | None:
-        value = self._values.get(name)
+        value = self.values.get(name)
         if kind is float and type(value) is int:
             value = float(value)
         if value is not None and type(value) is not kind:
@@ -103,11 +109,11 @@ class Config:
         return self.choice(name, _ACTIVATIONS, default)
 
     def unread(self) -> list[str]:
-        return [k for k, value in self._values.items() if k not in self.used and value is not None]
+        return [k for k, value in self.values.items() if k not in self.used and value is not None]
 
     def refuse_unimplemented(self, *implemented: str) -> None:
         for name, neutral in _UNIMPLEMENTED.items():
-            if name not in implemented and self._values.get(name) not in (None, *neutral):
+            if name not in implemented and self.values.get(name) not in (None, *neutral):
                 raise self.refusal(name, "which is not implemented")
 
     def report_unknown(self) -> None:

@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from tokenloom_model.models.config import Config
 
+# Those whose defaults differ within the family, and are taken from the table of classes.
+CLASS_SIZES = (
+    *("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"),
+    "max_position_embeddings",
+)
+_KV_HEADS = {"mistral": 8, "qwen2": 32, "qwen3": 32}  # If the key is absent; null means all heads.
+
 
 @dataclass(frozen=True)
 class LlamaShape:
@@ -22,8 +29,8 @@ class LlamaShape:
 def read_shape(config: Config) -> LlamaShape:
     family = config.get("model_type", "")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    mistral_default = family == "mistral" and "num_key_value_heads" not in config
-    kv_heads = config.size("num_key_value_heads", 8 if mistral_default else heads)
+    usual = heads if "num_key_value_heads" in config else min(_KV_HEADS.get(family, heads), heads)
+    kv_heads = config.size("num_key_value_heads", usual)
     if heads % kv_heads:
         raise config.refusal("num_key_value_heads", f"which does not divide the {heads} heads")
     head_dim = config.size("head_dim", 128 if family == "qwen3" else width // heads)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tokenloom.runtime.checkpoint import CONFIG, read_json
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export
+from tokenloom.runtime.model_config import class_defaults, read_stated
 from tokenloom_model.exports.weights import ExportedWeights
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
@@ -17,6 +17,7 @@ from tokenloom_model.models.checkpoint_weights import CheckpointWeights
 from tokenloom_model.models.config import Config
 from tokenloom_model.models.gpt2 import Gpt2
 from tokenloom_model.models.llama import Llama
+from tokenloom_model.models.llama_shape import CLASS_SIZES
 from tokenloom_model.models.weights import Weights
 
 ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]] = {
@@ -25,6 +26,12 @@ ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]
     "mistral": Llama,
     "qwen2": Llama,
     "qwen3": Llama,
+}
+# transformers also takes GPT-2's sizes under the usual names, and lets those win.
+_GPT2_NAMES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
 }
 _CAUSAL_CLASSES = ("ForCausalLM", "Model")
 ModelT = TypeVar("ModelT")
@@ -37,12 +44,22 @@ class Loaded(NamedTuple):
 
 
 def is_native(folder: Path) -> bool:
-    return Config(read_json(folder / CONFIG)).get("model_type", "") in ARCHITECTURES
+    return Config(read_stated(folder)).get("model_type", "") in ARCHITECTURES
+
+
+def with_class_sizes(stated: dict[str, Any]) -> dict[str, Any]:
+    """A model's constructor knows its other defaults."""
+    defaults = class_defaults(stated.get("model_type"))
+    names = CLASS_SIZES if ARCHITECTURES.get(str(stated.get("model_type"))) is Llama else ()
+    return {name: defaults[name] for name in ("vocab_size", *names) if name in defaults} | stated
 
 
 def read_config(folder: Path) -> Config:
     """Refuses what no native model runs."""
-    config = Config(read_json(folder / CONFIG))
+    values = with_class_sizes(read_stated(folder))
+    if values.get("model_type") == "gpt2":
+        values |= {own: values.pop(name) for name, own in _GPT2_NAMES.items() if name in values}
+    config = Config(values)
     config.choice("model_type", ARCHITECTURES)
     config.refuse_unimplemented()
     classes: list[object] = config.get("architectures", [])

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_config import scaled_context
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.models.config import Config
 
 _ROWS_AT_ONCE = 4096
 
 Floats = NDArray[np.float64]
-# Takes the settings, the plain frequencies and the context; gives frequencies and an amplitude.
+# Takes the settings, the plain frequencies and max_position_embeddings.
+# Gives frequencies and an amplitude.
 Scaling = Callable[[Config, Floats, int], tuple[Floats, float]]
 
 
@@ -32,6 +34,7 @@ def _dynamic(settings: Config, frequencies: Floats, context: int) -> tuple[Float
 
 
 def _linear(settings: Config, frequencies: Floats, context: int) -> tuple[Floats, float]:
+    settings.size("original_max_position_embeddings", context)
     return frequencies / settings.number("factor"), 1.0
 
 
@@ -80,7 +83,7 @@ _SCALINGS: dict[str, Scaling] = {
 
 
 def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
-    """[context, head_dim]: each position's cosines and then its sines."""
+    """[positions, head_dim]: each one's cosines and then its sines. Scaling may pass `context`."""
     key = "rope_scaling" if config.optional("rope_scaling", dict) else "rope_parameters"
     values: dict[str, Any] = dict(config.optional(key, dict) or {})
     values.setdefault("rope_type", values.pop("type", "default"))
@@ -90,8 +93,10 @@ def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
     theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0))
     if theta <= 1:
         raise FatalError(f"config.json: rope_theta is {theta:g}, but must be above 1")
-    if context * head_dim * 4 > available_memory() // 4:
-        raise config.refusal("max_position_embeddings", "too large a rotary table for the memory")
+    positions = scaled_context(config.values, context)
+    if positions * head_dim * 4 > available_memory() // 4:
+        cause = key if positions > context else "max_position_embeddings"
+        raise config.refusal(cause, "too large a rotary table for the memory")
     scaling = settings.choice("rope_type", _SCALINGS)
     plain = np.array([theta ** (-pair / head_dim) for pair in range(0, head_dim, 2)])
     frequencies, amplitude = scaling(settings, plain, context)
@@ -99,8 +104,8 @@ def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
         if (name, values[name]) != ("partial_rotary_factor", 1):
             raise settings.refusal(name, "which is not implemented")
 
-    table = np.empty((context, head_dim), np.float32)
-    for start in range(0, context, _ROWS_AT_ONCE):
-        angles = np.outer(np.arange(start, min(start + _ROWS_AT_ONCE, context)), frequencies)
+    table = np.empty((positions, head_dim), np.float32)
+    for start in range(0, positions, _ROWS_AT_ONCE):
+        angles = np.outer(np.arange(start, min(start + _ROWS_AT_ONCE, positions)), frequencies)
         table[start : start + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * amplitude
     return torch.from_numpy(table)

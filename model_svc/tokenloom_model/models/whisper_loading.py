@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.checkpoint import CONFIG, read_json
+from tokenloom.runtime.model_config import read_stated
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.config import Config
-from tokenloom_model.models.loading import build_model
+from tokenloom_model.models.loading import build_model, with_class_sizes
 from tokenloom_model.models.whisper import Whisper
 from tokenloom_model.scheduling.clips import CLIP_POSITIONS
 
@@ -21,11 +21,11 @@ _HARMLESS = (
 
 
 def is_whisper(folder: Path) -> bool:
-    return read_json(folder / CONFIG).get("model_type") == "whisper"
+    return read_stated(folder).get("model_type") == "whisper"
 
 
 def read_whisper_config(folder: Path) -> Config:
-    config = Config(read_json(folder / CONFIG), harmless=_HARMLESS)
+    config = Config(with_class_sizes(read_stated(folder)), harmless=_HARMLESS)
     config.refuse_unimplemented("is_encoder_decoder")
     classes: list[object] = config.get("architectures", [])
     if not all(name in _CLASSES for name in classes):

@@ -1,0 +1,142 @@
+"""What a checkpoint says is honoured or refused by name, from its folder to its logits."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import transformers
+
+from tests.support import oracle, rows, tiny
+from tests.support.engines import random_prompts
+from tests.support.exporting import behaviour, export, start
+from tests.support.processes import run
+from tokenloom.runtime.checkpoint import read_card
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom_model.models.llama_shape import read_shape
+from tokenloom_model.models.loading import read_config
+
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
+REFUSAL = r"PEFT adapter \(adapter_config\.json, adapter_model\.safetensors\).*merge_and_unload"
+
+
+def add_adapter(folder):
+    for name in ADAPTER:
+        (folder / name).write_text("{}")
+
+
+def leave_out(config, *names):
+    return {name: value for name, value in config.items() if name not in names}
+
+
+def assert_scores_as_transformers(model, reference, length):
+    (prompt,) = random_prompts([length], tiny.VOCAB_SIZE)
+    rows.drain(model.engine, row := rows.scored(prompt))
+    expected = oracle.logprobs_after(reference, prompt, 1)[range(length - 1), prompt[1:]].tolist()
+    assert [each.value for each in row.prompt_logprobs] == pytest.approx(expected, **oracle.CLOSE)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi", None])
+def test_an_adapter_is_refused_by_name_with_its_base_weights_or_alone(tmp_path, model_type):
+    (folder := tmp_path / "model").mkdir()
+    if model_type:
+        tiny.save_model(folder, model_type)
+    add_adapter(folder)
+    for use in (start, read_card, lambda folder: export(folder, tmp_path / "export")):
+        with pytest.raises(FatalError, match=REFUSAL):
+            use(folder)
+
+
+def test_the_command_names_the_adapter_and_gives_no_answer(tmp_path):
+    tiny.save_model(tmp_path)
+    add_adapter(tmp_path)
+    done = run("generate", "--model", tmp_path, "the cat")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "adapter_config.json" in done.stderr
+
+
+@pytest.mark.parametrize("base", [[], ["config.json", "model.safetensors"]])
+def test_an_adapter_on_the_hub_is_refused_before_anything_is_downloaded(monkeypatch, base):
+    files = [SimpleNamespace(rfilename=name) for name in ADAPTER + base]
+    info = SimpleNamespace(sha="0", siblings=files)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    with pytest.raises(FatalError, match=f"'org/tuned' holds a {REFUSAL}"):
+        fetch(ModelSource.parse("org/tuned"), weights=True)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "phi"])  # Native, and through transformers.
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        {"type": "yarn", "factor": 4.0},
+        {"type": "linear", "factor": 4.0},
+    ],
+)
+def test_rotary_scaling_gives_a_longer_context_with_the_logits_of_transformers(
+    tmp_path, model_type, scaling
+):
+    tiny.save_model(tmp_path, model_type, max_position_embeddings=32)
+    tiny.edit_json(tmp_path / "config.json", rope_scaling=scaling)
+    model = start(tmp_path)
+    assert model.card.context_length == 128
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_scores_as_transformers(model, reference, 128)
+
+
+def test_gemma_3_loads_with_its_vocabulary_and_context_left_to_the_class(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 2
+    text = sizes | {"model_type": "gemma3_text", "num_key_value_heads": 1, "head_dim": 8}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    config |= {"mm_tokens_per_image": 4, "eos_token_id": [1, 106]}
+    (tmp_path / "config.json").write_text(stated := json.dumps(config))
+    kind = transformers.AutoModelForCausalLM
+    reference = kind.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).eval()
+    reference.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(stated)
+    tiny.byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    model = start(tmp_path, step_tokens=16, kv_cache_tokens=64)
+    assert (model.card.vocab_size, model.card.context_length) == (262_208, 131_072)
+    assert_scores_as_transformers(model, reference, 12)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("stated", [{}, {"num_attention_heads": 64}])
+def test_a_native_shape_left_to_the_class_is_that_of_transformers(tmp_path, model_type, stated):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | stated))
+    ours = read_shape(read_config(tmp_path))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert (ours.width, ours.inner) == (theirs.hidden_size, theirs.intermediate_size)
+    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+    assert len(ours.windows) == theirs.num_hidden_layers
+
+
+def test_leaving_values_to_the_class_changes_neither_bits_nor_fingerprint(tmp_path):
+    tiny.save_model(tmp_path, vocab_size=32_000, max_position_embeddings=2048)
+    stated, path = behaviour(start(tmp_path)), tmp_path / "config.json"
+    config = leave_out(json.loads(path.read_text()), "vocab_size", "max_position_embeddings")
+    path.write_text(json.dumps(config))
+    assert behaviour(start(tmp_path)) == stated
+
+
+def test_gpt2_takes_its_sizes_under_the_usual_names_too(tmp_path):
+    reference, path = tiny.save_model(tmp_path, "gpt2"), tmp_path / "config.json"
+    config = leave_out(json.loads(path.read_text()), "n_head")
+    path.write_text(json.dumps(config | {"num_attention_heads": 6}))
+    assert_scores_as_transformers(start(tmp_path), reference, 12)
+
+
+def test_an_export_keeps_the_files_that_add_tokens_and_a_template(tmp_path):
+    tiny.save_model(source := tmp_path / "source")
+    (source / "added_tokens.json").write_text('{"<tool>": 400}')
+    (source / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    expected = read_card(source)
+    exported = export(source, tmp_path / "export")
+    shutil.rmtree(source)
+    assert read_card(exported) == expected

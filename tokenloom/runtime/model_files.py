@@ -1,0 +1,81 @@
+"""The files of a model folder: their names, and which of them are read."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenloom.runtime.errors import FatalError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # Where a model that takes images may keep it.
+_SETTINGS = (
+    *(CONFIG, GENERATION_CONFIG),
+    *(TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, PROCESSOR_TEMPLATE),
+)
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
+SMALL_FILES = {*_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]} - {CONFIG}
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is fine.
+    except OSError as error:
+        raise FatalError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise FatalError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise FatalError(f"{path} must hold a JSON object")
+    return value
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
+        for name in shards.values()
+    ):
+        raise FatalError(f"{index} needs a weight_map that names safetensors files beside it")
+    return sorted(set(shards.values()))
+
+
+def vocabulary_files(folder: Path) -> list[Path]:
+    for names in _VOCABULARIES:
+        if all((folder / name).is_file() for name in names):
+            return [folder / name for name in names]
+    raise FatalError(
+        f"{folder} has no tokenizer.json; write one with "
+        "transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+    )
+
+
+def deciding_files(folder: Path) -> list[Path]:
+    """The small files that are there and are read."""
+    return [*vocabulary_files(folder), *filter(Path.is_file, (folder / name for name in _SETTINGS))]
+
+
+def refuse_adapter(model: str, holds: Callable[[str], bool]) -> None:
+    """Otherwise the base model beside it would answer in its place."""
+    if found := list(filter(holds, _ADAPTER_FILES)):
+        raise FatalError(
+            f"{model} holds a PEFT adapter ({', '.join(found)}), and adapters are not served; "
+            "merge it with peft.AutoPeftModelForCausalLM.from_pretrained(MODEL).merge_and_unload()"
+            " and save that and the tokenizer in a new folder, or remove those files if the "
+            "weights are merged already"
+        )
+
+
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.fullmatch(name))
