@@ -25,16 +25,19 @@ from tokenloom_gateway.api.service import GenerationService
 from tokenloom_gateway.api.transcription import TranscriptionService
 from tokenloom_gateway.audio.recording import Recorder
 from tokenloom_gateway.audio.spool import Spool
-from tokenloom_gateway.catalog import Catalog
-from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.supervised import (
+    OwnTokenizers,
+    OwnWorkers,
+    PatientCatalog,
+    PatientDispatcher,
+)
 from tokenloom_gateway.telemetry import overview
-from tokenloom_gateway.text.directory import Tokenizers
 from tokenloom_gateway.transcription import Transcriber
 
 if TYPE_CHECKING:
@@ -53,8 +56,9 @@ class Gateway:
     address: str
     worker_address: str
     registry: Registry
+    own_workers: OwnWorkers
     _settings: GatewaySettings
-    _tokenizers: Tokenizers
+    _tokenizers: OwnTokenizers
     _health: Health
     _gate: Gate
     _public: grpc.aio.Server
@@ -67,12 +71,20 @@ class Gateway:
             await self.registry.changed.wait()
         await self._health.set(ready=True)
 
-    async def answer_for_workers(self, models: frozenset[str]) -> None:
-        """Fails health while a model has no worker, for a process whose own workers they are."""
+    async def answer_for_children(self, models: frozenset[str]) -> None:
+        """Fails readiness while a role is missing. Liveness holds, since it is being restarted."""
         while True:
             served = all(map(self.registry.of_model, models))
-            await self._health.set(ready=served, live=served)
+            await self._health.set(ready=served and not self._tokenizers.replicas.restarting)
             await self.registry.changed.wait()
+
+    def tokenizer_lost(self) -> None:
+        self._tokenizers.replicas.await_restart()
+        self.registry.changed.notify()
+
+    async def tokenizer_ready(self, address: str, notice_seconds: float) -> None:
+        await self._tokenizers.replicas.restarted(address, notice_seconds)
+        self.registry.changed.notify()
 
     async def drain(self, stop: Stop) -> None:
         """Open calls finish, or at the deadline are told to resume on another gateway."""
@@ -128,11 +140,12 @@ async def serving(
         worker_address = advertised_address(settings, worker_port)
 
     gate = Gate(access.callers, settings.write_timeout)
-    tokenizers = Tokenizers(
+    tokenizers = OwnTokenizers(
         tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
     )
-    dispatcher = Dispatcher(queue, worker_address, settings)
-    catalog = Catalog(tokenizers, dispatcher.registry, settings)
+    dispatcher = PatientDispatcher(queue, worker_address, settings)
+    catalog = PatientCatalog(tokenizers, dispatcher.registry, settings)
+    own_workers = dispatcher.own_workers = catalog.own_workers = OwnWorkers(dispatcher)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
@@ -161,9 +174,17 @@ async def serving(
             http.listening(access.tls) if http else contextlib.nullcontext(),
             running(tokenizers.keep_listed(), dispatcher.feeder.run(), dispatcher.waker.run()),
         ):
-            address, registry = rpc.join_address(settings.host, port), dispatcher.registry
             yield Gateway(
-                address, worker_address, registry, settings, tokenizers, health, gate, public, http
+                rpc.join_address(settings.host, port),
+                worker_address,
+                dispatcher.registry,
+                own_workers,
+                settings,
+                tokenizers,
+                health,
+                gate,
+                public,
+                http,
             )
     finally:
         await public.stop(grace=None)

@@ -4,21 +4,10 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.processes import free_port, run, wait_until
-
-
-def alive(processes):
-    def lives(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if lives(process)]
+from tests.support.processes import alive, free_port, run, wait_until
 
 
 def assert_one_line(done, *words):
@@ -59,14 +48,6 @@ def test_no_child_outlives_generate(deployment, tiny_model, number, moment):
     else:
         assert (status, alive(children)) == (128 + number, [])
     assert "Traceback" not in command.output()
-
-
-def test_serve_ends_when_its_worker_dies(deployment, tiny_model):
-    server = deployment.serve(f"--model=tiny={tiny_model}")
-    children = server.children()
-    next(child for child in children if "worker" in child.cmdline()).kill()
-    assert (server.wait(60), alive(children)) == (1, [])
-    assert server.output().endswith("Error: the worker for tiny was killed by signal 9\n")
 
 
 @pytest.mark.parametrize(

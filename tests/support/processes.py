@@ -43,6 +43,16 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def alive(processes):
+    def lives(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if lives(process)]
+
+
 def environment(**extra):
     return {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")} | extra
 

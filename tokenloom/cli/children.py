@@ -4,6 +4,7 @@ A child's standard input is a pipe that only the parent holds. However the paren
 closes, and the child stops.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -18,6 +19,7 @@ from concurrent.futures import Future
 from tokenloom.cli import reporting
 from tokenloom.runtime.errors import FatalError
 
+HEARTBEAT_SECONDS = 1.0
 _STOP_SECONDS = 3.0
 _told: Future[str] = Future()
 
@@ -37,13 +39,20 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
 
 class Child:
     def __init__(
-        self, title: str, arguments: Sequence[str], environment: Mapping[str, str] | None = None
+        self,
+        title: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
     ):
+        self.title = title
+        self.identity = ""  # Once it is ready: all that decides its answers.
+        self.heartbeats = 0
+        self.failure = ""  # The error that it reported.
         self.ready: Future[str] = Future()  # Its address, if it has one.
         self.ended: Future[str] = Future()  # Why.
         for future in (self.ready, self.ended):
             future.set_running_or_notify_cancel()  # So that no waiter can cancel it.
-        self._title = title
         self._asked = False
         # The parent has read the TOKENLOOM_ variables, and passes on what applies as flags.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")}
@@ -52,6 +61,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**inherited, **(environment or {})},
+            pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C goes to the parent alone, which stops things in order.
         )
         threading.Thread(target=self._listen, daemon=True).start()
@@ -59,7 +69,7 @@ class Child:
     def _listen(self) -> None:
         assert self._process.stdout
         reporter = reporting.current()
-        failure = ""
+        metrics = []
         for line in self._process.stdout:
             try:
                 call = json.loads(line)
@@ -71,14 +81,20 @@ class Child:
                 case ["progress", task, done, total]:
                     reporter.progress(task, done, total)
                 case ["metrics_at", address]:
+                    metrics.append(address)
                     reporter.child_metrics.append(address)
-                case ["ready", address]:
-                    self.ready.set_result(address)
+                case ["ready", words]:
+                    self.heartbeats += 1
+                    if not self.ready.done():
+                        address, _, self.identity = words.partition(" ")
+                        self.ready.set_result(address)
                 case ["failed", message]:
-                    failure = message
+                    self.failure = message
         status = self._process.wait()
+        for address in metrics:
+            reporter.child_metrics.remove(address)
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self.ended.set_result(failure or f"{self._title} {how}")
+        self.ended.set_result(self.failure or f"{self.title} {how}")
         if not self.ready.done():
             self.ready.set_exception(FatalError(self.ended.result()))
 
@@ -93,11 +109,14 @@ class Child:
             self._asked = True
             self._process.terminate()
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def wait_or_kill(self, seconds: float) -> None:
         try:
             self.ended.result(seconds)
         except TimeoutError:
-            self._process.kill()
+            self.kill()
             self.ended.result()
 
 
@@ -117,6 +136,17 @@ def stop_all(children: Sequence[Child], seconds: float = _STOP_SECONDS) -> None:
         child.ask_to_stop()
     for child in children:
         child.wait_or_kill(max(deadline - time.monotonic(), 0))
+
+
+def report_ready(address: str = "", identity: str = "") -> None:
+    """For `Child.ready` and `Child.identity`. Each further report is a heartbeat."""
+    reporting.current().ready(f"{address} {identity}")
+
+
+async def keep_reporting_ready(address: str, identity: str) -> None:
+    while True:
+        report_ready(address, identity)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 def told_by_parent() -> str:

@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from tokenloom.cli import options, remote, worker_flags
-from tokenloom.cli.children import Child, as_flags, supervising
+from tokenloom.cli.own_service import own_service
 from tokenloom.client.sync import Client
 from tokenloom_model.settings import WorkerSettings
 
@@ -61,17 +60,7 @@ def _remote(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Clie
     return remote.client(values)
 
 
-@contextlib.contextmanager
-def _embedded(values: Mapping[str, Any]) -> Iterator[Client]:
+def _embedded(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
     settings = dataclasses.asdict(worker_flags.settings_from(values))
-    settings |= {"model": values["model"], "port": 0, "log_level": values["log_level"]}
-    # Its own keys, or its short-lived worker would claim a standing deployment's requests.
-    settings["redis_prefix"] = f"tokenloom:run-{secrets.token_hex(8)}"
-    environment = {"TOKENLOOM_REDIS_URL": values["redis_url"]} if values["redis_url"] else {}
-    with supervising(stop_seconds=10) as children:
-        children.append(
-            service := Child("the service", ["serve", *as_flags(settings)], environment)
-        )
-        # If this service ends, no other will take its place.
-        with Client(service.ready.result(), retry_timeout=2) as client:
-            yield client
+    settings |= {"model": values["model"], "log_level": values["log_level"]}
+    return own_service(settings, values["redis_url"])

@@ -1,5 +1,6 @@
 """The commands that run one role each."""
 
+import asyncio
 import gc
 import logging
 import signal
@@ -10,7 +11,7 @@ from typing import Any
 import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
-from tokenloom.cli.children import told_by_parent
+from tokenloom.cli.children import HEARTBEAT_SECONDS, report_ready, told_by_parent
 from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
@@ -18,6 +19,7 @@ from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
+from tokenloom.runtime.tasks import running
 from tokenloom.runtime.tickets import Tickets
 from tokenloom.runtime.trust import Trust
 from tokenloom_gateway.settings import GatewaySettings
@@ -52,12 +54,12 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
 
     async def run(stop: Stop) -> None:
         queue = redis_queue(redis_url, flags["redis_prefix"])
-        async with serving(settings, access, tokenizer, queue, trust) as running:
-            await unless_stopped(stop, running.become_ready())
-            _log.info("Gateway ready on %s", running.address)
-            reporter.ready(running.address)
+        async with serving(settings, access, tokenizer, queue, trust) as server:
+            await unless_stopped(stop, server.become_ready())
+            _log.info("Gateway ready on %s", server.address)
+            reporter.ready(server.address)
             await stop.asked.wait()
-            await running.drain(stop)
+            await server.drain(stop)
 
     run_until_signalled(run)
 
@@ -104,14 +106,20 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
         except FatalError as error:  # It may have been deleted since its last worker left.
             _log.warning("Going on without the previous %s: %s", model.name, error)
 
+    async def keep_beating(address: str) -> None:
+        identity = ",".join(encoder.card.tokenizer_hash for encoder in encoders.values())
+        while True:  # On the threads that encode, so that it stops if they are all stuck.
+            await asyncio.to_thread(report_ready, address, identity)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
     async def run(stop: Stop) -> None:
         queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else None
         tickets = Tickets(queue.ticket_digests if queue else None)
         guard = trust if trust.configured else Trust(check_ticket=tickets.check)
         async with serving(encoders, host, port, guard, flags["health_port"], previous) as address:
             _log.info("Tokenizer worker ready on %s", address)
-            reporter.ready(address)
-            await stop.asked.wait()
+            async with running(keep_beating(address)):
+                await stop.asked.wait()
 
     run_until_signalled(run)
 
@@ -142,7 +150,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     )
     if serving.health_port is not None:
         rpc.check_port(serving.host, serving.health_port)
-    if redis_url:
+    if redis_url and not flags["supervised"]:  # `serve` has checked, and rides out what follows.
         wait_for_redis(redis_url)
     settings = worker_flags.settings_from(flags)
     folder = fetch_model(model, settings)
@@ -157,8 +165,13 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     gc.enable()
     loaded = load(model.name, folder, settings, reporter.progress)
     _log.info("Model worker ready for %s", model.name)
-    reporter.ready()
-    if redis_url:
-        run_worker(loaded, partial(redis_queue, redis_url, flags["redis_prefix"]), serving)
-    else:
-        run_worker(loaded, partial(EmbeddedQueueClient, told_by_parent(), serving.trust), serving)
+    heartbeat = partial(report_ready, identity=loaded.fingerprint)
+    heartbeat()
+    # `serve` answers only if the fingerprint is the one that it began with.
+    address = told_by_parent() if flags["supervised"] else ""
+    open_queue = (
+        partial(redis_queue, redis_url, flags["redis_prefix"])
+        if redis_url
+        else partial(EmbeddedQueueClient, address, serving.trust)
+    )
+    run_worker(loaded, open_queue, serving, heartbeat)

@@ -1,26 +1,31 @@
-"""`tokenloom serve`: a gateway in this process, and the other roles as its children."""
+"""`tokenloom serve`: a gateway in this process, and the other roles as its supervised children."""
 
 import asyncio
 import dataclasses
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
-from tokenloom.cli.children import Child, as_flags, stop_all, supervising
+from tokenloom.cli.children import Child, as_flags, keep_reporting_ready, stop_all, supervising
 from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
+from tokenloom.cli.supervision import Supervisor
 from tokenloom.runtime import rpc
-from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.trust import new_secret
 from tokenloom_gateway.settings import GatewaySettings
 
+if TYPE_CHECKING:
+    from tokenloom_gateway.app import Gateway
+
+# Loading a model again costs more than waiting a little longer for a worker that was only held up.
+_TIMES_WORKER_TIMEOUT = 3
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +47,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
     from tokenloom_gateway.access import Access
 
-    reporter = telemetry_flags.start("gateway", flags)
+    telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
     worker_settings = worker_flags.settings_from(flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
@@ -58,8 +63,8 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
     shared |= telemetry_flags.for_children(flags)
     # Not as flags, which would show a secret or a password to every user of the host.
-    hidden = {"TOKENLOOM_INTERNAL_SECRET": trust.secret, "TOKENLOOM_REDIS_URL": redis_url}
-    environment = {name: value for name, value in hidden.items() if value}
+    secret = {"TOKENLOOM_INTERNAL_SECRET": trust.secret} if trust.secret else {}
+    environment = secret | ({"TOKENLOOM_REDIS_URL": redis_url} if redis_url else {})
 
     def start_worker(name: str) -> Child:
         values = dataclasses.asdict(worker_settings) | shared | {"model": arguments[name]}
@@ -69,32 +74,27 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         values["drain_timeout"] = 0  # It is stopped once this gateway has drained.
         return Child(f"the worker for {name}", ["worker", *as_flags(values)], environment)
 
+    def start_tokenizer() -> Child:
+        values = {"model": list(arguments.values()), "port": 0} | shared
+        return Child("the tokenizer worker", ["tokenizer", *as_flags(values)], secret)
+
     async def run(children: list[Child], stop: Stop) -> None:
         # Workers take the longest to start, so all else is done meanwhile.
-        children += (start_worker(name) for name in folders)
-        workers = list(children)
-        values = {"model": list(arguments.values()), "port": 0} | shared
-        own = {name: value for name, value in environment.items() if "REDIS" not in name}
-        tokenizer = Child("the tokenizer worker", ["tokenizer", *as_flags(values)], own)
-        children.append(tokenizer)
+        workers = {name: Supervisor(partial(start_worker, name), children) for name in folders}
+        tokenizer = Supervisor(start_tokenizer, children)
         from tokenloom.runtime.queue.embedded import EmbeddedQueue
         from tokenloom_gateway.app import serving
 
-        tokenizer_address = await unless_stopped(stop, asyncio.wrap_future(tokenizer.ready))
+        tokenizer_address = await unless_stopped(stop, asyncio.wrap_future(tokenizer.child.ready))
         queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
+        silence = _TIMES_WORKER_TIMEOUT * settings.worker_timeout
         async with serving(settings, access, tokenizer_address, queue, trust) as gateway:
-            for worker in workers:
-                worker.tell(gateway.worker_address)
             try:
-                async with running(_fail_with_any(children)):
-                    for child in children:
-                        await unless_stopped(stop, asyncio.wrap_future(child.ready))
-                    await unless_stopped(stop, gateway.become_ready(frozenset(folders)))
-                    _log.info("Serving %s on %s", ", ".join(folders), gateway.address)
-                    reporter.ready(gateway.address)
-                    async with running(gateway.answer_for_workers(frozenset(folders))):
-                        await stop.asked.wait()
-                await gateway.drain(stop)
+                async with running(
+                    _keep_tokenizer(tokenizer, gateway, silence),
+                    *(_keep_worker(name, each, gateway, silence) for name, each in workers.items()),
+                ):
+                    await _serve(gateway, list(folders), children, stop)
             finally:  # Before the gateway goes, or they would report having lost it.
                 await asyncio.to_thread(stop_all, children)
 
@@ -102,10 +102,33 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         run_until_signalled(partial(run, children))
 
 
-async def _fail_with_any(children: Sequence[Child]) -> None:
-    endings = [asyncio.wrap_future(child.ended) for child in children]
-    try:
-        raise FatalError(await next(asyncio.as_completed(endings)))
-    finally:
-        for ending in endings:
-            ending.cancel()
+async def _serve(
+    gateway: "Gateway", names: Sequence[str], children: Sequence[Child], stop: Stop
+) -> None:
+    first, models = list(children), frozenset(names)
+    for child in first:
+        await unless_stopped(stop, asyncio.wrap_future(child.ready))
+    await unless_stopped(stop, gateway.become_ready(models))
+    _log.info("Serving %s on %s", ", ".join(names), gateway.address)
+    identity = ",".join(child.identity for child in first)
+    async with running(keep_reporting_ready(gateway.address, identity)):
+        async with running(gateway.answer_for_children(models)):
+            await stop.asked.wait()
+        await gateway.drain(stop)
+
+
+async def _keep_tokenizer(tokenizer: Supervisor, gateway: "Gateway", silence: float) -> None:
+    async def on_ready(child: Child) -> None:
+        await gateway.tokenizer_ready(child.ready.result(), notice_seconds=2 * silence)
+
+    await tokenizer.keep_running(silence, on_ready, gateway.tokenizer_lost)
+
+
+async def _keep_worker(model: str, worker: Supervisor, gateway: "Gateway", silence: float) -> None:
+    async def on_ready(child: Child) -> None:
+        gateway.own_workers.fingerprints[model] = child.identity
+        child.tell(gateway.worker_address)
+
+    await worker.keep_running(
+        silence, on_ready, at_work=lambda: not gateway.own_workers.awaited(model)
+    )

@@ -1,6 +1,7 @@
 """Calls the tokenizer workers. They hold no state, so a failed call is tried on another."""
 
 import asyncio
+import logging
 import time
 from typing import Any
 
@@ -14,34 +15,70 @@ from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 _FIRST_TRY_SECONDS = 5.0  # A call that runs out of this gets twice as long on the next replica.
 _RETRY_SECONDS = 0.1
+_FINAL_STRIKES = 3  # Restarts during one call, which may be what kills the worker.
 _TRIES_FOR_A_HASH = 16  # In an upgrade, only some replicas have each tokenizer.
 # A new replica refuses this gateway's ticket while Redis is down or has just been emptied.
 _PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNAUTHENTICATED)
+_log = logging.getLogger(__name__)
 
 
 class Replicas:
     def __init__(self, addresses: str, trust: Trust):
         """`addresses` are separated by commas. A name stands for every address that it has."""
-        self._addresses = addresses
+        self._trust = trust
         self._metadata = trust.metadata
-        self._channels = [internal_channel(each.strip(), trust) for each in addresses.split(",")]
-        self._stubs = [TokenizerServiceStub(channel) for channel in self._channels]
         self._turn = 0
+        self._refusals: set[str | None] = set()
+        self._least_patience = 0.0
+        self._restarts = 0
+        self._present = asyncio.Event()
+        self._connect(addresses)
+
+    @property
+    def restarting(self) -> bool:
+        return not self._present.is_set()
+
+    def await_restart(self) -> None:
+        """Calls wait for `restarted`, and none goes to the port that the worker has left."""
+        self._restarts += 1
+        self._present.clear()
+
+    async def restarted(self, address: str, notice_seconds: float) -> None:
+        """`notice_seconds` is how long its supervisor may take to see that it hangs."""
+        self._least_patience = notice_seconds
+        if self.restarting:
+            await self.close()
+            self._connect(address)
+
+    def _connect(self, addresses: str) -> None:
+        self._addresses = addresses
+        self._channels = [internal_channel(a.strip(), self._trust) for a in addresses.split(",")]
+        self._stubs = [TokenizerServiceStub(channel) for channel in self._channels]
         self._failed_at: dict[int, float] = {}
+        self._present.set()
 
     async def call(self, method: str, request: Message, patience: float) -> Any:
         """Tries each address once, then goes on for that many seconds. Raises RequestError."""
-        end, seconds, tries = time.monotonic() + patience, _FIRST_TRY_SECONDS, 0
+        await self._present.wait()
+        patience, first = max(patience, self._least_patience), self._restarts
+        end, seconds, tries, seen = time.monotonic() + patience, _FIRST_TRY_SECONDS, 0, first
         while True:
+            if self._restarts - first >= _FINAL_STRIKES:
+                raise unavailable(f"{_FINAL_STRIKES} tokenizer workers died or hung on this call")
+            if self._restarts > seen:
+                await self._present.wait()
+                end, seen = time.monotonic() + patience, self._restarts
             index, tries = self._choose(), tries + 1
             try:
                 call = getattr(self._stubs[index], method)
                 return await call(request, timeout=seconds, metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
+                self._log_once_if_refused(error)
                 slow = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
                 absent = error.code() is grpc.StatusCode.NOT_FOUND
                 again = tries < _TRIES_FOR_A_HASH if absent else slow or error.code() in _PASSING
-                if not again or (tries >= len(self._stubs) and time.monotonic() > end):
+                late = self._restarts == seen and time.monotonic() > end
+                if not again or (tries >= len(self._stubs) and late):
                     raise unavailable(
                         f"the tokenizer worker at {self._addresses} cannot be used: "
                         f"{error.details()}"
@@ -54,6 +91,13 @@ class Replicas:
     async def close(self) -> None:
         for channel in self._channels:
             await channel.close()
+
+    def _log_once_if_refused(self, error: grpc.aio.AioRpcError) -> None:
+        """Another replica may answer every call, and so hide the one that is set up wrongly."""
+        refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+        if refused and error.details() not in self._refusals:
+            self._refusals.add(error.details())
+            _log.warning("A tokenizer worker at %s refuses: %s", self._addresses, error.details())
 
     def _choose(self) -> int:
         """In turn among those that have not failed lately, or else the one that failed first."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from tokenloom.runtime.queue import Consumer
 from tokenloom.runtime.stopping import SIGNALS
+from tokenloom.runtime.tasks import running
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.network import Network
@@ -23,10 +24,14 @@ class _DrainedError(Exception):
 
 
 def run_worker(
-    model: LoadedModel, open_queue: Callable[[], Consumer], settings: ServingSettings
+    model: LoadedModel,
+    open_queue: Callable[[], Consumer],
+    settings: ServingSettings,
+    heartbeat: Callable[[], None] = lambda: None,
 ) -> None:
     """Returns after a signal, once drained. Call it on the main thread.
 
+    `heartbeat` is called every second, unless the engine is stuck inside a step.
     If the engine raises, the streams are left to close with the process, as in any unclean death.
     """
     engine = EngineLoop(model.engine)
@@ -34,9 +39,16 @@ def run_worker(
     loop = asyncio.new_event_loop()
     engine_stopped = threading.Event()
 
+    async def keep_beating() -> None:
+        while True:
+            if not network.hung:
+                heartbeat()
+            await asyncio.sleep(1)
+
     async def serve() -> None:
         try:
-            await network.run(open_queue())
+            async with running(keep_beating()):
+                await network.run(open_queue())
             raise _DrainedError
         except Exception as error:
             engine.fail(error)
