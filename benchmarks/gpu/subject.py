@@ -35,13 +35,9 @@ class Subject:
 
     def engine(self, blocks: int = 0, step_tokens: int = 0, runner: Any = None) -> Engine:
         """With an empty prefix cache. Its limits may be tighter than the runner's."""
-        pool, step_tokens = (
-            BlockPool(blocks or self.blocks),
-            step_tokens or self.settings.step_tokens,
-        )
-        return Engine(
-            Scheduler(pool, step_tokens, self.settings.max_sequences), runner or self.runner
-        )
+        pool, sizes = BlockPool(blocks or self.blocks), self.settings.sizes()
+        scheduler = Scheduler(pool, step_tokens or sizes.step_tokens, sizes.max_sequences)
+        return Engine(scheduler, runner or self.runner)
 
     def prompt(self, length: int) -> list[int]:
         """A new one each time."""

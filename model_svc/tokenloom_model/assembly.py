@@ -27,7 +27,8 @@ def assemble(
     draft: LoadedDraft | None = None,
 ) -> Engine:
     """The runner is warm, and its cache holds nothing yet."""
-    limits = settings.step_tokens, settings.max_sequences
+    sizes = settings.sizes()
+    limits = sizes.step_tokens, sizes.max_sequences
     # Where a step's shape shows in the answers, the clock must have no say in it.
     if not (isinstance(runner, PagedRunner) and model.exact):
         return Engine(Scheduler(pool, *limits), runner)
@@ -48,5 +49,5 @@ def assemble(
         drafter = DraftModel(small, draft.blocks, draft.context)
     elif settings.own_draft and runner.rough:
         drafter = OwnCopy(metered(runner.rough, context, share / _ROUGH_SHARE))
-    advisor = Advisor(exact.cost, settings.step_tokens, drafter)
+    advisor = Advisor(exact.cost, sizes.step_tokens, drafter)
     return Engine(scheduler, Speculator(exact, pool, advisor))

@@ -13,6 +13,7 @@ from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.loading import is_native, load_model, read_config
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.blocks import blocks_for
+from tokenloom_model.settings import AUTO_PRECISION
 
 _CACHE_TOKENS = 8192  # A draft model pays only while few rows run.
 _MEMORY_SHARE = 0.1  # Of what is available, the most that its cache takes.
@@ -36,6 +37,7 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
                 "is not one"
             )
     read_config(draft)
+    precision = "float32" if precision == AUTO_PRECISION else precision  # Drafts run on the CPU.
     if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
         raise FatalError(
             f"--draft-model runs in the worker's precision, {precision}, and the export {draft} "

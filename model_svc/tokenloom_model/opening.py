@@ -13,11 +13,22 @@ from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.loading import is_native, load_model
 from tokenloom_model.models.whisper_loading import is_whisper, load_whisper
+from tokenloom_model.precision import gpu_precision
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.runners.speech import SpeechRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.settings import WorkerSettings
+from tokenloom_model.settings import CPU_SIZES, EAGER_GPU_SIZES, GPU_SIZES, Sizes, WorkerSettings
+
+
+def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
+    return open_device(settings, threads, partial(gpu_precision, folder))
+
+
+def default_sizes(folder: Path, ops: Ops[Any, Any]) -> Sizes:
+    if ops.device.type != "cuda":
+        return CPU_SIZES
+    return GPU_SIZES if is_native(folder) else EAGER_GPU_SIZES
 
 
 def open_model(
@@ -26,10 +37,10 @@ def open_model(
     if not (is_native(folder) or is_whisper(folder)):
         from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
 
-        ops = open_device(settings, 1)
+        ops = open_device_for(folder, settings, 1)
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
         return load_fallback(folder, ops, on_read), ops
-    ops = open_device(settings, threads)
+    ops = open_device_for(folder, settings, threads)
     new_runner: Callable[[int], Runner]
     if is_whisper(folder):
         whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
@@ -59,5 +70,6 @@ def _text_runner(
     from tokenloom_model.runners.static.runner import StaticRunner, StepLimits  # Needs Triton.
 
     context = TextConfig(folder).context_length
-    limits = StepLimits(settings.step_tokens, settings.max_sequences, context)
+    sizes = settings.sizes(default_sizes(folder, ops))
+    limits = StepLimits(sizes.step_tokens, sizes.max_sequences, context)
     return partial(StaticRunner, model, ops, limits=limits)

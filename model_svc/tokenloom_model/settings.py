@@ -1,30 +1,70 @@
 """A model worker's settings. The command line reads its defaults here, without loading torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
-AUTO_PRECISION = "auto"  # The default on the command line: an export's own, or float32.
+AUTO_PRECISION = "auto"  # An export's own; on a GPU, a checkpoint's 16-bit type; or float32.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 SPECULATIONS = ("auto", "lookup", "off")
+
+
+class Sizes(NamedTuple):
+    step_tokens: int
+    max_sequences: int
+    memory_fraction: float
+
+
+CPU_SIZES = Sizes(256, 128, 0.5)
+GPU_SIZES = Sizes(2048, 256, 0.9)
+# Without graphs, a step allocates as it goes, and takes more with many rows than its trial showed.
+EAGER_GPU_SIZES = GPU_SIZES._replace(memory_fraction=0.7)
+
+
+class AutoFraction:
+    """The device's default share of memory, or an equal part of it: `auto`, or `auto/2`.
+
+    A process that divides memory between workers does not know which device they will find.
+    """
+
+    def __init__(self, parts: int = 1):
+        self.parts = parts
+
+    def __truediv__(self, parts: int) -> "AutoFraction":
+        return AutoFraction(self.parts * parts)
+
+    def __str__(self) -> str:
+        return "auto" if self.parts == 1 else f"auto/{self.parts}"
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
     threads: int | None = None  # None: the cores available.
-    precision: str = "float32"
+    precision: str = AUTO_PRECISION
     backend: str = "auto"
     device: str = "auto"
     cublas: bool = False
-    step_tokens: int = 256
-    max_sequences: int = 128
+    step_tokens: int | None = None  # None: the device's default.
+    max_sequences: int | None = None  # Likewise.
     kv_cache_tokens: int | None = None  # None: by memory_fraction.
-    memory_fraction: float = 0.5
+    memory_fraction: float | AutoFraction = AutoFraction()  # noqa: RUF009 (never changed)
     prefix_cache: bool = True
     prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True
+
+    def sized_by(self, defaults: Sizes) -> "WorkerSettings":
+        """With the sizes that were left to the device filled in."""
+        return replace(self, **self.sizes(defaults)._asdict())
+
+    def sizes(self, defaults: Sizes = CPU_SIZES) -> Sizes:
+        fraction = self.memory_fraction
+        if isinstance(fraction, AutoFraction):
+            fraction = defaults.memory_fraction / fraction.parts
+        step_tokens = self.step_tokens or defaults.step_tokens
+        return Sizes(step_tokens, self.max_sequences or defaults.max_sequences, fraction)
 
     @property
     def own_draft(self) -> bool:

@@ -19,15 +19,14 @@ from tokenloom_model.assembly import assemble
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
-from tokenloom_model.exports.precision import with_precision_of
 from tokenloom_model.exports.weights import mapped_bytes
 from tokenloom_model.generation_config import SamplingDefaults, read_sampling_defaults
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
-from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.models.loading import is_native, read_config
 from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
-from tokenloom_model.opening import open_model
+from tokenloom_model.opening import default_sizes, open_device_for, open_model
+from tokenloom_model.precision import with_precision_of
 from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS
@@ -63,7 +62,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
     else:
         from tokenloom_model.fallback.loading import check_fallback
 
-        check_fallback(folder, open_device(settings, 1))
+        check_fallback(folder, open_device_for(folder, settings, 1))
     read_card(folder)
     _sampling_defaults(folder)
     if settings.draft_model:
@@ -80,6 +79,8 @@ def load(
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     model, ops = open_model(folder, settings, threads, partial(progress, f"Loading {name}"))
+    settings = settings.sized_by(default_sizes(folder, ops))
+    step_tokens = settings.sizes().step_tokens
     card = read_card(folder)
     draft = None
     if settings.draft_model:
@@ -88,7 +89,7 @@ def load(
 
     block_bytes = model.block_bytes
     row_tokens = card.context_length + (CLIP_BLOCKS * BLOCK_SIZE if card.speech else 0)
-    available = _memory_for_cache(model, ops, card, settings.step_tokens)
+    available = _memory_for_cache(model, ops, card, step_tokens)
     available -= mapped_bytes(folder, ops)
     if draft and settings.draft_model:
         available -= draft.blocks * draft.block_bytes
@@ -106,7 +107,7 @@ def load(
         )
     runner = model.new_runner(blocks)
     progress(f"Warming up {name}", 0, 1)
-    step_seconds = warm_up(runner, card, blocks, settings.step_tokens)
+    step_seconds = warm_up(runner, card, blocks, step_tokens)
     progress(f"Warming up {name}", 1, 1)
 
     unused = unused_blocks(settings, block_bytes, model.weight_bytes)
@@ -117,7 +118,7 @@ def load(
     parts = (
         model.identity,
         card.tokenizer_hash,
-        settings.precision,
+        ops.precision,
         model.family,
         NUMERICS_VERSION,
     )
@@ -137,7 +138,7 @@ def load(
         engine,
         fingerprint,
         model.backend,
-        settings.precision,
+        ops.precision,
         model.exact,
         settings.prefix_cache,
         step_seconds,
@@ -175,10 +176,11 @@ def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, avail
                 f"MiB and only {available >> 20} MiB of memory is available"
             )
         return blocks
-    blocks = int(available * settings.memory_fraction) // block_bytes
+    sizes = settings.sizes()
+    blocks = int(available * sizes.memory_fraction) // block_bytes
     if blocks == 0:
         raise FatalError(f"no memory is left for the KV cache: {available >> 20} MiB is available")
-    return min(blocks, settings.max_sequences * blocks_for(context))
+    return min(blocks, sizes.max_sequences * blocks_for(context))
 
 
 def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int) -> int:

@@ -11,7 +11,7 @@ from tokenloom.cli import options, reporting, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime import hub
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.exports.precision import with_precision_of
+from tokenloom_model.precision import with_precision_of
 from tokenloom_model.settings import WorkerSettings
 
 

@@ -11,9 +11,12 @@ from tokenloom.cli.options import POSITIVE, Number, group, option
 from tokenloom_model.settings import (
     AUTO_PRECISION,
     BACKENDS,
+    CPU_SIZES,
     DEVICE_PATTERN,
+    GPU_SIZES,
     PRECISIONS,
     SPECULATIONS,
+    AutoFraction,
     WorkerSettings,
 )
 
@@ -22,6 +25,17 @@ def _device(context: click.Context, parameter: click.Parameter, value: str) -> s
     if not re.fullmatch(DEVICE_PATTERN, value):
         raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
     return value
+
+
+class _Fraction(Number):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if auto := re.fullmatch(r"auto(?:/([1-9][0-9]{0,8}))?", str(value)):
+            return AutoFraction(int(auto[1] or 1))
+        return super().convert(value, param, ctx)
+
+
+def _by_device(size: str) -> str:
+    return f"{getattr(CPU_SIZES, size)}, or {getattr(GPU_SIZES, size)} on a GPU"
 
 
 def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
@@ -49,7 +63,7 @@ flags = group(
         "--precision",
         type=click.Choice([AUTO_PRECISION, *PRECISIONS]),
         default=AUTO_PRECISION,
-        show_default="float32, or an export's own",
+        show_default="an export's own; on a GPU, the checkpoint's 16-bit type; or float32",
         help="What the model computes in. float16 needs a GPU, and int8 the CPU.",
     ),
     option(
@@ -66,13 +80,13 @@ flags = group(
     option(
         "--step-tokens",
         type=POSITIVE,
-        default=WorkerSettings.step_tokens,
+        show_default=_by_device("step_tokens"),
         help="The most tokens in one step. Longer prompts are chunked.",
     ),
     option(
         "--max-sequences",
         type=POSITIVE,
-        default=WorkerSettings.max_sequences,
+        show_default=_by_device("max_sequences"),
         help="The most sequences that run at once.",
     ),
     option(
@@ -83,9 +97,11 @@ flags = group(
     ),
     option(
         "--memory-fraction",
-        type=Number(0, 1, min_open=True),
-        default=WorkerSettings.memory_fraction,
-        help="How much of the memory left after loading the KV cache may grow into.",
+        type=_Fraction(0, 1, min_open=True),
+        default="auto",
+        show_default=_by_device("memory_fraction"),
+        help="How much of the memory left after loading the KV cache may grow into. "
+        "auto/N is an Nth of the default.",
     ),
     option(
         "--prefix-cache/--no-prefix-cache",

@@ -25,12 +25,12 @@ from tokenloom_model.kernels.ops import NUMERICS_VERSION
 from tokenloom_model.models.loading import ARCHITECTURES, is_native, open_weights, read_config
 from tokenloom_model.models.whisper import Whisper
 from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
-from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+from tokenloom_model.settings import AUTO_PRECISION
 
 
 def check(folder: Path, precision: str) -> str:
     """Refuses what the small files rule out, and returns the precision to write."""
-    own = read_manifest(folder).precision if is_export(folder) else WorkerSettings.precision
+    own = read_manifest(folder).precision if is_export(folder) else "float32"
     precision = own if precision == AUTO_PRECISION else precision
     if own not in ("float32", precision):
         raise FatalError(

@@ -1,19 +1,40 @@
 """Decides the precision that a folder runs at. The command line asks too, so it loads no torch."""
 
+import contextlib
 import dataclasses
+import math
+from collections import Counter
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export, read_manifest
+from tokenloom.runtime.model_config import TextConfig
 from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+
+_16_BIT = {"BF16": "bfloat16", "F16": "float16"}  # By their names in a safetensors file.
+
+
+def gpu_precision(folder: Path) -> str:
+    """What `auto` is on a GPU: the 16-bit type of the config or of most weights, or float32."""
+    config = TextConfig(folder)
+    if (stated := config.get("dtype") or config.get("torch_dtype")) in _16_BIT.values():
+        return str(stated)
+    values: Counter[str] = Counter()
+    for path in folder.glob("model*.safetensors"):
+        # Loading names a file that cannot be read.
+        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                values[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return _16_BIT.get(max(values, key=values.__getitem__, default=""), "float32")
 
 
 def with_precision_of(folder: Path, settings: WorkerSettings) -> WorkerSettings:
-    """Settles `auto`, and refuses the settings that an export cannot run with."""
+    """Settles `auto` for an export, and refuses the settings that it cannot run with."""
     asked = settings.precision
     if not is_export(folder):
-        precision = WorkerSettings.precision if asked == AUTO_PRECISION else asked
-        return dataclasses.replace(settings, precision=precision)
+        return settings
     precision = read_manifest(folder).precision
     opening = f"the export {folder} is in {precision}, so it cannot run with"
     if asked not in (AUTO_PRECISION, precision):
