@@ -5,11 +5,12 @@ from tokenizers import Tokenizer
 from benchmarks.resilience.costs import costs
 from benchmarks.resilience.failover import failover
 from benchmarks.resilience.fleet import fleet
+from benchmarks.resilience.large_requests import large_requests
 from benchmarks.resilience.overload import overload
 from benchmarks.workload import MODEL, Prose
 from tokenloom.runtime.hub import ModelSource, fetch
 
-SECTIONS = {each.__name__: each for each in (failover, overload, fleet, costs)}
+SECTIONS = {each.__name__: each for each in (failover, overload, large_requests, fleet, costs)}
 
 
 def main() -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import grpc
 
@@ -24,19 +25,38 @@ from tokenloom_gateway.slices import give_way
 from tokenloom_gateway.telemetry import requests as records
 from tokenloom_gateway.text.detokenizer import Detokenizer
 
+T = TypeVar("T")
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
 OnPrompt = Callable[[Route, list[int]], None]
 _ROW_BYTES, _BIAS_BYTES = 8192, 48  # Of the gateway's memory.
 _LIGHT_BYTES = 128 << 10
+_BEGUN_AT_ONCE = 32
 
 
 def _sequences(request: pb.GenerateRequest) -> int:
     return max(request.num_beams, decoding.output_count(request))
 
 
-def places_for(requests: Sequence[pb.GenerateRequest], sequences: int) -> asyncio.Semaphore:
-    """Lets as many of the requests run at once as stay within that many sequences."""
-    return asyncio.Semaphore(sequences // max(map(_sequences, requests), default=1) or 1)
+async def run_list(
+    requests: Sequence[pb.GenerateRequest],
+    run: Callable[[int], Awaitable[T]],
+    sequences: int,
+    caller: Caller,
+) -> list[T]:
+    """Runs each by its index, as many at once as stay within that many sequences."""
+    places = asyncio.Semaphore(sequences // max(map(_sequences, requests), default=1) or 1)
+
+    async def one(index: int) -> T:
+        async with places:
+            return await run(index)
+
+    async def group(start: int) -> list[T]:
+        if start:  # All of a long list at once would stall the event loop.
+            await give_way(caller)
+        return await all_of(map(one, range(len(requests))[start : start + _BEGUN_AT_ONCE]))
+
+    groups = await all_of(map(group, range(0, len(requests), _BEGUN_AT_ONCE)))
+    return [result for results in groups for result in results]
 
 
 @dataclass(frozen=True)
@@ -139,18 +159,17 @@ class Generator:
         self, requests: Sequence[pb.GenerateRequest], caller: Caller
     ) -> list[pb.GenerateResult]:
         """A list longer than the caller's limit runs a part at a time."""
-        places, call = places_for(requests, caller.limit), AnswerSize()
+        call = AnswerSize()
 
-        async def result(request: pb.GenerateRequest) -> pb.GenerateResult:
+        async def result(index: int) -> pb.GenerateResult:
             size = AnswerSize(call)
             try:
-                async with places:
-                    return pb.GenerateResult(response=await self.answer(request, caller, size))
+                return pb.GenerateResult(response=await self.answer(requests[index], caller, size))
             except RequestError as error:
                 size.withdraw()
                 return pb.GenerateResult(error=error.to_proto())
 
-        return await all_of(map(result, requests))
+        return await run_list(requests, result, caller.limit, caller)
 
     async def _plan(
         self, request: pb.GenerateRequest, route: Route, job: Job, time: str, model_defaults: bool

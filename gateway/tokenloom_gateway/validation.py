@@ -25,8 +25,9 @@ def check_known_fields(message: Message) -> None:
             )
         if unknown[0].field_number == 2**29 - 2:
             raise invalid(
-                f"the {message.DESCRIPTOR.name} has too many parts; the limit is "
-                f"{limits.MAX_CALL_FIELDS} fields in all and {limits.MAX_CALL_TOKENS} token ids"
+                f"the {message.DESCRIPTOR.name} is too large; the limit is "
+                f"{limits.MAX_CALL_FIELDS} fields, {limits.MAX_CALL_TOKENS} token ids and "
+                f"{limits.MAX_CALL_TEXT_BYTES} bytes of text in all"
             )
         raise invalid(
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "

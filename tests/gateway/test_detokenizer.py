@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from tests.support import tiny
 from tests.support.processes import GPT2
@@ -71,3 +71,25 @@ def test_the_bytes_of_tokens_join_to_their_text(pair, text):
     text = f" the cat{text} 🦩\xad\ufffd\x7f".replace("▁", "")
     ids = plain_ids(tokenizer, text)
     assert b"".join(map(vocabulary.bytes_of, ids)) == text.encode()
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("spelling", ["smørbrød", "Ġé", "日本 é", "é\n"])
+def test_an_added_token_is_its_own_text_in_a_byte_level_vocabulary(spelling, special):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens([AddedToken(spelling, special=special)])
+    vocabulary, text = Vocabulary(tokenizer.to_str()), f"café 🙈{spelling}語{spelling}"
+    ids, added = plain_ids(tokenizer, text), tokenizer.token_to_id(spelling)
+    assert ids.count(added) == 2
+    assert "".join(pieces(vocabulary, ids)) == vocabulary.decode_all([ids])[0] == text
+    assert vocabulary.bytes_of(added) == spelling.encode()
+
+
+def test_a_long_run_of_broken_bytes_is_not_decoded_again_for_each(monkeypatch):
+    tokenizer = tiny.byte_level_tokenizer()
+    vocabulary, lengths = Vocabulary(tokenizer.to_str()), []
+    ids = plain_ids(tokenizer, "鬱")[:1] * 500 + plain_ids(tokenizer, "鬱 the")
+    expected, decode = vocabulary.decode(ids), vocabulary.decode
+    monkeypatch.setattr(vocabulary, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    assert "".join(pieces(vocabulary, ids)) == expected
+    assert max(lengths) < 10

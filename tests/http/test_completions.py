@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from statistics import fmean
 
 import pytest
 
@@ -148,3 +149,31 @@ def test_the_requests_that_guidellm_loads_with(web, path, body):
     ]
     assert counts == sorted(counts)
     assert counts[-2:] == [30, 30]
+
+
+def test_best_of_gives_the_likeliest_samples_and_counts_them_all(web):
+    body = {"prompt": "the", "max_tokens": 5, "seed": 2, "logprobs": 0}
+    every = web.post("/v1/completions", json=body | {"n": 6}).json()
+    best = web.post("/v1/completions", json=body | {"n": 2, "best_of": 6}).json()
+    ranked = sorted(every["choices"], key=lambda c: -fmean(c["logprobs"]["token_logprobs"]))
+    assert [each["text"] for each in best["choices"]] == [each["text"] for each in ranked[:2]]
+    assert best["usage"]["completion_tokens"] == every["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}])
+def test_several_greedy_choices_are_all_the_greedy_answer(api, grpc_client, greedy):
+    expected = grpc_client.generate("the", max_new_tokens=5).text
+    options = {"model": "org/tiny", "prompt": "the", "max_tokens": 5, "n": 3, "extra_body": greedy}
+    assert [choice.text for choice in api.completions.create(**options).choices] == [expected] * 3
+    texts = ["", "", ""]
+    for chunk in api.completions.create(**options, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [expected] * 3
+
+
+def test_top_k_below_zero_is_off_and_logit_bias_is_that_of_grpc(api, grpc_client):
+    options = {"model": "org/tiny", "prompt": "the", "max_tokens": 8, "seed": 1}
+    answer = api.completions.create(**options, logit_bias={"300": 6}, extra_body={"top_k": -1})
+    expected = grpc_client.generate("the", max_new_tokens=8, seed=1, logit_bias={300: 6})
+    assert answer.choices[0].text == expected.text
+    assert 300 in expected.token_ids

@@ -8,6 +8,7 @@ from tests.support.processes import GPT2
 from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
+from tokenloom_tokenizer import encoder as module
 from tokenloom_tokenizer.encoder import Encoder
 
 TEXTS = ["", "Hello", "  two  spaces\n\n", "a<|endoftext|>b", "🙈 日本語 1234", "\x00\r\n"]
@@ -59,3 +60,21 @@ def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
     added = {str(size): {"content": "<tool>", "special": True}}
     tiny.edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
     assert encode(tmp_path, ["<tool>"]) == [[size]]
+
+
+def test_a_text_far_past_the_limit_is_given_up_after_its_start(gpt2, monkeypatch):
+    lengths, ids = [], module._ids
+    monkeypatch.setattr(
+        module, "_ids", lambda t, text, *a, **k: lengths.append(len(text)) or ids(t, text, *a, **k)
+    )
+    response = Encoder(gpt2).encode([EncodeItem(text="the cat " * 250_000, limit=1024)])
+    assert (strip_padding(response.ids), response.uncounted) == ([[]], [0])
+    assert 1024 < response.full_lengths[0] < 500_000
+    assert sum(lengths) < 50_000
+
+
+def test_a_long_text_of_few_tokens_is_not_given_up(gpt2):
+    text = "-" * 65_000
+    (whole,) = encode(gpt2, [text])
+    assert encode(gpt2, [text], limit=len(whole)) == [whole]
+    assert encode(gpt2, [text], limit=len(whole) - 1) == [[]]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -10,6 +11,7 @@ import grpc
 from tokenloom.runtime import rpc
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.health import Health
+from tokenloom.runtime.resources import release_freed_memory
 from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
@@ -20,6 +22,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # A gateway looks the name up again only when a connection ends, and so finds new replicas.
 _OPTIONS = rpc.recycling(30)
 _DRAIN_SECONDS = 2.0  # A gateway sends a call that takes longer to another replica.
+_LARGE_BYTES = 320 << 10  # Text takes 100 times its size to tokenize, so these go one at a time.
 
 
 def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
@@ -35,6 +38,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
         every = [*encoders.items(), *previous.items()][::-1]
         self._encoders = {encoder.card.tokenizer_hash: encoder for _, encoder in every}
         self._models = {encoder.card.tokenizer_hash: name for name, encoder in every}
+        self._large = ThreadPoolExecutor(1, "large-texts")
         for name in self._models.values():
             telemetry.start_series(name)
 
@@ -68,7 +72,16 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         encoder = await self._encoder(request.tokenizer_hash, context)
         with telemetry.encoding(self._models[request.tokenizer_hash], request.items):
-            return await asyncio.to_thread(encoder.encode, request.items)
+            if request.ByteSize() <= _LARGE_BYTES:
+                return await asyncio.to_thread(encoder.encode, request.items)
+            work = self._large.submit(_encode_large, encoder, request)
+            return await asyncio.wrap_future(work)  # If it has not begun, cancelling drops it.
+
+
+def _encode_large(encoder: Encoder, request: pb.EncodeRequest) -> pb.EncodeResponse:
+    response = encoder.encode(request.items)
+    release_freed_memory()
+    return response
 
 
 @contextlib.asynccontextmanager

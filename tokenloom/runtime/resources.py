@@ -1,5 +1,6 @@
 """The memory and processors that this process may really use, under cgroups v1 or v2."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -58,3 +59,9 @@ def available_cores(root: Path = Path("/")) -> int:
                 # Rounded down: threads that outrun the quota are all stopped mid-step.
                 cores = min(cores, math.floor(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what large work has freed, where it counts against a container's limit."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -9,8 +9,7 @@ from tokenloom_gateway import limits
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_PACKED_BYTES = 4 * limits.MAX_ANSWER_TOKENS  # Enough for the longest stream to be resumed.
-_TEXT = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+_PAYLOAD_BYTES = 3 * limits.MAX_CALL_TEXT_BYTES  # Of text and ids. No call within limits has more.
 _FIELDS_A_STEP = 256
 _DEEPEST = 100  # As protobuf's own parser.
 
@@ -21,7 +20,7 @@ class CrowdedError(Exception):
 
 def count_fields(data: bytes, kind: Descriptor) -> Iterator[None]:
     """In short steps. Raises CrowdedError past the limits, and DecodeError."""
-    at, fields, packed = 0, 0, 0
+    at, fields, payload = 0, 0, 0
     inside = [(kind, len(data))]
     while at < len(data):
         while at >= inside[-1][1]:
@@ -37,12 +36,12 @@ def count_fields(data: bytes, kind: Descriptor) -> Iterator[None]:
             if field and field.message_type:
                 inside.append((field.message_type, at + size))
             else:
-                packed += size if field and field.type not in _TEXT else 0
+                payload += 0 if field and field.type == FieldDescriptor.TYPE_BYTES else size
                 at += size
         else:
             raise DecodeError
         fields += 1
-        if fields > limits.MAX_CALL_FIELDS or packed > _PACKED_BYTES:
+        if fields > limits.MAX_CALL_FIELDS or payload > _PAYLOAD_BYTES:
             raise CrowdedError
         if fields % _FIELDS_A_STEP == 0:
             yield

@@ -1,6 +1,5 @@
 """Runs an order's prompts through the Generator, and sends their choices whole or as they come."""
 
-import asyncio
 import contextlib
 import statistics
 import time
@@ -8,14 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom.runtime.tasks import all_of
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway import limits, outputs
 from tokenloom_gateway.answer_size import AnswerSize
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Route
 from tokenloom_gateway.decoding import output_count
-from tokenloom_gateway.generation import Generator, places_for
+from tokenloom_gateway.generation import Generator, run_list
 from tokenloom_gateway.http.json_writing import Pieces, json_array_of, json_object
 from tokenloom_gateway.http.logprobs import TokenNames
 from tokenloom_gateway.http.order import Choice, Order, Prompt, Streaming
@@ -52,9 +50,9 @@ class Answer:
 
     async def send(self, sequences_at_once: int) -> None:
         requests, streaming = self._order.requests, self._order.streaming
-        places = places_for(requests, min(sequences_at_once, self._caller.limit))
+        sequences = min(sequences_at_once, self._caller.limit)
         with self._caller.keeping(self._order.held_bytes):
-            await all_of(self._run(index, places) for index in range(len(requests)))
+            await run_list(requests, self._run, sequences, self._caller)
             if not streaming:
                 choices = (self._choice(*each) for each in sorted(self._outputs.items()))
                 message = self._message(choices, usage=self._counts())
@@ -64,10 +62,9 @@ class Answer:
             await self._reply.event(b"".join(self._message([], usage=self._counts())))
         await self._reply.event(b"[DONE]")
 
-    async def _run(self, index: int, places: asyncio.Semaphore) -> None:
+    async def _run(self, index: int) -> None:
         try:
-            async with places:
-                await self._follow(self._order.requests[index], index)
+            await self._follow(self._order.requests[index], index)
         except RequestError as error:
             whose = f" (in prompt[{index}])" if len(self._order.requests) > 1 else ""
             raise RequestError(error.code, f"{error}{whose}", error.retry_after) from None

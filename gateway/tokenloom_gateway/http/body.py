@@ -16,7 +16,6 @@ from tokenloom_gateway.slices import give_way, in_thread
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20  # The most text that a call may have, even with all of it escaped.
-MAX_VALUES = limits.MAX_CALL_TOKENS + limits.MAX_CALL_FIELDS
 _LIGHT_BYTES = 32 << 10
 _HELD_A_BYTE = 2
 
@@ -44,34 +43,36 @@ class Census:
         self.values += outside.count(b",")
 
 
-async def read_json(request: web.Request, caller: Caller, read: Callable[[Parameters], T]) -> T:
-    """Gives what `read` makes of the body, which may be called in a thread."""
+async def read_json(
+    request: web.Request, caller: Caller, read: Callable[[Parameters], T], token_ids: int = 0
+) -> T:
+    """Gives what `read` makes of the body, perhaps in a thread. It may hold that many ids."""
     with caller.keeping() as keep:
-        body = await _receive(request, caller, keep)
+        body = await _receive(request, caller, keep, limits.MAX_CALL_FIELDS + token_ids)
         if len(body) <= _LIGHT_BYTES:
             return read(_parse(body))
         return await in_thread(lambda: read(_parse(body)), caller)
 
 
-async def _receive(request: web.Request, caller: Caller, keep: Take) -> bytearray:
+async def _receive(request: web.Request, caller: Caller, keep: Take, values: int) -> bytearray:
     body, census = bytearray(), Census()
     while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
         if not (chunk := await in_time(request.content.read(2 * _LIGHT_BYTES))):
             return body
         keep(len(chunk) * _HELD_A_BYTE)
         census.add(chunk)
-        _check(census)
+        _check(census, values)
         body += chunk
         if len(body) > _LIGHT_BYTES:
             await give_way(caller)
     raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 
 
-def _check(census: Census) -> None:
+def _check(census: Census, values: int) -> None:
     if census.fields > limits.MAX_CALL_FIELDS:
         problem = f"{limits.MAX_CALL_FIELDS} strings, arrays and objects"
-    elif census.values > MAX_VALUES:
-        problem = f"{MAX_VALUES} values, and a call may have {limits.MAX_CALL_TOKENS} token ids"
+    elif census.values > values:
+        problem = f"{values} values"
     else:
         return
     raise HttpError(400, f"the body is over the limit of {problem}")

@@ -113,13 +113,13 @@ class _Choice:
         self._key = "delta" if streamed else "message"
         self._opening = {"role": "assistant"}
         scored = prompt.request.HasField("logprobs")
-        self._name = prompt.names if scored else None
+        self._names = prompt.names if scored else None
 
     def __call__(self, output: pb.Output) -> dict[str, Any]:
         opening, self._opening = self._opening, {}
         choice: dict[str, Any] = {self._key: opening | {"content": output.text}, "logprobs": None}
-        if self._name:
+        if self._names:
             ended = output.finish_reason == pb.FINISH_REASON_EOS  # Which is no part of the content.
-            entries = islice(logprobs.entries(output, self._name), len(output.token_ids) - ended)
+            entries = islice(logprobs.entries(output, self._names), len(output.token_ids) - ended)
             choice["logprobs"] = json_object({"content": json_array(entries), "refusal": None})
         return choice

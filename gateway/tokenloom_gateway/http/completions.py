@@ -121,7 +121,7 @@ class _Choice:
     def _prompt_columns(self, text: str) -> dict[str, Iterator[Any]]:
         """Nothing comes before the first token, so it has no probability."""
         prompt = self._prompt
-        first = {"tokens": prompt.names(prompt.ids[0])}
+        first = {"tokens": prompt.names.of(prompt.ids[0])}
         rest = logprobs.columns(prompt.score, prompt.names)
         starts = islice(logprobs.Offsets(Detokenizer(prompt.vocabulary)).of(prompt.ids), 1, None)
         added = len(prompt.text) - len(text)  # By a start token that the tokenizer put in front.

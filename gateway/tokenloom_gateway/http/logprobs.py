@@ -13,7 +13,7 @@ Scored = tuple[int, float]
 
 
 def _scored(part: pb.Output | pb.TextScore | pb.Alternatives) -> Iterator[Scored]:
-    logprobs = (max(logprob, _IMPOSSIBLE) for logprob in part.logprobs)
+    logprobs = (each if each > _IMPOSSIBLE else _IMPOSSIBLE for each in part.logprobs)
     return zip(part.token_ids, logprobs, strict=True)
 
 
@@ -25,13 +25,15 @@ def _positions(part: pb.Output | pb.TextScore) -> Iterator[tuple[Scored, Iterabl
 
 class TokenNames:
     def __init__(self, vocabulary: Vocabulary):
-        self.bytes_of = functools.cache(vocabulary.bytes_of)
+        self.bytes_of = bytes_of = functools.cache(vocabulary.bytes_of)
+        self.of = functools.cache(lambda token: _name(bytes_of(token)))
 
-    def __call__(self, token: int) -> str:
-        try:
-            return self.bytes_of(token).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+def _name(spelling: bytes) -> str:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 class Offsets:
@@ -48,27 +50,28 @@ class Offsets:
             yield offset
 
 
-def columns(part: pb.Output | pb.TextScore, name: TokenNames) -> dict[str, Iterator[Any]]:
+def columns(part: pb.Output | pb.TextScore, names: TokenNames) -> dict[str, Iterator[Any]]:
     """For a completion. The token itself is always among its `top_logprobs`."""
 
     def top(chosen: Scored, others: Iterable[Scored]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in (*others, chosen):
-            named.setdefault(name(token), logprob)  # Of two that read the same, the likelier.
+            named.setdefault(names.of(token), logprob)  # Of two that read the same, the likelier.
         return named
 
     return {
-        "tokens": map(name, part.token_ids),
+        "tokens": map(names.of, part.token_ids),
         "token_logprobs": (logprob for _, logprob in _scored(part)),
         "top_logprobs": (top(*position) for position in _positions(part)),
     }
 
 
-def entries(output: pb.Output, name: TokenNames) -> Iterator[dict[str, Any]]:
+def entries(output: pb.Output, names: TokenNames) -> Iterator[dict[str, Any]]:
     """For a chat."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        return {"token": name(token), "logprob": logprob, "bytes": list(name.bytes_of(token))}
+        spelling = list(names.bytes_of(token))
+        return {"token": names.of(token), "logprob": logprob, "bytes": spelling}
 
     for chosen, others in _positions(output):
         yield entry(*chosen) | {"top_logprobs": [entry(*other) for other in others]}

@@ -17,6 +17,7 @@ from tokenloom_gateway.http.order import Order
 from tokenloom_gateway.http.parameters import Parameters
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
+from tokenloom_gateway.limits import MAX_CALL_TOKENS
 
 
 class TextRoutes:
@@ -34,7 +35,7 @@ class TextRoutes:
 
     async def _complete(self, request: web.Request, caller: Caller, reply: Reply) -> None:
         with in_terms_of(completions.PARAMETER_OF):
-            order = await read_json(request, caller, completions.read_order)
+            order = await read_json(request, caller, completions.read_order, MAX_CALL_TOKENS)
             await self._answer(order, caller, reply)
 
     async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
