@@ -4,7 +4,6 @@ import random
 import sys
 import threading
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
@@ -19,6 +18,7 @@ from tests.support.formats import (
     matcher,
     tiny_matchers,
 )
+from tests.support.walks import allowed, walk
 from tokenloom.runtime.grammars import GrammarError
 from tokenloom.runtime.matching import allows
 from tokenloom_gateway.text.detokenizer import Detokenizer, Vocabulary
@@ -44,19 +44,6 @@ def answers(request):
                 yield text.push(tokens[:-1]) + text.rest()
 
     return lambda format: list(walks(format))
-
-
-def allowed(mask):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
-
-
-def walk(matcher, chance, favoured=(), length=120):
-    tokens = []
-    while len(tokens) < length and END not in tokens[-1:]:
-        choices = allowed(matcher.mask(tokens))
-        closing = [token for token in favoured if token in choices]
-        tokens.append(chance.choice(closing if closing and chance.random() < 0.3 else choices))
-    return tokens
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

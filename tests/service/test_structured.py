@@ -46,6 +46,18 @@ def test_every_way_of_decoding_keeps_to_a_regex(client, settings):
         check_regex(regex, text)
 
 
+def test_the_spelling_of_a_control_token_is_given_as_text(client):
+    assert finished(client.generate("a", regex="</s><unk>")) == ["</s><unk>"]
+    assert finished(client.generate("a", json_schema={"enum": ["<s>"]})) == ['"<s>"']
+
+
+@pytest.mark.parametrize("settings", [{}, {"seed": 1}, {"num_beams": 3}], ids=str)
+def test_every_way_of_decoding_fills_a_set_without_repeats(client, settings):
+    schema = {"items": {"enum": ["a", "ab", 1, 12]}, "uniqueItems": True, "minItems": 4}
+    (text,) = finished(client.generate("a", json_schema=schema | {"type": "array"}, **settings))
+    assert sorted(json.loads(text), key=str) == [1, 12, "a", "ab"]
+
+
 def test_log_probabilities_are_the_models_own(client):
     (output,) = client.generate([5, 6], json_schema=PERSON, logprobs=1, seed=0).outputs
     scored = client.generate([5, 6, *output.token_ids], max_new_tokens=0).prompt_score
@@ -59,7 +71,7 @@ def test_log_probabilities_are_the_models_own(client):
         ({"regex": ""}, "regex is empty"),
         ({"json_schema": {"title": "é" * 70_000}}, "json_schema has .* the limit is 131072"),
         ({"regex": "a" * 20_000}, "regex has 20000 bytes; the limit is 16384"),
-        ({"json_schema": {"uniqueItems": True}}, "'uniqueItems' at '#' is not supported"),
+        ({"json_schema": {"$dynamicRef": "#"}}, "dynamicRef' at '#' is not supported"),
         ({"json_schema": {"const": {1}}}, "json_schema cannot be"),
         ({"json_schema": {}, "regex": "a"}, "json_schema or regex, not both"),
         ({"regex": "a", "stop": "x"}, "stop does not work with regex"),

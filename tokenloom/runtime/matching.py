@@ -1,12 +1,15 @@
 """Which tokens a grammar allows next."""
 
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
 
-from tokenloom.runtime.grammars import Grammars, reworded
+from tokenloom.runtime.grammars import DEAD_END, Grammars, reworded
+from tokenloom.runtime.repeat_guard import RepeatGuard
+from tokenloom.runtime.repeats import places_of
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -58,32 +61,46 @@ class Matcher:
         self._matchers = matchers
         self._end_tokens = matchers.grammars.end_tokens
         self._read: list[int] = []
+        self._guard: RepeatGuard | None = None
+        self._stuck = False
 
     def prepare(self) -> None:
         """Comes first, and may take seconds. Raises GrammarError."""
-        self.state = self._matchers.grammars.compiled(self.grammar).deep_copy()
+        grammars = self._matchers.grammars
+        self.state = grammars.compiled(self.grammar).deep_copy()
+        if places := places_of(self.grammar):
+            self._guard = RepeatGuard(grammars.index().json_tokens, places)
 
     def fork(self) -> "Matcher":
         twin = Matcher(self._matchers, self.grammar)
         twin.state, twin._read = self.state.deep_copy(), self._read.copy()
+        twin._guard = self._guard and self._guard.fork()
         return twin
 
     @property
     def problem(self) -> str | None:
-        return reworded(self.state.get_error()) if self.state.is_error() else None
+        if self.state.is_error():
+            return reworded(self.state.get_error())
+        return DEAD_END if self._stuck else None
 
     def accepted(self, generated: list[int]) -> int:
         read = self._read
         if generated == read:
             return len(read)
-        self.made = None
+        self.made, self._stuck = None, False
         if generated[: len(read)] != read:
             pairs = enumerate(zip(read, generated, strict=False))
             shared = next((at for at, (old, new) in pairs if old != new), len(generated))
             self.state.rollback(len(read) - shared)
+            if self._guard:
+                self._guard.roll_back(len(read) - shared, read[:shared])
             del read[shared:]
         new = list(takewhile(lambda token: token not in self._end_tokens, generated[len(read) :]))
-        read += new[: self.state.try_consume_tokens(new)]
+        del new[self.state.try_consume_tokens(new) :]
+        if self._guard and (fresh := self._guard.read(new)) < len(new):
+            self.state.rollback(len(new) - fresh)
+            del new[fresh:]
+        read += new
         return len(read)
 
     def expect(self, generated: list[int]) -> None:
@@ -97,11 +114,16 @@ class Matcher:
         if self in self._matchers.expected:
             self._matchers.make_expected()
         self.made = self.made or self.state.compute_bitmask()
+        mask = bytearray(self.made)
+        if self._guard and not self.state.is_error():
+            for token in self._guard.banned(self.state, partial(allows, self.made)):
+                mask[token // 8] ^= 1 << token % 8
         if self.state.is_error():
             return bytes(size)
-        mask = bytearray(self.made[:size])
-        # llguidance knows only the first end token, and any of them may also be text.
+        del mask[size:]
+        # llguidance knows only the first end token, and gives it for text that no token spells.
         whole = allows(self.made, min(self._end_tokens)) and self.state.is_accepting()
         for token in self._end_tokens:
             mask[token // 8] ^= (allows(mask, token) != whole) << token % 8
+        self._stuck = mask == bytes(size)
         return bytes(mask)

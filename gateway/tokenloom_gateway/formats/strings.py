@@ -1,38 +1,41 @@
-r"""Keeps a schema's strings clear of two faults in how llguidance escapes them for JSON.
+"""Terminals for a shape's strings, quotes included."""
 
-With \u escapes off, it leaves out a character that needs one, so "a\x01" gives "a". And it adds the
-quote and the backslash to any class that has all the control characters, as [^"] does.
-"""
+import json
+import math
 
-import re
-from typing import Any
-
-_UNWRITABLE = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # Controls that have no escape of their own.
-_NUMBERED = r"\\(?:[xuUpP]\{[^}]*\}|x\w{2}|u\w{4}|U\w{8}|[pP]\w|[av])"
-# A "]" that comes first in a class is a member of it.
-_PART = re.compile(
-    rf"(?P<single>{_NUMBERED}|{_UNWRITABLE})|(?P<opens>\[\^?\]?)|\\.|.", re.ASCII | re.DOTALL
-)
+from tokenloom_gateway.formats import lark, patterns
+from tokenloom_gateway.formats.patterns import CHARACTER, Reading
+from tokenloom_gateway.formats.shapes import Shape, Span
 
 
-def holds_unwritable(value: Any) -> bool:
-    """An object's names do not count, since llguidance writes those itself."""
-    if isinstance(value, dict | list):
-        return any(map(holds_unwritable, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and re.search(_UNWRITABLE, value) is not None
+def literal(text: str) -> str:
+    return lark.literal(json.dumps(text, ensure_ascii=False))
 
 
-def writable_pattern(pattern: str) -> str:
-    """Takes those characters out of each class, and makes a class of each that stands alone."""
-    parts, depth = [], 0
-    for part in _PART.finditer(pattern):
-        text = part[0]
-        if part["opens"]:
-            text, depth = text if depth else f"[{text}", depth + 1
-        elif depth and text == "]":
-            depth -= 1
-            text = text if depth else f"]--{_UNWRITABLE}]"
-        elif part["single"] and not depth:
-            text = f"[{text}--{_UNWRITABLE}]"
-        parts.append(text)
-    return "".join(parts)
+def terminal(shape: Shape) -> str | None:
+    """None if it allows no string."""
+    if "string" not in shape.kinds:
+        return None
+    if shape.scalars is not None:
+        listed = sorted(each for each in shape.scalars if isinstance(each, str))
+        return " | ".join(map(literal, listed)) or None
+    parts = [patterns.terminal(each, Reading.SURE) for each, wanted in shape.patterns if wanted]
+    if shape.length != Span() or not parts:
+        least, most = shape.length
+        parts.append(f"/{CHARACTER}{{{least},{most if most < math.inf else ''}}}/")
+    parts += [
+        f"~{patterns.terminal(each, Reading.POSSIBLE)}"
+        for each, wanted in shape.patterns
+        if not wanted
+    ]
+    expression = f'"\\"" ({" & ".join(parts)}) "\\""'
+    if shape.banned:
+        expression += f" & ~({' | '.join(map(literal, sorted(shape.banned)))})"
+    may_be_empty = "&" in expression and (shape.patterns or shape.length.most < math.inf)
+    return None if may_be_empty and lark.is_empty(expression) else expression
+
+
+def is_endless(shape: Shape) -> bool:
+    """Whether any start of such a string can go on in countless ways."""
+    free = shape.scalars is None and not shape.patterns and shape.length.most == math.inf
+    return free and shape.kinds == {"string"}

@@ -84,8 +84,8 @@ def test_greedy_and_beams_agree_with_transformers_given_the_same_masks(loaded, w
 
 @pytest.mark.parametrize("width", [1, 2])
 def test_a_dead_end_fails_its_own_row_only(loaded, width):
-    endless = {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a"}}
-    rules = {"constraint": matcher(MATCHERS, endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}})}
+    too_few = {"type": "array", "minItems": 2, "items": {"const": 1}, "uniqueItems": True}
+    rules = {"constraint": matcher(MATCHERS, too_few)}
     stuck = beams([5], 9, 2, [END], **rules) if width > 1 else greedy([5], 9, [END], **rules)
     events = drain(loaded[0].engine(), stuck, other := constrained(PROMPTS[0], PERSON))
     (failure,) = [event for event in events if isinstance(event, Failure)]

@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import product
 
 import pytest
 
@@ -35,3 +36,29 @@ def test_a_pattern_allows_just_the_characters_that_it_names(middle, in_python):
 def test_so_does_a_pattern_for_names():
     checked = matcher(MATCHERS, record() | {"patternProperties": {'^[^"]$': {"const": 1}}})
     assert [name for name in 'a"\\' if accepts(checked, {name: 1})] == ["a", "\\"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("ab", "^a|b$", "(^|-)a", "^(a|b$)", "a(-|$)", "(^a)?b", "^$", "", "^a{2}$", "a{b"),
+        *("^(?!ab)a", "^(?=.*b)(?=.*-).{3}$", "a(?!b)", "(?i)^Ab", "^(?i:A)b", "(?x) ^ a \\- # c"),
+        *(r"^[\w-]+$", "^[a[]+$", r"^\-\/?", "^(?P<first>a)+?b*$", "^a.b$", "(?s)^a.b$"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+def test_a_pattern_and_its_negation_part_the_strings_as_python_does(pattern):
+    texts = ["".join(each) for size in range(4) for each in product("ab-{[", repeat=size)]
+    texts += ["a\nb", "AB", "Ab"]
+    for schema, wanted in (({"pattern": pattern}, True), ({"not": {"pattern": pattern}}, False)):
+        expected = [each for each in texts if bool(re.search(pattern, each)) == wanted]
+        if expected:
+            checked = matcher(MATCHERS, schema)
+            assert [each for each in texts if accepts(checked, each)] == expected
+
+
+@pytest.mark.parametrize(
+    "schema", [{"pattern": r"^\w$"}, {"pattern": r"^[^\w]$"}, {"not": {"pattern": r"\w"}}]
+)
+def test_a_character_on_which_validators_disagree_is_never_written(schema):
+    assert not accepts(matcher(MATCHERS, schema), "é")

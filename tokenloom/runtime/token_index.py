@@ -1,0 +1,70 @@
+"""A model's vocabulary as formats see it: each token's bytes, and the tokens for a text."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+_CONTROL = b"\xff"  # Starts the bytes of a token that llguidance never takes for text.
+
+
+class TokenIndex:
+    """llguidance calls it to tokenize text that a format forces. Raises ValueError if unfit."""
+
+    bos_token_id = None
+
+    def __init__(self, definition: str, vocab_size: int, end_tokens: Sequence[int]):
+        self.eos_token_id = end = min(end_tokens)
+        try:
+            self._tokenizer = LLTokenizer(definition, vocab_size, end, slices=[])
+        except ValueError:  # Some tokenizers have more tokens than their model.
+            self._tokenizer = LLTokenizer(definition, None, end, slices=[])
+        self.tokens = list(map(self._bytes_of, range(self._tokenizer.vocab_size)))
+        for added in json.loads(definition)["added_tokens"]:
+            # llguidance would read its letters as a byte-level vocabulary's stand-ins for bytes.
+            if self._is_text(added["id"]) and "▁" not in added["content"]:
+                self.tokens[added["id"]] = added["content"].encode()
+        for token in (*end_tokens, *range(vocab_size, len(self.tokens))):
+            if self._is_text(token):
+                self.tokens[token] = _CONTROL + self.tokens[token]
+        text_tokens = filter(self._is_text, range(len(self.tokens)))
+        self._sorted = sorted(text_tokens, key=self.tokens.__getitem__)
+
+    def for_llguidance(self) -> LLTokenizer:
+        bare = LLTokenizer(TokenizerWrapper(self), slices=[])
+        return bare.with_slices(LLTokenizer.json_slices())  # Apart, so that others run in between.
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Ordinary tokens that spell just this text, or else lead up to an end token.
+
+        The tokenizer's own may not: it reads a control token's spelling as that token, and may
+        normalise the text or put a space before it.
+        """
+        characters = text.decode()
+        tokens = self._tokenizer.tokenize_str(characters)
+        if b"".join(self.tokens[token] for token in tokens) == text:
+            return tokens
+        if half := len(characters) // 2:
+            return self(characters[:half].encode()) + self(characters[half:].encode())
+        singly = [self.spelling(bytes([byte])) or [self.eos_token_id] for byte in text]
+        return self.spelling(text)[-1:] or [tokens[-1] for tokens in singly]
+
+    def spelling(self, text: bytes) -> list[int]:
+        """The tokens whose bytes are just these."""
+        return list(takewhile(lambda token: self.tokens[token] == text, self.starting(text)))
+
+    def starting(self, text: bytes) -> Iterator[int]:
+        """The tokens whose bytes start with these."""
+        first = bisect_left(self._sorted, text, key=self.tokens.__getitem__)
+        later = map(self._sorted.__getitem__, range(first, len(self._sorted)))
+        return takewhile(lambda token: self.tokens[token].startswith(text), later)
+
+    def _is_text(self, token: int) -> bool:
+        return token < len(self.tokens) and not self.tokens[token].startswith(_CONTROL)
+
+    def _bytes_of(self, token: int) -> bytes:
+        text = self._tokenizer.decode_bytes([token])
+        unused = text == b"<[%d]>" % token
+        return _CONTROL + text if unused or self._tokenizer.is_special_token(token) else text
