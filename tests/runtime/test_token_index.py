@@ -72,6 +72,14 @@ def test_an_added_token_stands_for_its_spelling_in_utf_8():
     assert token not in allowed(matcher(matchers, "[a-zø]{7}").mask([]))
 
 
+def test_an_added_token_that_the_model_has_too_stays_a_byte():
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens(["é"])  # The vocabulary's stand-in for the first byte of 銀.
+    token, matchers = tokenizer.token_to_id("é"), tiny_matchers(tokenizer)
+    assert token in allowed(matcher(matchers, "a|銀").mask([]))
+    assert token not in allowed(matcher(matchers, "é").mask([]))
+
+
 def test_text_that_only_an_end_token_spells_is_a_dead_end():
     tokenizer = tiny.byte_level_tokenizer()
     a, tilde = map(tokenizer.token_to_id, "a~")

@@ -22,10 +22,9 @@ class TokenIndex:
         except ValueError:  # Some tokenizers have more tokens than their model.
             self._tokenizer = LLTokenizer(definition, None, end, slices=[])
         self.tokens = list(map(self._bytes_of, range(self._tokenizer.vocab_size)))
-        for added in json.loads(definition)["added_tokens"]:
-            # llguidance would read its letters as a byte-level vocabulary's stand-ins for bytes.
-            if self._is_text(added["id"]) and "▁" not in added["content"]:
-                self.tokens[added["id"]] = added["content"].encode()
+        for token, text in _added_texts(definition).items():
+            if self._is_text(token):
+                self.tokens[token] = text.encode()
         for token in (*end_tokens, *range(vocab_size, len(self.tokens))):
             if self._is_text(token):
                 self.tokens[token] = _CONTROL + self.tokens[token]
@@ -68,3 +67,18 @@ class TokenIndex:
         text = self._tokenizer.decode_bytes([token])
         unused = text == b"<[%d]>" % token
         return _CONTROL + text if unused or self._tokenizer.is_special_token(token) else text
+
+
+def _added_texts(definition: str) -> dict[int, str]:
+    """Added tokens, whose letters llguidance would take for a byte-level vocabulary's bytes.
+
+    One that the model has too is made of such bytes. SentencePiece's mark is a space anywhere.
+    """
+    parsed = json.loads(definition)
+    return {
+        added["id"]: added["content"]
+        for added in parsed["added_tokens"]
+        if not added["content"].isascii()
+        and "▁" not in added["content"]
+        and added["content"] not in parsed["model"]["vocab"]
+    }
