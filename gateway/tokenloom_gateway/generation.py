@@ -94,13 +94,10 @@ class Generator:
         request: pb.GenerateRequest,
         caller: Caller,
         on_prompt: OnPrompt | None = None,
-        model_defaults: bool = False,
     ) -> Deltas:
         """Tokens that come while the reader is busy join the next delta. Closing it cancels.
 
-        `on_prompt` is told the prompt's ids before any row is queued, and may refuse them. With
-        `model_defaults`, sampling settings that are left out are the checkpoint's, and a request
-        with no max_new_tokens may go on for as long as the model and its workers can.
+        `on_prompt` is told the prompt's ids before any row is queued, and may refuse them.
         """
         with records.observed("generate") as record:
             validation.check_request(request)
@@ -118,7 +115,7 @@ class Generator:
                     try:
                         with caller.keeping(request.ByteSize()) as keep:
                             route = await route_to(request.model, fingerprint)
-                            plan = await self._plan(request, route, job, time, model_defaults)
+                            plan = await self._plan(request, route, job, time)
                             keep(plan.held_bytes)
                             if on_prompt:
                                 on_prompt(route, plan.prompt.ids)
@@ -171,9 +168,7 @@ class Generator:
 
         return await run_list(requests, result, caller.limit, caller)
 
-    async def _plan(
-        self, request: pb.GenerateRequest, route: Route, job: Job, time: str, model_defaults: bool
-    ) -> _Plan:
+    async def _plan(self, request: pb.GenerateRequest, route: Route, job: Job, time: str) -> _Plan:
         prompt = await make_prompt(request, route.tokenizer, job.caller, time or fingerprints.now())
         if request.received and prompt.chat and prompt.chat.time and not time:
             raise RequestError(
@@ -185,8 +180,9 @@ class Generator:
         if request.logit_bias and not all(worker.logit_bias for worker in workers):
             problem = "a model worker is of an earlier release, and would ignore logit_bias"
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
-        if model_defaults:
+        if request.model_defaults:
             request = decoding.with_defaults(request, route.sampling_defaults)
+            resuming.check_received(request)  # It may sample now, and so need its seed.
             if not request.HasField("max_new_tokens") and request.num_beams <= 1:
                 longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
                 most = max(longest - len(prompt.ids), request.min_new_tokens, 1)

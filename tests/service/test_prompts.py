@@ -49,7 +49,7 @@ def post(gateway, path, host="127.0.0.1", **body):
     return answer
 
 
-def test_http_takes_the_checkpoints_sampling_settings_and_grpc_does_not(gateway):
+def test_http_takes_the_checkpoints_sampling_settings_and_grpc_only_if_asked(gateway):
     def texts(**body):
         body |= {"prompt": "the", "max_tokens": 40, "ignore_eos": True}
         return [choice["text"] for choice in post(gateway, "completions", **body)["choices"]]
@@ -59,6 +59,7 @@ def test_http_takes_the_checkpoints_sampling_settings_and_grpc_does_not(gateway)
 
     assert texts() * 2 == texts(n=2) == [greedy(repetition_penalty=5)] * 2
     assert texts(repetition_penalty=1) == [greedy()] != texts()
+    assert [greedy(model_defaults=True)] == texts()
     assert texts(top_k=0, seed=1) != texts()
 
 

@@ -83,6 +83,11 @@ flags = options.group(
     _number("--min-p", "Sample from tokens at least this likely, relative to the best."),
     option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeatable."),
     _count("--num-sequences", "How many samples or beams to return."),
+    option(
+        "--model-defaults",
+        is_flag=True,
+        help="Sample as the checkpoint recommends, and let an answer fill the context.",
+    ),
     _count("--num-beams", "Search with this many beams."),
     _number("--length-penalty", "Beams score log-probability / length ** X.  [default: 1]"),
     option("--early-stopping", is_flag=True, help="End the search once enough beams have ended."),

@@ -47,6 +47,7 @@ class GenerateOptions(TypedDict, total=False):
     min_p: float | None
     seed: int | None
     num_sequences: int | None
+    model_defaults: bool
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | None

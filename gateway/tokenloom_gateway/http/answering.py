@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from tokenloom.runtime.errors import RequestError
@@ -73,9 +74,7 @@ class Answer:
         numbers = range(index * self._order.n, (index + 1) * self._order.n)
         streaming, samples = self._order.streaming, output_count(request)
         joined = [] if streaming else [outputs.Joined(pb.Output()) for _ in range(samples)]
-        deltas = self._generator.stream(
-            request, self._caller, lambda *told: self._note_prompt(index, *told), True
-        )
+        deltas = self._generator.stream(request, self._caller, partial(self._note_prompt, index))
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
                 if numbers[0] not in self._choices:

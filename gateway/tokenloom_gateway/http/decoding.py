@@ -47,6 +47,7 @@ def read_settings(body: Parameters) -> GenerateRequest:
         **{name: body.get(name, float) for name in _NUMBERS},  # type: ignore[arg-type]
         **{name: body.get(name, bool) for name in _FLAGS},  # type: ignore[arg-type]
         model=body.get("model", str) or "",
+        model_defaults=True,
         cache_salt=body.get("cache_salt", str) or "",
         top_k=_top_k(body),
         logit_bias=_biases(body),

@@ -1,12 +1,10 @@
 import json
 
-import grpc
 import pytest
 from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 
 from tests.cli.batch.stand_in import run, start, written
-from tokenloom import TokenloomError
 from tokenloom.runtime.errors import FatalError
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -89,30 +87,16 @@ def test_each_of_openais_parameters_is_honoured_or_refused_by_name(service, type
             assert name in line["error"]["message"]
         else:
             options = sent(service) | ({"seed": line["seed"]} if name == "seed" else {})
-            assert options == {"temperature": 1, "max_new_tokens": 5} | expected, name
+            assert options == {"model_defaults": True, "max_new_tokens": 5} | expected, name
 
 
 def test_what_a_body_leaves_out_is_the_jobs_flag_or_else_openais_default(service):
     start([request(prompt="Hi", stop=None)])
-    assert sent(service) == {"temperature": 1, "max_new_tokens": 16}
+    assert sent(service) == {"model_defaults": True, "max_new_tokens": 16}
     start([request(prompt="Hi")], "--temperature=0", "--max-new-tokens=3")
-    assert sent(service) == {"temperature": 0, "max_new_tokens": 3}
-    start([request(prompt="Hi", num_beams=2)])
-    assert "temperature" not in sent(service)
-
-
-@pytest.mark.parametrize(("cache", "limit"), [(1000, 61), (50, 45)])
-def test_a_chat_with_no_limit_may_fill_the_context_or_the_cache(service, cache, limit):
-    generate = service.generate
-
-    def within_cache(prompt, **options):
-        if options.get("max_new_tokens", 0) > cache:
-            raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, "too much for the KV cache")
-        return generate(prompt, **options)
-
-    service.generate = within_cache
-    assert start([request(messages=HI)]) == 0
-    assert sent(service)["max_new_tokens"] == limit
+    assert sent(service) == {"model_defaults": True, "temperature": 0, "max_new_tokens": 3}
+    start([request(messages=HI)])
+    assert sent(service) == {"model_defaults": True}
 
 
 def test_a_body_is_read_as_over_http_where_grpc_is_stricter(service):
@@ -120,6 +104,7 @@ def test_a_body_is_read_as_over_http_where_grpc_is_stricter(service):
     assert start([request(messages=HI, n=3, temperature=0, max_tokens=2, stop="", **tools)]) == 0
     assert len(written()[0]["outputs"]) == 3
     assert sent(service) == {
+        "model_defaults": True,
         "num_sequences": 1,
         "temperature": 0,
         "max_new_tokens": 2,

@@ -110,9 +110,8 @@ def options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def defaults(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """What a body means by leaving a setting out, unless a flag of the job gives it."""
-    counts = [given.get(name, 0) for name in ("num_beams", "min_new_tokens")]
-    beams, least = (count if isinstance(count, int) else 0 for count in counts)
-    result = {} if beams > 1 else {"temperature": 1}
+    least = count if isinstance(count := given.get("min_new_tokens"), int) else 0
+    result: dict[str, Any] = {"model_defaults": True}
     if url == COMPLETION_URL:
         result["max_new_tokens"] = max(_COMPLETION_TOKENS, least)
     return result

@@ -4,11 +4,8 @@ import contextlib
 import dataclasses
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import grpc
 
 from tokenloom.cli import request_flags
 from tokenloom.cli.batch import openai_requests
@@ -17,7 +14,7 @@ from tokenloom.cli.batch.record import JobRecord
 from tokenloom.cli.batch.rows import INPUT_RULES, BadRowError, Row
 from tokenloom.cli.score import score_fields
 from tokenloom.client.requests import GenerateOptions
-from tokenloom.client.results import Generation, Model, TokenloomError
+from tokenloom.client.results import Generation, Model
 from tokenloom.client.sync import Client
 
 Fields = dict[str, Any]
@@ -41,11 +38,11 @@ class Task(ABC):
         # What every call is given, unless its row has a value of its own.
         own = {k: v for k, v in settings.items() if k in self.row_settings}
         self._options = openai_requests.options(own)
-        self._model_name, self._context_length = "", 0
+        self._model_name = ""
         self._date, self._rules = "", INPUT_RULES
 
     def begin(self, model: Model, record: JobRecord) -> None:
-        self._model_name, self._context_length = model.name, model.context_length
+        self._model_name = model.name
         self._date, self._rules = record.date, record.input_rules
 
     def is_chat(self, row: Row) -> bool:
@@ -97,7 +94,8 @@ class Generate(Task):
             if (copies := openai_requests.equal_samples(options)) > 1:
                 options["num_sequences"] = 1
         # A seed would turn a greedy row into a sampled one.
-        samples = options.keys() & _SAMPLING or options.get("num_sequences", 1) != 1
+        samples = options.keys() & _SAMPLING or options.get("model_defaults")
+        samples = samples or options.get("num_sequences", 1) != 1
         if samples and "seed" not in row.settings:
             options["seed"] = row_seed(self.settings.get("seed", 0), number)
         prompt = row.prompt
@@ -107,10 +105,7 @@ class Generate(Task):
             raise BadRowError("prefill and add_generation_prompt apply only to chats")
         elif "system" in self.settings and self._rules > 1:
             raise BadRowError("--system applies only to chats, and this row is not one")
-        generate = partial(client.generate, prompt, **call | options)
-        answer = generate()
-        if url and "max_new_tokens" not in options and options.get("num_beams", 1) <= 1:
-            answer = self._to_its_end(answer, generate)
+        answer = client.generate(prompt, **call | options)
         return _answer_fields(dataclasses.replace(answer, outputs=answer.outputs * copies))
 
     def _chat(self, prompt: Any, options: Fields, call: Fields) -> tuple[Any, Fields]:
@@ -130,20 +125,6 @@ class Generate(Task):
             options["template_args"] = (options.get("template_args") or {}) | argument
         dated = {"fingerprint": f"{call['fingerprint']}@{self._date}"} if self._date else {}
         return chat, call | dated
-
-    def _to_its_end(self, answer: Generation, generate: Callable[..., Generation]) -> Generation:
-        """OpenAI's chats have no default limit. A gRPC call has one, and refuses too high a one."""
-        assert answer.usage
-        cut = [len(each.token_ids) for each in answer.outputs if each.finish_reason == "length"]
-        room = self._context_length - answer.usage.prompt_tokens
-        while cut and room > cut[0]:
-            try:
-                return generate(max_new_tokens=room)
-            except TokenloomError as error:
-                if error.code is not grpc.StatusCode.INVALID_ARGUMENT:
-                    raise
-                room = room * 3 // 4  # A worker's KV cache is smaller than the context.
-        return answer
 
 
 class Score(Task):
