@@ -15,7 +15,7 @@ BODIES = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER
 JSON = {"type": "json_object"}
 BAD_SCHEMA = {
     "type": "json_schema",
-    "json_schema": {"schema": {"properties": {"num_sequences": {"not": {}}}}},
+    "json_schema": {"schema": {"properties": {"num_sequences": {"$dynamicRef": "#"}}}},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
