@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.faults.streams import Reader, whole
-from tests.support import tiny
+from tests.support import speech, tiny
 from tests.support.processes import alive, free_port, health, run, wait_until
 from tests.support.sabotage import HANGS
 from tests.support.watching import Scrape
@@ -38,6 +38,10 @@ def child_of(parent, role, model="", other_than=None):
 
 def wait_for(server, words, times=1):
     server.wait_until(lambda: server.output().count(words) >= times)
+
+
+def without_warnings(command):
+    return re.sub(r"\d\d:\d\d:\d\d warning: .*\n", "", command.output())
 
 
 def client_of(deployment):
@@ -185,11 +189,7 @@ def test_generate_outlives_its_worker_and_its_service_and_admits_nobody_else(
     flags = ("--model", tiny_model, "--threads=1", "--ignore-eos", "--max-new-tokens=6000")
     flags += ("--seed=7", "--top-p=0.9", "the cat")
     command = deployment.start("generate", *flags)
-
-    def printed():
-        return re.sub(r"\d\d:\d\d:\d\d warning: .*\n", "", command.output())
-
-    command.wait_until(printed)
+    command.wait_until(command.output)
     child_of(command, "worker").kill()
     service = child_of(command, "serve")
     refusals = set()
@@ -199,12 +199,12 @@ def test_generate_outlives_its_worker_and_its_service_and_admits_nobody_else(
         refusals.add(caught.value.code.name)
     assert refusals == {"UNAUTHENTICATED"}
     time.sleep(0.5)
-    before = printed()
-    command.wait_until(lambda: printed() != before)
+    before = without_warnings(command)
+    command.wait_until(lambda: without_warnings(command) != before)
     service.kill()
     assert command.wait(200) == 0
     assert "Restarting the service" in command.output()
-    assert printed() == run("generate", *flags).stdout
+    assert without_warnings(command) == run("generate", *flags).stdout
 
 
 def test_a_batch_job_outlives_its_worker(deployment, tiny_model, tmp_path):
@@ -217,6 +217,19 @@ def test_a_batch_job_outlives_its_worker(deployment, tiny_model, tmp_path):
     assert "Restarting the worker" in command.output()
     answers = [json.loads(line)["outputs"] for line in output.read_text().splitlines()]
     assert answers == answers[:1] * 60
+
+
+def test_a_transcription_outlives_its_worker(deployment, tmp_path):
+    (audio := tmp_path / "talk.wav").write_bytes(
+        speech.encode(speech.recite(speech.CLEAR * 4, pause=1), "wav", "pcm_s16le", speech.RATE)
+    )
+    flags = ("--model", speech.WHISPER_TINY, "--threads=1", "--format=srt", audio)
+    command = deployment.start("transcribe", *flags)
+    command.wait_until(command.output)
+    child_of(command, "worker").kill()
+    assert command.wait(200) == 0
+    assert "Restarting the worker" in command.output()
+    assert without_warnings(command) == run("transcribe", *flags).stdout
 
 
 def test_a_command_names_the_child_that_keeps_dying(deployment, tiny_model):
