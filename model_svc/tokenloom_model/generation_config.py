@@ -1,4 +1,4 @@
-"""What a text model's generation_config.json says about decoding: recommended, or refused."""
+"""What a text model's generation_config.json says about decoding: its defaults and its bans."""
 
 import logging
 import math
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, read_json
+from tokenloom_model.decoding.bans import NO_BANS, Bans
 
 _log = logging.getLogger(__name__)
 
@@ -22,8 +24,6 @@ _LIBRARY_DEFAULTS = {
 # Each table below gives the values at which a setting does nothing.
 # Rules about what the model may say, which no request can ask for.
 _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "bad_words_ids": ([],),
-    "begin_suppress_tokens": ([],),
     "constraints": ([],),
     "dola_layers": (),
     "encoder_no_repeat_ngram_size": (0,),
@@ -33,7 +33,6 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "guidance_scale": (1,),
     "penalty_alpha": (0,),
     "sequence_bias": ([], {}),
-    "suppress_tokens": ([],),
     "token_healing": (False,),
     "watermarking_config": (),
 }
@@ -52,7 +51,7 @@ _LEFT_TO_REQUESTS: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
 }
 GENERATION_SETTINGS = (
-    *(*_LIBRARY_DEFAULTS, "min_p"),
+    *(*_LIBRARY_DEFAULTS, "min_p", "bad_words_ids", "begin_suppress_tokens", "suppress_tokens"),
     *(*_UNIMPLEMENTED, *_UNIMPLEMENTED_FILTERS, *_LEFT_TO_REQUESTS),
 )
 
@@ -107,6 +106,29 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
         min_p=number("min_p", 0, 1),
         repetition_penalty=number("repetition_penalty", 0.01, 100),
     )
+
+
+def read_bans(folder: Path, card: ModelCard) -> Bans:
+    if card.speech:  # Whisper's are among its control tokens.
+        return NO_BANS
+    path, settings = _read(folder)
+
+    def ids(name: str, value: object) -> tuple[int, ...]:
+        if not isinstance(value, list) or not all(type(token) is int for token in value):
+            raise FatalError(f"{path}: {name} has {value!r:.80}, which is not a list of token ids")
+        return tuple(value)
+
+    def known(*tokens: int) -> bool:
+        return all(0 <= token < card.vocab_size for token in tokens)
+
+    first, always = (
+        ids(name, settings.get(name) or []) for name in ("begin_suppress_tokens", "suppress_tokens")
+    )
+    listed = settings.get("bad_words_ids") or []
+    words = {ids("bad_words_ids", word) for word in (listed if type(listed) is list else [listed])}
+    words -= {(), *((end,) for end in card.end_tokens)}  # As in transformers.
+    sequences = sorted(word for word in words | {(token,) for token in always} if known(*word))
+    return Bans(tuple(sorted(filter(known, set(first)))), tuple(sequences))
 
 
 def _read(folder: Path) -> tuple[Path, dict[str, Any]]:

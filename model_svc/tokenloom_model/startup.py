@@ -16,11 +16,12 @@ from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.assembly import assemble
+from tokenloom_model.decoding.bans import Bans
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
 from tokenloom_model.exports.weights import mapped_bytes
-from tokenloom_model.generation_config import SamplingDefaults, read_sampling_defaults
+from tokenloom_model.generation_config import SamplingDefaults, read_bans, read_sampling_defaults
 from tokenloom_model.kernels.cpu.memory import keep_freed_memory
 from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.models.loading import is_native, read_config
@@ -50,6 +51,7 @@ class LoadedModel:
     step_seconds: float  # What a full step took while warming up.
     matchers: Matchers
     sampling_defaults: SamplingDefaults
+    bans: Bans
 
 
 def check(folder: Path, settings: WorkerSettings) -> None:
@@ -63,7 +65,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
         from tokenloom_model.fallback.loading import check_fallback
 
         check_fallback(folder, open_device_for(folder, settings, 1))
-    read_card(folder)
+    read_bans(folder, read_card(folder))
     _sampling_defaults(folder)
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
@@ -82,6 +84,7 @@ def load(
     settings = settings.sized_by(default_sizes(folder, ops))
     step_tokens = settings.sizes().step_tokens
     card = read_card(folder)
+    bans = read_bans(folder, card)
     draft = None
     if settings.draft_model:
         draft = load_draft(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
@@ -121,6 +124,7 @@ def load(
         ops.precision,
         model.family,
         NUMERICS_VERSION,
+        *([bans.first, bans.sequences] if bans else []),
     )
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
     _log.info(
@@ -144,6 +148,7 @@ def load(
         step_seconds,
         Matchers(grammars, threads),
         sampling_defaults,
+        bans,
     )
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tokenloom_model.decoding.bans import NO_BANS, Bans
 from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.scheduling.queries import Edits
 from tokenloom_model.scheduling.rows import Failure, Finish, Row
@@ -24,6 +25,7 @@ class Rules:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     alternatives: int | None = None  # Set: report log-probabilities.
     constraint: Constraint | None = None
+    bans: Bans = NO_BANS
 
     def failure(self, row: Row) -> Failure | None:
         """Whether the constraint has given up."""
@@ -41,7 +43,8 @@ class Rules:
     @property
     def may_edit(self) -> bool:
         """Whether a position with no edits can be followed by one with some."""
-        return bool(self.presence_penalty or self.frequency_penalty or self.no_repeat_ngram_size)
+        penalises = self.presence_penalty or self.frequency_penalty
+        return bool(penalises or self.no_repeat_ngram_size or self.bans)
 
     def edits(self, tokens: list[int], prompt_length: int) -> Edits | None:
         """A function of the tokens alone, so that forks and recomputed rows need no state."""
@@ -52,6 +55,7 @@ class Rules:
                 penalty = self.presence_penalty + self.frequency_penalty * count
                 lowered[token] = penalty - self.logit_bias.get(token, 0.0)
         banned = _ngram_completions(tokens, self.no_repeat_ngram_size)
+        banned |= self.bans.after(tokens, prompt_length)
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens
         mask = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None

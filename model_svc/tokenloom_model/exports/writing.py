@@ -18,7 +18,7 @@ from tokenloom_model.exports.array_file import encode
 from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.exports.weights import REPEATED, ExportedWeights
-from tokenloom_model.generation_config import read_sampling_defaults
+from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.kernels.cpu.library import runnable_builds
 from tokenloom_model.kernels.cpu.ops import CpuOps
 from tokenloom_model.kernels.ops import NUMERICS_VERSION
@@ -49,7 +49,7 @@ def check(folder: Path, precision: str) -> str:
         )
     if not runnable_builds():
         raise FatalError("exporting needs the native CPU kernels; reinstall with a C++ compiler")
-    read_card(folder)
+    read_bans(folder, read_card(folder))
     return precision
 
 

@@ -66,6 +66,7 @@ def read_row(
         logit_bias=dict(message.logit_bias),
         alternatives=message.alternatives if message.HasField("alternatives") else None,
         constraint=constraint,
+        bans=model.bans,
     )
     if model.card.speech or message.HasField("audio"):
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
