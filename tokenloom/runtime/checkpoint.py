@@ -17,9 +17,9 @@ from tokenloom.runtime.model_files import (
     PROCESSOR_TEMPLATE,
     SPECIAL_TOKENS,
     TOKENIZER_CONFIG,
+    read_json,
     vocabulary_files,
 )
-from tokenloom.runtime.model_files import read_json as read_json
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
 from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings
 

@@ -29,7 +29,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
     """Also returns its amendments: all changes but the new tokens of added_tokens_decoder."""
-    files, settings = vocabulary_files(folder), _read_settings(folder)
+    files, settings = vocabulary_files(folder), read_settings(folder)
     if len(files) > 1 and read_json(folder / CONFIG).get("model_type") != "gpt2":
         raise FatalError(f"{folder} needs a tokenizer.json: vocab.json is enough only for GPT-2")
     try:
@@ -50,7 +50,7 @@ def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
     return tokenizer, amendments
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     """As in transformers, special_tokens_map.json counts unless the added tokens are listed."""
     settings = read_json(folder / TOKENIZER_CONFIG, optional=True)
     if _LISTED in settings:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenloom.cli.batch.rows import INPUT_RULES
-from tokenloom.runtime.checkpoint import read_json
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_files import read_json
 
 FORMAT = "tokenloom-batch"
 VERSION = 2  # Every release reads every earlier version.
