@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import GenerateRequest
-from tokenloom.v1.worker_pb2 import Beams, Row, Sampling, SamplingDefaults
+from tokenloom.v1.worker_pb2 import Beams, Row, Sampling
 from tokenloom_gateway import limits, validation
 from tokenloom_gateway.text.directory import ModelTokenizer
 
@@ -50,6 +50,10 @@ def _temperature(request: GenerateRequest) -> float:
 
 def samples(request: GenerateRequest) -> bool:
     return _temperature(request) != 0
+
+
+def filters(request: GenerateRequest) -> bool:
+    return any(_changed(request, _FILTERS_OFF))
 
 
 def is_only_scored(request: GenerateRequest) -> bool:
@@ -122,22 +126,6 @@ def _check_draws(request: GenerateRequest) -> None:
                     f"num_sequences is {request.num_sequences}, but with {cause} they would all "
                     f"be the same; {fix}"
                 )
-
-
-def with_defaults(request: GenerateRequest, checkpoint: SamplingDefaults) -> GenerateRequest:
-    """What the request leaves out is the checkpoint's, and failing that temperature is 1."""
-    settings = {field.name: value for field, value in checkpoint.ListFields()}
-    if request.num_beams > 1:
-        settings = {name: settings[name] for name in settings.keys() & {"repetition_penalty"}}
-    elif "temperature" not in settings or (
-        # A checkpoint that does not sample has no say in a request that asks for samples.
-        not checkpoint.temperature
-        and (output_count(request) > 1 or any(_changed(request, _FILTERS_OFF)))
-    ):
-        settings["temperature"] = 1
-    filled = GenerateRequest(**settings)
-    filled.MergeFrom(request)
-    return filled
 
 
 def choose_seed(request: GenerateRequest) -> int | None:

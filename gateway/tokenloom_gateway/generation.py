@@ -19,6 +19,7 @@ from tokenloom_gateway.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.formats.requests import Formats, check_format
+from tokenloom_gateway.model_defaults import with_defaults
 from tokenloom_gateway.prompts import Prompt, make_prompt
 from tokenloom_gateway.scoring import total_up
 from tokenloom_gateway.slices import give_way
@@ -181,12 +182,15 @@ class Generator:
             problem = "a model worker is of an earlier release, and would ignore logit_bias"
             raise RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
         if request.model_defaults:
-            request = decoding.with_defaults(request, route.sampling_defaults)
+            length, budget = len(prompt.ids), prompt.max_new_tokens
+            longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
+            if open_ended := not request.HasField("max_new_tokens"):
+                budget = max(longest - length, request.min_new_tokens, 1)
+            request = with_defaults(request, route.sampling_defaults, length, budget)
             resuming.check_received(request)  # It may sample now, and so need its seed.
-            if not request.HasField("max_new_tokens") and request.num_beams <= 1:
-                longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
-                most = max(longest - len(prompt.ids), request.min_new_tokens, 1)
-                prompt = replace(prompt, max_new_tokens=most)
+            if open_ended:
+                beams = max(prompt.max_new_tokens, request.min_new_tokens)  # Each needs the room.
+                prompt = replace(prompt, max_new_tokens=beams if request.num_beams > 1 else budget)
         grammar = await self._formats.grammar(request, route.tokenizer, job.caller)
         return _Plan(request, route, prompt, grammar)
 

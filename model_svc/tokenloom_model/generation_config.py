@@ -1,6 +1,5 @@
 """What a text model's generation_config.json says about decoding: its defaults and its bans."""
 
-import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,6 @@ from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, read_json
 from tokenloom_model.decoding.bans import NO_BANS, Bans
-
-_log = logging.getLogger(__name__)
 
 # Older releases of transformers wrote these defaults of theirs into every config.json.
 _LIBRARY_DEFAULTS = {
@@ -43,16 +40,16 @@ _UNIMPLEMENTED_FILTERS: dict[str, tuple[object, ...]] = {
     "top_h": (),
     "typical_p": (1,),
 }
-# A way of decoding, or a length, is each request's to choose.
-_LEFT_TO_REQUESTS: dict[str, tuple[object, ...]] = {
-    "min_length": (0,),
-    "min_new_tokens": (0,),
-    "no_repeat_ngram_size": (0,),
-    "num_beams": (1,),
+# The most of each that a request may ask for.
+_COUNTS = {
+    "no_repeat_ngram_size": 64,
+    "min_new_tokens": 2**31,
+    "min_length": 2**31,
+    "num_beams": 64,
 }
 GENERATION_SETTINGS = (
     *(*_LIBRARY_DEFAULTS, "min_p", "bad_words_ids", "begin_suppress_tokens", "suppress_tokens"),
-    *(*_UNIMPLEMENTED, *_UNIMPLEMENTED_FILTERS, *_LEFT_TO_REQUESTS),
+    *(*_UNIMPLEMENTED, *_UNIMPLEMENTED_FILTERS, *_COUNTS, "length_penalty", "early_stopping"),
 )
 
 
@@ -65,6 +62,12 @@ class SamplingDefaults:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    min_new_tokens: int | None = None
+    min_length: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
 
 
 def read_sampling_defaults(folder: Path) -> SamplingDefaults:
@@ -82,6 +85,11 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
             raise refusal(name, f"but must be a number {allowed}")
         return float(value)
 
+    def whole(name: str, least: int, most: float = math.inf) -> int | None:
+        if (value := number(name, least, most)) is not None and not value.is_integer():
+            raise refusal(name, "but must be a whole number")
+        return None if value is None else int(value)
+
     def in_effect(table: dict[str, tuple[object, ...]]) -> list[str]:
         return [name for name, idle in table.items() if settings.get(name) not in (None, *idle)]
 
@@ -90,21 +98,28 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
         raise refusal("do_sample", "but must be true or false")
     for name in in_effect(_UNIMPLEMENTED | (_UNIMPLEMENTED_FILTERS if do_sample else {})):
         raise refusal(name, "which is not implemented; remove it to run the model without it")
-    if names := in_effect(_LEFT_TO_REQUESTS):
-        _log.warning("%s: only a request can set %s", path.name, ", ".join(names))
+    counts: dict[str, Any] = {name: whole(name, 0, most) or None for name, most in _COUNTS.items()}
+    if (counts["num_beams"] or 1) == 1:
+        counts["num_beams"] = None
+    elif do_sample:
+        raise refusal("num_beams", "and beams that sample are not implemented; remove one")
+    elif settings.get("early_stopping") not in (None, True, False):
+        raise refusal("early_stopping", "and only true and false are implemented")
+    else:
+        counts["length_penalty"] = number("length_penalty", -10, 10)
+        counts["early_stopping"] = bool(settings.get("early_stopping"))
 
     temperature, top_p = number("temperature", 0), number("top_p", 0, 1)
-    top_k = number("top_k", -1)  # vLLM turns it off with -1, and transformers with 0.
-    if top_k is not None and not top_k.is_integer():
-        raise refusal("top_k", "but must be a whole number")
+    top_k = whole("top_k", -1)  # vLLM turns it off with -1, and transformers with 0.
     if top_p == 0:  # transformers always keeps the best token.
         top_k, top_p = 1, None
     return SamplingDefaults(
         temperature=temperature if do_sample in (None, True) else 0.0,
-        top_k=None if top_k is None else min(max(int(top_k), 0), 2**31 - 1),
+        top_k=None if top_k is None else min(max(top_k, 0), 2**31 - 1),
         top_p=top_p,
         min_p=number("min_p", 0, 1),
         repetition_penalty=number("repetition_penalty", 0.01, 100),
+        **counts,
     )
 
 

@@ -65,9 +65,13 @@ def test_a_bad_or_unimplemented_setting_is_refused_by_name(tmp_path, settings):
         defaults(tmp_path, settings)
 
 
-def test_a_setting_that_only_a_request_decides_is_named(tmp_path, caplog):
-    assert defaults(tmp_path, {"num_beams": 4, "min_length": 0}) == SamplingDefaults()
-    assert caplog.messages == ["generation_config.json: only a request can set num_beams"]
+def test_beams_and_lengths_are_defaults_too(tmp_path):
+    stated = {"num_beams": 4, "early_stopping": True, "min_length": 9, "no_repeat_ngram_size": 3}
+    assert defaults(tmp_path, stated) == SamplingDefaults(**stated)
+    idle = {"num_beams": 1, "min_length": 0, "length_penalty": 2.0}
+    assert defaults(tmp_path, idle) == SamplingDefaults()
+    with pytest.raises(FatalError, match="num_beams is 4, and beams that sample"):
+        defaults(tmp_path, {"num_beams": 4, "do_sample": True})
 
 
 def test_they_are_refused_before_weights_are_fetched_or_exported(tmp_path):

@@ -78,3 +78,11 @@ def test_a_long_text_of_few_tokens_is_not_given_up(gpt2):
     (whole,) = encode(gpt2, [text])
     assert encode(gpt2, [text], limit=len(whole)) == [whole]
     assert encode(gpt2, [text], limit=len(whole) - 1) == [[]]
+
+
+def test_a_checkpoint_that_splits_special_tokens_has_its_text_read_literally(tmp_path):
+    tiny.save_model(tmp_path)
+    literal = encode(tmp_path, ["a</s>"], literal_special_tokens=True)
+    assert encode(tmp_path, ["a</s>"]) != literal
+    (tmp_path / "tokenizer_config.json").write_text('{"split_special_tokens": true}')
+    assert encode(tmp_path, ["a</s>"]) == literal

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.padding import pad_left
-from tokenloom.runtime.tokenizer_loading import load_tokenizer
+from tokenloom.runtime.tokenizer_loading import load_tokenizer, splits_special_tokens
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
 from tokenloom_tokenizer.chat import ChatTemplate
 from tokenloom_tokenizer.clock import Clock
@@ -38,6 +38,7 @@ class Encoder:
         self.definition: str = self._ordinary.to_str()
         self._literal = Tokenizer.from_str(self.definition)
         self._literal.encode_special_tokens = True
+        self._for_text = self._literal if splits_special_tokens(folder) else self._ordinary
         self._controls = ControlTokens(self._literal)
         self._template = ChatTemplate(folder)
 
@@ -60,7 +61,7 @@ class Encoder:
         return response
 
     def _text(self, item: EncodeItem) -> _Tokens:
-        tokenizer = self._literal if item.literal_special_tokens else self._ordinary
+        tokenizer = self._literal if item.literal_special_tokens else self._for_text
         # Where a token begins can depend on all the text before it, so the end needs the whole.
         limit = sys.maxsize if _truncates(item) else _limit(item)
         tokens = _encode(tokenizer, item.text, limit, start_token=not item.continues)

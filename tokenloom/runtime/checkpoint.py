@@ -21,7 +21,7 @@ from tokenloom.runtime.model_files import (
     vocabulary_files,
 )
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
-from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings
+from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings, splits_special_tokens
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ def read_card(folder: Path) -> ModelCard:
     speech = parse_speech_tokens(generation, vocab_size) if is_speech else None
     facts = repr((context_length, vocab_size, start_token, end_tokens))
     facts += json.dumps(vars(speech), default=sorted) if speech else ""
+    facts += "split" if splits_special_tokens(folder) else ""
     tokenizer_hash = _hash(folder, facts, amendments)
     return ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
 

@@ -58,6 +58,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings | read_json(folder / SPECIAL_TOKENS, optional=True)
 
 
+def splits_special_tokens(folder: Path) -> bool:
+    """Whether the checkpoint has the spellings of control tokens in a text read as plain text."""
+    return read_settings(folder).get("split_special_tokens") is True
+
+
 def spellings(folder: Path, role: str) -> list[str]:
     """What either file calls a token such as `eos_token`."""
     files = (read_json(folder / name, optional=True) for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS))
