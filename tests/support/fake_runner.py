@@ -62,8 +62,8 @@ class FakeRunner:
         return reading
 
 
-def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, max_unused=None):
-    scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, max_sequences)
+def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, **cache):
+    scheduler = Scheduler(BlockPool(blocks, **cache), step_tokens, max_sequences)
     for row in rows:
         scheduler.add(row)
     return Engine(scheduler, FakeRunner(blocks))

@@ -54,3 +54,11 @@ def answer(events, row):
 def bulk(row):
     row.bulk = True
     return row
+
+
+def sent_by(caller, *rows, together=False):
+    """The rows, as one caller's. Each is a request of its own unless they come `together`."""
+    for row in rows:
+        row.caller = caller.encode()
+        row.request = rows[0].request if together else row.request
+    return list(rows)

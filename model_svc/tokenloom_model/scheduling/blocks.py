@@ -2,10 +2,13 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 BLOCK_SIZE = 16  # Tokens per block.
+STALE_SECONDS = 600  # A block unused for so long no longer counts as part of its caller's share.
+
+Owner = bytes | None  # The caller that a block is kept for, or None if only bulk rows have used it.
 
 
 def blocks_for(tokens: int) -> int:
@@ -18,21 +21,41 @@ def block_key(previous_key: bytes, tokens: list[int]) -> bytes:
 
 
 class BlockPool:
-    """A block is referenced, unused but still findable by its key, or free."""
+    """A block is referenced, unused but still findable by its key, or free.
 
-    def __init__(self, size: int, max_unused: int | None = None):
+    Unused blocks are evicted oldest first: bulk work's, then stale ones, and then those of the
+    caller that has the most blocks.
+    """
+
+    def __init__(self, size: int, max_bulk: int | None = None, max_unused: int | None = None):
+        """At most `max_unused` unused blocks are kept, and `max_bulk` of them for bulk work.
+
+        With 0 for either, none is kept at all.
+        """
         self.size = size
-        self._max_unused = size if max_unused is None else max_unused
+        self.now = 0.0  # In seconds. Whoever has a clock keeps it current.
+        self.may_grow = (
+            True  # Unset: memory is short, so unused blocks go before new ones are used.
+        )
+        self.max_unused = 0 if max_bulk == 0 else size if max_unused is None else max_unused
+        self._max_bulk = size if max_bulk is None else max_bulk
         self._references: dict[int, int] = {}
-        self._unused: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self._unused: OrderedDict[int, float] = OrderedDict()  # Since when. Oldest first.
+        self._unused_by: dict[Owner, OrderedDict[int, None]] = {}
         self._freed: list[int] = []
         self._fresh = 0  # No block from here on was ever written, so none takes memory yet.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._owner_of: dict[int, Owner] = {}  # Of the blocks that have keys.
+        self._owned: Counter[Owner] = Counter()
 
     @property
     def available(self) -> int:
         return self.size - len(self._references)
+
+    @property
+    def unused(self) -> int:
+        return len(self._unused)
 
     def references(self, block: int | None) -> int:
         return 0 if block is None else self._references.get(block, 0)
@@ -41,8 +64,8 @@ class BlockPool:
         return self._block_of.get(key)
 
     def take(self) -> int:
-        if not self._freed and self._fresh == self.size:
-            self._evict(next(iter(self._unused)))
+        if not self._freed and self._unused and (self._fresh == self.size or not self.may_grow):
+            self._evict(self._least_wanted())
         if self._freed:
             block = self._freed.pop()
         else:
@@ -50,9 +73,14 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def share(self, blocks: Iterable[int]) -> None:
+    def share(self, blocks: Iterable[int], owner: Owner = None) -> None:
+        """An owner adopts those of them that only bulk rows had used."""
         for block in blocks:
-            self._unused.pop(block, None)
+            if block in self._unused:
+                self._forget_unused(block)
+            if owner is not None and self._owner_of.get(block, owner) is None:
+                self._disown(block)
+                self._own(block, owner)
             self._references[block] = self._references.get(block, 0) + 1
 
     def release(self, blocks: list[int]) -> None:
@@ -61,20 +89,51 @@ class BlockPool:
             if self._references[block] == 0:
                 del self._references[block]
                 if block in self._key_of:
-                    self._unused[block] = None
+                    self._unused[block] = self.now
+                    self._unused_by.setdefault(self._owner_of[block], OrderedDict())[block] = None
                 else:
                     self._freed.append(block)
-        while len(self._unused) > self._max_unused:
-            self._evict(next(iter(self._unused)))
+        while (
+            len(self._unused) > self.max_unused
+            or len(self._unused_by.get(None, ())) > self._max_bulk
+        ):
+            self._evict(self._least_wanted())
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: bytes, owner: Owner = None) -> None:
         """The newest copy replaces any other, so that a row's sequences find one another's."""
         if (older := self.find(key)) is not None:
+            owner = self._owner_of[older] if owner is None else owner
             self._evict(older)
         self._block_of[key], self._key_of[block] = block, key
+        self._own(block, owner)
+
+    def _least_wanted(self) -> int:
+        oldest, since = next(iter(self._unused.items()))
+        if None in self._unused_by:
+            return next(iter(self._unused_by[None]))
+        if self.now - since > STALE_SECONDS:
+            return oldest
+        return next(iter(self._unused_by[max(self._unused_by, key=self._owned.__getitem__)]))
 
     def _evict(self, block: int) -> None:
         del self._block_of[self._key_of.pop(block)]
         if block in self._unused:
-            del self._unused[block]
+            self._forget_unused(block)
             self._freed.append(block)
+        self._disown(block)
+
+    def _forget_unused(self, block: int) -> None:
+        owner = self._owner_of[block]
+        del self._unused[block], self._unused_by[owner][block]
+        if not self._unused_by[owner]:
+            del self._unused_by[owner]
+
+    def _own(self, block: int, owner: Owner) -> None:
+        self._owner_of[block] = owner
+        self._owned[owner] += 1
+
+    def _disown(self, block: int) -> None:
+        owner = self._owner_of.pop(block)
+        self._owned[owner] -= 1
+        if not self._owned[owner]:
+            del self._owned[owner]

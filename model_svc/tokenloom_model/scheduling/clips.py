@@ -1,10 +1,12 @@
 """Audio that a row attends to: where its encoding lives, and whose turn it is at the encoder."""
 
 import hashlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tokenloom_model.scheduling.blocks import block_key, blocks_for
+from tokenloom_model.scheduling.blocks import Owner, block_key, blocks_for
+from tokenloom_model.scheduling.turns import Turns
 
 SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE  # A shorter clip is padded to this, so all cost the same.
@@ -24,6 +26,7 @@ class Clip:
     positions: int = CLIP_POSITIONS
     encoded: int = 0  # Work done so far, in positions through the whole encoder.
     blocks: list[int] = field(default_factory=list)
+    owner: Owner = None  # Of its blocks.
 
     @property
     def pending(self) -> int:
@@ -54,31 +57,44 @@ class Encoding:
 
 
 class EncoderQueue:
-    """Short clips go first, since they finish soonest. A long one is passed only so many times."""
+    """Callers take turns, a clip each. A caller's short clips go first, since they finish soonest,
+    and a long one is passed only so many times.
+    """
 
     def __init__(self) -> None:
-        self._turns: dict[Clip, float] = {}
+        self._tickets: dict[Clip, float] = {}
+        self._senders: dict[Clip, tuple[bytes, Hashable]] = {}
+        self._turns = Turns()
         self._arrivals = 0
 
     def has_room(self, arriving: int) -> bool:
-        return len(self._turns) + arriving < _LOOKAHEAD
+        return len(self._tickets) + arriving < _LOOKAHEAD
 
-    def add(self, clip: Clip) -> None:
+    def add(self, clip: Clip, caller: bytes, flow: Hashable) -> None:
         self._arrivals += 1
-        self._turns[clip] = self._arrivals + clip.seconds * _YIELDS_PER_SECOND
+        self._tickets[clip] = self._arrivals + clip.seconds * _YIELDS_PER_SECOND
+        self._senders[clip] = caller, flow
 
     def discard(self, clip: Clip) -> None:
-        self._turns.pop(clip, None)
+        self._tickets.pop(clip, None)
+        self._senders.pop(clip, None)
 
     def take(self, budget: int) -> list[Encoding]:
         """Spends the budget, a token for each position. The work counts as done from now."""
         encodings = []
-        while budget and self._turns:
-            clip = min(self._turns, key=lambda clip: (not clip.encoded, self._turns[clip]))
+        while budget and self._tickets:
+            clip = next((clip for clip in self._tickets if clip.encoded), None) or self._next()
             work = min(budget, clip.pending)
             encodings.append(Encoding(clip, clip.encoded, clip.encoded + work))
             clip.encoded += work
             budget -= work
             if not clip.pending:
-                del self._turns[clip]
+                self.discard(clip)
         return encodings
+
+    def _next(self) -> Clip:
+        turns, senders = self._turns, self._senders
+        turns.begin_round(senders.values())
+        clip = min(senders, key=lambda clip: (turns.order(*senders[clip]), self._tickets[clip]))
+        turns.serve(*senders[clip])
+        return clip

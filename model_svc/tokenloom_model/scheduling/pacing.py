@@ -33,5 +33,4 @@ def prompt_limit(cost: StepCost, interactive: Tier, bulk: Tier, most: int) -> in
 
 
 def _resuming(row: Row) -> bool:
-    sequence = row.sequences[0]
-    return not sequence.decoding and len(sequence.tokens) > len(row.prompt.tokens)
+    return len(row.sequences[0].tokens) > len(row.prompt.tokens) and not row.decoding

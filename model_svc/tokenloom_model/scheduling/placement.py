@@ -1,6 +1,6 @@
 """Gives sequences and clips their blocks: found in the cache, shared, copied on write, or new."""
 
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, Owner, blocks_for
 from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row
@@ -18,21 +18,28 @@ def blocks_to_start(pool: BlockPool, row: Row) -> int:
     return own + sum(not pool.references(pool.find(key)) for key in shareable)
 
 
-def reuse_prefix(pool: BlockPool, sequence: Sequence) -> None:
-    """Starts a sequence that has no blocks after the longest prefix that the cache holds."""
-    for index in range(sequence.reusable_blocks):
+def reuse_prefix(pool: BlockPool, sequence: Sequence, owner: Owner) -> None:
+    """Moves a sequence on to the end of the longest prefix that the cache holds.
+
+    It may be partly computed, since rows that read the same prompt by turns pass one another.
+    """
+    first, found = sequence.computed // BLOCK_SIZE, []
+    for index in range(first, sequence.reusable_blocks):
         if (block := pool.find(sequence.key(index))) is None:
             break
-        sequence.blocks.append(block)
-    pool.share(sequence.blocks)
-    sequence.computed = len(sequence.blocks) * BLOCK_SIZE
+        found.append(block)
+    if found:
+        pool.share(found, owner)
+        pool.release(sequence.blocks[first:])
+        sequence.blocks[first:] = found
+        sequence.computed = len(sequence.blocks) * BLOCK_SIZE
 
 
 def blocks_to_extend(pool: BlockPool, sequence: Sequence, end: int) -> int:
     return blocks_for(end) - len(sequence.blocks) + _must_copy(pool, sequence)
 
 
-def extend(pool: BlockPool, sequence: Sequence, end: int, plan: Plan) -> None:
+def extend(pool: BlockPool, sequence: Sequence, end: int, plan: Plan, owner: Owner) -> None:
     """Readies the blocks for the tokens up to `end`, which the plan must then compute."""
     if _must_copy(pool, sequence):
         shared, sequence.blocks[-1] = sequence.blocks[-1], pool.take()
@@ -41,12 +48,12 @@ def extend(pool: BlockPool, sequence: Sequence, end: int, plan: Plan) -> None:
     while len(sequence.blocks) < blocks_for(end):
         sequence.blocks.append(pool.take())
     # Published before they are computed, so that rows which start in one step share a prompt.
-    _publish(pool, sequence, end)
+    _publish(pool, sequence, end, owner)
 
 
-def accept(pool: BlockPool, sequence: Sequence, drafted: int) -> None:
+def accept(pool: BlockPool, sequence: Sequence, drafted: int, owner: Owner) -> None:
     """Counts draft tokens as computed, now that they are the sequence's own."""
-    _publish(pool, sequence, sequence.computed + drafted)
+    _publish(pool, sequence, sequence.computed + drafted, owner)
     sequence.computed += drafted
 
 
@@ -56,19 +63,20 @@ def free(pool: BlockPool, sequences: list[Sequence]) -> None:
         sequence.blocks, sequence.computed = [], 0
 
 
-def place_clip(pool: BlockPool, clip: Clip) -> None:
+def place_clip(pool: BlockPool, clip: Clip, owner: Owner) -> None:
     """Gives it the cached encoding of the same audio, or else blocks for the encoder to fill."""
+    clip.owner = owner
     if _is_cached(pool, clip):
         clip.blocks = [block for key in clip.keys if (block := pool.find(key)) is not None]
         clip.encoded = clip.positions
-        pool.share(clip.blocks)
+        pool.share(clip.blocks, owner)
     else:
         clip.blocks = [pool.take() for _ in clip.keys]
 
 
 def publish_clip(pool: BlockPool, clip: Clip) -> None:
     for block, key in zip(clip.blocks, clip.keys, strict=True):
-        pool.publish(block, key)
+        pool.publish(block, key, clip.owner)
 
 
 def free_clip(pool: BlockPool, clip: Clip) -> None:
@@ -76,9 +84,9 @@ def free_clip(pool: BlockPool, clip: Clip) -> None:
     clip.blocks, clip.encoded = [], 0
 
 
-def _publish(pool: BlockPool, sequence: Sequence, end: int) -> None:
+def _publish(pool: BlockPool, sequence: Sequence, end: int, owner: Owner) -> None:
     for index in range(sequence.computed // BLOCK_SIZE, end // BLOCK_SIZE):
-        pool.publish(sequence.blocks[index], sequence.key(index))
+        pool.publish(sequence.blocks[index], sequence.key(index), owner)
 
 
 def _is_cached(pool: BlockPool, clip: Clip) -> bool:

@@ -1,10 +1,11 @@
 """What the scheduler runs, and what comes of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tokenloom_model.scheduling.blocks import Owner
 from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.queries import Choice, Logprob, Query
 from tokenloom_model.scheduling.sequence import Sequence
@@ -70,11 +71,13 @@ class Row(ABC):
 
     width = 1  # The most sequences that it can have.
     bulk = False  # Whether it gives way to other rows.
+    caller = b""  # Callers share the worker evenly.
     may_edit = True  # Whether a query with no edits can be followed by one with some.
     clip: Clip | None = None  # Set: its sequences attend to this, and wait until it is encoded.
 
     def __init__(self, prompt: Prompt):
         self.prompt = prompt
+        self.request: Hashable = object()  # The same for all the rows of one request.
         unscored = range(prompt.score_from or len(prompt.tokens), len(prompt.tokens))
         # Admitted, preempted and freed together. To fork, a row replaces the list.
         self.sequences = [Sequence(list(prompt.tokens), prompt.scope, unscored)]
@@ -87,6 +90,15 @@ class Row(ABC):
     def pending(self) -> int:
         """The work, in tokens, that it has waiting."""
         return sum(s.pending for s in self.sequences) + (self.clip.pending if self.clip else 0)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether earlier steps have computed all but its sequences' last tokens."""
+        return all(s.computed and s.pending <= 1 for s in self.sequences)
+
+    @property
+    def cache_owner(self) -> Owner:
+        return None if self.bulk else self.caller
 
     @property
     def ready(self) -> bool:

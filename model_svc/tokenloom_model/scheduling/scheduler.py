@@ -1,6 +1,7 @@
-"""Continuous batching: rows join at any step, oldest first, and leave the moment they finish."""
+"""Continuous batching: rows join at any step, and leave the moment they finish."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
@@ -9,16 +10,24 @@ from tokenloom_model.scheduling.costs import StepCost
 from tokenloom_model.scheduling.pacing import prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.ranking import Standing
+from tokenloom_model.scheduling.residency import Residency
 from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
+from tokenloom_model.scheduling.sequence import Sequence
 from tokenloom_model.scheduling.tiers import StarvationWatch, Tier
 
 
 @dataclass(slots=True)
-class _Budget:
-    """What is left of a step."""
+class _Step:
+    """A plan in the making, and what is left of its budget."""
 
+    places: int
     tokens: int
     prompt_tokens: int  # For sequences that are not decoding.
+    plan: Plan = field(default_factory=Plan)
+    rows: set[Row] = field(default_factory=set)  # Those with a chunk in it.
+    sequences: set[Sequence] = field(default_factory=set)
+    short_of_blocks: list[Standing] = field(default_factory=list)  # Of the tier being planned.
 
     @property
     def for_prompts(self) -> int:
@@ -26,10 +35,7 @@ class _Budget:
 
 
 class Scheduler:
-    """Interactive rows rank above bulk ones, and then older above newer.
-
-    A row takes room only from those below it, so the first always makes progress.
-    """
+    """Interactive rows rank above bulk ones, and each tier is in the order of `ranking`."""
 
     def __init__(
         self, blocks: BlockPool, step_tokens: int, max_sequences: int, cost: StepCost | None = None
@@ -38,11 +44,13 @@ class Scheduler:
         self.blocks = blocks
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
-        self.preemptions = 0
         self._cost = cost
-        self._tiers = self._interactive, self._bulk = Tier(), Tier()
-        self._running_width = 0
+        self._interactive = Tier(max_sequences, blocks.size)
+        self._bulk = Tier(max_sequences, blocks.size)
+        self._tiers = self._interactive, self._bulk
         self._encoder = EncoderQueue()
+        self._residency = Residency(blocks, *self._tiers, self._encoder)
+        self._paused: set[Row] = set()  # They hold blocks, but had no place in the last step.
         self._watch = StarvationWatch()
         self._promoted: Row | None = None
 
@@ -51,9 +59,21 @@ class Scheduler:
         return not any(self._tiers)
 
     @property
+    def preemptions(self) -> int:
+        """How many times a row has had to give up its blocks."""
+        return self._residency.preemptions
+
+    @property
     def counts(self) -> tuple[int, int]:
         """How many rows run and how many wait. Another thread may ask."""
-        return sum(len(t.running) for t in self._tiers), sum(len(t.waiting) for t in self._tiers)
+        paused = len(self._paused)
+        running = max(0, sum(len(tier.running) for tier in self._tiers) - paused)
+        return running, sum(len(tier.waiting) for tier in self._tiers) + paused
+
+    @property
+    def waiting(self) -> frozenset[Row]:
+        """The rows that lack blocks or a place."""
+        return frozenset((*self._paused, *self._interactive.waiting, *self._bulk.waiting))
 
     @property
     def has_room(self) -> bool:
@@ -69,29 +89,32 @@ class Scheduler:
     def add(self, row: Row) -> None:
         assert row.peak_blocks <= self.blocks.size
         assert row.width <= self.max_sequences
-        (self._bulk if row.bulk else self._interactive).waiting[row] = None
+        (self._bulk if row.bulk else self._interactive).add(row)
 
     def remove(self, row: Row) -> None:
-        tier = self._tier(row)
-        tier.waiting.pop(row, None)
-        if row in tier.running:
-            del tier.running[row]
-            self._running_width -= row.width
-            placement.free(self.blocks, row.sequences)
-            if row.clip:
-                self._encoder.discard(row.clip)
-                placement.free_clip(self.blocks, row.clip)
+        if row in (tier := self._residency.tier(row)):
+            self._residency.release(row)
+            self._paused.discard(row)
+            tier.remove(row)
 
     def plan(self) -> Plan:
         self._promote()
-        plan = Plan()
-        budget = _Budget(self.step_tokens, self.step_tokens)
+        self._interactive.rank(self.max_sequences)
+        self._bulk.rank(max(0, self.max_sequences - self._interactive.width))
+        step = _Step(self.max_sequences, self.step_tokens, self.step_tokens)
         if self._cost:
-            budget.prompt_tokens = prompt_limit(self._cost, *self._tiers, self.step_tokens)
+            step.prompt_tokens = prompt_limit(self._cost, *self._tiers, self.step_tokens)
         for tier in self._tiers:
-            self._schedule_tier(tier, budget, plan)
+            self._schedule_tier(tier, step)
+        self._paused = {
+            row
+            for tier in self._tiers
+            for row in tier.running
+            if row not in step.rows and not tier.standings[row].places
+        }
+        plan = step.plan
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
-        plan.encodings = self._encoder.take(budget.tokens)
+        plan.encodings = self._encoder.take(step.tokens)
         for encoding in plan.encodings:
             if not encoding.clip.pending:
                 placement.publish_clip(self.blocks, encoding.clip)
@@ -103,9 +126,6 @@ class Scheduler:
             if not chunk.row.finished:
                 events += self._commit(chunk, reading)
         return events
-
-    def _tier(self, row: Row) -> Tier:
-        return self._bulk if row in self._bulk else self._interactive
 
     def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
         if sum(map(len, tiers)) >= self.max_sequences:
@@ -127,86 +147,86 @@ class Scheduler:
             return
         self._promoted = row = self._watch.starved(self._bulk)
         if row:
-            self.remove(row)
-            self._interactive.waiting[row] = None
+            self._interactive.add(row, running=row in self._bulk.running)
+            self._bulk.remove(row)
 
-    def _schedule_tier(self, tier: Tier, budget: _Budget, plan: Plan) -> None:
-        for row in list(tier.running):
-            if row in tier.running:
-                self._schedule(row, budget, plan)
-        while budget.for_prompts and tier.waiting:
-            if not self._clear_way(row := next(iter(tier.waiting))):
+    def _schedule_tier(self, tier: Tier, step: _Step) -> None:
+        """The rows that are sure of a place go first, and any other takes what they leave."""
+        step.short_of_blocks.clear()
+        self._admit_leaders(tier, step)
+        reading, set_aside = [], 0
+        for row in tier.placed:
+            if row not in tier.running or not row.decoding:
+                reading.append(row)
+                if row in tier.running and row.ready:
+                    # Rows that rank lower must not decode its whole share of the step away.
+                    set_aside = min(set_aside + row.pending, step.for_prompts // 2)
+            else:
+                self._schedule(row, step, min(tier.standings[row].places, step.tokens - set_aside))
+        self._read_prompts(tier, reading, step)
+        if set_aside or len(tier.placed) < tier.width:
+            for row in tier.standings:
+                if not (step.places and step.tokens):
+                    break
+                if row in tier.running:
+                    self._schedule(row, step, step.places)
+
+    def _admit_leaders(self, tier: Tier, step: _Step) -> None:
+        """Admits each flow's next row before any row is planned, since it may need their blocks."""
+        seen: set[Hashable] = self._residency.flows_under_way(tier)
+        for row in tier.placed if tier.waiting else ():
+            if row in tier.waiting and (flow := tier.standings[row].flow) not in seen:
+                seen.add(flow)
+                if self._admit(tier, row, step) and row.ready:
+                    for sequence in row.sequences:
+                        placement.reuse_prefix(self.blocks, sequence, row.cache_owner)
+
+    def _read_prompts(self, tier: Tier, rows: list[Row], step: _Step) -> None:
+        """Callers take turns at the step's budget, so that no long prompt holds up another's."""
+        senders = {row: (row.caller, tier.standings[row].flow) for row in rows}
+        tier.turns.begin_round(senders.values())
+        for row in sorted(rows, key=lambda row: tier.turns.order(*senders[row])):
+            if not step.for_prompts:
                 break
-            self._admit(row)
-            self._schedule(row, budget, plan)
-            if row not in tier.running:
-                break
+            if row in tier.running or self._admit(tier, row, step):
+                self._schedule(row, step, tier.standings[row].places)
+                if row in step.rows:
+                    tier.turns.serve(*senders[row])
 
-    def _clear_way(self, row: Row) -> bool:
-        """Whether it can be admitted, once the bulk rows in an interactive row's way are gone."""
-        if row in self._bulk:
-            return not self._interactive.waiting and self._can_admit(row)
-        while not self._can_admit(row):
-            if not self._bulk.running:
-                return False
-            self._preempt(next(reversed(self._bulk.running)))
-        return True
+    def _admit(self, tier: Tier, row: Row, step: _Step) -> bool:
+        standing = tier.standings[row]
+        if not all(map(standing.may_pass, step.short_of_blocks)):
+            return False
+        if not (admitted := self._residency.admit(row, step.rows)):
+            step.short_of_blocks.append(standing)
+        return admitted
 
-    def _can_admit(self, row: Row) -> bool:
-        """Asks for room for all its known tokens, so that it is not preempted at once."""
-        return (
-            self._running_width + row.width <= self.max_sequences
-            and placement.blocks_to_start(self.blocks, row) <= self.blocks.available
-        )
-
-    def _admit(self, row: Row) -> None:
-        tier = self._tier(row)
-        tier.running[row] = tier.waiting.pop(row)
-        self._running_width += row.width
-        if row.clip:
-            placement.place_clip(self.blocks, row.clip)
-            if row.clip.pending:
-                self._encoder.add(row.clip)
-
-    def _schedule(self, row: Row, budget: _Budget, plan: Plan) -> None:
-        """Adds as much of the row as budget and blocks allow."""
-        planned = False
+    def _schedule(self, row: Row, step: _Step, places: int) -> None:
+        """Adds as much of the row as places, budget and blocks allow."""
         for sequence in row.sequences if row.ready else ():
             decoding = sequence.decoding
-            allowed = budget.tokens if decoding else budget.for_prompts
-            if not (allowed and sequence.pending):
+            allowed = step.tokens if decoding else step.for_prompts
+            if places <= 0 or not (allowed and sequence.pending) or sequence in step.sequences:
                 continue
-            if not sequence.blocks:
-                placement.reuse_prefix(self.blocks, sequence)
+            if not decoding:
+                placement.reuse_prefix(self.blocks, sequence, row.cache_owner)
             start = sequence.computed
             end = start + min(sequence.pending, allowed)
-            if not self._make_room(placement.blocks_to_extend(self.blocks, sequence, end), row):
-                if not planned:  # Otherwise its chunks must run first: others may share them.
-                    self._preempt(row)
-                break
+            needed = placement.blocks_to_extend(self.blocks, sequence, end)
+            if not self._residency.make_room(needed, row, step.rows):
+                return
             if row.cached_tokens is None:
                 row.cached_tokens = start
-            placement.extend(self.blocks, sequence, end, plan)
+            placement.extend(self.blocks, sequence, end, step.plan, row.cache_owner)
             query = row.query(sequence) if end == len(sequence.tokens) else None
-            plan.chunks.append(Chunk(row, sequence, start, end, query, decoding))
-            planned = True
-            budget.tokens -= end - start
-            budget.prompt_tokens -= 0 if decoding else end - start
-
-    def _make_room(self, needed: int, row: Row) -> bool:
-        """Preempts rows that rank below this one, the lowest first, until the blocks are there."""
-        while self.blocks.available < needed:
-            if (lowest := next(reversed(self._bulk.running or self._interactive.running))) is row:
-                return False
-            self._preempt(lowest)
-        return True
-
-    def _preempt(self, row: Row) -> None:
-        tier = self._tier(row)
-        self.remove(row)
-        tier.waiting[row] = None
-        tier.waiting.move_to_end(row, last=False)
-        self.preemptions += 1
+            step.plan.chunks.append(Chunk(row, sequence, start, end, query, decoding))
+            step.rows.add(row)
+            step.sequences.add(sequence)
+            places -= 1
+            step.places -= 1
+            step.tokens -= end - start
+            step.prompt_tokens -= 0 if decoding else end - start
+        self._residency.settle(row)
 
     def _commit(self, chunk: Chunk, reading: Reading) -> list[Event]:
         row, sequence = chunk.row, chunk.sequence
@@ -223,7 +243,7 @@ class Scheduler:
         before = row.sequences
         outcome = row.advance(sequence, reading.choices)
         if reading.accepted:
-            placement.accept(self.blocks, sequence, reading.accepted)
+            placement.accept(self.blocks, sequence, reading.accepted, row.cache_owner)
         if row.sequences is not before:
             for fork in row.sequences:
                 self.blocks.share(fork.blocks)

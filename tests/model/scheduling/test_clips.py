@@ -1,8 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.fake_runner import FakeRunner, fake_engine
-from tests.support.rows import answer, beams, drain, greedy, updates
+from tests.support.rows import answer, beams, drain, greedy, sent_by, updates
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.clips import SAMPLE_RATE, Clip
@@ -41,7 +42,7 @@ class FakeListener(FakeRunner):
 
 
 def listening(blocks=256, step_tokens=16, max_sequences=64, max_unused=None):
-    scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, max_sequences)
+    scheduler = Scheduler(BlockPool(blocks, max_unused=max_unused), step_tokens, max_sequences)
     return Engine(scheduler, FakeListener(blocks))
 
 
@@ -69,6 +70,8 @@ requests = st.tuples(makers, st.integers(0, 3), st.integers(0, 30), st.none() | 
 )
 def test_under_any_traffic_each_row_attends_to_its_own_clip(traffic, spare, step_tokens, cache):
     rows = [hearing(seconds, make()) for make, seconds, _, _ in traffic]
+    for row, (_, _, arrival, _) in zip(rows, traffic, strict=True):
+        sent_by("ab"[arrival % 2], row)
     blocks = max((row.peak_blocks for row in rows), default=1) + CLIP_BLOCKS + spare
     engine = listening(blocks, step_tokens, 8, cache)
     events, step = [], 0
@@ -112,6 +115,19 @@ def test_a_short_clip_behind_fifteen_long_ones_finishes_first():
             engine.step()
     assert not engine.scheduler.has_room
     assert next(update.row for update in updates(drain(engine)) if update.finish) is rows[-1]
+
+
+@pytest.mark.parametrize("newcomer", ["b", "a"])
+def test_a_clip_waits_for_at_most_two_of_a_request_with_many(newcomer):
+    engine = listening(max_sequences=12)
+    many = [hearing(1 + index / 10, greedy([1], 60)) for index in range(16)]
+    for row in sent_by("a", *many, together=True):
+        engine.scheduler.add(row)
+    for _ in range(4):
+        engine.step()
+    before = len(engine.runner.encoded)
+    drain(engine, *sent_by(newcomer, late := hearing(30, greedy([1], 1))))
+    assert engine.runner.encoded.index(late.clip) - before <= 2
 
 
 def test_a_stream_of_short_clips_cannot_starve_a_long_one():

@@ -20,9 +20,22 @@ makers = st.one_of(
         lambda p, at, n: lambda: scored(p, at, n), prompts, st.integers(1, 40), st.integers(0, 20)
     ),
 )
+
+
+def labelled(make, is_bulk, caller, request):
+    def make_labelled():
+        row = bulk(make()) if is_bulk else make()
+        row.caller, row.request = caller, request or row.request
+        return row
+
+    return make_labelled
+
+
 # A row, the step at which it arrives, and the steps until it is cancelled.
 requests = st.tuples(
-    makers | makers.map(lambda make: lambda: bulk(make())),
+    st.builds(
+        labelled, makers, st.booleans(), st.sampled_from([b"a", b"b", b"c"]), st.integers(0, 2)
+    ),
     st.integers(0, 30),
     st.none() | st.integers(0, 20),
 )

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.fake_runner import continuation, fake_engine
-from tests.support.rows import beams, drain, greedy, sampled, scored
+from tests.support.rows import beams, bulk, drain, greedy, sampled, scored, sent_by
+from tokenloom_model.scheduling.blocks import STALE_SECONDS
 
 PROMPT = list(range(100, 140))
 
@@ -61,3 +62,71 @@ def test_beams_compute_each_token_once_and_copy_on_write():
     drain(engine)
     assert (engine.runner.computed, engine.scheduler.preemptions) == (40 + 19 * 3, 0)
     assert engine.runner.copies > 0
+
+
+def first_turns(engine, caller, count):
+    """Has conversations of four blocks each, and returns the prompts of their second turns."""
+    prompts = [[200 + index] * 60 for index in range(count)]
+    drain(engine, *sent_by(caller, *(greedy(prompt, 8) for prompt in prompts)))
+    return [[*prompt, *continuation(prompt, 8), 7] for prompt in prompts]
+
+
+def flood(count):
+    return [greedy([300 + index] * 33, 1) for index in range(count)]
+
+
+def found(engine, prompts):
+    return [cached(engine, *sent_by("b", greedy(prompt, 1))) for prompt in prompts]
+
+
+def test_conversations_fill_the_cache_beyond_what_bulk_work_may_keep():
+    engine = fake_engine(blocks=100, max_bulk=4)
+    assert found(engine, first_turns(engine, "b", 24)) == [64] * 24
+
+
+def test_bulk_work_keeps_few_blocks_and_evicts_no_conversation_that_it_can_run_beside():
+    engine = fake_engine(blocks=100, max_bulk=8, max_sequences=2)
+    drain(engine, *map(bulk, flood(200)))
+    assert sum(block[0] is not None for block in engine.runner.cache) <= 8 + 2 * 3
+    prompts = first_turns(engine, "b", 23)
+    drain(engine, *sent_by("b", *map(bulk, [greedy(prompts[0][:64], 1), *flood(200)])))
+    assert found(engine, prompts) == [64] * 23
+
+
+def test_a_conversation_keeps_a_prefix_that_bulk_work_computed():
+    engine = fake_engine(max_bulk=2)
+    drain(engine, bulk(greedy(PROMPT, 1)))
+    assert found(engine, [PROMPT]) == [32]
+    drain(engine, *map(bulk, flood(9)))
+    assert found(engine, [PROMPT]) == [32]
+
+
+@pytest.mark.parametrize(("idle_seconds", "kept"), [(0, 64), (STALE_SECONDS + 1, 0)])
+def test_a_caller_that_floods_the_cache_evicts_only_its_own_blocks_and_stale_ones(
+    idle_seconds, kept
+):
+    engine = fake_engine(blocks=100)
+    prompts = first_turns(engine, "b", 10)
+    engine.scheduler.blocks.now += idle_seconds
+    drain(engine, *sent_by("a", *flood(300)))
+    assert found(engine, prompts) == [kept] * 10
+
+
+def test_a_caller_that_filled_the_cache_makes_room_for_a_newcomer():
+    engine = fake_engine(blocks=100)
+    drain(engine, *sent_by("a", *flood(300)))
+    assert found(engine, first_turns(engine, "b", 10)) == [64] * 10
+
+
+def test_the_cache_takes_no_more_memory_for_unused_blocks_once_it_may_not_grow():
+    engine = fake_engine(blocks=100, max_sequences=1)
+    drain(engine, *flood(5))
+    engine.scheduler.blocks.may_grow = False
+    drain(engine, *flood(50))
+    assert sum(block[0] is not None for block in engine.runner.cache) == 5 * 2 + 1
+    assert cached(engine, greedy([1] * 800, 1)) == 0  # A running row still gets what it needs.
+
+
+def test_with_no_room_for_bulk_work_the_cache_is_off():
+    engine = fake_engine(max_bulk=0)
+    assert found(engine, [PROMPT, PROMPT]) == [0, 0]

@@ -25,7 +25,7 @@ def drafting(source, wrong=0.0, pick=next_token, blocks=64, cache=None, small=(6
         "own copy": (Rough(exact, guess),),
         "draft model": (FakeRunner(small[0], guess), small),
     }[source]
-    pool = BlockPool(blocks, cache)
+    pool = BlockPool(blocks, max_unused=cache)
     return exact, Machine().engine(exact, *drafter, pool=pool, seconds=FREE_DRAFTS, **limits)
 
 

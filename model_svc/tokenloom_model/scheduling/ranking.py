@@ -1,0 +1,126 @@
+"""Puts rows in the order in which they get a worker's places and blocks.
+
+The order is max-min fair at two levels: between callers, and between each caller's requests. A row
+ranks by how much of the worker the rows before it take, counting only those of its own caller or
+request. Ties go to the older, so one caller's single-row requests are first come, first served.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple
+
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE, blocks_for
+from tokenloom_model.scheduling.rows import Row
+
+Requests = Mapping[Hashable, Mapping[Row, int]]  # Each one's rows, with their order of arrival.
+
+# Blocks change hands only between holdings this unequal, so that two heavy callers never take them
+# back and forth. Smaller differences even out as rows finish.
+_EVICTION_RATIO = 4
+
+
+class Span(NamedTuple):
+    """How much of the worker a caller or a request takes without a row, and with it."""
+
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(slots=True)
+class Standing:
+    rank: int
+    arrival: int
+    caller: bytes
+    flow: (
+        Hashable  # Its prompts are read in order: a request of several rows, or a caller's others.
+    )
+    in_caller: Span
+    in_request: Span
+    places: int = 0  # How many of its sequences are sure of a place in each step.
+
+    def may_evict(self, other: "Standing") -> bool:
+        """Whether it may take the other row's blocks in order to start."""
+        if other.rank < self.rank:
+            return False
+        if other.caller == self.caller:
+            return other.in_request.start >= _EVICTION_RATIO * self.in_request.end
+        if self.in_caller.start == 0:
+            return other.in_caller.start > 0 or other.arrival > self.arrival
+        return other.in_caller.start >= _EVICTION_RATIO * self.in_caller.end
+
+    def may_pass(self, other: "Standing") -> bool:
+        """Whether it may start while the other row waits for blocks."""
+        mine, theirs = self.in_caller, other.in_caller
+        small = self.flow != other.flow and _EVICTION_RATIO * mine.size <= theirs.size
+        return self.rank < other.rank or mine.end < theirs.end or small
+
+
+def few_places(max_sequences: int) -> int:
+    """A search with at most this many beams gets its places all together."""
+    return max(1, max_sequences // 16)
+
+
+def rank(
+    callers: Mapping[bytes, Requests], max_sequences: int, blocks: int, places: int
+) -> dict[Row, Standing]:
+    """Returns the rows best first, with `places` handed out among them."""
+    pieces = []
+    for caller, requests in callers.items():
+        own = [
+            (start, count, size, row, arrival, (caller, request if len(rows) > 1 else None))
+            for request, rows in requests.items()
+            for start, count, size, row, arrival in _pieces(rows, max_sequences, blocks)
+        ]
+        own.sort(key=itemgetter(0))
+        held = 0
+        for piece in own:
+            pieces.append((held, *piece))
+            held += piece[2]
+    pieces.sort(key=itemgetter(0))
+
+    standings: dict[Row, Standing] = {}
+    for held, start, count, size, row, arrival, flow in pieces:
+        if not (standing := standings.get(row)):
+            whole = size * row.width // count
+            spans = Span(held, held + whole), Span(start, start + whole)
+            standing = standings[row] = Standing(len(standings), arrival, row.caller, flow, *spans)
+        given = min(count, places)
+        standing.places += given
+        places -= given
+    return standings
+
+
+def _pieces(
+    rows: Mapping[Row, int], max_sequences: int, blocks: int
+) -> Iterable[tuple[int, int, int, Row, int]]:
+    """Cuts wide rows up, so that a search of many beams shares its places as samples would.
+
+    A piece's size is its share of the places or of the blocks, whichever is larger, in units of
+    which the worker has `max_sequences * blocks`.
+    """
+    start, most = 0, few_places(max_sequences)
+    prompts: set[bytes] = set()
+    for row, arrival in rows.items():
+        each = max(blocks, _blocks_added(row, prompts) * max_sequences // row.width)
+        for first in range(0, row.width, most):
+            count = min(most, row.width - first)
+            yield start, count, count * each, row, arrival
+            start += count * each
+
+
+def _blocks_added(row: Row, prompts: set[bytes]) -> int:
+    """For its known tokens. Samples share their prompt, so only those not in `prompts` count."""
+    length, first = len(row.prompt.tokens), row.sequences[0]
+    blocks = blocks_for(length + row.width * max(0, len(first.tokens) - length))
+    if row.clip:
+        return blocks + len(row.clip.keys)
+    if not (shared := length // BLOCK_SIZE):
+        return blocks
+    seen = (key := first.key(shared - 1)) in prompts
+    prompts.add(key)
+    return blocks - shared * seen
