@@ -19,6 +19,7 @@ from benchmarks.peers import roster
 from benchmarks.planning import planning
 from benchmarks.precisions import precisions
 from benchmarks.serving import gaps, overhead, workers
+from benchmarks.sharing import conversations, fairness
 from benchmarks.sizes import QUICK, Sizes
 from benchmarks.start_up import start_up
 from benchmarks.structured import structured
@@ -31,7 +32,10 @@ GROUPS = {
         *(limits, greedy, sampled, arrivals, first_token, smollm2),
         *(overhead, gaps, workers, planning, precisions, start_up),
     ],
-    "features": [sampling, beams, scoring, prefix, batch, structured, transcription, live],
+    "features": [
+        *(sampling, beams, scoring, prefix, conversations, fairness),
+        *(batch, structured, transcription, live),
+    ],
 }
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}
 
