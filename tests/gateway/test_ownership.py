@@ -15,9 +15,9 @@ from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch import punctuality
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError
+from tokenloom_gateway.dispatch.batches import BATCH_ROWS, BATCH_TOKENS
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.lane import Lane
-from tokenloom_gateway.dispatch.line import BATCH_ROWS, BATCH_TOKENS
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.settings import GatewaySettings
 

@@ -29,7 +29,7 @@ _SECONDS = 10
 @remote.access_flags
 @option("--json", "as_json", is_flag=True, help="Print a line of JSON for each gateway.")
 def status(as_json: bool, **flags: Any) -> int:
-    """Show a gateway's models, workers and queue."""
+    """Show a gateway's models, workers, caches and queue."""
     addresses = [each.strip() for each in flags["address"].split(",") if each.strip()]
     if not addresses:
         raise click.UsageError("--address is empty.")
@@ -78,6 +78,8 @@ def _describe(address: str, answer: pb.GetStatusResponse) -> Iterator[str]:
     if workers := [_worker(m.name, worker) for m in answer.models for worker in m.workers]:
         titles = ("WORKER", "MODEL", "RELEASE", "BACKEND", "PRECISION", "FINGERPRINT")
         yield table((*titles, "RUNNING", "WAITING", "KV CACHE"), workers)
+        caches = [_cache(worker.load) for model in answer.models for worker in model.workers]
+        yield table(("WORKER", "CACHE SIZE", "CACHED TOKENS", "HIT RATE"), caches)
 
 
 def _worker(model: str, worker: pb.WorkerStatus) -> Sequence[object]:
@@ -87,3 +89,8 @@ def _worker(model: str, worker: pb.WorkerStatus) -> Sequence[object]:
         *(worker.backend, worker.precision, worker.fingerprint),
         *(load.running, load.waiting, f"{load.kv_cache_usage:.0%}"),
     )
+
+
+def _cache(load: pb.WorkerLoad) -> Sequence[object]:
+    rate = f"{load.prefix_cache_hit_rate:.1%}" if load.HasField("prefix_cache_hit_rate") else "-"
+    return load.name or "-", load.kv_cache_tokens or "-", load.prefix_cache_tokens, rate

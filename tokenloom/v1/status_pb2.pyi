@@ -135,13 +135,22 @@ class WorkerLoad(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     KV_CACHE_USAGE_FIELD_NUMBER: _builtins.int
+    KV_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_HIT_RATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """HOST/PID."""
     release: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
     kv_cache_usage: _builtins.float
-    """From 0 to 1."""
+    """The share that rows hold, from 0 to 1."""
+    kv_cache_tokens: _builtins.int
+    """The cache's size."""
+    prefix_cache_tokens: _builtins.int
+    """What it keeps for later prompts, besides what rows hold."""
+    prefix_cache_hit_rate: _builtins.float
+    """The share of all prompt tokens so far that were found there. Absent until one has been sought."""
     def __init__(
         self,
         *,
@@ -150,11 +159,16 @@ class WorkerLoad(_message.Message):
         running: _builtins.int = ...,
         waiting: _builtins.int = ...,
         kv_cache_usage: _builtins.float = ...,
+        kv_cache_tokens: _builtins.int = ...,
+        prefix_cache_tokens: _builtins.int = ...,
+        prefix_cache_hit_rate: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefix_cache_hit_rate", b"_prefix_cache_hit_rate", "prefix_cache_hit_rate", b"prefix_cache_hit_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_usage", b"kv_cache_usage", "name", b"name", "release", b"release", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefix_cache_hit_rate", b"_prefix_cache_hit_rate", "kv_cache_tokens", b"kv_cache_tokens", "kv_cache_usage", b"kv_cache_usage", "name", b"name", "prefix_cache_hit_rate", b"prefix_cache_hit_rate", "prefix_cache_tokens", b"prefix_cache_tokens", "release", b"release", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prefix_cache_hit_rate: _TypeAlias = _typing.Literal["prefix_cache_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__prefix_cache_hit_rate: _TypeAlias = _typing.Literal["_prefix_cache_hit_rate", b"_prefix_cache_hit_rate"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix_cache_hit_rate) -> _WhichOneofReturnType__prefix_cache_hit_rate | None: ...
 
 Global___WorkerLoad: _TypeAlias = WorkerLoad  # noqa: Y015

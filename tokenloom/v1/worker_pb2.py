@@ -18,55 +18,65 @@ from tokenloom.v1 import status_pb2 as tokenloom_dot_v1_dot_status__pb2
 from tokenloom.v1 import tokenizer_pb2 as tokenloom_dot_v1_dot_tokenizer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\x1a\x19tokenloom/v1/status.proto\x1a\x1ctokenloom/v1/tokenizer.proto\"\x82\x02\n\rAttachRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.HelloH\x00\x12$\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ClaimH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.StepH\x00\x12&\n\x06reject\x18\x04 \x01(\x0b\x32\x14.tokenloom.v1.RejectH\x00\x12$\n\x05leave\x18\x05 \x01(\x0b\x32\x13.tokenloom.v1.LeaveH\x00\x12(\n\x04load\x18\x06 \x01(\x0b\x32\x18.tokenloom.v1.WorkerLoadH\x00\x42\t\n\x07message\"7\n\x0e\x41ttachResponse\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x03(\x06\x12\x15\n\rsteps_allowed\x18\x02 \x01(\x04\"\xb0\x02\n\x05Hello\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x03 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x04\x12\x15\n\rmax_sequences\x18\t \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\n \x01(\r\x12\x39\n\x11sampling_defaults\x18\x0b \x01(\x0b\x32\x1e.tokenloom.v1.SamplingDefaults\x12\x12\n\nlogit_bias\x18\x0c \x01(\x08\x12\x0e\n\x06speech\x18\x14 \x01(\x08\"\xe8\x03\n\x10SamplingDefaults\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x04\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x07 \x01(\rH\x06\x88\x01\x01\x12\x17\n\nmin_length\x18\x08 \x01(\rH\x07\x88\x01\x01\x12\x16\n\tnum_beams\x18\t \x01(\rH\x08\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\n \x01(\x02H\t\x88\x01\x01\x12\x1b\n\x0e\x65\x61rly_stopping\x18\x0b \x01(\x08H\n\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x11\n\x0f_min_new_tokensB\r\n\x0b_min_lengthB\x0c\n\n_num_beamsB\x11\n\x0f_length_penaltyB\x11\n\x0f_early_stopping\"\x19\n\x05\x43laim\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x06\"0\n\x04Step\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.RowUpdate\"\x9a\x01\n\tRowUpdate\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.OutputH\x00\x12,\n\x06prompt\x18\x04 \x01(\x0b\x32\x1a.tokenloom.v1.PromptReportH\x00\x12\x0c\n\x04last\x18\x05 \x01(\x08\x42\x06\n\x04news\"y\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x05score\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.TextScore\x12*\n\x06speech\x18\x14 \x01(\x0b\x32\x1a.tokenloom.v1.SpeechReport\"{\n\x0cSpeechReport\x12\x1b\n\x0elanguage_token\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14language_probability\x18\x02 \x01(\x02\x12\x1d\n\x15no_speech_probability\x18\x03 \x01(\x02\x42\x11\n\x0f_language_token\"=\n\x06Reject\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Error\"\x14\n\x05Leave\x12\x0b\n\x03now\x18\x01 \x01(\x08\"c\n\x05\x42\x61tch\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x1f\n\x04rows\x18\x02 \x03(\x0b\x32\x11.tokenloom.v1.Row\x12(\n\x07prompts\x18\x03 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\"\xad\x05\n\x03Row\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\r\x12\x12\n\nend_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x16\n\x0emin_new_tokens\x18\x05 \x01(\r\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\t \x01(\r\x12\x19\n\x0c\x61lternatives\x18\n \x01(\rH\x01\x88\x01\x01\x12\x12\n\nscore_from\x18\x0b \x01(\r\x12\x1b\n\x13prompt_alternatives\x18\x0c \x01(\r\x12\x0f\n\x07request\x18\r \x01(\x06\x12*\n\x08sampling\x18\x0e \x01(\x0b\x32\x16.tokenloom.v1.SamplingH\x00\x12$\n\x05\x62\x65\x61ms\x18\x0f \x01(\x0b\x32\x13.tokenloom.v1.BeamsH\x00\x12\x11\n\tgenerated\x18\x10 \x03(\r\x12\x0f\n\x07suspect\x18\x11 \x01(\x08\x12\r\n\x05scope\x18\x12 \x01(\x0c\x12\x0c\n\x04\x62ulk\x18\x13 \x01(\x08\x12\"\n\x05\x61udio\x18\x14 \x01(\x0b\x32\x13.tokenloom.v1.Audio\x12\x34\n\nlogit_bias\x18\x15 \x03(\x0b\x32 .tokenloom.v1.Row.LogitBiasEntry\x12\x0e\n\x06\x63\x61ller\x18\x16 \x01(\x0c\x12\x0f\n\x07grammar\x18\x18 \x01(\t\x12\x13\n\x0btraceparent\x18\x1e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\n\n\x08\x64\x65\x63odingB\x0f\n\r_alternatives\"1\n\x05\x41udio\x12\x0f\n\x07samples\x18\x01 \x01(\x0c\x12\x17\n\x0f\x64\x65tect_language\x18\x02 \x01(\x08\"r\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0esequence_index\x18\x06 \x01(\r\"X\n\x05\x42\x65\x61ms\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08returned\x18\x02 \x01(\r\x12\x16\n\x0elength_penalty\x18\x03 \x01(\x02\x12\x16\n\x0e\x65\x61rly_stopping\x18\x04 \x01(\x08\"7\n\nPopRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"+\n\x0bPopResponse\x12\x12\n\x05\x62\x61tch\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_batch2X\n\rWorkerService\x12G\n\x06\x41ttach\x12\x1b.tokenloom.v1.AttachRequest\x1a\x1c.tokenloom.v1.AttachResponse(\x01\x30\x01\x32J\n\x0cQueueService\x12:\n\x03Pop\x12\x18.tokenloom.v1.PopRequest\x1a\x19.tokenloom.v1.PopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\x1a\x19tokenloom/v1/status.proto\x1a\x1ctokenloom/v1/tokenizer.proto\"\xa6\x02\n\rAttachRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.HelloH\x00\x12$\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.ClaimH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.StepH\x00\x12&\n\x06reject\x18\x04 \x01(\x0b\x32\x14.tokenloom.v1.RejectH\x00\x12$\n\x05leave\x18\x05 \x01(\x0b\x32\x13.tokenloom.v1.LeaveH\x00\x12(\n\x04load\x18\x06 \x01(\x0b\x32\x18.tokenloom.v1.WorkerLoadH\x00\x12\"\n\x04room\x18\x07 \x01(\x0b\x32\x12.tokenloom.v1.RoomH\x00\x42\t\n\x07message\"7\n\x0e\x41ttachResponse\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x03(\x06\x12\x15\n\rsteps_allowed\x18\x02 \x01(\x04\"\xc2\x02\n\x05Hello\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x03 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x04\x12\x15\n\rmax_sequences\x18\t \x01(\r\x12\x14\n\x0c\x62lock_tokens\x18\n \x01(\r\x12\x39\n\x11sampling_defaults\x18\x0b \x01(\x0b\x32\x1e.tokenloom.v1.SamplingDefaults\x12\x12\n\nlogit_bias\x18\x0c \x01(\x08\x12\x10\n\x08own_list\x18\r \x01(\t\x12\x0e\n\x06speech\x18\x14 \x01(\x08\"\xe8\x03\n\x10SamplingDefaults\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x02H\x04\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x07 \x01(\rH\x06\x88\x01\x01\x12\x17\n\nmin_length\x18\x08 \x01(\rH\x07\x88\x01\x01\x12\x16\n\tnum_beams\x18\t \x01(\rH\x08\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\n \x01(\x02H\t\x88\x01\x01\x12\x1b\n\x0e\x65\x61rly_stopping\x18\x0b \x01(\x08H\n\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x11\n\x0f_min_new_tokensB\r\n\x0b_min_lengthB\x0c\n\n_num_beamsB\x11\n\x0f_length_penaltyB\x11\n\x0f_early_stopping\"~\n\x04Room\x12+\n\x0binteractive\x18\x01 \x01(\x0b\x32\x16.tokenloom.v1.Openings\x12$\n\x04\x62ulk\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.Openings\x12\x12\n\nhalf_empty\x18\x03 \x01(\x08\x12\x0f\n\x07waiting\x18\x04 \x03(\x06\"M\n\x08Openings\x12\x12\n\nnew_caller\x18\x01 \x01(\r\x12-\n\x07\x63\x61llers\x18\x02 \x03(\x0b\x32\x1c.tokenloom.v1.CallerOpenings\"\xb4\x01\n\x0e\x43\x61llerOpenings\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\x0c\x12\x0e\n\x06places\x18\x02 \x01(\r\x12\x13\n\x0bnew_request\x18\x03 \x01(\r\x12<\n\x08requests\x18\x04 \x03(\x0b\x32*.tokenloom.v1.CallerOpenings.RequestsEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x19\n\x05\x43laim\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x06\"0\n\x04Step\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.RowUpdate\"\x9a\x01\n\tRowUpdate\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12&\n\x06output\x18\x03 \x01(\x0b\x32\x14.tokenloom.v1.OutputH\x00\x12,\n\x06prompt\x18\x04 \x01(\x0b\x32\x1a.tokenloom.v1.PromptReportH\x00\x12\x0c\n\x04last\x18\x05 \x01(\x08\x42\x06\n\x04news\"y\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x05score\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.TextScore\x12*\n\x06speech\x18\x14 \x01(\x0b\x32\x1a.tokenloom.v1.SpeechReport\"{\n\x0cSpeechReport\x12\x1b\n\x0elanguage_token\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x14language_probability\x18\x02 \x01(\x02\x12\x1d\n\x15no_speech_probability\x18\x03 \x01(\x02\x42\x11\n\x0f_language_token\"=\n\x06Reject\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Error\"\x14\n\x05Leave\x12\x0b\n\x03now\x18\x01 \x01(\x08\"c\n\x05\x42\x61tch\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x1f\n\x04rows\x18\x02 \x03(\x0b\x32\x11.tokenloom.v1.Row\x12(\n\x07prompts\x18\x03 \x01(\x0b\x32\x17.tokenloom.v1.PaddedIds\"\xad\x05\n\x03Row\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x16\n\x0emax_new_tokens\x18\x02 \x01(\r\x12\x12\n\nend_tokens\x18\x03 \x03(\r\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x16\n\x0emin_new_tokens\x18\x05 \x01(\r\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\t \x01(\r\x12\x19\n\x0c\x61lternatives\x18\n \x01(\rH\x01\x88\x01\x01\x12\x12\n\nscore_from\x18\x0b \x01(\r\x12\x1b\n\x13prompt_alternatives\x18\x0c \x01(\r\x12\x0f\n\x07request\x18\r \x01(\x06\x12*\n\x08sampling\x18\x0e \x01(\x0b\x32\x16.tokenloom.v1.SamplingH\x00\x12$\n\x05\x62\x65\x61ms\x18\x0f \x01(\x0b\x32\x13.tokenloom.v1.BeamsH\x00\x12\x11\n\tgenerated\x18\x10 \x03(\r\x12\x0f\n\x07suspect\x18\x11 \x01(\x08\x12\r\n\x05scope\x18\x12 \x01(\x0c\x12\x0c\n\x04\x62ulk\x18\x13 \x01(\x08\x12\"\n\x05\x61udio\x18\x14 \x01(\x0b\x32\x13.tokenloom.v1.Audio\x12\x34\n\nlogit_bias\x18\x15 \x03(\x0b\x32 .tokenloom.v1.Row.LogitBiasEntry\x12\x0e\n\x06\x63\x61ller\x18\x16 \x01(\x0c\x12\x0f\n\x07grammar\x18\x18 \x01(\t\x12\x13\n\x0btraceparent\x18\x1e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\n\n\x08\x64\x65\x63odingB\x0f\n\r_alternatives\"1\n\x05\x41udio\x12\x0f\n\x07samples\x18\x01 \x01(\x0c\x12\x17\n\x0f\x64\x65tect_language\x18\x02 \x01(\x08\"r\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0esequence_index\x18\x06 \x01(\r\"X\n\x05\x42\x65\x61ms\x12\r\n\x05width\x18\x01 \x01(\r\x12\x10\n\x08returned\x18\x02 \x01(\r\x12\x16\n\x0elength_penalty\x18\x03 \x01(\x02\x12\x16\n\x0e\x65\x61rly_stopping\x18\x04 \x01(\x08\"7\n\nPopRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"+\n\x0bPopResponse\x12\x12\n\x05\x62\x61tch\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_batch2X\n\rWorkerService\x12G\n\x06\x41ttach\x12\x1b.tokenloom.v1.AttachRequest\x1a\x1c.tokenloom.v1.AttachResponse(\x01\x30\x01\x32J\n\x0cQueueService\x12:\n\x03Pop\x12\x18.tokenloom.v1.PopRequest\x1a\x19.tokenloom.v1.PopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_CALLEROPENINGS_REQUESTSENTRY']._loaded_options = None
+  _globals['_CALLEROPENINGS_REQUESTSENTRY']._serialized_options = b'8\001'
   _globals['_ROW_LOGITBIASENTRY']._loaded_options = None
   _globals['_ROW_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_ATTACHREQUEST']._serialized_start=132
-  _globals['_ATTACHREQUEST']._serialized_end=390
-  _globals['_ATTACHRESPONSE']._serialized_start=392
-  _globals['_ATTACHRESPONSE']._serialized_end=447
-  _globals['_HELLO']._serialized_start=450
-  _globals['_HELLO']._serialized_end=754
-  _globals['_SAMPLINGDEFAULTS']._serialized_start=757
-  _globals['_SAMPLINGDEFAULTS']._serialized_end=1245
-  _globals['_CLAIM']._serialized_start=1247
-  _globals['_CLAIM']._serialized_end=1272
-  _globals['_STEP']._serialized_start=1274
-  _globals['_STEP']._serialized_end=1322
-  _globals['_ROWUPDATE']._serialized_start=1325
-  _globals['_ROWUPDATE']._serialized_end=1479
-  _globals['_PROMPTREPORT']._serialized_start=1481
-  _globals['_PROMPTREPORT']._serialized_end=1602
-  _globals['_SPEECHREPORT']._serialized_start=1604
-  _globals['_SPEECHREPORT']._serialized_end=1727
-  _globals['_REJECT']._serialized_start=1729
-  _globals['_REJECT']._serialized_end=1790
-  _globals['_LEAVE']._serialized_start=1792
-  _globals['_LEAVE']._serialized_end=1812
-  _globals['_BATCH']._serialized_start=1814
-  _globals['_BATCH']._serialized_end=1913
-  _globals['_ROW']._serialized_start=1916
-  _globals['_ROW']._serialized_end=2601
-  _globals['_ROW_LOGITBIASENTRY']._serialized_start=2524
-  _globals['_ROW_LOGITBIASENTRY']._serialized_end=2572
-  _globals['_AUDIO']._serialized_start=2603
-  _globals['_AUDIO']._serialized_end=2652
-  _globals['_SAMPLING']._serialized_start=2654
-  _globals['_SAMPLING']._serialized_end=2768
-  _globals['_BEAMS']._serialized_start=2770
-  _globals['_BEAMS']._serialized_end=2858
-  _globals['_POPREQUEST']._serialized_start=2860
-  _globals['_POPREQUEST']._serialized_end=2915
-  _globals['_POPRESPONSE']._serialized_start=2917
-  _globals['_POPRESPONSE']._serialized_end=2960
-  _globals['_WORKERSERVICE']._serialized_start=2962
-  _globals['_WORKERSERVICE']._serialized_end=3050
-  _globals['_QUEUESERVICE']._serialized_start=3052
-  _globals['_QUEUESERVICE']._serialized_end=3126
+  _globals['_ATTACHREQUEST']._serialized_end=426
+  _globals['_ATTACHRESPONSE']._serialized_start=428
+  _globals['_ATTACHRESPONSE']._serialized_end=483
+  _globals['_HELLO']._serialized_start=486
+  _globals['_HELLO']._serialized_end=808
+  _globals['_SAMPLINGDEFAULTS']._serialized_start=811
+  _globals['_SAMPLINGDEFAULTS']._serialized_end=1299
+  _globals['_ROOM']._serialized_start=1301
+  _globals['_ROOM']._serialized_end=1427
+  _globals['_OPENINGS']._serialized_start=1429
+  _globals['_OPENINGS']._serialized_end=1506
+  _globals['_CALLEROPENINGS']._serialized_start=1509
+  _globals['_CALLEROPENINGS']._serialized_end=1689
+  _globals['_CALLEROPENINGS_REQUESTSENTRY']._serialized_start=1642
+  _globals['_CALLEROPENINGS_REQUESTSENTRY']._serialized_end=1689
+  _globals['_CLAIM']._serialized_start=1691
+  _globals['_CLAIM']._serialized_end=1716
+  _globals['_STEP']._serialized_start=1718
+  _globals['_STEP']._serialized_end=1766
+  _globals['_ROWUPDATE']._serialized_start=1769
+  _globals['_ROWUPDATE']._serialized_end=1923
+  _globals['_PROMPTREPORT']._serialized_start=1925
+  _globals['_PROMPTREPORT']._serialized_end=2046
+  _globals['_SPEECHREPORT']._serialized_start=2048
+  _globals['_SPEECHREPORT']._serialized_end=2171
+  _globals['_REJECT']._serialized_start=2173
+  _globals['_REJECT']._serialized_end=2234
+  _globals['_LEAVE']._serialized_start=2236
+  _globals['_LEAVE']._serialized_end=2256
+  _globals['_BATCH']._serialized_start=2258
+  _globals['_BATCH']._serialized_end=2357
+  _globals['_ROW']._serialized_start=2360
+  _globals['_ROW']._serialized_end=3045
+  _globals['_ROW_LOGITBIASENTRY']._serialized_start=2968
+  _globals['_ROW_LOGITBIASENTRY']._serialized_end=3016
+  _globals['_AUDIO']._serialized_start=3047
+  _globals['_AUDIO']._serialized_end=3096
+  _globals['_SAMPLING']._serialized_start=3098
+  _globals['_SAMPLING']._serialized_end=3212
+  _globals['_BEAMS']._serialized_start=3214
+  _globals['_BEAMS']._serialized_end=3302
+  _globals['_POPREQUEST']._serialized_start=3304
+  _globals['_POPREQUEST']._serialized_end=3359
+  _globals['_POPRESPONSE']._serialized_start=3361
+  _globals['_POPRESPONSE']._serialized_end=3404
+  _globals['_WORKERSERVICE']._serialized_start=3406
+  _globals['_WORKERSERVICE']._serialized_end=3494
+  _globals['_QUEUESERVICE']._serialized_start=3496
+  _globals['_QUEUESERVICE']._serialized_end=3570
 # @@protoc_insertion_point(module_scope)

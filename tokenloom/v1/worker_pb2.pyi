@@ -31,6 +31,7 @@ class AttachRequest(_message.Message):
     REJECT_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """First, and only once."""
@@ -45,6 +46,8 @@ class AttachRequest(_message.Message):
     def leave(self) -> Global___Leave: ...
     @_builtins.property
     def load(self) -> _status_pb2.WorkerLoad: ...
+    @_builtins.property
+    def room(self) -> Global___Room: ...
     def __init__(
         self,
         *,
@@ -54,12 +57,13 @@ class AttachRequest(_message.Message):
         reject: Global___Reject | None = ...,
         leave: Global___Leave | None = ...,
         load: _status_pb2.WorkerLoad | None = ...,
+        room: Global___Room | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "room", b"room", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "hello", b"hello", "leave", b"leave", "load", b"load", "message", b"message", "reject", b"reject", "room", b"room", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject", "leave", "load"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "claim", "step", "reject", "leave", "load", "room"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -107,6 +111,7 @@ class Hello(_message.Message):
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    OWN_LIST_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
@@ -120,6 +125,8 @@ class Hello(_message.Message):
     block_tokens: _builtins.int
     logit_bias: _builtins.bool
     """It applies a row's logit_bias. A worker that does not would ignore it."""
+    own_list: _builtins.str
+    """A list in the queue that it pops even when it is full. See Room."""
     speech: _builtins.bool
     """The model transcribes, so every row must have audio."""
     @_builtins.property
@@ -139,11 +146,12 @@ class Hello(_message.Message):
         block_tokens: _builtins.int = ...,
         sampling_defaults: Global___SamplingDefaults | None = ...,
         logit_bias: _builtins.bool = ...,
+        own_list: _builtins.str = ...,
         speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "logit_bias", b"logit_bias", "max_sequences", b"max_sequences", "model", b"model", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "logit_bias", b"logit_bias", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -244,6 +252,122 @@ class SamplingDefaults(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___SamplingDefaults: _TypeAlias = SamplingDefaults  # noqa: Y015
+
+@_typing.final
+class Room(_message.Message):
+    """What a worker can take. It is sent when it changes, and by a full worker after every Claim."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
+    BULK_FIELD_NUMBER: _builtins.int
+    HALF_EMPTY_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    half_empty: _builtins.bool
+    """Half of its places are free, and it could fill them."""
+    @_builtins.property
+    def interactive(self) -> Global___Openings:
+        """Each is set while the worker pops no shared batch of that priority."""
+
+    @_builtins.property
+    def bulk(self) -> Global___Openings: ...
+    @_builtins.property
+    def waiting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Attempts, of any gateway, that it holds and is not running."""
+
+    def __init__(
+        self,
+        *,
+        interactive: Global___Openings | None = ...,
+        bulk: Global___Openings | None = ...,
+        half_empty: _builtins.bool = ...,
+        waiting: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "interactive", b"interactive"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "half_empty", b"half_empty", "interactive", b"interactive", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Room: _TypeAlias = Room  # noqa: Y015
+
+@_typing.final
+class Openings(_message.Message):
+    """How many sequences a full worker would start all the same, since others have more than their share."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEW_CALLER_FIELD_NUMBER: _builtins.int
+    CALLERS_FIELD_NUMBER: _builtins.int
+    new_caller: _builtins.int
+    """For a caller that is not listed."""
+    @_builtins.property
+    def callers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallerOpenings]: ...
+    def __init__(
+        self,
+        *,
+        new_caller: _builtins.int = ...,
+        callers: _abc.Iterable[Global___CallerOpenings] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callers", b"callers", "new_caller", b"new_caller"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Openings: _TypeAlias = Openings  # noqa: Y015
+
+@_typing.final
+class CallerOpenings(_message.Message):
+    """A request may take the caller's places or its own, whichever are more."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RequestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    NEW_REQUEST_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    caller: _builtins.bytes
+    places: _builtins.int
+    new_request: _builtins.int
+    """For a request that is not listed."""
+    @_builtins.property
+    def requests(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        caller: _builtins.bytes = ...,
+        places: _builtins.int = ...,
+        new_request: _builtins.int = ...,
+        requests: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "new_request", b"new_request", "places", b"places", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallerOpenings: _TypeAlias = CallerOpenings  # noqa: Y015
 
 @_typing.final
 class Claim(_message.Message):

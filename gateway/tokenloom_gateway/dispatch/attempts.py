@@ -37,6 +37,7 @@ class Job:
     bulk: bool = False
     cache_salt: str = ""
     id: int = field(default_factory=new_id)
+    rows: int = 0  # How many attempts it has made.
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     strikes: int = 0  # Of its stranded attempts, for those that replace them.
@@ -45,6 +46,7 @@ class Job:
     def attempt(
         self, row: worker_pb2.Row, prompt: list[int], fingerprint: str, wake: asyncio.Event
     ) -> "Attempt":
+        self.rows += 1
         row.request, row.bulk = self.id, self.bulk
         row.caller, row.scope = self.caller.id, self.caller.scope(self.cache_salt)
         return Attempt(self, row, prompt, fingerprint, wake, strikes=self.strikes)

@@ -8,6 +8,7 @@ import grpc
 from tokenloom.runtime.errors import RequestError, unavailable
 from tokenloom.runtime.queue import Producer
 from tokenloom.v1 import worker_pb2
+from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError
 from tokenloom_gateway.dispatch.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.feeder import Feeder
@@ -21,7 +22,9 @@ from tokenloom_gateway.telemetry import waits
 class Dispatcher:
     def __init__(self, queue: Producer, address: str, settings: GatewaySettings):
         self.registry = Registry()
-        self.feeder = Feeder(queue, address, self.registry, settings.queue_timeout, self._give_up)
+        self.feeder = Feeder(
+            queue, address, self.registry, settings.queue_timeout, self._give_up, self.rebalance
+        )
         self.waits = waits.Waits()
         self.waker = Waker()
         self._lanes = self.feeder.lanes
@@ -30,9 +33,9 @@ class Dispatcher:
 
     # Requests call these.
 
-    def check_room(self, rows: int, bulk: bool) -> None:
+    def check_room(self, rows: int, bulk: bool, caller: Caller | None = None) -> None:
         """`submit` checks this too. Asking first saves preparing what will be refused."""
-        check_backlog(sum(map(len, self._lanes.values())), rows, bulk, self._max_backlog)
+        self._check_backlog(caller, rows, bulk, several=rows > 1)
 
     @contextlib.contextmanager
     def running(self, attempts: Sequence[Attempt]) -> Iterator[None]:
@@ -52,7 +55,7 @@ class Dispatcher:
             raise StrandedError
         for worker in workers:  # Any of them may pop it.
             check_fits(first.row, len(first.prompt), worker.hello)
-        self.check_room(len(attempts), first.job.bulk)
+        self._check_backlog(first.job.caller, len(attempts), first.job.bulk, first.job.rows > 1)
         if not first.job.admitted:
             running = sum(len(worker.claims) for worker in workers)
             self._lanes[first.fingerprint].check_deadline(first.job, running)
@@ -107,6 +110,7 @@ class Dispatcher:
 
     def claim(self, worker: Worker, attempt_ids: Iterable[int]) -> None:
         """The first claim wins."""
+        worker.room_is_current = False
         for attempt_id in attempt_ids:
             attempt = self._attempts.get(attempt_id)
             if attempt and not attempt.owner and attempt.fingerprint == worker.hello.fingerprint:
@@ -139,6 +143,36 @@ class Dispatcher:
     def reject(self, worker: Worker, reject: worker_pb2.Reject) -> None:
         if reject.attempt in worker.claims:
             self._end(self._attempts[reject.attempt], RequestError.from_proto(reject.error))
+
+    def note_room(self, worker: Worker, room: worker_pb2.Room) -> None:
+        worker.room, worker.room_is_current = room, True
+        if lane := self._lanes[worker.hello.fingerprint]:
+            lane.changed.set()
+
+    # The feeder calls this.
+
+    def rebalance(self, fingerprint: str) -> None:
+        """Takes rows that wait on a full worker back into the queue, for one that is half empty."""
+        rooms = {w: w.room for w in self.registry.of_fingerprint(fingerprint) if w.room}
+        places = sum(-(-w.hello.max_sequences // 2) for w, room in rooms.items() if room.half_empty)
+        for worker, room in rooms.items():
+            for attempt in [self._attempts[each] for each in room.waiting if each in worker.claims]:
+                # Beams would start again from the prompt.
+                resumable = worker.hello.exact and not attempt.row.HasField("beams")
+                if places and (resumable or not attempt.report):
+                    places -= 1
+                    worker.cancel(attempt.id)
+                    self._release(attempt)
+                    self._queue(attempt, retry=True)
+
+    def _check_backlog(self, caller: Caller | None, rows: int, bulk: bool, several: bool) -> None:
+        lanes = self._lanes.values()
+        waiting = sum(map(len, lanes))
+
+        def own() -> int:
+            return sum(lane.count(caller, bulk, several) for lane in lanes) if caller else waiting
+
+        check_backlog(waiting, own, rows, bulk, self._max_backlog)
 
     def _queue(self, attempt: Attempt, retry: bool) -> None:
         attempt.renew()

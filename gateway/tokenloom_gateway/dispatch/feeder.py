@@ -26,14 +26,19 @@ class Feeder:
         registry: Registry,
         patience: float,
         give_up: Callable[[Lane, str], None],
+        rebalance: Callable[[str], None],
     ):
-        """`give_up` gets a lane that has lacked the queue or a worker for too long, and why."""
+        """`give_up` gets a lane that has lacked the queue or a worker for too long, and why.
+
+        `rebalance` gets a fingerprint that has no unclaimed attempt, once an audit.
+        """
         self.lanes: dict[str, Lane] = {}
         self._queue = queue
         self._address = address
         self._registry = registry
         self._patience = patience
         self._give_up = give_up
+        self._rebalance = rebalance
         self._new_lanes: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._outage = Outage()
 
@@ -60,6 +65,7 @@ class Feeder:
                 await self._queue.advertise(self._address, 0)
                 for lane in self.lanes.values():
                     await lane.refill(workers=0)
+                    await lane.offer(workers=())
         await self._queue.close()
 
     async def _keep_advertised(self) -> None:
@@ -80,7 +86,10 @@ class Feeder:
                 if time.monotonic() >= next_audit:
                     await lane.audit()
                     next_audit = time.monotonic() + AUDIT_SECONDS
+                    if not lane:
+                        self._rebalance(fingerprint)
                 await lane.refill(len(self._registry.of_fingerprint(fingerprint)))
+                await lane.offer(self._registry.of_fingerprint(fingerprint))
             except QueueError as error:
                 lane.refusal = error
             if reason := self._hopeless(lane, fingerprint, model):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenloom.runtime.tasks import Signal
 from tokenloom.v1.status_pb2 import WorkerLoad
-from tokenloom.v1.worker_pb2 import Hello
+from tokenloom.v1.worker_pb2 import Hello, Openings, Room
 
 STEPS_AHEAD = 32  # The most of a worker's Steps that wait to be read.
 
@@ -18,6 +18,8 @@ class Worker:
     cancels: set[int] = field(default_factory=set)  # To be sent to it.
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     load: WorkerLoad | None = None  # As it last reported.
+    room: Room | None = None  # The same.
+    room_is_current: bool = False  # It has claimed nothing of this gateway's since.
     steps_read: int = 0
 
     @property
@@ -25,6 +27,16 @@ class Worker:
         """Whether it is known to hold no row, of this gateway or any other."""
         load = self.load
         return load is not None and not (self.claims or load.running or load.waiting)
+
+    def has_room(self, bulk: bool) -> bool:
+        """Whether it is known to pop the shared list."""
+        return self.room is not None and not self.room.HasField("bulk" if bulk else "interactive")
+
+    def openings(self, bulk: bool) -> Openings | None:
+        """What it would start although it is full, if that is known."""
+        if self.room is None or self.has_room(bulk) or not self.room_is_current:
+            return None
+        return self.room.bulk if bulk else self.room.interactive
 
     def cancel(self, attempt: int) -> None:
         self.cancels.add(attempt)

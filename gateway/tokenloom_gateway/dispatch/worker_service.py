@@ -69,6 +69,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                             self._dispatcher.reject(worker, message.reject)
                         case "load":
                             worker.load = message.load
+                        case "room":
+                            self._dispatcher.note_room(worker, message.room)
                         case "leave":
                             self._dispatcher.retire(worker)
                             clean = message.leave.now

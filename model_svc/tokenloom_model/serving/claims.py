@@ -22,6 +22,8 @@ from tokenloom_model.startup import LoadedModel
 class Claims:
     def __init__(self, model: LoadedModel, engine: EngineLoop):
         self.telemetry = Telemetry(model)
+        self.batches = 0  # How many it has claimed.
+        self.unanswered: set[Row] = set()  # The rows that have had no event yet.
         self._model = model
         self._engine = engine
         self._owners: dict[Row, tuple[Link, int]] = {}
@@ -31,8 +33,12 @@ class Claims:
     def __len__(self) -> int:
         return len(self._owners)
 
+    def attempts(self) -> dict[Row, int]:
+        return {row: attempt for row, (_, attempt) in self._owners.items()}
+
     def accept(self, link: Link, items: list[tuple[worker_pb2.Row, list[int]]]) -> asyncio.Event:
         """Claims rows and starts them, which sets the event. Losing a claim shows as a cancel."""
+        self.batches += 1
         claim, rows, unready, rejections = Claim(), [], [], []
         for message, prompt in items:
             if message.attempt in link.rows or (message.suspect and self._suspect):
@@ -44,7 +50,7 @@ class Claims:
             except RequestError as error:
                 rejections.append((message.attempt, error))
                 continue
-            row.bulk = message.bulk
+            self.unanswered.add(row)
             self.telemetry.claimed(row, message.traceparent)
             link.rows[message.attempt] = row
             self._owners[row] = link, message.attempt
@@ -73,6 +79,7 @@ class Claims:
         self.telemetry.stepped(events)
         requests: defaultdict[Link, AttachRequest] = defaultdict(AttachRequest)
         last_event = {event.row: event for event in events}
+        self.unanswered.difference_update(last_event)
         for event in events:
             if event.row not in self._owners:
                 continue  # Cancelled while the step ran.
@@ -115,6 +122,7 @@ class Claims:
     def _forget(self, link: Link, attempt: int) -> Row:
         row = link.rows.pop(attempt)
         del self._owners[row]
+        self.unanswered.discard(row)
         self.telemetry.released(row)
         if row is self._suspect:
             self._suspect = None

@@ -1,17 +1,20 @@
 """Steps the engine on one thread while another feeds it. The engine never waits on the network."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.plan import DeviceRunner
 from tokenloom_model.scheduling.rows import Event, Row
+from tokenloom_model.serving.headroom import Headroom
 
 HEARTBEAT_SECONDS = 0.5
 
 
 class EngineLoop:
     def __init__(self, engine: Engine):
+        self.waiting: frozenset[Row] = frozenset()  # The rows that lack blocks or a place.
         self._engine = engine
         self._changed = threading.Condition()
         self._added: list[Row] = []
@@ -58,6 +61,7 @@ class EngineLoop:
         scheduler = self._engine.scheduler
         overlaps = isinstance(self._engine.runner, DeviceRunner)
         unsent: list[list[Event]] = []
+        headroom = Headroom()
 
         def send() -> None:
             while unsent:
@@ -75,6 +79,9 @@ class EngineLoop:
                 self._note_room()
                 if self._error:
                     raise self._error
+            scheduler.blocks.now = time.monotonic()
+            # A device's cache is all claimed at the start.
+            scheduler.blocks.may_grow = overlaps or headroom.ample(scheduler.blocks.now)
             unsent.append(self._engine.step(send))
             self._note_room()
             if scheduler.idle or not overlaps:
@@ -84,3 +91,4 @@ class EngineLoop:
         """For the other thread, which may not look into the scheduler."""
         self._scheduler_has_room = self._engine.scheduler.has_room
         self._scheduler_has_bulk_room = self._engine.scheduler.has_bulk_room
+        self.waiting = self._engine.scheduler.waiting

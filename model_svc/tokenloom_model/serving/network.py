@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 
 from tokenloom.runtime.health import Health
 from tokenloom.runtime.queue import Consumer, QueueError, list_name
@@ -15,6 +17,7 @@ from tokenloom_model.serving.intake import Intake
 from tokenloom_model.serving.links import Links
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
+from tokenloom_model.serving.room import keep_reporting
 from tokenloom_model.serving.settings import ServingSettings
 from tokenloom_model.startup import LoadedModel
 
@@ -26,12 +29,12 @@ _log = logging.getLogger(__name__)
 class Network:
     def __init__(self, model: LoadedModel, engine: EngineLoop, settings: ServingSettings):
         self.stop = Stop()
-        self._fingerprint = model.fingerprint
+        self._hello = wire.hello(model)
         self._engine = engine
         self._settings = settings
         self._changed = Signal()
         self._claims = Claims(model, engine)
-        self._links = Links(wire.hello(model), settings.trust, self._claims.drop, self._changed)
+        self._links = Links(self._hello, settings.trust, self._claims.drop, self._changed)
         self._intake = Intake(self._links, self._claims)
         self._pulse = Pulse(settings.step_timeout, model.step_seconds)
 
@@ -52,8 +55,11 @@ class Network:
             health.on_own_port(self._settings.host, self._settings.health_port),
             running(self._keep_beating(health)),
         ):
-            takers = [self._take_batches(queue, bulk) for bulk in (False, True)]
-            async with running(self._links.discover(queue, lambda: self.hung), *takers):
+            async with running(
+                self._links.discover(queue, lambda: self.hung),
+                keep_reporting(self._links, self._claims, self._engine, self._hello.max_sequences),
+                *(self._take_batches(queue, *each) for each in self._lists().items()),
+            ):
                 await self.stop.asked.wait()
             await queue.close()
             await health.set(ready=False)
@@ -93,17 +99,25 @@ class Network:
                 self._links.report(self._claims.telemetry.load())
                 self._links.beat()
 
-    async def _take_batches(self, queue: Consumer, bulk: bool) -> None:
+    def _lists(self) -> dict[str, Callable[[], bool]]:
+        """The lists to pop, each with whether there is room for its batches."""
+        shared = partial(list_name, self._hello.fingerprint)
+        return {
+            shared(bulk=False): lambda: self._engine.has_room,
+            shared(bulk=True): lambda: self._engine.has_bulk_room,
+            self._hello.own_list: lambda: True,
+        }
+
+    async def _take_batches(self, queue: Consumer, name: str, has_room: Callable[[], bool]) -> None:
         while True:
-            while not self._wants_work(bulk):
+            while not (self._working and has_room()):
                 await self._changed.wait()
             with contextlib.suppress(QueueError):  # Discovery reports an outage.
-                if entry := await queue.pop(list_name(self._fingerprint, bulk), _POP_SECONDS):
+                if entry := await queue.pop(name, _POP_SECONDS):
                     await self._intake.take(entry)
                 continue
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _wants_work(self, bulk: bool) -> bool:
-        attached = any(link.up for link in self._links)
-        room = self._engine.has_bulk_room if bulk else self._engine.has_room
-        return attached and room and not self._pulse.late
+    @property
+    def _working(self) -> bool:
+        return any(link.up for link in self._links) and not self._pulse.late

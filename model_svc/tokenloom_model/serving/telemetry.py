@@ -7,6 +7,7 @@ from tokenloom.runtime.release import release
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
 from tokenloom.v1.status_pb2 import WorkerLoad
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
 from tokenloom_model.speculation.speculator import DraftCounts, Speculator
 from tokenloom_model.startup import LoadedModel
@@ -15,7 +16,9 @@ _PROMPT = Counter("prompt_tokens_total", "Prompt tokens read, cached ones includ
 _GENERATED = Counter("generation_tokens_total", "Tokens generated.", MODEL)
 _QUERIES = Counter("prefix_cache_queries_total", "Prompt tokens sought in the cache.", MODEL)
 _HITS = Counter("prefix_cache_hits_total", "Prompt tokens found in the cache.", MODEL)
-_PREEMPTIONS = Counter("num_preemptions_total", "Rows set back to make room for others.", MODEL)
+_PREEMPTIONS = Counter(
+    "num_preemptions_total", "Rows that gave up their KV cache to others.", MODEL
+)
 _DRAFTS = Counter("spec_decode_num_drafts_total", "Drafts checked: one a row and step.", MODEL)
 _DRAFTED = Counter("spec_decode_num_draft_tokens_total", "Draft tokens checked.", MODEL)
 _ACCEPTED = Counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", MODEL)
@@ -34,6 +37,7 @@ class Telemetry:
         self._drafts = runner.counts if isinstance(runner, Speculator) else DraftCounts()
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._spans: dict[Row, tracing.Span] = {}
+        self._sought = self._found = 0  # Prompt tokens, in the prefix cache.
         for counter in (
             _PROMPT,
             _GENERATED,
@@ -57,6 +61,9 @@ class Telemetry:
             running=running,
             waiting=waiting,
             kv_cache_usage=1 - blocks.available / blocks.size,
+            kv_cache_tokens=blocks.size * BLOCK_SIZE,
+            prefix_cache_tokens=blocks.unused * BLOCK_SIZE,
+            prefix_cache_hit_rate=self._found / self._sought if self._sought else None,
         )
 
     def claimed(self, row: Row, traceparent: str) -> None:
@@ -72,10 +79,11 @@ class Telemetry:
                 length = len(event.row.prompt.tokens)
                 _PROMPT.add(length, name)
                 if self._model.prefix_cache:
-                    _QUERIES.add(length, name)
-                    _HITS.add(min(event.cached_tokens, length), name)
+                    self._sought += length
+                    self._found += min(event.cached_tokens, length)
                 self._spans.get(event.row, tracing.UNTRACED).note("prompt read")
         _GENERATED.add(generated, name)
+        _QUERIES.values[name,], _HITS.values[name,] = self._sought, self._found
         _PREEMPTIONS.values[name,] = self._scheduler.preemptions
         _DRAFTS.values[name,] = self._drafts.drafts
         _DRAFTED.values[name,] = self._drafts.tokens

@@ -1,6 +1,7 @@
 """Protobuf messages to and from the engine's own types."""
 
 import math
+import secrets
 from collections.abc import Iterable
 from functools import partial
 
@@ -39,6 +40,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
         logit_bias=True,
+        own_list=f"{model.fingerprint}:worker:{secrets.token_hex(8)}",
         speech=model.card.speech is not None,
     )
 
@@ -72,6 +74,7 @@ def read_row(
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
     else:
         row = _decode(message, rules, prompt)
+    row.bulk, row.caller, row.request = message.bulk, message.caller, message.request
 
     scheduler = model.engine.scheduler
     # The gateway checks this, but only against the workers that it knew at the time.
