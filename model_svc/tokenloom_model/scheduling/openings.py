@@ -48,12 +48,15 @@ def _of_caller(
     busy = {row.request for row in rows if row in starting}
     spare = max(0, share - held.total())
     # Requests of a few rows that use up the places are plain overload, which is served in order.
-    if max(held.values()) <= (1 if spare else few_places(places)):
+    few = few_places(places)
+    if max(held.values()) <= (1 if spare else few):
         return CallerOpenings(0 if busy else spare)
     shares = _Shares(share, held.values())
+    kept = sum(width if width <= few else 1 for width in held.values())
+    new_request = max(0, min(shares.for_newcomer, share - kept))
     return CallerOpenings(
         0 if busy else spare,
-        0 if any(counts[request] == 1 for request in busy) else shares.for_newcomer,
+        0 if any(counts[request] == 1 for request in busy) else new_request,
         {
             request: 0 if request in busy else max(0, shares.for_holder_of(width) - width)
             for request, width in held.items()

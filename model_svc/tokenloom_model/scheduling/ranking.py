@@ -2,7 +2,7 @@
 
 The order is max-min fair at two levels: between callers, and between each caller's requests. A row
 ranks by how much of the worker the rows before it take, counting only those of its own caller or
-request. Ties go to the older, so one caller's single-row requests are first come, first served.
+request. Ties go to the older, so one caller's small requests are first come, first served.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -61,8 +61,8 @@ class Standing:
 
 
 def few_places(max_sequences: int) -> int:
-    """A search with at most this many beams gets its places all together."""
-    return max(1, max_sequences // 16)
+    """A request of at most this many sequences is small, and gets its places all together."""
+    return max(1, max_sequences // 16, min(4, max_sequences // 2))
 
 
 def rank(
@@ -71,11 +71,12 @@ def rank(
     """Returns the rows best first, with `places` handed out among them."""
     pieces = []
     for caller, requests in callers.items():
-        own = [
-            (start, count, size, row, arrival, (caller, request if len(rows) > 1 else None))
-            for request, rows in requests.items()
-            for start, count, size, row, arrival in _pieces(rows, max_sequences, blocks)
-        ]
+        own = []
+        for request, rows in requests.items():
+            flow = caller, request if len(rows) > 1 else None
+            cut = list(_pieces(rows, max_sequences, blocks))
+            small = sum(piece[2] for piece in cut) <= few_places(max_sequences) * blocks
+            own += [(0 if small else piece[0], *piece[1:], flow) for piece in cut]
         own.sort(key=itemgetter(0))
         held = 0
         for piece in own:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from itertools import count
 
-from tokenloom_model.scheduling.ranking import Standing, rank
+from tokenloom_model.scheduling.ranking import Standing, few_places, rank
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.turns import Turns
 
@@ -49,14 +49,14 @@ class Tier:
         self._ranked_for = None
 
     def remove(self, row: Row) -> None:
-        """A request or a caller whose first row leaves has had its turn, and loses later ties."""
+        """A caller or large request whose first row leaves has had its turn, and loses ties."""
         del (self.running if row in self.running else self.waiting)[row]
         requests = self._callers[row.caller]
         rows = requests[row.request]
         led_request = next(iter(rows)) is row
         led_caller = led_request and next(iter(requests.values())) is rows
         del rows[row]
-        if led_request:
+        if led_request and (not rows or len(rows) >= few_places(self._limits[0])):
             del requests[row.request]
             requests |= {row.request: rows} if rows else {}
         if led_caller:

@@ -88,6 +88,12 @@ def test_one_callers_single_requests_are_first_come_first_served():
     assert engine.runner.computed == 40 * (30 + 19)
 
 
+def test_so_are_its_requests_of_a_few_samples():
+    requests = [sent_by("a", *singles(3, 2, 20), together=True) for _ in range(12)]
+    engine = fake_engine(*(rows := [row for request in requests for row in request]), **LIMITS)
+    assert [update.row for update in updates(drain(engine)) if update.finish] == rows
+
+
 def test_a_row_that_yields_its_place_keeps_its_blocks():
     rows = sent_by("a", *singles(16, 20, 60))
     engine, _ = flooded(rows, max_unused=0)
