@@ -30,7 +30,7 @@ def test_a_running_request_shows_under_its_model_and_its_worker(tiny_service):
 def test_the_caches_size_and_hit_rate_are_shown(deployment, tiny_model):
     def load():
         answer = json.loads(run("status", "--address", deployment.address, "--json").stdout)
-        return answer["models"][0]["workers"][0]["load"]
+        return answer["models"][0]["workers"][0].get("load", {})
 
     deployment.serve(f"--model={tiny_model}", "--threads=1", "--kv-cache-tokens=1600")
     with Client(deployment.address) as client:
