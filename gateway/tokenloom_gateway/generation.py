@@ -109,7 +109,7 @@ class Generator:
             bulk = validation.is_bulk(request.priority)
             job = Job(caller, bulk, request.cache_salt, pinned=bool(request.received))
             record.timed = not job.bulk
-            self._dispatcher.check_room(1, job.bulk)
+            self._dispatcher.check_room(job.caller, job.bulk)
             route_to = self._catalog.route_to_resume if request.received else self._catalog.route
             with caller.holding(_sequences(request)):
                 while True:

@@ -89,7 +89,7 @@ class Scorer:
         fingerprint, _ = fingerprints.split(request.fingerprint)
         job = Job(caller, validation.is_bulk(request.priority), request.cache_salt)
         job.record.timed = not job.bulk
-        self._dispatcher.check_room(1, job.bulk)
+        self._dispatcher.check_room(job.caller, job.bulk)
         width = min(self._rows_in_flight, caller.limit)
         width = width if request.HasField("stride") else min(width, len(request.texts))
         with caller.holding(width), caller.keeping(request.ByteSize() * _HELD_A_BYTE):

@@ -73,7 +73,7 @@ class Transcriber:
         """Whatever can be refused without the audio is refused before it is read."""
         with requests.observed("transcribe"):
             settings.check_config(config)
-            self._dispatcher.check_room(1, bulk=False)
+            self._dispatcher.check_room(caller, bulk=False)
             with self._open.claim(caller.name, 1), caller.holding(config.num_beams or 1):
                 listener = Listener(self._catalog, self._dispatcher, config, caller)
                 await listener.prepare()

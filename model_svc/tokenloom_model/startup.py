@@ -116,7 +116,7 @@ def load(
     unused = unused_blocks(settings, block_bytes, model.weight_bytes)
     if unused and ops.device.type == "cuda" and not settings.prefix_cache_tokens:
         unused = blocks  # A GPU's cache is all claimed at start, so an empty block saves nothing.
-    pool = BlockPool(blocks, unused)
+    pool = BlockPool(blocks, unused, max_unused=unused if settings.prefix_cache_tokens else None)
     engine = assemble(model, runner, pool, card.context_length, settings, draft)
     parts = (
         model.identity,
@@ -189,10 +189,10 @@ def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, avail
 
 
 def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int) -> int:
-    """How many blocks the prefix cache may keep while no request uses them.
+    """How many blocks the prefix cache may keep for bulk work while no request uses them.
 
-    Unless a size was asked for, it is in proportion to the model, so that a small model does not
-    creep up to half of a large machine's memory.
+    Unless a size was asked for, it is in proportion to the model, so that a job on a small model
+    does not creep up to half of a large machine's memory.
     """
     if not settings.prefix_cache:
         return 0

@@ -8,6 +8,7 @@ import pytest
 from tests.faults.streams import Reader, whole
 from tests.support.cluster import Cluster
 from tests.support.processes import wait_until
+from tokenloom import TokenloomError
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1.status_pb2 import GetStatusRequest
 from tokenloom.v1.status_pb2_grpc import StatusServiceStub
@@ -29,6 +30,7 @@ FLOODS = {
 def shared(tiny_model, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(f"{ANN}\n{BOB}\n")
     with Cluster(tiny_model) as cluster:
+        cluster.keys = keys
         cluster.redis()
         cluster.tokenizer()
         cluster.gateways = [cluster.gateway(f"--api-keys={keys}") for _ in range(2)]
@@ -65,6 +67,23 @@ def test_a_small_request_passes_a_flood_at_any_gateway_with_its_answer_unchanged
     with flooding(shared, flood):
         for client in clients:
             assert whole(client.generate(["a dog"], **SMALL)) == expected
+
+
+def test_a_key_that_fills_the_backlog_is_refused_and_another_is_answered(shared):
+    gateway = shared.gateway(f"--api-keys={shared.keys}", "--max-backlog=40")
+    shared.wait_for_workers(1, gateway, api_key=ANN)
+    with shared.client(gateway, api_key=ANN, retry_timeout=0) as ann:
+        Reader(ann, "the", num_sequences=4, **ENDLESS).under_way()
+        Reader(ann, ["the"] * 100, raise_errors=False, **ENDLESS)
+
+        def refused():
+            try:
+                ann.generate("the", max_new_tokens=1, timeout=1)
+            except TokenloomError as error:
+                return "limit is 40" in str(error)
+
+        wait_until(refused)
+        assert shared.client(gateway, api_key=BOB, retry_timeout=0).generate("a", **SMALL).usage
 
 
 def test_rows_that_wait_on_one_worker_move_to_another_that_joins(tiny_model):

@@ -140,8 +140,8 @@ def test_a_caller_that_fills_the_backlog_gets_no_other_refused(bulk):
     for _ in range(64):
         gateway.send(A, bulk=bulk)
     with pytest.raises(RequestError, match="limit is 64"):
-        gateway.check_room(1, bulk, A)
-    gateway.check_room(1, bulk, B)
+        gateway.check_room(A, bulk)
+    gateway.check_room(B, bulk)
     gateway.send(B, 32, bulk=bulk)
     gateway.send(Caller("c"), bulk=bulk)
 

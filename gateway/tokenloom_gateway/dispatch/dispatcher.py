@@ -33,9 +33,9 @@ class Dispatcher:
 
     # Requests call these.
 
-    def check_room(self, rows: int, bulk: bool, caller: Caller | None = None) -> None:
+    def check_room(self, caller: Caller, bulk: bool) -> None:
         """`submit` checks this too. Asking first saves preparing what will be refused."""
-        self._check_backlog(caller, rows, bulk, several=rows > 1)
+        self._check_backlog(caller, 1, bulk, several=False)
 
     @contextlib.contextmanager
     def running(self, attempts: Sequence[Attempt]) -> Iterator[None]:
@@ -165,12 +165,12 @@ class Dispatcher:
                     self._release(attempt)
                     self._queue(attempt, retry=True)
 
-    def _check_backlog(self, caller: Caller | None, rows: int, bulk: bool, several: bool) -> None:
+    def _check_backlog(self, caller: Caller, rows: int, bulk: bool, several: bool) -> None:
         lanes = self._lanes.values()
         waiting = sum(map(len, lanes))
 
         def own() -> int:
-            return sum(lane.count(caller, bulk, several) for lane in lanes) if caller else waiting
+            return sum(lane.count(caller, bulk, several) for lane in lanes)
 
         check_backlog(waiting, own, rows, bulk, self._max_backlog)
 
