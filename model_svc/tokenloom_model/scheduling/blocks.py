@@ -1,4 +1,4 @@
-"""Hands out the blocks of the KV cache, and remembers what the full ones hold."""
+"""Hands out the blocks of the KV cache, and remembers what they hold."""
 
 import hashlib
 from array import array
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 BLOCK_SIZE = 16  # Tokens per block.
 STALE_SECONDS = 600  # A block unused for so long no longer counts as part of its caller's share.
 
-Owner = bytes | None  # The caller that a block is kept for, or None if only bulk rows have used it.
+Owner = bytes | None  # The caller that a block is kept for. None: bulk work, or a part-filled block.
 
 
 def blocks_for(tokens: int) -> int:
@@ -16,7 +16,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def block_key(previous_key: bytes, tokens: list[int]) -> bytes:
-    """Names a full block by its tokens and all those before it."""
+    """Names a block by its tokens and all those before it."""
     return hashlib.blake2b(previous_key + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -34,9 +34,7 @@ class BlockPool:
         """
         self.size = size
         self.now = 0.0  # In seconds. Whoever has a clock keeps it current.
-        self.may_grow = (
-            True  # Unset: memory is short, so unused blocks go before new ones are used.
-        )
+        self.may_grow = True  # Unset: memory is short, so unused blocks go before new ones.
         self.max_unused = 0 if max_bulk == 0 else size if max_unused is None else max_unused
         self._max_bulk = size if max_bulk is None else max_bulk
         self._references: dict[int, int] = {}
@@ -71,6 +69,14 @@ class BlockPool:
         else:
             block, self._fresh = self._fresh, self._fresh + 1
         self._references[block] = 1
+        return block
+
+    def take_found(self, key: bytes) -> int | None:
+        """An unused block with all that it holds, for one sequence to go on writing in."""
+        if (block := self.find(key)) is None or block not in self._unused:
+            return None
+        self._evict(block)
+        self._references[self._freed.pop()] = 1
         return block
 
     def share(self, blocks: Iterable[int], owner: Owner = None) -> None:

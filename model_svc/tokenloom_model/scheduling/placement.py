@@ -33,6 +33,24 @@ def reuse_prefix(pool: BlockPool, sequence: Sequence, owner: Owner) -> None:
         pool.release(sequence.blocks[first:])
         sequence.blocks[first:] = found
         sequence.computed = len(sequence.blocks) * BLOCK_SIZE
+    if owner is not None and sequence.computed and sequence.computed % BLOCK_SIZE == 0:
+        _take_tail(pool, sequence)
+
+
+def keep_tail(pool: BlockPool, sequence: Sequence) -> None:
+    """Leaves a finished sequence's part-filled block for the conversation's next turn."""
+    end = sequence.computed
+    if end > BLOCK_SIZE and end % BLOCK_SIZE and not _must_copy(pool, sequence):
+        pool.publish(sequence.blocks[end // BLOCK_SIZE], sequence.tail_key(end))
+
+
+def _take_tail(pool: BlockPool, sequence: Sequence) -> None:
+    most = min(sequence.reusable_tokens, sequence.computed + BLOCK_SIZE - 1)
+    for end in range(most, sequence.computed, -1):
+        if (block := pool.take_found(sequence.tail_key(end))) is not None:
+            sequence.blocks.append(block)
+            sequence.computed = end
+            return
 
 
 def blocks_to_extend(pool: BlockPool, sequence: Sequence, end: int) -> int:

@@ -250,5 +250,7 @@ class Scheduler:
             placement.free(self.blocks, before)
         row.finished |= isinstance(outcome, Failure)
         if row.finished:
+            if row.sequences == [sequence] and not (row.bulk or isinstance(outcome, Failure)):
+                placement.keep_tail(self.blocks, sequence)
             self.remove(row)
         return [*events, outcome] if isinstance(outcome, Failure) else [*events, *outcome]

@@ -26,10 +26,13 @@ class Sequence:
         return 0 < self.computed == len(self.tokens) - 1
 
     @property
-    def reusable_blocks(self) -> int:
+    def reusable_tokens(self) -> int:
         """How many may come from the cache: those before any position whose logits are read."""
-        first_read = (self.unscored.start if self.unscored else len(self.tokens)) - 1
-        return first_read // BLOCK_SIZE
+        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
+
+    @property
+    def reusable_blocks(self) -> int:
+        return self.reusable_tokens // BLOCK_SIZE
 
     def key(self, block: int) -> bytes:
         while len(self._keys) <= block:
@@ -37,6 +40,12 @@ class Sequence:
             previous = self._keys[-1] if self._keys else self.scope
             self._keys.append(block_key(previous, self.tokens[start : start + BLOCK_SIZE]))
         return self._keys[block]
+
+    def tail_key(self, end: int) -> bytes:
+        """Names the block that the tokens up to `end` fill only a part of."""
+        block = end // BLOCK_SIZE
+        previous = self.key(block - 1) if block else self.scope
+        return block_key(previous, self.tokens[block * BLOCK_SIZE : end])
 
     def fork(self, token: int) -> "Sequence":
         """A continuation on the same blocks. The scheduler counts and copies them as needed."""

@@ -17,7 +17,16 @@ def cached(engine, row):
 def test_a_conversation_reuses_its_earlier_turns_generated_tokens_included():
     engine = fake_engine()
     assert cached(engine, greedy(PROMPT, 30)) == 0
-    assert cached(engine, greedy([*PROMPT, *continuation(PROMPT, 30), 7], 1)) == 64
+    assert cached(engine, greedy([*PROMPT, *continuation(PROMPT, 30), 7], 1)) == 69
+
+
+def test_a_part_filled_block_serves_one_prompt_that_goes_on_from_all_of_it():
+    engine = fake_engine()
+    drain(engine, greedy(PROMPT, 1))
+    assert cached(engine, greedy([*PROMPT[:-1], 0, 1], 1)) == 32
+    assert cached(engine, greedy([*PROMPT, 1], 1, scope=b"other")) == 0
+    drain(engine, *(rows := [greedy([*PROMPT, token], 20) for token in (1, 2)]))
+    assert [row.cached_tokens for row in rows] == [40, 32]
 
 
 def test_a_block_is_reused_only_after_the_same_tokens_and_in_the_same_scope():
@@ -123,7 +132,7 @@ def test_the_cache_takes_no_more_memory_for_unused_blocks_once_it_may_not_grow()
     drain(engine, *flood(5))
     engine.scheduler.blocks.may_grow = False
     drain(engine, *flood(50))
-    assert sum(block[0] is not None for block in engine.runner.cache) == 5 * 2 + 1
+    assert sum(block[0] is not None for block in engine.runner.cache) == 5 * 3
     assert cached(engine, greedy([1] * 800, 1)) == 0  # A running row still gets what it needs.
 
 
