@@ -25,19 +25,17 @@ from tokenloom_gateway.api.service import GenerationService
 from tokenloom_gateway.api.transcription import TranscriptionService
 from tokenloom_gateway.audio.recording import Recorder
 from tokenloom_gateway.audio.spool import Spool
+from tokenloom_gateway.catalog import Catalog
+from tokenloom_gateway.dispatch.dispatcher import Dispatcher
+from tokenloom_gateway.dispatch.own_workers import OwnWorkers
 from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_gateway.supervised import (
-    OwnTokenizers,
-    OwnWorkers,
-    PatientCatalog,
-    PatientDispatcher,
-)
 from tokenloom_gateway.telemetry import overview
+from tokenloom_gateway.text.directory import Tokenizers
 from tokenloom_gateway.transcription import Transcriber
 
 if TYPE_CHECKING:
@@ -58,7 +56,7 @@ class Gateway:
     registry: Registry
     own_workers: OwnWorkers
     _settings: GatewaySettings
-    _tokenizers: OwnTokenizers
+    _tokenizers: Tokenizers
     _health: Health
     _gate: Gate
     _public: grpc.aio.Server
@@ -140,12 +138,11 @@ async def serving(
         worker_address = advertised_address(settings, worker_port)
 
     gate = Gate(access.callers, settings.write_timeout)
-    tokenizers = OwnTokenizers(
+    tokenizers = Tokenizers(
         tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
     )
-    dispatcher = PatientDispatcher(queue, worker_address, settings)
-    catalog = PatientCatalog(tokenizers, dispatcher.registry, settings)
-    own_workers = dispatcher.own_workers = catalog.own_workers = OwnWorkers(dispatcher)
+    dispatcher = Dispatcher(queue, worker_address, settings)
+    catalog = Catalog(tokenizers, dispatcher.registry, dispatcher.own_workers, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
@@ -178,7 +175,7 @@ async def serving(
                 rpc.join_address(settings.host, port),
                 worker_address,
                 dispatcher.registry,
-                own_workers,
+                dispatcher.own_workers,
                 settings,
                 tokenizers,
                 health,

@@ -7,6 +7,7 @@ import hashlib
 import sys
 import urllib.parse
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _RETRY_SECONDS = 0.25
 # Beyond a key's limit, for calls that hold no sequence, such as an idle Exchange.
 SPARE_CALLS = 1024
 _MAX_FILE_BYTES = 16 << 20
+CALLER_NAME = ContextVar("caller", default="")  # Of the call that the running task serves.
 
 
 def _memory() -> Allowance:

@@ -12,6 +12,9 @@ import grpc
 from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom.v1.worker_pb2 import SamplingDefaults
+from tokenloom_gateway.callers import CALLER_NAME
+from tokenloom_gateway.dispatch.capacity import is_full
+from tokenloom_gateway.dispatch.own_workers import OwnWorkers
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import requests
@@ -29,11 +32,18 @@ class Route:
 
 
 class Catalog:
-    def __init__(self, tokenizers: Tokenizers, registry: Registry, settings: GatewaySettings):
+    def __init__(
+        self,
+        tokenizers: Tokenizers,
+        registry: Registry,
+        own_workers: OwnWorkers,
+        settings: GatewaySettings,
+    ):
         self._tokenizers = tokenizers
         self._registry = registry
         self._settings = settings
-        self._waiting = 0
+        self._own_workers = own_workers
+        self._waiting: Counter[str] = Counter()  # By caller.
         self.without_worker: Counter[str] = Counter()  # The requests that wait, by model.
 
     def names(self) -> list[str]:
@@ -50,6 +60,8 @@ class Catalog:
 
     async def route_to_any(self, model: str, fingerprint: str = "") -> Route:
         model = requests.current().model = await self._resolve(model, speech=False)
+        if fingerprint == self._own_workers.fingerprints.get(model):
+            await self.wait_for_worker(model)  # It may be restarting.
         workers = self._registry.of_model(model)
         if fingerprint:
             live = sorted({worker.hello.fingerprint for worker in workers})
@@ -88,29 +100,35 @@ class Catalog:
         return await self.route(model, fingerprint, speech)
 
     async def wait_for_worker(self, model: str) -> None:
-        async with self._waiting_for(f"model worker for {model}"):
-            self.without_worker[model] += 1
-            try:
-                while not self._registry.of_model(model):
-                    await self._registry.changed.wait()
-            finally:
-                self.without_worker[model] -= 1
+        role = f"model worker for {model}"
+        self.without_worker[model] += 1
+        try:
+            while not self._registry.of_model(model):
+                try:
+                    async with self._waiting_for(role):
+                        while not self._registry.of_model(model):
+                            await self._registry.changed.wait()
+                except RequestError as error:
+                    timed_out = error.code is grpc.StatusCode.UNAVAILABLE
+                    if not (timed_out and self._own_workers.can_join(model)):
+                        raise
+        finally:
+            self.without_worker[model] -= 1
 
     @contextlib.asynccontextmanager
     async def _waiting_for(self, role: str) -> AsyncIterator[None]:
         """Bounds how long a request waits for a missing role, and how many do."""
-        if self._waiting >= self._settings.max_backlog:
-            raise overloaded(
-                f"there is no {role}, and {self._waiting} requests wait, which is the limit"
-            )
-        self._waiting += 1
+        caller, waiting = CALLER_NAME.get(), self._waiting.total()
+        if is_full(waiting, lambda: self._waiting[caller], 1, self._settings.max_backlog):
+            raise overloaded(f"there is no {role}, and {waiting} requests wait, which is the limit")
+        self._waiting[caller] += 1
         try:
             async with asyncio.timeout(seconds := self._settings.queue_timeout):
                 yield
         except TimeoutError:
             raise unavailable(f"no {role} has answered within {seconds:g} s") from None
         finally:
-            self._waiting -= 1
+            self._waiting -= Counter([caller])
 
     async def models(self) -> list[Model]:
         entries = []

@@ -10,7 +10,7 @@ from tokenloom.runtime.errors import RequestError, overloaded
 from tokenloom.runtime.tasks import Signal
 from tokenloom_gateway import limits
 from tokenloom_gateway.allowance import Allowance
-from tokenloom_gateway.callers import Caller, Callers
+from tokenloom_gateway.callers import CALLER_NAME, Caller, Callers
 
 
 def stopping() -> RequestError:
@@ -34,6 +34,7 @@ class Gate:
     async def admitted(self, authorization: str, peer: str) -> AsyncIterator[Caller]:
         """Raises RequestError at the start, or in the middle if `cut_off` comes first."""
         caller = self._callers.identify(authorization, peer)
+        CALLER_NAME.set(caller.name)
         try:
             async with asyncio.timeout(None) as cut:
                 self._open.add(cut)

@@ -85,7 +85,8 @@ def test_a_one_off_run_keeps_to_itself_on_a_shared_redis(deployment, tiny_model)
     gateway.wait_until(lambda: health(deployment.address) == "SERVING")
     flags = ("--model", tiny_model, "--redis-url", deployment.redis_url, "--max-new-tokens=3")
     done = run("generate", *flags, "the")
-    assert (done.returncode, done.stderr) == (0, "")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "ran out of tokens" in line) == (0, True)
     with redis.from_url(deployment.redis_url) as store:
         assert store.info("commandstats")["cmdstat_rpush"]["calls"] == 1
     assert "joined" not in gateway.output()

@@ -8,17 +8,21 @@ from tokenloom.runtime.errors import RequestError, invalid, overloaded
 from tokenloom.v1.worker_pb2 import Hello, Row
 
 
-def check_backlog(waiting: int, own: Callable[[], int], rows: int, bulk: bool, limit: int) -> None:
+def is_full(waiting: int, own: Callable[[], int], rows: int, room: int) -> bool:
     """`own` counts the rows that wait and are like these: of one caller, priority and size.
 
-    A reserve as large as the limit lies beyond it, for those that did not fill it. Nobody may hold
+    A reserve as large as the room lies beyond it, for those that did not fill it. Nobody may hold
     more rows than half of what is left of that, so some is left for the next.
     """
+    return waiting > 0 and waiting + rows > room and 2 * (own() + rows) > 2 * room - waiting
+
+
+def check_backlog(waiting: int, own: Callable[[], int], rows: int, bulk: bool, limit: int) -> None:
     if rows > limit:
         problem = f"this request has {rows} rows, and no more than {limit} may wait for a worker"
         raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
     room = limit // 2 if bulk else limit  # Bulk work must not have interactive work refused.
-    if waiting and waiting + rows > room and 2 * (own() + rows) > 2 * room - waiting:
+    if is_full(waiting, own, rows, room):
         raise overloaded(
             f"{waiting} rows wait for a worker, this request adds {rows} and the limit is "
             f"{room}{' for bulk work' if bulk else ''}; try again later"

@@ -13,6 +13,7 @@ from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, Stranded
 from tokenloom_gateway.dispatch.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.lane import Lane
+from tokenloom_gateway.dispatch.own_workers import OwnWorkers
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.dispatch.waker import Waker
 from tokenloom_gateway.settings import GatewaySettings
@@ -25,6 +26,7 @@ class Dispatcher:
         self.feeder = Feeder(
             queue, address, self.registry, settings.queue_timeout, self._give_up, self.rebalance
         )
+        self.own_workers = OwnWorkers(self.feeder, self.registry)
         self.waits = waits.Waits()
         self.waker = Waker()
         self._lanes = self.feeder.lanes
@@ -181,8 +183,9 @@ class Dispatcher:
         self._lanes[attempt.fingerprint].add(attempt, retry)
 
     def _give_up(self, lane: Lane, reason: str) -> None:
-        for attempt in lane.attempts():
-            self._end(attempt, unavailable(reason))
+        if not self.own_workers.will_serve(lane):
+            for attempt in lane.attempts():
+                self._end(attempt, unavailable(reason))
 
     def _end(self, attempt: Attempt, error: RequestError | StrandedError | None = None) -> None:
         self._release(attempt)

@@ -34,8 +34,8 @@ class Tokenizers:
         self.address = address
         self.hash_by_model: dict[str, str] = {}
         self.listed = asyncio.Event()  # Set once the tokenizer worker has answered.
-        self._replicas = Replicas(address, trust)
-        self._call = partial(self._replicas.call, patience=timeout)
+        self.replicas = Replicas(address, trust)
+        self._call = partial(self.replicas.call, patience=timeout)
         self._loaded: dict[str, asyncio.Task[ModelTokenizer]] = {}
 
     async def get(self, tokenizer_hash: str) -> ModelTokenizer:
@@ -64,7 +64,7 @@ class Tokenizers:
             await asyncio.sleep(_REFRESH_SECONDS if reachable else _RETRY_SECONDS)
 
     async def close(self) -> None:
-        await self._replicas.close()
+        await self.replicas.close()
 
     def _loading(self, tokenizer_hash: str) -> asyncio.Task[ModelTokenizer]:
         task = self._loaded.get(tokenizer_hash)

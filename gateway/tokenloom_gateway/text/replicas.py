@@ -14,6 +14,7 @@ from tokenloom.runtime.trust import Trust
 from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 _FIRST_TRY_SECONDS = 5.0  # A call that runs out of this gets twice as long on the next replica.
+_BYTES_A_TRY = 512 << 10  # Each adds as much again: a slow text sent twice only adds to the work.
 _RETRY_SECONDS = 0.1
 _FINAL_STRIKES = 3  # Restarts during one call, which may be what kills the worker.
 _TRIES_FOR_A_HASH = 16  # In an upgrade, only some replicas have each tokenizer.
@@ -61,7 +62,8 @@ class Replicas:
         """Tries each address once, then goes on for that many seconds. Raises RequestError."""
         await self._present.wait()
         patience, first = max(patience, self._least_patience), self._restarts
-        end, seconds, tries, seen = time.monotonic() + patience, _FIRST_TRY_SECONDS, 0, first
+        end, tries, seen = time.monotonic() + patience, 0, first
+        seconds = _FIRST_TRY_SECONDS * (1 + request.ByteSize() // _BYTES_A_TRY)
         while True:
             if self._restarts - first >= _FINAL_STRIKES:
                 raise unavailable(f"{_FINAL_STRIKES} tokenizer workers died or hung on this call")
