@@ -42,6 +42,10 @@ def output_count(request: GenerateRequest) -> int:
     return request.num_sequences or 1
 
 
+def sequence_count(request: GenerateRequest) -> int:
+    return max(request.num_beams, output_count(request))
+
+
 def _temperature(request: GenerateRequest) -> float:
     hints = ("top_k", "top_p", "min_p", "seed")
     sampling = output_count(request) > 1 or any(request.HasField(hint) for hint in hints)  # type: ignore[arg-type]

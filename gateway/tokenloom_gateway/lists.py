@@ -1,0 +1,38 @@
+"""Runs the requests of one list, a few more at a time."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from tokenloom.runtime.tasks import all_of
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway import decoding
+from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.slices import give_way
+
+T = TypeVar("T")
+_BEGUN_AT_ONCE = 32
+
+
+async def run_list(
+    requests: Sequence[pb.GenerateRequest],
+    run: Callable[[int], Awaitable[T]],
+    sequences: int,
+    caller: Caller,
+) -> list[T]:
+    """Runs each by its index, as many at once as stay within that many sequences."""
+    places = asyncio.Semaphore(
+        sequences // max(map(decoding.sequence_count, requests), default=1) or 1
+    )
+
+    async def one(index: int) -> T:
+        async with places:
+            return await run(index)
+
+    async def group(start: int) -> list[T]:
+        if start:  # All of a long list at once would stall the event loop.
+            await give_way(caller)
+        return await all_of(map(one, range(len(requests))[start : start + _BEGUN_AT_ONCE]))
+
+    groups = await all_of(map(group, range(0, len(requests), _BEGUN_AT_ONCE)))
+    return [result for results in groups for result in results]
