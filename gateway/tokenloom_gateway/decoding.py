@@ -116,9 +116,14 @@ def _check_beams(request: GenerateRequest) -> None:
         )
 
 
-def _check_draws(request: GenerateRequest) -> None:
-    if field := next(_changed(request, _BEAM_DEFAULTS), None):
+def check_beam_settings(request: GenerateRequest) -> None:
+    if request.num_beams <= 1 and (field := next(_changed(request, _BEAM_DEFAULTS), None)):
         raise invalid(f"{field} applies only to beam search; set num_beams above 1, or remove it")
+
+
+def _check_draws(request: GenerateRequest) -> None:
+    if not request.model_defaults:  # If so, the checkpoint may have beams.
+        check_beam_settings(request)
     if output_count(request) > 1:
         for certain, cause, fix in (
             (_temperature(request) == 0, "temperature 0", "raise temperature or set num_beams"),

@@ -22,7 +22,7 @@ from tokenloom_gateway.text.detokenizer import Detokenizer
 
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
 OnPrompt = Callable[[Route, list[int]], None]
-_LIGHT_BYTES = 128 << 10
+_LIGHT_BYTES = 48 << 10
 
 
 class Generator:

@@ -11,7 +11,7 @@ from tokenloom_gateway import decoding, fingerprints, limits, resuming
 from tokenloom_gateway.catalog import Route
 from tokenloom_gateway.dispatch.attempts import Job
 from tokenloom_gateway.dispatch.registry import Registry
-from tokenloom_gateway.formats.requests import Formats
+from tokenloom_gateway.formats.requests import Formats, check_prefill
 from tokenloom_gateway.model_defaults import with_defaults
 from tokenloom_gateway.prompts import Prompt, make_prompt
 
@@ -55,6 +55,8 @@ class Planner:
                 "the chat template reads the clock, so received needs the whole fingerprint that "
                 "the stream reported, with its date",
             )
+        if prompt.chat and prompt.chat.continued:
+            check_prefill(request)
         workers = [w.hello for w in self._registry.of_fingerprint(route.fingerprint)]
         if request.logit_bias and not all(worker.logit_bias for worker in workers):
             problem = "a model worker is of an earlier release, and would ignore logit_bias"
@@ -65,6 +67,7 @@ class Planner:
             if open_ended := not request.HasField("max_new_tokens"):
                 budget = max(longest - length, request.min_new_tokens, 1)
             request = with_defaults(request, route.sampling_defaults, length, budget)
+            decoding.check_beam_settings(request)
             resuming.check_received(request)  # It may sample now, and so need its seed.
             if open_ended:
                 beams = max(prompt.max_new_tokens, request.min_new_tokens)  # Each needs the room.

@@ -101,7 +101,7 @@ def new_token_budget(request: GenerateRequest, prompt_tokens: int, context: int)
     if left > 0:
         raise invalid(
             f"the prompt's {prompt_tokens} tokens plus {field} {needed} exceed the model's context "
-            f"of {context}; lower {field} to {left} or set truncate_prompt_tokens"
+            f"of {context}; lower {field} to {left}{_or_truncate(request, context)}"
         )
     raise no_room(request, str(prompt_tokens), context)
 
@@ -109,5 +109,11 @@ def new_token_budget(request: GenerateRequest, prompt_tokens: int, context: int)
 def no_room(request: GenerateRequest, tokens: str, context: int) -> RequestError:
     return invalid(
         f"the prompt ({request.WhichOneof('prompt')}) has {tokens} tokens, which leaves no "
-        f"room in the model's context of {context}; shorten it or set truncate_prompt_tokens"
+        f"room in the model's context of {context}; shorten it{_or_truncate(request, context)}"
     )
+
+
+def _or_truncate(request: GenerateRequest, context: int) -> str:
+    usual = max(request.min_new_tokens, min(DEFAULT_NEW_TOKENS, context // 4), 1)
+    fits = context - (request.max_new_tokens if request.HasField("max_new_tokens") else usual)
+    return f" or set truncate_prompt_tokens to {fits}" if fits > 0 else ""

@@ -59,15 +59,16 @@ async def test_a_failed_call_fails_those_behind_it_and_the_line_recovers():
     assert (await later).ids.tolist() == [99]
 
 
-async def test_a_huge_text_does_not_hold_up_a_prompt():
+@pytest.mark.parametrize(("size", "smaller"), [(100_000, 1), (1_000_000, 100_000)])
+async def test_a_huge_text_does_not_hold_up_a_prompt(size, smaller):
     encoder = BatchingEncoder(calls := HeldCalls())
-    huge = start(encoder, "x" * 100_000)
+    huge = start(encoder, "x" * size)
     _, release_huge = await calls.started.get()
-    prompt = start(encoder, "a")
+    prompt = start(encoder, "a" * smaller)
     (await calls.started.get())[1].set_result(None)
-    assert (await prompt).ids.tolist() == [97]
+    assert (await prompt).ids.tolist() == [97] * smaller
     release_huge.set_result(None)
-    assert (await huge).full_length == 100_000
+    assert (await huge).full_length == size
 
 
 async def test_a_caller_with_many_long_texts_neither_delays_nor_shuts_out_another():

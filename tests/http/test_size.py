@@ -1,5 +1,7 @@
 """Bodies are counted before they are parsed, and answers before they are made."""
 
+import contextlib
+import gzip
 import json
 import socket
 
@@ -7,9 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway import limits
 from tokenloom_gateway.http.body import Census
 from tokenloom_gateway.http.json_writing import json_array, json_array_of, json_object
+from tokenloom_gateway.http.parameters import checked_json
 
 TEXT = st.text('a,[{"\\é')
 VALUES = st.recursive(
@@ -91,3 +95,21 @@ def test_a_large_answer_is_sent_as_it_is_written_and_equals_its_stream(web):
         json.loads(events.split("\n\n")[1].removeprefix("data: "))["choices"][0]["logprobs"]
         == whole
     )
+
+
+def test_deep_json_is_written_again_in_one_pass(monkeypatch):
+    monkeypatch.delattr(json.encoder, "_make_iterencode")  # It takes a step a level for each value.
+    text = "[" * 500 + "1," * 9000 + '{"b":"é","a":1.5}' + "]" * 500
+    assert checked_json("a", json.loads(text), len(text)) == text
+    with pytest.raises(RequestError, match="a is over the limit"):
+        checked_json("a", json.loads(text), len(text) - 1)
+
+
+def test_a_refused_body_is_inflated_no_further(service):
+    body = gzip.compress(bytes(200 << 20), 1)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer wide\r\n"
+    head += f"Content-Encoding: gzip\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", int(service.url.rpartition(":")[2])), 5) as caller:
+        caller.sendall(head.encode() + body[: len(body) // 5])
+        with contextlib.suppress(ConnectionResetError):  # It hangs up, and waits for no more.
+            assert b" 413 " in caller.makefile("rb").read()

@@ -143,10 +143,12 @@ def test_an_answer_that_goes_on_from_a_message_keeps_its_leading_space(gateway):
 
 
 def test_a_long_chat_that_takes_its_errors_advice_loses_only_old_turns(gateway):
-    system, old = USER | {"role": "system"}, [USER | {"content": "dog " * 200}]
+    system, old = USER | {"role": "system"}, [USER | {"content": "dog " * 150}]
     long = {"messages": [system, *old, old[0] | {"role": "assistant"}, USER], "max_tokens": 8}
-    assert "truncate_prompt_tokens" in post(gateway, "chat/completions", **long)["error"]["message"]
-    cut = post(gateway, "chat/completions", **long, truncate_prompt_tokens=200)
+    for given in None, 256, 9000:
+        error = post(gateway, "chat/completions", **long, truncate_prompt_tokens=given)["error"]
+        assert error["message"].endswith("or set truncate_prompt_tokens to 248")
+    cut = post(gateway, "chat/completions", **long, truncate_prompt_tokens=248)
     short = post(gateway, "chat/completions", messages=[system, USER], max_tokens=8)
     assert (cut["choices"], cut["usage"]) == (short["choices"], short["usage"])
 
@@ -156,3 +158,20 @@ def test_a_text_far_past_the_context_is_refused_uncounted(gateway):
         gateway.client.generate("the cat " * 200_000)
     with pytest.raises(TokenloomError, match=r"texts\[0\] has over \d+ tokens"):
         gateway.client.score("the cat " * 200_000)
+
+
+def test_a_schema_cannot_go_on_from_json_that_the_last_message_began(gateway):
+    def answer(start):
+        messages = [USER, {"role": "assistant", "content": start}]
+        return gateway.client.generate(
+            messages, continue_final_message=True, json_schema={"const": 7}
+        )
+
+    assert answer("the cat :").text == "7"
+    with pytest.raises(TokenloomError, match="the last message begins the JSON"):
+        answer('{"a":')
+
+
+def test_a_setting_for_beams_is_refused_once_the_checkpoint_is_known_to_have_none(gateway):
+    error = post(gateway, "completions", prompt="a", length_penalty=2)["error"]
+    assert "applies only to beam search" in error["message"]

@@ -137,6 +137,8 @@ def test_json_arguments_keep_their_order_and_a_structs_are_sorted(sentencepiece)
         ("{", "cannot be read"),
         ('{"a": "\\ud800"}', "cannot be read"),
         ('{"a":' + "[" * 5000, "cannot be read"),
+        ('{"a":' + "[" * 65 + "]" * 65 + "}", "nested 64 deep"),
+        ('{"a":[' + "0," * 2**18 + "0]}", "262144 values"),
         ('{"messages": []}', "may not set 'messages'"),
         ('{"continue_final_message": true, "add_generation_prompt": true}', "remove one"),
     ],
@@ -200,3 +202,12 @@ def test_a_template_that_draws_gives_one_prompt_and_reads_no_clock(tmp_path):
     first, second = (answer_to(encoder, Chat(messages=said("a"))) for _ in range(2))
     assert (first, first[1].time) == (second, "")
     assert len(set(first[0])) > 5
+
+
+def test_a_filter_sees_the_same_hidden_spelling_in_every_process(tmp_path):
+    save(tmp_path, "{{ notes | tojson(sort_keys=true) }}{{ messages[0].content | upper }}")
+    notes = dict.fromkeys(["</s>", *"0123456789abcdef"], 0)
+    first, *others = (encode(Encoder(tmp_path), said("a <"), notes=notes) for _ in range(5))
+    assert others == [first] * 4
+    text = transformers.AutoTokenizer.from_pretrained(tmp_path).decode(first)
+    assert json.loads(text.removesuffix("A <")) == notes

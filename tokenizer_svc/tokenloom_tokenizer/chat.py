@@ -84,7 +84,7 @@ class ChatTemplate:
             return self._render(chat.messages, chat.arguments, clock)
         # As in transformers, the prompt ends where a mark after the last content comes out.
         *earlier, last = chat.messages
-        mark = secrets.token_hex(16)
+        mark = f"{secrets.randbits(128):039}"
         marked = last | {"content": f"{last['content']}{mark} "}
         text, found, rest = self._render([*earlier, marked], chat.arguments, clock).rpartition(mark)
         if not found:

@@ -5,10 +5,20 @@ template's own. Those are then swapped for aliases that no caller can guess, the
 back, and the whole is tokenized in one piece by a tokenizer that knows only the aliases.
 """
 
+import hashlib
 import re
 import secrets
 
 from tokenizers import AddedToken, Tokenizer
+
+from tokenloom_tokenizer.conversation import ChatError
+
+_DIGITS = 7  # Of a code point.
+
+
+def mark_for(request: bytes) -> str:
+    """Digits, which pass through any filter. Only the request decides them, yet lacks them."""
+    return f"{int.from_bytes(hashlib.sha256(request).digest()[:16]):039}"
 
 
 def _any_of(spellings: set[str]) -> str:
@@ -18,7 +28,6 @@ def _any_of(spellings: set[str]) -> str:
 class ControlTokens:
     def __init__(self, literal: Tokenizer):
         """Adds the aliases to `literal`, a tokenizer that reads control tokens as text."""
-        self._mark = secrets.token_hex(16)  # Letters and digits pass through any template filter.
         secret = secrets.token_hex(16)
         controls = {id_: t for id_, t in literal.get_added_tokens_decoder().items() if t.special}
         self._aliases = {token.content: f"<{secret}:{id_}>" for id_, token in controls.items()}
@@ -37,9 +46,8 @@ class ControlTokens:
         # One that a message ends in the middle of could be completed by the next message.
         self._starts = {spelling[:end] for spelling in whole for end in range(1, len(spelling))}
         self._longest = max(map(len, whole), default=0)
-        self._masked = re.compile(f"{self._mark}([0-9a-f]{{6}})")
 
-    def mask(self, content: str) -> str:
+    def mask(self, content: str, mark: str) -> str:
         """Hides the first character of every spelling, also where two overlap."""
         end = len(content.rstrip())
         tail = range(max(end - self._longest, 0), end)
@@ -48,16 +56,16 @@ class ControlTokens:
         pieces: list[str] = []
         done = 0
         for start in sorted(hidden):
-            pieces += content[done:start], f"{self._mark}{ord(content[start]):06x}"
+            pieces += content[done:start], f"{mark}{ord(content[start]):0{_DIGITS}}"
             done = start + 1
         return "".join(pieces) + content[done:]
 
-    def is_masked(self, text: str) -> bool:
-        return self._mark in text
-
-    def unmask(self, text: str) -> str:
-        text = self._whole.sub(lambda match: self._aliases[match[0]], text)
-        return self._masked.sub(lambda match: chr(int(match[1], 16)), text)
+    def unmask(self, text: str, mark: str) -> str:
+        first, *rest = self._whole.sub(lambda match: self._aliases[match[0]], text).split(mark)
+        try:
+            return first + "".join(chr(int(part[:_DIGITS])) + part[_DIGITS:] for part in rest)
+        except ValueError:
+            raise ChatError("the model's chat template cuts a control token's spelling") from None
 
     def restore(self, ids: list[int]) -> list[int]:
         return [self._ids.get(token, token) for token in ids]

@@ -1,7 +1,7 @@
 """A chat as its template is given it, and the turns that it can lose."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from tokenloom.runtime.errors import first_line
 from tokenloom.v1.generation_pb2 import Chat
 
 _INSTRUCTIONS = ("system", "developer")
+_MOST_VALUES, _DEEPEST = 1 << 18, 64  # Of the arguments, which a template may write out again.
 Mask = Callable[[str], str]
 
 
@@ -62,7 +63,7 @@ class Conversation:
 def _arguments(chat: Chat, mask: Mask) -> dict[str, Any]:
     try:
         given = json.loads(text) if (text := chat.template_args_json) else chat.template_args
-        arguments = _plain(given, mask)
+        arguments = _plain(given, mask, iter(range(_MOST_VALUES)))
     except (ValueError, RecursionError) as error:
         raise ChatError(f"the template's arguments cannot be read: {first_line(error)}") from None
     if not isinstance(arguments, dict):
@@ -70,19 +71,29 @@ def _arguments(chat: Chat, mask: Mask) -> dict[str, Any]:
     return arguments
 
 
-def _plain(value: Any, mask: Mask, in_struct: bool = False) -> Any:
+def _plain(
+    value: Any, mask: Mask, allowed: Iterator[int], depth: int = 0, in_struct: bool = False
+) -> Any:
+    """Each value takes one from `allowed`."""
+    if next(allowed, None) is None or depth > _DEEPEST:
+        raise ValueError(f"the limit is {_MOST_VALUES} values, nested {_DEEPEST} deep")
     match value:
         case str():
-            value.encode()  # JSON can spell half of a surrogate pair, which is not text.
-            return mask(value)
-        case dict():
-            return {_plain(key, mask): _plain(item, mask) for key, item in value.items()}
-        case list():
-            return [_plain(item, mask) for item in value]
-        case Struct():  # Its own order differs from one process to the next.
-            return {mask(key): _plain(value[key], mask, True) for key in sorted(value.keys())}
-        case ListValue():
-            return [_plain(item, mask, True) for item in value.items()]
+            return _text(value, mask)
         case float() if in_struct and value.is_integer():
             return int(value)  # A Struct holds every number as a double.
+        case dict() | Struct():
+            # A Struct's own order differs from one process to the next.
+            keys = sorted(value.keys()) if (in_struct := isinstance(value, Struct)) else value
+            return {
+                _text(key, mask): _plain(value[key], mask, allowed, depth + 1, in_struct)
+                for key in keys
+            }
+        case list() | ListValue():
+            return [_plain(item, mask, allowed, depth + 1, in_struct) for item in value]
     return value
+
+
+def _text(value: str, mask: Mask) -> str:
+    value.encode()  # JSON can spell half of a surrogate pair, which is not text.
+    return mask(value)

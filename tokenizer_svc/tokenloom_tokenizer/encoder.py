@@ -4,6 +4,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -14,7 +15,7 @@ from tokenloom.runtime.tokenizer_loading import load_tokenizer, splits_special_t
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
 from tokenloom_tokenizer.chat import ChatTemplate
 from tokenloom_tokenizer.clock import Clock
-from tokenloom_tokenizer.controls import ControlTokens
+from tokenloom_tokenizer.controls import ControlTokens, mark_for
 from tokenloom_tokenizer.conversation import ChatError, Conversation
 
 _PIECE_CHARACTERS = 1 << 15
@@ -68,22 +69,23 @@ class Encoder:
         return _Tokens(tokens.ids[-item.keep_last :], tokens.length) if _truncates(item) else tokens
 
     def _chat(self, item: EncodeItem) -> tuple[_Tokens, ChatReport]:
-        chat, clock = Conversation.read(item.chat, self._controls.mask), Clock(item.time)
+        mark, clock = mark_for(item.chat.SerializeToString(deterministic=True)), Clock(item.time)
+        chat = Conversation.read(item.chat, partial(self._controls.mask, mark=mark))
 
         def without(turns: int) -> _Tokens:
             text = self._template.render(chat.without(turns), clock)
-            return self._rendered(text, item.keep_last if _truncates(item) else _limit(item))
+            return self._rendered(text, mark, item.keep_last if _truncates(item) else _limit(item))
 
         tokens = without(0)
         if _truncates(item) and tokens.length > item.keep_last:
             tokens = _Tokens(_last_turns(without, len(chat.turns), item.keep_last), tokens.length)
         return tokens, ChatReport(time=clock.stamp, continued=chat.continued)
 
-    def _rendered(self, text: str, limit: int) -> _Tokens:
+    def _rendered(self, text: str, mark: str, limit: int) -> _Tokens:
         """The template writes the start token, so the tokenizer adds none."""
-        if not self._controls.is_masked(text):
+        if mark not in text:
             return _encode(self._ordinary, text, limit, start_token=False)
-        tokens = _encode(self._literal, self._controls.unmask(text), limit, start_token=False)
+        tokens = _encode(self._literal, self._controls.unmask(text, mark), limit, start_token=False)
         return _Tokens(self._controls.restore(tokens.ids), tokens.length, tokens.counted)
 
 

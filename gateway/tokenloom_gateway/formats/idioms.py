@@ -1,6 +1,7 @@
 """What Pydantic's schemas leave unsaid, though its models insist on it. Each only narrows."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from tokenloom_gateway.formats.shapes import (
@@ -23,10 +24,10 @@ def implied(schema: dict[str, Any], in_field: bool) -> Iterator[Formula]:
 
 def _implied(schema: dict[str, Any], in_field: bool) -> Iterator[Shape]:
     match schema:
-        case {"anyOf": [{"type": "number"}, {"type": "string", **text}, *more]}:
+        case {"discriminator": {"propertyName": str(tag)}}:  # It is read even if it has a default.
+            yield Shape(required=(tag,))
+        case {"anyOf": list(choices)} if (text := _decimal_text(choices)) is not None:
             # A Decimal, whose bounds are stated only for the number.
-            if more not in ([], [{"type": "null"}]):
-                return
             if not text and in_field:
                 yield Shape(KINDS - {"string"})
             elif str(pattern := text.get("pattern")).startswith(_DECIMAL_PATTERN):
@@ -39,3 +40,13 @@ def _implied(schema: dict[str, Any], in_field: bool) -> Iterator[Shape]:
             # A dict whose keys have a pattern.
             if not rest.keys() & {"properties", "required", "additionalProperties"} and in_field:
                 yield Shape(members=(Members({}, dict.fromkeys(patterns, ()), (NOTHING,)),))
+
+
+def _decimal_text(choices: list[Any]) -> dict[str, Any] | None:
+    """The keywords of a string that follows a number, if no other choice can be a string."""
+    kinds = [each.get("type") if isinstance(each, dict) else None for each in choices]
+    if sum(kind not in ("number", "integer", "boolean", "null") for kind in kinds) == 1:
+        for at, pair in enumerate(pairwise(kinds), 1):
+            if pair == ("number", "string"):
+                return {name: value for name, value in choices[at].items() if name != "type"}
+    return None

@@ -131,6 +131,8 @@ class _Reader:
         if keyword.startswith("unevaluated") and here.value.keys() & _APPLIED_IN_PLACE:
             if keyword in _DRAFTS and value is not True:
                 raise _UnfitError("is not supported beside $ref, allOf, anyOf, oneOf or conditions")
+        elif keyword == "unevaluatedItems" and "contains" in here.value and value is not True:
+            raise _UnfitError("is not supported beside contains")
         elif keyword in _OF_VALUE:
             yield _OF_VALUE[keyword](value)
         else:

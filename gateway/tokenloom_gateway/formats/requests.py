@@ -20,6 +20,7 @@ _CONFLICTS = {
     "min_new_tokens": "could ask for more than a valid answer has",
     "no_repeat_ngram_size": "could ban the only valid token",
 }
+_OPENS = ("{", "[", '"')
 _Key = tuple[str, str, str, str]
 
 
@@ -36,6 +37,15 @@ def check_format(request: GenerateRequest) -> None:
             raise invalid(f"{setting} does not work with {field}, as it {reason}; remove one")
     if request.HasField("max_new_tokens") and request.max_new_tokens == 0:
         raise invalid(f"max_new_tokens is 0, which only scores; remove {field}")
+
+
+def check_prefill(request: GenerateRequest) -> None:
+    """A schema holds for the new text alone, so a value that was begun would be begun again."""
+    if request.HasField("json_schema") and request.chat.messages[-1].content.lstrip()[:1] in _OPENS:
+        raise invalid(
+            "continue_final_message does not work with json_schema when the last message begins "
+            "the JSON, as the answer is a whole value of its own; remove that message"
+        )
 
 
 class Formats:

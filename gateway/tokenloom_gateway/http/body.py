@@ -1,13 +1,12 @@
 """Reads a JSON body at a cost that is known before it is parsed."""
 
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from tokenloom_gateway import limits
-from tokenloom_gateway.allowance import Take
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.parameters import Parameters, shown
@@ -16,7 +15,8 @@ from tokenloom_gateway.slices import give_way, in_thread
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20  # The most text that a call may have, even with all of it escaped.
-_LIGHT_BYTES = 32 << 10
+_CHUNK_BYTES = 64 << 10
+_LIGHT_BYTES, _LIGHT_VALUES = 256 << 10, 4096  # Read in a few milliseconds, so in no thread.
 _HELD_A_BYTE = 2
 
 
@@ -48,22 +48,24 @@ async def read_json(
 ) -> T:
     """Gives what `read` makes of the body, perhaps in a thread. It may hold that many ids."""
     with caller.keeping() as keep:
-        body = await _receive(request, caller, keep, limits.MAX_CALL_FIELDS + token_ids)
-        if len(body) <= _LIGHT_BYTES:
+        body, census = bytearray(), Census()
+        async for chunk in _chunks(request, caller):
+            keep(len(chunk) * _HELD_A_BYTE)
+            census.add(chunk)
+            _check(census, limits.MAX_CALL_FIELDS + token_ids)
+            body.extend(chunk)
+        if len(body) <= _LIGHT_BYTES and census.values + census.fields <= _LIGHT_VALUES:
             return read(_parse(body))
         return await in_thread(lambda: read(_parse(body)), caller)
 
 
-async def _receive(request: web.Request, caller: Caller, keep: Take, values: int) -> bytearray:
-    body, census = bytearray(), Census()
-    while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
-        if not (chunk := await in_time(request.content.read(2 * _LIGHT_BYTES))):
-            return body
-        keep(len(chunk) * _HELD_A_BYTE)
-        census.add(chunk)
-        _check(census, values)
-        body += chunk
-        if len(body) > _LIGHT_BYTES:
+async def _chunks(request: web.Request, caller: Caller) -> AsyncIterator[bytes]:
+    size = 0
+    while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+        if not (chunk := await in_time(request.content.read(_CHUNK_BYTES))):
+            return
+        yield chunk
+        if (size := size + len(chunk)) > _CHUNK_BYTES:
             await give_way(caller)
     raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 

@@ -57,16 +57,25 @@ def checked_ids(name: str, values: list[Any]) -> list[int]:
 
 
 def checked_json(name: str, value: Any, limit: int) -> str:
-    """The value as JSON again, in the caller's order. It stops at `limit` characters."""
-    pieces, size = [], 0
+    """The value as JSON again, in the caller's order. One that is far too long is not written."""
+    size, pending = 0, [value]
+    while pending and size <= limit:
+        match pending.pop():
+            case dict(members):
+                pending += *members, *members.values()
+            case list(items):
+                pending += items
+            case str(text):
+                size += len(text)
+            case int(number):
+                size += number.bit_length() // 4
+        size += 1
     try:
-        for piece in _ENCODER.iterencode(value):
-            if (size := size + len(piece)) > limit:
-                raise bad_value(name, f"is over the limit of {limit} bytes")
-            pieces.append(piece)
+        if size <= limit and len(text := _ENCODER.encode(value)) <= limit:
+            return checked(name, text, str)
     except RecursionError:
         raise bad_value(name, "is nested too deeply") from None
-    return checked(name, "".join(pieces), str)
+    raise bad_value(name, f"is over the limit of {limit} bytes")
 
 
 class Parameters:

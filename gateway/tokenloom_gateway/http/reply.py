@@ -1,6 +1,7 @@
 """One call's traffic with its caller: a body in, and a whole answer or a stream of events out."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any, TypeVar
 
@@ -71,6 +72,11 @@ class Reply:
                 self._hang_up()  # Half an answer is out, and must not pass for a whole one.
         except (RequestError, ConnectionError):
             pass  # The caller has gone.
+
+    async def finish_and_hang_up(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self.response.write_eof()
+        self._request.protocol.force_close()
 
     async def _end_event(self, rest: bytes) -> None:
         self._between_events = len(rest) < _PIECE_BYTES - 2  # One write is never cut in half.

@@ -93,6 +93,8 @@ class HttpServer:
             except Exception:
                 _log.exception("A request failed unexpectedly")
                 await reply.fail(HttpError(500, "see the gateway's log"))
+            if "Content-Encoding" in request.headers and not request.content.is_eof():
+                await reply.finish_and_hang_up()  # aiohttp would go on inflating the rest.
             return reply.response
 
         self._app.router.add_route("*", path, handle)

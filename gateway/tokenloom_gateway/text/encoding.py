@@ -1,6 +1,7 @@
 """Batches calls to the tokenizer worker with no timer: what arrives during one call is the next."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -18,8 +19,8 @@ from tokenloom_gateway.turns import Turns
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
 _BATCH_TEXTS = 256
-# Longer texts and lists have a line of their own, and never hold up an ordinary prompt.
-_LONG_BYTES = 16 << 10
+# Longer texts and lists have lines of their own, and never hold up one of a far smaller size.
+_LINE_BYTES = (16 << 10, _BATCH_BYTES)
 # What may wait in each line.
 MAX_WAITING_TEXTS = 16_384
 MAX_WAITING_BYTES = 64 << 20
@@ -118,8 +119,7 @@ def _needs_report(item: EncodeItem) -> bool:
 
 class BatchingEncoder:
     def __init__(self, call: Call):
-        self._prompts = _Line(call)
-        self._bulk = _Line(call)
+        self._lines = [_Line(call) for _ in range(len(_LINE_BYTES) + 1)]
 
     async def encode(self, item: EncodeItem, caller: Caller) -> Encoded:
         return (await self.encode_all([item], caller))[0]
@@ -128,5 +128,5 @@ class BatchingEncoder:
         sizes = [item.ByteSize() for item in items]
         if items and (traceparent := requests.current().span.traceparent):
             items[0].traceparent = traceparent
-        line = self._prompts if sum(sizes) <= _LONG_BYTES else self._bulk
+        line = self._lines[bisect_left(_LINE_BYTES, sum(sizes))]
         return await line.encode(items, sizes, caller)

@@ -8,7 +8,7 @@ import uuid
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic as pd
 import pytest
@@ -28,7 +28,18 @@ class Point(pd.BaseModel, frozen=True):
     y: bool
 
 
+class Cat(pd.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pd.BaseModel):
+    kind: Literal["dog"] = "dog"
+    barks: bool = True
+
+
 FIELDS = [
+    Annotated[Cat | Dog, pd.Field(discriminator="kind")],
+    *(Decimal | int, int | Decimal, Decimal | bool),
     *(dict[key, int] for key in (Colour, Literal["a", "b"], Literal["a"], uuid.UUID)),
     dict[datetime.date, bool],
     dict[pd.constr(pattern="^[a-c]{1,2}$"), bool],

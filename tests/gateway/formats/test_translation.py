@@ -34,6 +34,7 @@ def refusal(field, source, received=None):
         ({"anyOf": {}}, "'anyOf' at '#' must be a list"),
         ({"properties": []}, "properties at '#' must be an object"),
         ({"anyOf": [True, {"$dynamicRef": "#a"}]}, "'$dynamicRef' at '#/anyOf/1' is not supported"),
+        ({"contains": {}, "unevaluatedItems": False}, "'unevaluatedItems' at '#' is not"),
         ({"allOf": [{}], "unevaluatedProperties": False}, "'unevaluatedProperties' at '#' is not"),
         ({"$schema": DRAFT.format(3), "extends": {}}, "'extends' at '#' is not supported"),
         ({"type": "string", "pattern": "a[b"}, "unclosed character class"),
