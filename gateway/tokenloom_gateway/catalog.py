@@ -12,6 +12,7 @@ import grpc
 from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom.v1.worker_pb2 import SamplingDefaults
+from tokenloom_gateway import fingerprints
 from tokenloom_gateway.callers import CALLER_NAME
 from tokenloom_gateway.dispatch.capacity import is_full
 from tokenloom_gateway.dispatch.own_workers import OwnWorkers
@@ -60,15 +61,17 @@ class Catalog:
 
     async def route_to_any(self, model: str, fingerprint: str = "") -> Route:
         model = requests.current().model = await self._resolve(model, speech=False)
+        fingerprint, defaults, _ = fingerprints.split(fingerprint)
         if fingerprint == self._own_workers.fingerprints.get(model):
             await self.wait_for_worker(model)  # It may be restarting.
         workers = self._registry.of_model(model)
         if fingerprint:
-            live = sorted({worker.hello.fingerprint for worker in workers})
-            workers = [worker for worker in workers if worker.hello.fingerprint == fingerprint]
+            live = sorted({_named(worker, bool(defaults)) for worker in workers})
+            wanted = str(fingerprints.Parts(fingerprint, defaults, ""))
+            workers = [worker for worker in workers if _named(worker, bool(defaults)) == wanted]
             if not workers:
                 raise _mismatch(
-                    f"no worker of {model} has fingerprint {quoted(fingerprint)}; "
+                    f"no worker of {model} has fingerprint {quoted(wanted)}; "
                     f"there are: {', '.join(live) or 'none'}"
                 )
         if not workers:
@@ -84,14 +87,14 @@ class Catalog:
 
     async def route_to_resume(self, model: str, fingerprint: str, speech: bool = False) -> Route:
         """Waits for the worker too: it may be restarting, or this gateway may have just started."""
-        model = await self._resolve(model, speech)
-        if not self._registry.of_fingerprint(fingerprint):
+        model, workers = await self._resolve(model, speech), fingerprints.split(fingerprint).workers
+        if not self._registry.of_fingerprint(workers):
             await self.wait_for_worker(model)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ATTACH_SECONDS):
-                    while not self._registry.of_fingerprint(fingerprint):
+                    while not self._registry.of_fingerprint(workers):
                         await self._registry.changed.wait()
-        for worker in self._registry.of_fingerprint(fingerprint):
+        for worker in self._registry.of_fingerprint(workers):
             if not worker.hello.exact:
                 raise _mismatch(
                     f"{model} runs on a back end ({worker.hello.backend}) that is not exact, so "
@@ -170,6 +173,11 @@ class Catalog:
         return names[0]
 
 
+def _named(worker: Worker, with_defaults: bool) -> str:
+    defaults = fingerprints.of_defaults(worker.hello.sampling_defaults) if with_defaults else ""
+    return str(fingerprints.Parts(worker.hello.fingerprint, defaults, ""))
+
+
 def _mismatch(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
@@ -185,4 +193,5 @@ def _entry(workers: list[Worker]) -> Model:
         exact=hello.exact,
         fingerprint=hello.fingerprint,
         speech=hello.speech,
+        defaults=fingerprints.of_defaults(hello.sampling_defaults),
     )

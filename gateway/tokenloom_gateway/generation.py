@@ -10,7 +10,7 @@ from tokenloom_gateway import decoding, fingerprints, outputs, resuming, validat
 from tokenloom_gateway.answer_size import AnswerSize
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog, Route
-from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
+from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.formats.requests import check_format
 from tokenloom_gateway.lists import run_list
@@ -36,6 +36,7 @@ class Generator:
         request: pb.GenerateRequest,
         caller: Caller,
         on_prompt: OnPrompt | None = None,
+        group: Group | None = None,
     ) -> Deltas:
         """Tokens that come while the reader is busy join the next delta. Closing it cancels.
 
@@ -46,9 +47,11 @@ class Generator:
             decoding.check_settings(request)
             check_format(request)
             resuming.check_received(request)
-            fingerprint, time = fingerprints.split(request.fingerprint)
+            time = fingerprints.split(request.fingerprint).time
             bulk = validation.is_bulk(request.priority)
-            job = Job(caller, bulk, request.cache_salt, pinned=bool(request.received))
+            job = Job(
+                caller, bulk, request.cache_salt, group or Group(), pinned=bool(request.received)
+            )
             record.timed = not job.bulk
             self._dispatcher.check_room(job.caller, job.bulk)
             route_to = self._catalog.route_to_resume if request.received else self._catalog.route
@@ -56,7 +59,7 @@ class Generator:
                 while True:
                     try:
                         with caller.keeping(request.ByteSize()) as keep:
-                            route = await route_to(request.model, fingerprint)
+                            route = await route_to(request.model, request.fingerprint)
                             plan = await self._planner.plan(request, route, job, time)
                             keep(plan.held_bytes)
                             if on_prompt:
@@ -70,7 +73,11 @@ class Generator:
                         await self._catalog.wait_for_worker(route.model)
 
     async def answer(
-        self, request: pb.GenerateRequest, caller: Caller, size: AnswerSize | None = None
+        self,
+        request: pb.GenerateRequest,
+        caller: Caller,
+        size: AnswerSize | None = None,
+        group: Group | None = None,
     ) -> pb.GenerateResponse:
         whole, size = pb.GenerateResponse(), size or AnswerSize()
         joined: dict[int, outputs.Joined] = {}
@@ -80,7 +87,7 @@ class Generator:
             size.add_prompt(request, len(ids) if decoding.scores_prompt(request) else 0)
             size.expect(request, decoding.output_count(request))
 
-        async with contextlib.aclosing(self.stream(request, caller, count_prompt)) as deltas:
+        async with contextlib.aclosing(self.stream(request, caller, count_prompt, group)) as deltas:
             async for delta in deltas:
                 for part in delta.outputs:
                     size.add_output(request, len(part.token_ids))
@@ -98,12 +105,13 @@ class Generator:
         self, requests: Sequence[pb.GenerateRequest], caller: Caller
     ) -> list[pb.GenerateResult]:
         """A list longer than the caller's limit runs a part at a time."""
-        call = AnswerSize()
+        call, group = AnswerSize(), Group()
 
         async def result(index: int) -> pb.GenerateResult:
             size = AnswerSize(call)
             try:
-                return pb.GenerateResult(response=await self.answer(requests[index], caller, size))
+                response = await self.answer(requests[index], caller, size, group)
+                return pb.GenerateResult(response=response)
             except RequestError as error:
                 size.withdraw()
                 return pb.GenerateResult(error=error.to_proto())
@@ -126,11 +134,8 @@ class Generator:
             for _ in range(decoding.output_count(request))
         ]
         usage = pb.Usage(prompt_tokens=len(prompt))
-        time = plan.prompt.chat.time if plan.prompt.chat else ""
         delta = pb.GenerateResponse(
-            seed=seed,
-            fingerprint=fingerprints.join(route.fingerprint, time),
-            request_id=job.record.id,
+            seed=seed, fingerprint=plan.fingerprint, request_id=job.record.id
         )
         if request.received:
             delta.outputs.extend(await _resume(request, route, attempts, texts))

@@ -34,6 +34,13 @@ class Plan:
         return tokens * limits.HELD_BYTES_A_TOKEN + row * decoding.output_count(self.request)
 
     @property
+    def fingerprint(self) -> str:
+        used = self.request.model_defaults
+        defaults = fingerprints.of_defaults(self.route.sampling_defaults) if used else ""
+        time = self.prompt.chat.time if self.prompt.chat else ""
+        return str(fingerprints.Parts(self.route.fingerprint, defaults, time))
+
+    @property
     def text_before(self) -> list[int]:
         """A chat's new turn is a text of its own; any other answer continues its prompt."""
         if self.request.HasField("format"):  # Every byte that the grammar counted must show.
@@ -65,12 +72,14 @@ class Planner:
             length, budget = len(prompt.ids), prompt.max_new_tokens
             longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
             if open_ended := not request.HasField("max_new_tokens"):
-                budget = max(longest - length, request.min_new_tokens, 1)
+                most = route.sampling_defaults.max_new_tokens or longest
+                budget = max(min(longest - length, most), request.min_new_tokens, 1)
             request = with_defaults(request, route.sampling_defaults, length, budget)
             decoding.check_beam_settings(request)
             resuming.check_received(request)  # It may sample now, and so need its seed.
             if open_ended:
-                beams = max(prompt.max_new_tokens, request.min_new_tokens)  # Each needs the room.
+                # Each beam needs its own room, so they keep the usual limit.
+                beams = max(min(prompt.max_new_tokens, budget), request.min_new_tokens)
                 prompt = replace(prompt, max_new_tokens=beams if request.num_beams > 1 else budget)
         grammar = await self._formats.grammar(request, route.tokenizer, job.caller)
         return Plan(request, route, prompt, grammar)

@@ -15,7 +15,7 @@ from tokenloom.runtime.tasks import all_of
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom.v1.worker_pb2 import PromptReport, Row
-from tokenloom_gateway import fingerprints, limits, validation
+from tokenloom_gateway import limits, validation
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError, news
@@ -86,7 +86,6 @@ class Scorer:
         limits.check_text("context", request.context)
         limits.check_texts("texts", request.texts)
         validation.check_salt(request.cache_salt)
-        fingerprint, _ = fingerprints.split(request.fingerprint)
         job = Job(caller, validation.is_bulk(request.priority), request.cache_salt)
         job.record.timed = not job.bulk
         self._dispatcher.check_room(job.caller, job.bulk)
@@ -94,7 +93,7 @@ class Scorer:
         width = width if request.HasField("stride") else min(width, len(request.texts))
         with caller.holding(width), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
             while True:
-                route = await self._catalog.route(request.model, fingerprint)
+                route = await self._catalog.route(request.model, request.fingerprint)
                 try:
                     return await self._score(request, route, job, width)
                 except StrandedError:

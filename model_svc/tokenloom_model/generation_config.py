@@ -26,6 +26,9 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "encoder_no_repeat_ngram_size": (0,),
     "encoder_repetition_penalty": (1,),
     "exponential_decay_length_penalty": (),
+    "diversity_penalty": (0,),
+    "num_beam_groups": (1,),
+    "forced_bos_token_id": (),
     "force_words_ids": ([],),
     "guidance_scale": (1,),
     "penalty_alpha": (0,),
@@ -45,6 +48,7 @@ _COUNTS = {
     "no_repeat_ngram_size": 64,
     "min_new_tokens": 2**31,
     "min_length": 2**31,
+    "max_new_tokens": 2**31,
     "num_beams": 64,
 }
 GENERATION_SETTINGS = (
@@ -64,6 +68,7 @@ class SamplingDefaults:
     repetition_penalty: float | None = None
     no_repeat_ngram_size: int | None = None
     min_new_tokens: int | None = None
+    max_new_tokens: int | None = None
     min_length: int | None = None
     num_beams: int | None = None
     length_penalty: float | None = None

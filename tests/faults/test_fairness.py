@@ -21,7 +21,7 @@ FLOODS = {
     "as many samples as places": ("the cat", {"num_sequences": 4, "seed": 1}),
     "samples that fill the queue too": ("the cat", {"num_sequences": 100, "seed": 1}),
     "beams": ("the cat", {"num_beams": 4}),
-    "single requests": (["the cat"] * 100, {}),
+    "a list": (["the cat"] * 100, {}),
     "a long prompt": ([5] * 60_000, {}),
 }
 
@@ -61,7 +61,7 @@ def flooding(cluster, flood):
 @pytest.mark.parametrize("flood", FLOODS)
 def test_a_small_request_passes_a_flood_at_any_gateway_with_its_answer_unchanged(shared, flood):
     clients = [shared.client(gateway, api_key=BOB) for gateway in shared.gateways]
-    if flood not in ("single requests", "a long prompt"):
+    if flood != "a long prompt":
         clients.append(shared.client(shared.gateways[0], api_key=ANN))
     expected = whole(clients[0].generate(["a dog"], **SMALL))
     with flooding(shared, flood):
@@ -78,7 +78,7 @@ def test_a_key_that_fills_the_backlog_is_refused_and_another_is_answered(shared)
 
         def refused():
             try:
-                ann.generate("the", max_new_tokens=1, timeout=1)
+                ann.generate("the", max_new_tokens=1, num_sequences=2, timeout=1)
             except TokenloomError as error:
                 return "limit is 40" in str(error)
 

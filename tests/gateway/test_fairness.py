@@ -74,7 +74,7 @@ async def test_a_small_request_is_offered_past_its_own_callers_large_one():
     worker = gateway.worker(FULL_OF_A)
     large = gateway.send(A, 200)[0].job
     gateway.send(A, token=9)
-    own = {"caller": A.id, "new_request": 2, "requests": {large.id: 0}}
+    own = {"caller": A.id, "new_request": 2, "requests": {large.group.id: 0}}
     gateway.note_room(worker, Room(interactive={"callers": [own]}))
     assert await gateway.popped("own 0") == [9]
 

@@ -20,7 +20,7 @@ def defaults(folder, settings, name="generation_config.json"):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"eos_token_id": 2, "top_k": None, "max_new_tokens": 9}, {}),
+        ({"eos_token_id": 2, "top_k": None, "max_new_tokens": 9}, {"max_new_tokens": 9}),
         ({"do_sample": True}, {}),
         ({"do_sample": True, "top_k": 1}, {"top_k": 1}),
         ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
@@ -70,6 +70,9 @@ def test_beams_and_lengths_are_defaults_too(tmp_path):
     assert defaults(tmp_path, stated) == SamplingDefaults(**stated)
     idle = {"num_beams": 1, "min_length": 0, "length_penalty": 2.0}
     assert defaults(tmp_path, idle) == SamplingDefaults()
+    for name in "num_beam_groups", "diversity_penalty", "forced_bos_token_id":
+        with pytest.raises(FatalError, match=f"{name} is 2, which is not implemented"):
+            defaults(tmp_path, {name: 2})
     with pytest.raises(FatalError, match="num_beams is 4, and beams that sample"):
         defaults(tmp_path, {"num_beams": 4, "do_sample": True})
 

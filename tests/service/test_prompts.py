@@ -3,6 +3,7 @@
 import http.client
 import json
 from datetime import UTC, datetime
+from functools import partial
 
 import grpc
 import pytest
@@ -30,7 +31,7 @@ def gateway(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
     tiny.save_model(folder, tokenizer=tiny.sentencepiece_tokenizer())
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    sampling = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0}
+    sampling = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "max_new_tokens": 7}
     tiny.edit_json(folder / "generation_config.json", **sampling)
     with Cluster(folder) as cluster:
         cluster.redis()
@@ -143,9 +144,9 @@ def test_an_answer_that_goes_on_from_a_message_keeps_its_leading_space(gateway):
 
 
 def test_a_long_chat_that_takes_its_errors_advice_loses_only_old_turns(gateway):
-    system, old = USER | {"role": "system"}, [USER | {"content": "dog " * 150}]
+    system, old = USER | {"role": "system"}, [USER | {"content": "dog " * 200}]
     long = {"messages": [system, *old, old[0] | {"role": "assistant"}, USER], "max_tokens": 8}
-    for given in None, 256, 9000:
+    for given in None, 9000:
         error = post(gateway, "chat/completions", **long, truncate_prompt_tokens=given)["error"]
         assert error["message"].endswith("or set truncate_prompt_tokens to 248")
     cut = post(gateway, "chat/completions", **long, truncate_prompt_tokens=248)
@@ -175,3 +176,15 @@ def test_a_schema_cannot_go_on_from_json_that_the_last_message_began(gateway):
 def test_a_setting_for_beams_is_refused_once_the_checkpoint_is_known_to_have_none(gateway):
     error = post(gateway, "completions", prompt="a", length_penalty=2)["error"]
     assert "applies only to beam search" in error["message"]
+
+
+def test_the_checkpoints_defaults_are_named_in_the_fingerprint_that_they_have_a_part_in(gateway):
+    generate, (model,) = partial(gateway.client.generate, "the"), gateway.client.list_models()
+    answer = generate(model_defaults=True, ignore_eos=True)
+    assert (answer.fingerprint, len(answer.token_ids)) == (
+        f"{model.fingerprint}+{model.defaults}",
+        7,
+    )
+    assert generate(fingerprint=answer.fingerprint).fingerprint == model.fingerprint
+    with pytest.raises(TokenloomError, match=rf"FAILED_PRECONDITION.*\+{model.defaults}"):
+        generate(model_defaults=True, fingerprint=f"{model.fingerprint}+00000000")

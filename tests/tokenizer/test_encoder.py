@@ -86,3 +86,11 @@ def test_a_checkpoint_that_splits_special_tokens_has_its_text_read_literally(tmp
     assert encode(tmp_path, ["a</s>"]) != literal
     (tmp_path / "tokenizer_config.json").write_text('{"split_special_tokens": true}')
     assert encode(tmp_path, ["a</s>"]) == literal
+
+
+def test_a_prefix_space_that_only_the_settings_ask_for_is_added(gpt2, tmp_path):
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copy(gpt2 / name, tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS).input_ids
+    assert encode(tmp_path, TEXTS) == expected != encode(gpt2, TEXTS)

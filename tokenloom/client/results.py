@@ -126,6 +126,7 @@ class Model:
     exact: bool
     fingerprint: str
     speech: bool = False  # It transcribes, and does not generate or score.
+    defaults: str = ""  # Names what `model_defaults` gives. Empty if the checkpoint states none.
 
 
 def _read_alternatives(messages: Iterable[pb.Alternatives]) -> list[dict[int, float]]:

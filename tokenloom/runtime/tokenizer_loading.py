@@ -38,6 +38,7 @@ def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
         else:
             tokenizer = _gpt2_tokenizer(files[0], files[1], bool(settings.get("add_prefix_space")))
         amendments = _add_listed(tokenizer, settings) + _add_unlisted(tokenizer, settings, folder)
+        amendments += _add_prefix_space(tokenizer, settings)
         if len(files) > 1:
             amendments += _surround(tokenizer, settings)
     except FatalError:
@@ -48,6 +49,16 @@ def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer, amendments
+
+
+def _add_prefix_space(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[AddedToken]:
+    """GPT-2's class in transformers takes it from the settings, whatever tokenizer.json says."""
+    splitter, kind = tokenizer.pre_tokenizer, str(settings.get("tokenizer_class", "GPT2"))
+    wanted = settings.get("add_prefix_space") is True and kind.startswith("GPT2")
+    if not (wanted and isinstance(splitter, pre_tokenizers.ByteLevel)) or splitter.add_prefix_space:
+        return []
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return [AddedToken(" ")]
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

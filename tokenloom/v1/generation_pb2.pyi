@@ -429,8 +429,8 @@ class GenerateResponse(_message.Message):
     Present when sampling.
     """
     fingerprint: _builtins.str
-    """Names all that decides the answer besides the request: the workers' fingerprint, and after
-    an @ the UTC date or time, if the chat template read the clock.
+    """Names all that decides the answer besides the request: the workers' fingerprint, then
+    +DEFAULTS if the checkpoint's applied, and @DATE in UTC if the chat template read the clock.
     """
     request_id: _builtins.str
     @_builtins.property
@@ -994,6 +994,7 @@ class Model(_message.Message):
     EXACT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     context_length: _builtins.int
     workers: _builtins.int
@@ -1005,6 +1006,8 @@ class Model(_message.Message):
     fingerprint: _builtins.str
     speech: _builtins.bool
     """It answers TranscriptionService, and no call that generates or scores."""
+    defaults: _builtins.str
+    """Names what model_defaults gives. Empty if the checkpoint states none."""
     def __init__(
         self,
         *,
@@ -1016,10 +1019,11 @@ class Model(_message.Message):
         exact: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
         speech: _builtins.bool = ...,
+        defaults: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "name", b"name", "precision", b"precision", "speech", b"speech", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "context_length", b"context_length", "defaults", b"defaults", "exact", b"exact", "fingerprint", b"fingerprint", "name", b"name", "precision", b"precision", "speech", b"speech", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

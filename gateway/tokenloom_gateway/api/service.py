@@ -2,17 +2,17 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceServicer
 from tokenloom.v1.tokenizer_pb2 import EncodeItem
-from tokenloom_gateway import limits, validation
+from tokenloom_gateway import decoding, limits, validation
 from tokenloom_gateway.api.exchange import Exchange
 from tokenloom_gateway.api.status import Context, call, writer
 from tokenloom_gateway.catalog import Catalog
+from tokenloom_gateway.dispatch.attempts import Group
 from tokenloom_gateway.gate import Gate
-from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.generation import Deltas, Generator
 from tokenloom_gateway.scoring import Scorer
 from tokenloom_gateway.slices import all_in_slices, in_thread
 from tokenloom_gateway.text.encoding import Encoded
@@ -56,10 +56,13 @@ class GenerationService(GenerationServiceServicer):
         self, request_iterator: AsyncIterator[pb.ExchangeRequest], context: Context
     ) -> None:
         async with call(self._gate, context) as caller:
-            exchange = Exchange(
-                partial(self._generator.stream, caller=caller),
-                writer(self._gate, context),
-            )
+            singles = Group()  # Clients send their lists this way.
+
+            def generate(request: pb.GenerateRequest) -> Deltas:
+                group = singles if decoding.sequence_count(request) == 1 else None
+                return self._generator.stream(request, caller, group=group)
+
+            exchange = Exchange(generate, writer(self._gate, context))
             await exchange.run(request_iterator, self._gate.draining)
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:

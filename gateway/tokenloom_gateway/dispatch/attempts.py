@@ -30,14 +30,22 @@ class StrandedError(Exception):
 
 
 @dataclass(eq=False)
+class Group:
+    """Rows that take their turns as one request: a request's own, or those of a whole list."""
+
+    rows: int = 0  # How many attempts it has made.
+    id: int = field(default_factory=new_id)
+
+
+@dataclass(eq=False)
 class Job:
     """What the rows of one request share. It outlasts a StrandedError."""
 
     caller: Caller
     bulk: bool = False
     cache_salt: str = ""
+    group: Group = field(default_factory=Group)
     id: int = field(default_factory=new_id)
-    rows: int = 0  # How many attempts it has made.
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     strikes: int = 0  # Of its stranded attempts, for those that replace them.
@@ -46,8 +54,8 @@ class Job:
     def attempt(
         self, row: worker_pb2.Row, prompt: list[int], fingerprint: str, wake: asyncio.Event
     ) -> "Attempt":
-        self.rows += 1
-        row.request, row.bulk = self.id, self.bulk
+        self.group.rows += 1
+        row.request, row.group, row.bulk = self.id, self.group.id, self.bulk
         row.caller, row.scope = self.caller.id, self.caller.scope(self.cache_salt)
         return Attempt(self, row, prompt, fingerprint, wake, strikes=self.strikes)
 

@@ -57,7 +57,9 @@ class Dispatcher:
             raise StrandedError
         for worker in workers:  # Any of them may pop it.
             check_fits(first.row, len(first.prompt), worker.hello)
-        self._check_backlog(first.job.caller, len(attempts), first.job.bulk, first.job.rows > 1)
+        self._check_backlog(
+            first.job.caller, len(attempts), first.job.bulk, first.job.group.rows > 1
+        )
         if not first.job.admitted:
             running = sum(len(worker.claims) for worker in workers)
             self._lanes[first.fingerprint].check_deadline(first.job, running)

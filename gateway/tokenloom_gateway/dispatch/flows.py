@@ -4,9 +4,9 @@ from collections.abc import Container, Iterator
 
 from tokenloom.v1.worker_pb2 import Openings
 from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.dispatch.attempts import Attempt, Job
+from tokenloom_gateway.dispatch.attempts import Attempt, Group
 
-Flow = Job | str  # A request of several rows, or a connection's requests of one.
+Flow = Group | str  # A request of several rows, or a connection's requests of one.
 
 
 class Flows:
@@ -16,7 +16,7 @@ class Flows:
 
     def add(self, attempt: Attempt) -> None:
         job = attempt.job
-        self._flow_of[attempt] = flow = job if job.rows > 1 else job.caller.connection
+        self._flow_of[attempt] = flow = job.group if job.group.rows > 1 else job.caller.connection
         self._callers.setdefault(job.caller.id, {}).setdefault(flow, {})[attempt] = None
 
     def discard(self, attempt: Attempt) -> None:
@@ -32,7 +32,7 @@ class Flows:
     def count(self, caller: Caller, several: bool) -> int:
         """The caller's rows in requests of several, or of one."""
         flows = self._callers.get(caller.id, {})
-        return sum(len(rows) for flow, rows in flows.items() if isinstance(flow, Job) == several)
+        return sum(len(rows) for flow, rows in flows.items() if isinstance(flow, Group) == several)
 
     def welcome(self, openings: Openings, taken: Container[Attempt]) -> Iterator[Attempt]:
         """The attempts that a full worker would start, all together, leaving out those `taken`."""
@@ -45,7 +45,8 @@ class Flows:
                 continue
             for attempts in flows.values():
                 for attempt in attempts:
-                    for_request = own.requests.get(attempt.job.id, own.new_request) if own else 0
+                    group = attempt.job.group.id
+                    for_request = own.requests.get(group, own.new_request) if own else 0
                     if given >= max(places, for_request):
                         break
                     if attempt not in taken and not attempt.row.suspect:

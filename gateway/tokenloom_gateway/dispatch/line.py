@@ -34,7 +34,9 @@ class Line:
             self._backlog.add_retry(attempt)
             return
         job = attempt.job
-        sender = Caller(job.caller.name, str(job.id)) if job.rows > _FEW_ROWS else job.caller
+        sender = (
+            Caller(job.caller.name, str(job.group.id)) if job.group.rows > _FEW_ROWS else job.caller
+        )
         self._backlog.add(attempt, sender)
         self.pace.filled()
 
@@ -52,11 +54,13 @@ class Line:
     def check_deadline(self, job: Job, running: int) -> None:
         """In the batches, only rows like its own hold it up: an offer takes it past the others."""
         ahead = self._backlog.ahead_of(job.caller)
-        if job.rows > _FEW_ROWS:
+        if job.group.rows > _FEW_ROWS:
             ahead += self.flows.count(job.caller, several=True)
         else:
             jobs = (attempt.job for attempt in self._batch_of)
-            ahead += sum(j.caller.name == job.caller.name and j.rows <= _FEW_ROWS for j in jobs)
+            ahead += sum(
+                j.caller.name == job.caller.name and j.group.rows <= _FEW_ROWS for j in jobs
+            )
         self.pace.check(ahead, running)
 
     async def refill(self, workers: int) -> None:

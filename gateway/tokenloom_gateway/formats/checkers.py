@@ -17,6 +17,7 @@ from tokenloom_gateway.turns import Places
 _PROCESSES = 3
 _LARGE_CHARACTERS = 16 << 10
 _RESTART_SECONDS = 1.0  # What a new process costs, so a check that nobody awaits gets as long.
+_HUNG_SECONDS = 45.0
 _COMMAND = (sys.executable, "-P", "-m", "tokenloom_gateway.formats.checker")
 
 
@@ -83,12 +84,15 @@ class Checkers:
             checker = self._idle.pop() if self._idle else _Checker()
             asking = asyncio.wrap_future(self._threads.submit(checker.ask, question))
             try:
-                verdict = await asyncio.shield(asking)
+                await asyncio.wait([asking], timeout=_HUNG_SECONDS)
             except asyncio.CancelledError:
                 task = asyncio.create_task(self._abandon(checker, asking, held.pop_all()))
                 self._running.add(task)
                 task.add_done_callback(self._running.discard)
                 raise
+            if not asking.done():  # It uses no processor time, so its own limit will not end it.
+                checker.kill()
+            verdict = await asking
             self._idle.append(checker)
             return verdict
 

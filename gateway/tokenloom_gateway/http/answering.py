@@ -14,6 +14,7 @@ from tokenloom_gateway.answer_size import AnswerSize
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Route
 from tokenloom_gateway.decoding import output_count
+from tokenloom_gateway.dispatch.attempts import Group
 from tokenloom_gateway.generation import Generator
 from tokenloom_gateway.http.json_writing import Pieces, json_array_of, json_object
 from tokenloom_gateway.http.logprobs import TokenNames
@@ -42,6 +43,7 @@ class Answer:
         self._reply = reply
         self._head: dict[str, Any] = {}
         self._usage = pb.Usage()
+        self._group = Group()
         self._size = AnswerSize()
         self._echoed_characters = 0
         self._events = 0
@@ -75,7 +77,9 @@ class Answer:
         numbers = range(index * self._order.n, (index + 1) * self._order.n)
         streaming, samples = self._order.streaming, output_count(request)
         joined = [] if streaming else [outputs.Joined(pb.Output()) for _ in range(samples)]
-        deltas = self._generator.stream(request, self._caller, partial(self._note_prompt, index))
+        deltas = self._generator.stream(
+            request, self._caller, partial(self._note_prompt, index), self._group
+        )
         async with contextlib.aclosing(deltas):
             async for delta in deltas:
                 if numbers[0] not in self._choices:

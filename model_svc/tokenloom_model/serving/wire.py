@@ -74,7 +74,8 @@ def read_row(
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
     else:
         row = _decode(message, rules, prompt)
-    row.bulk, row.caller, row.request = message.bulk, message.caller, message.request
+    row.bulk, row.caller = message.bulk, message.caller
+    row.request = message.group or message.request
 
     scheduler = model.engine.scheduler
     # The gateway checks this, but only against the workers that it knew at the time.

@@ -13,17 +13,18 @@ VERSION_1 = Path(__file__).parents[2] / "data/batch-v1"
 class Service:
     def __init__(self):
         self.fingerprint, self.asked, self.faults = "f1", [], {}
-        self.options = []
+        self.options, self.defaults = [], ""
 
     def list_models(self, **options):
         speech = Model("whisper", 448, 9, "cpu", "float32", True, "w1", speech=True)
-        return [Model("m", 64, 1, "cpu", "float32", True, self.fingerprint), speech]
+        text = Model("m", 64, 1, "cpu", "float32", True, self.fingerprint, defaults=self.defaults)
+        return [text, speech]
 
     def stream(self, prompt, **options):
         yield None
 
     def generate(self, prompt, seed=None, **options):
-        fingerprint = options["fingerprint"].partition("@")[0]
+        fingerprint = options["fingerprint"].partition("@")[0].removesuffix(f"+{self.defaults}")
         assert (options["priority"], fingerprint) == ("bulk", self.fingerprint)
         self.asked.append(prompt)
         self.options.append(options)

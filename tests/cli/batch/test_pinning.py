@@ -88,3 +88,14 @@ def test_a_date_in_the_fingerprint_flag_is_the_jobs(service):
         run("--fingerprint=f1@2020-03-01")
     with pytest.raises(click.UsageError, match="takes a date"):
         run("--fingerprint=f1@yesterday")
+
+
+def test_only_a_job_that_takes_the_checkpoints_defaults_is_pinned_to_them(service):
+    for row, pinned in ({"prompt": "a"}, "f1"), ({"body": {"prompt": "a"}}, "f1+d1"):
+        service.defaults = "d1"
+        start([row, row])
+        assert record()["fingerprint"] == service.options[-1]["fingerprint"] == pinned
+    keep_lines(1)
+    service.defaults = "d2"
+    with pytest.raises(FatalError, match=r"ran on m \(f1\+d1\).*--allow-model-change"):
+        run()

@@ -24,6 +24,7 @@ def joined(texts, delimiter, header=("id", "prompt"), row=lambda at, text: (str(
         (TEXTS, joined(TEXTS, "\t", ["prompt"], lambda at, text: [text]), 6),
         *((TEXTS[4:], joined(TEXTS[4:], each), 2) for each in "\t,;|"),
         (TEXTS[4:], joined(TEXTS[4:], "\t", ["text", "label"], lambda at, t: [t, "ab"[at % 2]]), 2),
+        (TEXTS[4:], joined(TEXTS[4:], "\t", row=lambda at, t: [["a b", "c2", "d"][at % 3], t]), 2),
     ],
 )
 def test_a_quote_that_may_merge_rows_is_refused_by_its_line(texts, table, line):

@@ -86,3 +86,9 @@ async def test_checks_that_nobody_awaits_are_ended_or_never_begun(processes):
         task.cancel()
     assert (await checkers.ask(question({}), caller)).grammar
     assert [process.alive for process in processes] == [False, False, True]
+
+
+async def test_a_process_that_hangs_is_ended(processes, monkeypatch):
+    monkeypatch.setattr(module, "_HUNG_SECONDS", 0.01)
+    await Checkers().ask(question("x"), Caller("a"))
+    assert not processes[0].alive

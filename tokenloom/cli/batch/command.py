@@ -108,7 +108,9 @@ def batch(file: BinaryIO, **flags: Any) -> int:
             call["model"] = pinning.model_name(client, flags, spool.models)
             task.try_out(client, call)
             next_row = output.rows + 1
-            model = pinning.choose_model(client, call["model"], flags, earlier, next_row)
+            defaults = spool.has_model_defaults or flags["model_defaults"]
+            models = pinning.live_models(client, call["model"], defaults)
+            model = pinning.choose_model(models, flags, earlier, next_row)
             pinning.check_named(model, spool.models)
             record = pinning.pinned(record, model, next_row, spool.has_chats)
             if record != earlier:

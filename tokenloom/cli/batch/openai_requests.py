@@ -94,13 +94,13 @@ def options(settings: Mapping[str, Any]) -> dict[str, Any]:
     _read_logprobs(result)
     if "logit_bias" in result:
         result["logit_bias"] = _biases(result["logit_bias"])
+    if result.get("top_k") == -1:
+        result["top_k"] = 0
+    if result.get("top_p") == 0:
+        result |= {"top_p": 1, "temperature": 0}  # Only the likeliest token is left.
     if is_request:
         if type(result.get("seed")) is int:
             result["seed"] %= 2**64
-        if result.get("top_k") == -1:
-            result["top_k"] = 0
-        if result.get("top_p") == 0:
-            result |= {"top_p": 1, "temperature": 0}  # Only the likeliest token is left.
         if isinstance(stop := result.get("stop"), str | list):
             result["stop"] = [
                 each for each in ([stop] if isinstance(stop, str) else stop) if each != ""

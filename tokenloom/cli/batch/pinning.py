@@ -38,14 +38,24 @@ def model_name(client: Client, flags: Mapping[str, Any], named: Collection[str])
     return served.pop() if len(served) == 1 else ""
 
 
+def live_models(client: Client, name: str, with_defaults: bool) -> list[Model]:
+    """A job that takes a checkpoint's defaults is pinned to those too."""
+    return [
+        dataclasses.replace(model, fingerprint=f"{model.fingerprint}+{model.defaults}")
+        if with_defaults and model.defaults
+        else model
+        for model in client.list_models(timeout=10)
+        if model.workers and not model.speech and name in ("", model.name)
+    ]
+
+
 def choose_model(
-    client: Client, name: str, flags: Mapping[str, Any], earlier: JobRecord | None, next_row: int
+    live: list[Model], flags: Mapping[str, Any], earlier: JobRecord | None, next_row: int
 ) -> Model:
-    models = client.list_models(timeout=10)
-    live = [each for each in models if each.workers and not each.speech and name in ("", each.name)]
     asked = str(flags["fingerprint"] or "").partition("@")[0]
     served = ", ".join(f"{model.name} ({model.fingerprint})" for model in live) or "none"
-    if not (fitting := [model for model in live if asked in ("", model.fingerprint)]):
+    fitting = [m for m in live if asked in ("", m.fingerprint, m.fingerprint.partition("+")[0])]
+    if not fitting:
         raise FatalError(f"no worker has the model and fingerprint asked for; there is {served}")
     if earlier:
         last = earlier.model_at(next_row)
@@ -54,8 +64,8 @@ def choose_model(
         elif not flags["allow_model_change"]:
             raise FatalError(
                 f"{flags['output']} is from a job that ran on {last.model} ({last.fingerprint}), "
-                f"and the model here is {served}: its weights, tokenizer, precision or back end "
-                f"differ; go on with that one by adding --allow-model-change, or {AFRESH}"
+                f"and the model here is {served}: its weights, tokenizer, defaults, precision or "
+                f"back end differ; go on with that one by adding --allow-model-change, or {AFRESH}"
             )
     model = max(fitting, key=lambda model: model.workers)
     if not model.exact:

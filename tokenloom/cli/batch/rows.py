@@ -51,12 +51,13 @@ class Spool:
     def __init__(self, rows: Iterable[Row], file: IO[bytes], is_chat: Callable[[Row], bool]):
         self._file = file
         self.count = 0
-        self.has_chats = False
+        self.has_chats = self.has_model_defaults = False
         self.models: set[str] = set()  # That rows ask for.
         digest = hashlib.sha256()
         for row in rows:
             self.count += 1
             self.has_chats |= is_chat(row)
+            self.has_model_defaults |= any(map(row.settings.get, ("url", "model_defaults")))
             if "model" in row.settings and len(self.models) < _MOST_MODELS:
                 self.models.add(row.settings["model"])
             row_id = self.count if row.id is None else row.id

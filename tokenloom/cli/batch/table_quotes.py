@@ -126,7 +126,8 @@ def _are_alike(rows: list[list[str]], shape: Shape) -> bool:
 
     kinds = [[kind(cell) for at, cell in enumerate(row) if at != shape.prompt_at] for row in rows]
     full = all(len(row) == shape.columns for row in rows)
-    return full and shape.columns > 1 and all(each == kinds[0] for each in kinds)
+    alike = shape.delimiter == "\t" or all(each == kinds[0] for each in kinds)  # Text has no tabs.
+    return full and shape.columns > 1 and alike
 
 
 def _describe(taken: list[tuple[int, str]], name: str) -> str:

@@ -91,8 +91,8 @@ class Generate(Task):
             if (named := row.settings.get("model", self._model_name)) != self._model_name:
                 raise BadRowError(other_model(named, self._model_name))
             options = openai_requests.defaults(url, options) | options
-            if (copies := openai_requests.equal_samples(options)) > 1:
-                options["num_sequences"] = 1
+        if (url or "n" in row.settings) and (copies := openai_requests.equal_samples(options)) > 1:
+            options["num_sequences"] = 1
         # A seed would turn a greedy row into a sampled one.
         samples = options.keys() & _SAMPLING or options.get("model_defaults")
         samples = samples or options.get("num_sequences", 1) != 1
