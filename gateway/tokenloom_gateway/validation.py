@@ -5,30 +5,26 @@ from collections.abc import Collection
 import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import StringValue
 
 from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
 from tokenloom_gateway import limits
 
 DEFAULT_NEW_TOKENS = 256
-# A message that cannot be taken is read as one of the two highest field numbers there are.
-MALFORMED = b"\xf8\xff\xff\xff\x0f\x00"
-CROWDED = b"\xf0\xff\xff\xff\x0f\x00"
+_UNFIT = 2**29 - 1  # The highest field number there is.
+
+
+def marked_unfit(problem: str) -> bytes:
+    """A field for a message that cannot be taken, which `check_known_fields` reports."""
+    return b"\xfa\xff\xff\xff\x0f" + StringValue(value=problem).SerializeToString()[1:]
 
 
 def check_known_fields(message: Message) -> None:
     """A setting from a newer proto would otherwise be dropped, and the answer silently wrong."""
     if unknown := UnknownFieldSet(message):
-        if unknown[0].field_number == 2**29 - 1:
-            raise invalid(
-                f"the {message.DESCRIPTOR.name} is not protobuf, or has text that is not UTF-8"
-            )
-        if unknown[0].field_number == 2**29 - 2:
-            raise invalid(
-                f"the {message.DESCRIPTOR.name} is too large; the limit is "
-                f"{limits.MAX_CALL_FIELDS} fields, {limits.MAX_CALL_TOKENS} token ids and "
-                f"{limits.MAX_CALL_TEXT_BYTES} bytes of text in all"
-            )
+        if unknown[0].field_number == _UNFIT and isinstance(problem := unknown[0].data, bytes):
+            raise invalid(problem[:500].decode(errors="replace"))
         raise invalid(
             f"{message.DESCRIPTOR.name} field number {unknown[0].field_number} "
             "is not implemented by this gateway"

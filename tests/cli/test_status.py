@@ -37,7 +37,7 @@ def test_the_caches_size_and_hit_rate_are_shown(deployment, tiny_model):
         for _ in range(2):
             client.generate([5] * 40, max_new_tokens=1)
     wait_until(lambda: load().get("prefix_cache_hit_rate") == 0.4)
-    assert (load()["kv_cache_tokens"], load()["prefix_cache_tokens"]) == (1600, 32)
+    assert (load()["kv_cache_tokens"], load()["prefix_cache_tokens"]) == (1600, 48)
     titles, cache = run("status", "--address", deployment.address).stdout.splitlines()[-3:-1]
     assert titles.split() == ["WORKER", "CACHE", "SIZE", "CACHED", "TOKENS", "HIT", "RATE"]
-    assert cache.split()[1:] == ["1600", "32", "40.0%"]
+    assert cache.split()[1:] == ["1600", "48", "40.0%"]

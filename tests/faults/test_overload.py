@@ -132,7 +132,7 @@ def test_a_caller_that_does_not_read_even_the_first_message_is_told_why_it_is_ca
 def test_a_50_mb_prompt_is_refused_without_being_tokenized(narrow):
     narrow.tokenizer_process.suspend()
     try:
-        with pytest.raises(TokenloomError, match=r"INVALID_ARGUMENT: .* too large.* bytes of text"):
+        with pytest.raises(TokenloomError, match=r"INVALID_ARGUMENT: text has 50000000 bytes"):
             narrow.client(narrow.front).generate("a" * 50_000_000, timeout=60)
     finally:
         narrow.tokenizer_process.resume()

@@ -32,8 +32,10 @@ MANY = limits.MAX_CALL_FIELDS + 1
 async def test_a_crowded_message_is_refused_unparsed(make):
     message = make()
     read = await parse(type(message), message.SerializeToString(), CONTEXT)
-    assert read.ByteSize() < 100
-    with pytest.raises(RequestError, match="is too large; the limit is 262144 fields"):
+    assert read.ByteSize() < 200
+    with pytest.raises(
+        RequestError, match=r"over 262144 fields|text has 26214400|1048576 token ids"
+    ):
         check_known_fields(read)
 
 

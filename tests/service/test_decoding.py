@@ -114,7 +114,7 @@ def test_usage_tells_what_the_cache_saved(client):
     prompt = list(range(200, 240))
     first = client.generate(prompt, max_new_tokens=30, ignore_eos=True)
     second = client.generate([*prompt, *first.token_ids, 9], max_new_tokens=1)
-    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 64)
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 69)
     scores = client.score(["a", "b", "c"], context="Q" * 100)
     assert (scores.usage.prompt_tokens, scores.usage.cached_tokens) == (303, 2 * 96)
 

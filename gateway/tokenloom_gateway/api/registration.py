@@ -12,7 +12,7 @@ from tokenloom_gateway.api import wire_size
 from tokenloom_gateway.api.status import Context
 from tokenloom_gateway.callers import Caller, host_of
 from tokenloom_gateway.slices import all_in_slices, give_way
-from tokenloom_gateway.validation import CROWDED, MALFORMED
+from tokenloom_gateway.validation import marked_unfit
 
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -30,12 +30,13 @@ async def parse(kind: type[Message], data: bytes, context: Context) -> Message:
             sender = Caller(host_of(context.peer()), context.peer())
             try:
                 await all_in_slices(wire_size.count_fields(data, kind.DESCRIPTOR), sender)  # type: ignore[arg-type]
-            except wire_size.CrowdedError:
-                data = wire_size.first_field(data) + CROWDED
+            except wire_size.CrowdedError as error:
+                data = wire_size.first_field(data) + marked_unfit(str(error))
             await give_way(sender)
         return kind.FromString(data)
     except DecodeError:
-        return kind.FromString(MALFORMED)
+        problem = f"the {kind.DESCRIPTOR.name} is not protobuf, or has text that is not UTF-8"
+        return kind.FromString(marked_unfit(problem))
 
 
 def _parsing(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:

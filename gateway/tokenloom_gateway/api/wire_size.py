@@ -10,6 +10,7 @@ from tokenloom_gateway import limits
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _PAYLOAD_BYTES = 3 * limits.MAX_CALL_TEXT_BYTES  # Of text and ids. No call within limits has more.
+_TEXTS = ("text", "texts", "context", "content", "prompt")
 _FIELDS_A_STEP = 256
 _DEEPEST = 100  # As protobuf's own parser.
 
@@ -37,14 +38,25 @@ def count_fields(data: bytes, kind: Descriptor) -> Iterator[None]:
                 inside.append((field.message_type, at + size))
             else:
                 payload += 0 if field and field.type == FieldDescriptor.TYPE_BYTES else size
+                if payload > _PAYLOAD_BYTES:
+                    raise CrowdedError(_too_long(field, size, kind))
                 at += size
         else:
             raise DecodeError
         fields += 1
-        if fields > limits.MAX_CALL_FIELDS or payload > _PAYLOAD_BYTES:
-            raise CrowdedError
+        if fields > limits.MAX_CALL_FIELDS:
+            raise CrowdedError(f"the {kind.name} has over {fields - 1} fields, which is the limit")
         if fields % _FIELDS_A_STEP == 0:
             yield
+
+
+def _too_long(field: FieldDescriptor | None, size: int, kind: Descriptor) -> str:
+    if field and field.name in _TEXTS and size > limits.MAX_TEXT_BYTES:
+        return f"{field.name} has {size} bytes; the limit is {limits.MAX_TEXT_BYTES}"
+    return (
+        f"the {kind.name} is too large; the limit is {limits.MAX_CALL_TOKENS} token ids and "
+        f"{limits.MAX_CALL_TEXT_BYTES} bytes of text in all"
+    )
 
 
 def first_field(data: bytes) -> bytes:
