@@ -13,8 +13,7 @@ import grpc
 
 from benchmarks.comparison import heading, row
 from benchmarks.workload import Prose
-from tests.support.cluster import Cluster
-from tests.support.processes import free_port
+from tests.support.processes import Deployment, free_port
 from tokenloom import Client
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import generation_pb2 as pb
@@ -112,13 +111,14 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.monotonic() - start
 
 
-def _measure(cluster: Cluster, tokenizer: Any, shape: Shape) -> None:
+def _measure(roles: Deployment, tokenizer: Any, shape: Shape) -> None:
     """On a gateway of its own, so that earlier requests have left it no memory to reuse."""
     name, target, data = shape
     with (
-        cluster.gateway("--http-port", port := free_port()) as gateway,
-        Client(gateway.address) as client,
+        roles.gateway("--http-port", port := free_port()) as gateway,
+        Client(roles.address) as client,
     ):
+        roles.wait_for_workers(1)
         client.generate("a", max_new_tokens=1)
         with (
             _sampled(lambda: _seconds(lambda: _post(port, "/health"))) as health,
@@ -128,9 +128,7 @@ def _measure(cluster: Cluster, tokenizer: Any, shape: Shape) -> None:
         ):
             start = time.monotonic()
             over_http = target.startswith("/")
-            status = (
-                _post(port, target, data) if over_http else _call(gateway.address, target, data)
-            )
+            status = _post(port, target, data) if over_http else _call(roles.address, target, data)
             seconds = time.monotonic() - start
     row(
         *(f"`{target}`", name, status, f"{seconds:.2f} s"),
@@ -147,10 +145,10 @@ def large_requests(folder: Path, prose: Prose, rounds: int) -> None:
     )
     some = prose.take(1000).text.encode("ascii", "ignore").decode()
     text = (some * (2 * MIB // len(some) + 1))[: limits.MAX_TEXT_BYTES]
-    with Cluster(folder) as cluster:
-        cluster.redis()
-        tokenizer = cluster.tokenizer()
-        cluster.worker()
+    with Deployment() as roles:
+        roles.redis()
+        tokenizer = roles.tokenizer(folder)
+        roles.worker(folder, "--threads=1")
         for shapes in (_http_shapes, _grpc_shapes):
             for shape in shapes(text):
-                _measure(cluster, tokenizer, shape)
+                _measure(roles, tokenizer, shape)

@@ -27,12 +27,8 @@ async def run_list(
 
     async def one(index: int) -> T:
         async with places:
+            if index >= _BEGUN_AT_ONCE:  # All of a long list at once would stall the event loop.
+                await give_way(caller)
             return await run(index)
 
-    async def group(start: int) -> list[T]:
-        if start:  # All of a long list at once would stall the event loop.
-            await give_way(caller)
-        return await all_of(map(one, range(len(requests))[start : start + _BEGUN_AT_ONCE]))
-
-    groups = await all_of(map(group, range(0, len(requests), _BEGUN_AT_ONCE)))
-    return [result for results in groups for result in results]
+    return await all_of(map(one, range(len(requests))))
