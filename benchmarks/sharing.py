@@ -88,7 +88,7 @@ async def _converse(client: AsyncClient, sizes: Sizes) -> None:
     """Every first turn comes before any second one."""
     chats = []
     for index in range(2 * sizes.passages):
-        # Lengths differ, since what fills only part of a block is not kept.
+        # Lengths differ, so that the turns end at every place in a block.
         question = prose(SECOND_MODEL).take(2 * sizes.passage_tokens - 88 + index).text
         chat = [{"role": "user", "content": f"Summarise this: {question}"}]
         answer = await client.generate(chat, max_new_tokens=sizes.new_tokens // 2)

@@ -66,10 +66,11 @@ class Catalog:
             await self.wait_for_worker(model)  # It may be restarting.
         workers = self._registry.of_model(model)
         if fingerprint:
-            live = sorted({_named(worker, bool(defaults)) for worker in workers})
+            every = workers
             wanted = str(fingerprints.Parts(fingerprint, defaults, ""))
-            workers = [worker for worker in workers if _named(worker, bool(defaults)) == wanted]
+            workers = [worker for worker in every if _named(worker, bool(defaults)) == wanted]
             if not workers:
+                live = sorted({_named(worker, bool(defaults)) for worker in every})
                 raise _mismatch(
                     f"no worker of {model} has fingerprint {quoted(wanted)}; "
                     f"there are: {', '.join(live) or 'none'}"

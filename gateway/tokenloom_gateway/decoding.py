@@ -93,7 +93,7 @@ def check_settings(request: GenerateRequest) -> None:
         limits.at_most(f"stop[{index}]", len(stop), "characters", limits.MAX_STOP_CHARACTERS)
         if not stop:
             raise invalid(f"stop[{index}] is empty, so it would match at once; remove it")
-    if is_only_scored(request) and max(request.num_beams, output_count(request)) > 1:
+    if is_only_scored(request) and sequence_count(request) > 1:
         raise invalid("max_new_tokens is 0, which only scores; remove num_beams and num_sequences")
     if request.num_beams > 1:
         _check_beams(request)

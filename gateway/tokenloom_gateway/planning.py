@@ -55,7 +55,7 @@ class Planner:
         self._formats = Formats()
 
     async def plan(self, request: pb.GenerateRequest, route: Route, job: Job, time: str) -> Plan:
-        prompt = await make_prompt(request, route.tokenizer, job.caller, time or fingerprints.now())
+        prompt = await make_prompt(request, route.tokenizer, job.caller, time)
         if request.received and prompt.chat and prompt.chat.time and not time:
             raise RequestError(
                 grpc.StatusCode.FAILED_PRECONDITION,

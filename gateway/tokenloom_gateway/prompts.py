@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
-from tokenloom_gateway import validation
+from tokenloom_gateway import fingerprints, validation
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.text.directory import ModelTokenizer
 
@@ -26,7 +26,7 @@ def start_token(field: str, tokenizer: ModelTokenizer) -> int:
 async def make_prompt(
     request: GenerateRequest, tokenizer: ModelTokenizer, caller: Caller, time: str
 ) -> Prompt:
-    """`time` is what a chat template's clock reads."""
+    """`time` is what a chat template's clock reads. Empty: now."""
     keep, context = request.truncate_prompt_tokens or None, tokenizer.context_length
     if request.HasField("token_ids"):
         given = request.token_ids.ids
@@ -37,7 +37,7 @@ async def make_prompt(
     item = EncodeItem(keep_last=keep, limit=context)
     if request.HasField("chat"):
         item.chat.CopyFrom(request.chat)
-        item.time = time
+        item.time = time or fingerprints.now()
     else:
         item.text, item.literal_special_tokens = request.text, request.literal_special_tokens
     encoded = await tokenizer.encoder.encode(item, caller)

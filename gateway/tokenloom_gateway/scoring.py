@@ -21,13 +21,13 @@ from tokenloom_gateway.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.prompts import start_token
-from tokenloom_gateway.slices import all_in_slices, give_way
+from tokenloom_gateway.slices import all_in_slices, copy_ids, give_way
 from tokenloom_gateway.telemetry import requests
 from tokenloom_gateway.text.encoding import Encoded
 
 _ROWS_IN_FLIGHT = 128
 _HELD_A_BYTE = 16  # A byte of text may be a token, with its score, in the answer too.
-_TOKENS_A_STEP = 1 << 14
+_LIGHT_TOKENS = 2048
 
 
 def total_up(ids: Sequence[int], part: pb.TextScore) -> pb.TextScore:
@@ -39,9 +39,7 @@ def total_up(ids: Sequence[int], part: pb.TextScore) -> pb.TextScore:
 
 def _add_up(score: pb.TextScore, ids: Ids, parts: Iterable[pb.TextScore]) -> Iterator[None]:
     """Fills in the score, in short steps. With no tokens, the perplexity is left at 0."""
-    for start in range(0, len(ids), _TOKENS_A_STEP):
-        score.token_ids.extend(ids[start : start + _TOKENS_A_STEP].tolist())
-        yield
+    yield from copy_ids(ids, score.token_ids)
     for part in parts:
         score.MergeFrom(part)
         yield
@@ -111,7 +109,7 @@ class Scorer:
         async def work() -> None:
             for index, (text, window) in pending:
                 from_text = text[max(window.start - len(context), 0) : window.end - len(context)]
-                if window.end - window.start > _TOKENS_A_STEP // 8:
+                if window.end - window.start > _LIGHT_TOKENS:
                     await give_way(job.caller)
                 prompt = context[window.start :].tolist() + from_text.tolist()
                 row = Row(score_from=window.first - window.start)

@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, MutableSequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from tokenloom.runtime.padding import Ids
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.turns import Places, Turns
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.001
 _MOST_A_PASS = 32
+_IDS_A_STEP = 1 << 14
 
 
 class _Turnstile:
@@ -81,6 +83,13 @@ async def in_slices(steps: Iterable[T], caller: Caller) -> AsyncIterator[list[T]
 
 async def all_in_slices(steps: Iterable[T], caller: Caller) -> list[T]:
     return [step async for done in in_slices(steps, caller) for step in done]
+
+
+def copy_ids(ids: Ids, field: MutableSequence[int]) -> Iterator[None]:
+    """Appends them to a message's field, in short steps."""
+    for start in range(0, len(ids), _IDS_A_STEP):
+        field.extend(ids[start : start + _IDS_A_STEP].tolist())
+        yield
 
 
 async def in_thread(work: Callable[[], T], caller: Caller) -> T:

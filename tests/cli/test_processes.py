@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tiny
-from tests.support.processes import alive, free_port, run, wait_until
+from tests.support.processes import alive, check_signal_ends_all, free_port, run, wait_until
 
 
 def assert_one_line(done, *words):
@@ -23,13 +23,7 @@ def test_no_child_outlives_serve(deployment, tiny_model, number):
     server = deployment.serve("--model", tiny_model)
     children = server.children(recursive=True)
     assert len(children) == 2
-    server.send_signal(number)
-    status = server.wait(60)
-    if number == signal.SIGKILL:
-        wait_until(lambda: not alive(children), 30)
-    else:
-        assert (status, alive(children)) == (0, [])
-    assert "Traceback" not in server.output()
+    check_signal_ends_all(server, children, number)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

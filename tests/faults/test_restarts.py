@@ -14,7 +14,7 @@ import pytest
 
 from tests.faults.streams import Reader, whole
 from tests.support import speech, tiny
-from tests.support.processes import alive, free_port, health, run, wait_until
+from tests.support.processes import alive, check_signal_ends_all, free_port, health, run
 from tests.support.sabotage import HANGS
 from tests.support.watching import Scrape
 from tokenloom import Client, TokenloomError
@@ -174,13 +174,7 @@ def test_stopping_in_the_middle_of_a_restart_leaves_no_process(deployment, tiny_
     server = deployment.serve(f"--model=a={tiny_model}")
     (worker := child_of(server, "worker")).kill()
     children = [child_of(server, "worker", other_than=worker), child_of(server, "tokenizer")]
-    server.send_signal(number)
-    status = server.wait(60)
-    if number == signal.SIGKILL:
-        wait_until(lambda: not alive(children), 30)
-    else:
-        assert (status, alive(children)) == (0, [])
-    assert "Traceback" not in server.output()
+    check_signal_ends_all(server, children, number)
 
 
 def test_generate_outlives_its_worker_and_its_service_and_admits_nobody_else(

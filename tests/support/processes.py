@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -75,6 +76,16 @@ def health(address, service=""):
         except grpc.RpcError:
             return None
     return health_pb2.HealthCheckResponse.ServingStatus.Name(status)
+
+
+def check_signal_ends_all(server, children, number):
+    server.send_signal(number)
+    status = server.wait(60)
+    if number == signal.SIGKILL:
+        wait_until(lambda: not alive(children), 30)
+    else:
+        assert (status, alive(children)) == (0, [])
+    assert "Traceback" not in server.output()
 
 
 class Process(psutil.Popen):

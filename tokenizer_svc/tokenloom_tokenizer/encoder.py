@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tokenloom.runtime.checkpoint import read_card
+from tokenloom.runtime.checkpoint import read_card_and_tokenizer
 from tokenloom.runtime.padding import pad_left
-from tokenloom.runtime.tokenizer_loading import load_tokenizer, splits_special_tokens
+from tokenloom.runtime.tokenizer_loading import splits_special_tokens
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
 from tokenloom_tokenizer.chat import ChatTemplate
 from tokenloom_tokenizer.clock import Clock
@@ -34,8 +34,7 @@ class Encoder:
     """Safe to share between threads: each mode has its own tokenizer, never reconfigured."""
 
     def __init__(self, folder: Path):
-        self.card = read_card(folder)
-        self._ordinary = load_tokenizer(folder)
+        self.card, self._ordinary = read_card_and_tokenizer(folder)
         self.definition: str = self._ordinary.to_str()
         self._literal = Tokenizer.from_str(self.definition)
         self._literal.encode_special_tokens = True

@@ -37,6 +37,10 @@ class ModelCard:
 
 
 def read_card(folder: Path) -> ModelCard:
+    return read_card_and_tokenizer(folder)[0]
+
+
+def read_card_and_tokenizer(folder: Path) -> tuple[ModelCard, Tokenizer]:
     config = TextConfig(folder)
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
     vocab_size, context_length = config.vocab_size, config.context_length
@@ -72,7 +76,8 @@ def read_card(folder: Path) -> ModelCard:
     facts += json.dumps(vars(speech), default=sorted) if speech else ""
     facts += "split" if splits_special_tokens(folder) else ""
     tokenizer_hash = _hash(folder, facts, amendments)
-    return ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
+    card = ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
+    return card, tokenizer
 
 
 def _stop_tokens(folder: Path, generation: dict[str, Any], tokenizer: Tokenizer) -> list[int]:

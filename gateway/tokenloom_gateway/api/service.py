@@ -1,7 +1,8 @@
 """GenerationService: each call is a thin shape around the one request path."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from itertools import chain
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceServicer
@@ -14,11 +15,9 @@ from tokenloom_gateway.dispatch.attempts import Group
 from tokenloom_gateway.gate import Gate
 from tokenloom_gateway.generation import Deltas, Generator
 from tokenloom_gateway.scoring import Scorer
-from tokenloom_gateway.slices import all_in_slices, in_thread
-from tokenloom_gateway.text.encoding import Encoded
+from tokenloom_gateway.slices import all_in_slices, copy_ids, in_thread
 
 _HELD_A_BYTE = 12  # A byte of a request may be a token, which the answer holds again.
-_IDS_A_STEP = 1 << 14
 
 
 class GenerationService(GenerationServiceServicer):
@@ -83,7 +82,8 @@ class GenerationService(GenerationServiceServicer):
             items += (EncodeItem(chat=chat) for chat in request.chats)
             with caller.holding(1), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
                 rows, response = await encoder.encode_all(items, caller), pb.TokenizeResponse()
-                await all_in_slices(_copy_ids(rows, response), caller)
+                steps = (copy_ids(row.ids, response.token_ids.add().ids) for row in rows)
+                await all_in_slices(chain.from_iterable(steps), caller)
             return response
 
     async def Detokenize(
@@ -111,11 +111,3 @@ class GenerationService(GenerationServiceServicer):
     ) -> pb.ListModelsResponse:
         async with call(self._gate, context, request):
             return pb.ListModelsResponse(models=await self._catalog.models())
-
-
-def _copy_ids(rows: list[Encoded], response: pb.TokenizeResponse) -> Iterator[None]:
-    for row in rows:
-        ids = response.token_ids.add().ids
-        for start in range(0, len(row.ids), _IDS_A_STEP):
-            ids.extend(row.ids[start : start + _IDS_A_STEP].tolist())
-            yield

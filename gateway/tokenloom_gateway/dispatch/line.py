@@ -1,7 +1,8 @@
 """The unclaimed attempts of one list in the queue: a backlog here and a few batches there."""
 
+from dataclasses import replace
+
 from tokenloom.runtime.queue import Producer
-from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt, Job
 from tokenloom_gateway.dispatch.backlog import Backlog
 from tokenloom_gateway.dispatch.batches import BATCH_ROWS, Packer, Pushed
@@ -33,10 +34,9 @@ class Line:
         if retry:
             self._backlog.add_retry(attempt)
             return
-        job = attempt.job
-        sender = (
-            Caller(job.caller.name, str(job.group.id)) if job.group.rows > _FEW_ROWS else job.caller
-        )
+        sender, group = attempt.job.caller, attempt.job.group
+        if group.rows > _FEW_ROWS:
+            sender = replace(sender, connection=str(group.id))
         self._backlog.add(attempt, sender)
         self.pace.filled()
 

@@ -30,7 +30,7 @@ Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
 
 @dataclass(frozen=True)
 class Encoded:
-    ids: Ids  # None, if there are more than the item's limit.
+    ids: Ids  # Empty, if there are more than the item's limit.
     full_length: int  # Before `keep_last`.
     counted: bool  # If not, the text has at least `full_length` tokens.
     chat: ChatReport | None

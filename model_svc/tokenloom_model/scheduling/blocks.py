@@ -8,9 +8,8 @@ from collections.abc import Iterable
 BLOCK_SIZE = 16  # Tokens per block.
 STALE_SECONDS = 600  # A block unused for so long no longer counts as part of its caller's share.
 
-Owner = (
-    bytes | None
-)  # The caller that a block is kept for. None: bulk work, or a part-filled block.
+# The caller that a block is kept for. None: bulk work, or a part-filled block.
+Owner = bytes | None
 
 
 def blocks_for(tokens: int) -> int:

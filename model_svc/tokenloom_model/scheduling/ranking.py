@@ -36,9 +36,8 @@ class Standing:
     rank: int
     arrival: int
     caller: bytes
-    flow: (
-        Hashable  # Its prompts are read in order: a request of several rows, or a caller's others.
-    )
+    # Its prompts are read in order: a request of several rows, or a caller's others.
+    flow: Hashable
     in_caller: Span
     in_request: Span
     places: int = 0  # How many of its sequences are sure of a place in each step.
