@@ -72,6 +72,8 @@ class RedisQueue:
             else:  # Also what a dead gateway at this address has left.
                 commands.delete(self._secrets + address)
             await commands.execute()
+            if not (seconds or await self.gateways()):  # Any ticket that is left is a dead one's.
+                await self._redis.delete(self._tickets)
 
     async def _advertised(self, key: str) -> set[str]:
         with self._translated():
