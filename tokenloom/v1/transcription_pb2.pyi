@@ -58,12 +58,15 @@ class TranscriptionConfig(_message.Message):
     NO_SPEECH_THRESHOLD_FIELD_NUMBER: _builtins.int
     PCM_FIELD_NUMBER: _builtins.int
     PARTIALS_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
+    PREVIOUS_LANGUAGE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty while the gateway serves one speech model."""
     language: _builtins.str
-    """What is spoken, as a code such as "de". Empty: detect it."""
+    """What is spoken, as a code such as "de". Empty: detect it, and follow it."""
     translate: _builtins.bool
     """Write English, whatever is spoken."""
     prompt: _builtins.str
@@ -75,10 +78,16 @@ class TranscriptionConfig(_message.Message):
     """Absent: 0.6. At 1, nothing counts as silence."""
     partials: _builtins.bool
     """Also stream text that is not final yet. TranscribeLive always does."""
+    temperature: _builtins.float
+    """Of the first try at each window, from 0 to 1. Draws are seeded."""
+    word_timestamps: _builtins.bool
+    """Give each segment its words. It implies `timestamps`."""
     start: _builtins.float
-    """To go on with a broken call, give its last position, its language and its fingerprint.
+    """To go on with a broken call, give its last position, language and fingerprint.
     A file's audio before `start` is passed over. Live audio is taken to begin at that time.
     """
+    previous_language: _builtins.str
+    """What was spoken before `start`. It holds until a clear change."""
     fingerprint: _builtins.str
     """Set: only a worker with this one may answer."""
     @_builtins.property
@@ -97,12 +106,15 @@ class TranscriptionConfig(_message.Message):
         no_speech_threshold: _builtins.float | None = ...,
         pcm: Global___RawPcm | None = ...,
         partials: _builtins.bool = ...,
+        temperature: _builtins.float = ...,
+        word_timestamps: _builtins.bool = ...,
         start: _builtins.float = ...,
+        previous_language: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "pcm", b"pcm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "fingerprint", b"fingerprint", "language", b"language", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "partials", b"partials", "pcm", b"pcm", "prompt", b"prompt", "start", b"start", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "fingerprint", b"fingerprint", "language", b"language", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "partials", b"partials", "pcm", b"pcm", "previous_language", b"previous_language", "prompt", b"prompt", "start", b"start", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__no_speech_threshold: _TypeAlias = _typing.Literal["no_speech_threshold"]  # noqa: Y015
     _WhichOneofArgType__no_speech_threshold: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold"]  # noqa: Y015
@@ -158,7 +170,9 @@ class TranscribeResponse(_message.Message):
     text: _builtins.str
     """The segments' texts joined, without a space before the very first."""
     language: _builtins.str
-    """Empty until speech is heard, unless it was given."""
+    """Empty until speech is heard, unless it was given. In a stream it is the language at `position`,
+    and in a whole answer that of the first segment.
+    """
     position: _builtins.float
     """Seconds of audio whose segments have all been sent."""
     duration: _builtins.float
@@ -206,19 +220,34 @@ class Segment(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     AVG_LOGPROB_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
+    UNRELIABLE_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     """Seconds from the beginning of the audio."""
     end: _builtins.float
     text: _builtins.str
     """As the model wrote it, which is usually with a space in front."""
+    language: _builtins.str
+    """What is spoken in it, also when the text is a translation."""
     avg_logprob: _builtins.float
     """Of the window that it was heard in."""
     no_speech_prob: _builtins.float
+    temperature: _builtins.float
+    compression_ratio: _builtins.float
+    unreliable: _builtins.bool
+    """At every temperature the text was repetitive or unlikely."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """With its timestamp tokens, and without the end token."""
+
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]:
+        """With `word_timestamps`. Their texts, joined, are the segment's."""
 
     def __init__(
         self,
@@ -227,13 +256,49 @@ class Segment(_message.Message):
         end: _builtins.float = ...,
         text: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        language: _builtins.str = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
         avg_logprob: _builtins.float = ...,
         no_speech_prob: _builtins.float = ...,
+        temperature: _builtins.float = ...,
+        compression_ratio: _builtins.float = ...,
+        unreliable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_logprob", b"avg_logprob", "end", b"end", "no_speech_prob", b"no_speech_prob", "start", b"start", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end", b"end", "language", b"language", "no_speech_prob", b"no_speech_prob", "start", b"start", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "unreliable", b"unreliable", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    PROBABILITY_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    """Seconds from the beginning of the audio."""
+    end: _builtins.float
+    text: _builtins.str
+    """With its punctuation, and with the space before it if there is one."""
+    probability: _builtins.float
+    """The mean of its tokens'."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.float = ...,
+        end: _builtins.float = ...,
+        text: _builtins.str = ...,
+        probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "probability", b"probability", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015

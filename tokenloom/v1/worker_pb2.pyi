@@ -427,6 +427,7 @@ class RowUpdate(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    TOKEN_ENDS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     position: _builtins.int
     """How many of the output's tokens come before these."""
@@ -440,6 +441,12 @@ class RowUpdate(_message.Message):
     def prompt(self) -> Global___PromptReport:
         """Once, before any output."""
 
+    @_builtins.property
+    def token_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a row with `audio.align`, beside the finish reason: where each of the output's tokens ends,
+        those of earlier attempts too, in steps of 20 ms. It is transformers' `token_timestamps`.
+        """
+
     def __init__(
         self,
         *,
@@ -448,10 +455,11 @@ class RowUpdate(_message.Message):
         output: _generation_pb2.Output | None = ...,
         prompt: Global___PromptReport | None = ...,
         last: _builtins.bool = ...,
+        token_ends: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "output", b"output", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "last", b"last", "news", b"news", "output", b"output", "position", b"position", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "last", b"last", "news", b"news", "output", b"output", "position", b"position", "prompt", b"prompt", "token_ends", b"token_ends"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["output", "prompt"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
@@ -497,27 +505,84 @@ class SpeechReport(_message.Message):
     LANGUAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LANGUAGE_PROBABILITY_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROBABILITY_FIELD_NUMBER: _builtins.int
+    STRETCHES_FIELD_NUMBER: _builtins.int
     language_token: _builtins.int
     """Given or detected. Absent for an English-only model."""
     language_probability: _builtins.float
     """Among the languages; 0 unless it was detected."""
     no_speech_probability: _builtins.float
+    @_builtins.property
+    def stretches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stretch]:
+        """For a row with `audio.survey_languages`, in order."""
+
     def __init__(
         self,
         *,
         language_token: _builtins.int | None = ...,
         language_probability: _builtins.float = ...,
         no_speech_probability: _builtins.float = ...,
+        stretches: _abc.Iterable[Global___Stretch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_language_token", b"_language_token", "language_token", b"language_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_language_token", b"_language_token", "language_probability", b"language_probability", "language_token", b"language_token", "no_speech_probability", b"no_speech_probability"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_language_token", b"_language_token", "language_probability", b"language_probability", "language_token", b"language_token", "no_speech_probability", b"no_speech_probability", "stretches", b"stretches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__language_token: _TypeAlias = _typing.Literal["language_token"]  # noqa: Y015
     _WhichOneofArgType__language_token: _TypeAlias = _typing.Literal["_language_token", b"_language_token"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__language_token) -> _WhichOneofReturnType__language_token | None: ...
 
 Global___SpeechReport: _TypeAlias = SpeechReport  # noqa: Y015
+
+@_typing.final
+class Stretch(_message.Message):
+    """The language that the model hears when it attends to a few seconds of a clip alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LanguagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    LANGUAGES_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """In steps of 20 ms."""
+    end: _builtins.int
+    @_builtins.property
+    def languages(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """The likeliest tokens' probabilities among the languages."""
+
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        languages: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "languages", b"languages", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stretch: _TypeAlias = Stretch  # noqa: Y015
 
 @_typing.final
 class Reject(_message.Message):
@@ -744,19 +809,27 @@ class Audio(_message.Message):
 
     SAMPLES_FIELD_NUMBER: _builtins.int
     DETECT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    ALIGN_FIELD_NUMBER: _builtins.int
+    SURVEY_LANGUAGES_FIELD_NUMBER: _builtins.int
     samples: _builtins.bytes
     """Mono, 16 kHz, little-endian int16; at most 30 s, padded with silence."""
     detect_language: _builtins.bool
     """The worker replaces the language token after the start token."""
+    align: _builtins.bool
+    """Report `token_ends`."""
+    survey_languages: _builtins.bool
+    """Report `stretches`."""
     def __init__(
         self,
         *,
         samples: _builtins.bytes = ...,
         detect_language: _builtins.bool = ...,
+        align: _builtins.bool = ...,
+        survey_languages: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detect_language", b"detect_language", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["align", b"align", "detect_language", b"detect_language", "samples", b"samples", "survey_languages", b"survey_languages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
