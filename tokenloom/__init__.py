@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         Usage,
     )
     from tokenloom.client.sync import Client
-    from tokenloom.client.transcripts import Segment, TranscribeOptions, Transcription
+    from tokenloom.client.transcripts import Segment, TranscribeOptions, Transcription, Word
     from tokenloom.tls import Tls
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "TranscribeOptions",
     "Transcription",
     "Usage",
+    "Word",
 ]
 _MODULES = {
     "AsyncClient": "client.aio",
@@ -43,6 +44,7 @@ _MODULES = {
     "Tls": "tls",
     "TranscribeOptions": "client.transcripts",
     "Transcription": "client.transcripts",
+    "Word": "client.transcripts",
 }
 
 if not TYPE_CHECKING:

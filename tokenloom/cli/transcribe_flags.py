@@ -16,6 +16,13 @@ flags = options.group(
     option("--translate", is_flag=True, help="Write English, whatever is spoken."),
     option("--prompt", help="Text that seems to come before, to suggest names and style."),
     option("--timestamps", is_flag=True, help="Split even a short clip into timed segments."),
+    option("--word-timestamps", is_flag=True, help="Give the times of each word, in text or JSON."),
+    option(
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="Of the first try at each window, from 0 to 1.  [default: 0]",
+    ),
     option("--num-beams", type=COUNT, help="Search with this many beams."),
     option(
         "--no-speech-threshold",
@@ -24,6 +31,7 @@ flags = options.group(
         help="Above this chance of no speech, unsure text is dropped.  [default: 0.6]",
     ),
     option("--start", type=float, metavar="X", help="Seconds of each file to pass over."),
+    option("--previous-language", metavar="CODE", help="What was spoken before --start."),
     option("--fingerprint", help="Take answers only from a worker with this fingerprint."),
     option("--sample-rate", type=COUNT, help="The files are raw PCM at this rate."),
     option("--channels", type=COUNT, help="Of raw PCM.  [default: 1]"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 import grpc
@@ -22,14 +22,25 @@ class TranscribeOptions(TypedDict, total=False):
     translate: bool
     prompt: str | None
     timestamps: bool
+    word_timestamps: bool
+    temperature: float | None
     num_beams: int | None
     no_speech_threshold: float | None
     start: float | None
+    previous_language: str | None
     fingerprint: str | None
     # For raw PCM.
     sample_rate: int | None
     channels: int | None
     encoding: Encoding | None
+
+
+@dataclass(frozen=True)
+class Word:
+    start: float  # Seconds from the beginning of the audio.
+    end: float
+    text: str  # With its punctuation, and with the space before it if there is one.
+    probability: float
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,11 @@ class Segment:
     token_ids: list[int]  # With its timestamp tokens.
     avg_logprob: float
     no_speech_prob: float
+    language: str = ""  # What is spoken in it, also when the text is a translation.
+    words: list[Word] = field(default_factory=list)  # With `word_timestamps`.
+    temperature: float = 0.0
+    compression_ratio: float = 0.0
+    unreliable: bool = False  # At every temperature the text was repetitive or unlikely.
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,11 @@ def _read_segment(segment: pb.Segment) -> Segment:
         token_ids=segment.token_ids[:],
         avg_logprob=segment.avg_logprob,
         no_speech_prob=segment.no_speech_prob,
+        language=segment.language,
+        words=[Word(word.start, word.end, word.text, word.probability) for word in segment.words],
+        temperature=segment.temperature,
+        compression_ratio=segment.compression_ratio,
+        unreliable=segment.unreliable,
     )
 
 
@@ -98,8 +119,10 @@ def read_transcription(response: pb.TranscribeResponse) -> Transcription:
 
 def join(deltas: Iterable[Transcription]) -> Transcription:
     parts = list(deltas)
+    segments = [segment for part in parts for segment in part.segments]
     return dataclasses.replace(
         parts[-1],
         text="".join(part.text for part in parts),
-        segments=[segment for part in parts for segment in part.segments],
+        segments=segments,
+        language=(segments and segments[0].language) or parts[-1].language,
     )

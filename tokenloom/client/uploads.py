@@ -26,7 +26,7 @@ class Upload:
         if delta.position > self.config.start:
             self.retries.progressed()
             self.config.start = delta.position
-            self.config.language = delta.language
+            self.config.previous_language = delta.language or self.config.previous_language
             self.config.fingerprint = delta.fingerprint or self.config.fingerprint
         if self._has_text:  # A new call would leave out the space before its first segment.
             delta.text = "".join(segment.text for segment in delta.segments)
