@@ -12,8 +12,10 @@ from tokenloom_model.kernels.devices import open_device
 from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.models.loading import is_native, load_model
+from tokenloom_model.models.whisper_alignment import read_alignment
 from tokenloom_model.models.whisper_loading import is_whisper, load_whisper
 from tokenloom_model.precision import gpu_precision
+from tokenloom_model.runners.aligner import Aligner
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.runners.speech import SpeechRunner
@@ -44,17 +46,20 @@ def open_model(
     new_runner: Callable[[int], Runner]
     if is_whisper(folder):
         whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
-        new_runner, cache_shape = partial(SpeechRunner, whisper, ops), whisper.cache_shape
+        alignment, shape = read_alignment(folder), whisper.cache_shape
+        new_runner = partial(SpeechRunner, whisper, alignment, ops)
+        block_bytes = ops.block_bytes(shape) + Aligner.block_bytes(alignment, shape.head_dim)
     else:
         model, identity, weight_bytes = load_model(folder, ops, on_read)
         if settings.own_draft:
             ops.prepare_rough()
-        new_runner, cache_shape = _text_runner(model, ops, folder, settings), model.cache_shape
+        new_runner = _text_runner(model, ops, folder, settings)
+        block_bytes = ops.block_bytes(model.cache_shape)
     runnable = Runnable(
         new_runner=new_runner,
         identity=identity,
         weight_bytes=weight_bytes,
-        block_bytes=ops.block_bytes(cache_shape),
+        block_bytes=block_bytes,
         backend=ops.name,
         family=ops.family,
         exact=ops.exact,

@@ -7,7 +7,7 @@ from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.decoding.speech import SpeechRow
+from tokenloom_model.decoding.speech import Listening, SpeechRow
 from tokenloom_model.decoding.speech_rules import SpeechRules
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
@@ -42,4 +42,5 @@ def warm_up(runner: Runner, card: ModelCard, blocks: int, step_tokens: int) -> f
 def _silence(speech: SpeechTokens) -> Row:
     decode = partial(SingleRow, rules=SpeechRules(_NEW_TOKENS, alternatives=0, speech=speech))
     prompt = Prompt([speech.start, *list(speech.languages.values())[:1]])
-    return SpeechRow(prompt, bytes(2 * CLIP_SAMPLES), speech, False, decode)
+    listening = Listening(survey_languages=bool(speech.languages), align=True)
+    return SpeechRow(prompt, bytes(2 * CLIP_SAMPLES), speech, listening, decode)

@@ -8,9 +8,10 @@ import torch
 import transformers
 
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
-from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.decoding.speech import SpeechRow
+from tokenloom_model.decoding.single import GREEDY, SingleRow
+from tokenloom_model.decoding.speech import Listening, SpeechRow
 from tokenloom_model.decoding.speech_rules import SpeechRules
+from tokenloom_model.scheduling.queries import Draw
 from tokenloom_model.scheduling.rows import Prompt
 
 
@@ -25,6 +26,9 @@ class Window:
     beams: int = 1
     previous: tuple[int, ...] = ()
     new_tokens: int | None = None  # None: all that the context leaves.
+    draw: Draw = GREEDY
+    align: bool = False
+    survey: bool = False
 
     def prompt(self, speech):
         tokens = [speech.previous, *self.previous] if self.previous else []
@@ -41,11 +45,12 @@ class Window:
             alternatives=0,
             speech=speech,
         )
-        decode = functools.partial(SingleRow, rules=rules)
+        decode = functools.partial(SingleRow, rules=rules, draw=self.draw)
         if self.beams > 1:
             decode = functools.partial(BeamRow, rules=rules, settings=BeamSettings(self.beams))
         detect = bool(speech.languages) and self.language is None
-        return SpeechRow(Prompt(prompt, scope), self.samples.tobytes(), speech, detect, decode)
+        listening = Listening(detect, self.survey, self.align)
+        return SpeechRow(Prompt(prompt, scope), self.samples.tobytes(), speech, listening, decode)
 
 
 def features(samples, mels):
@@ -72,18 +77,10 @@ def expected(model, speech, window):
         logits = model(encoder_outputs=encoded, decoder_input_ids=torch.tensor([tokens])).logits
         return logits[0, -1].double().softmax(0)
 
-    options = {"language": window.language, "task": window.task} if speech.languages else {}
-    if window.previous:
-        options["prompt_ids"] = torch.tensor([speech.previous, *window.previous])
     out = model.generate(
         encoder_outputs=transformers.modeling_outputs.BaseModelOutput(encoded[0]),
-        return_timestamps=window.timestamps,
-        num_beams=window.beams,
-        max_new_tokens=window.new_tokens,
-        force_unique_generate_call=True,
-        return_dict_in_generate=True,
         output_scores=True,
-        **options,
+        **_options(speech, window),
     )
     sequence, length = out.sequences[0].tolist(), len(window.prompt(speech))
     tokens, opening = sequence[length:], sequence[: sequence.index(speech.start) + 1]
@@ -94,3 +91,28 @@ def expected(model, speech, window):
         share = float(alone[language] / alone[list(speech.languages.values())].sum())
     no_speech = float(probabilities_after(opening)[speech.no_speech])
     return Expected(tokens, logprobs, language, share, no_speech)
+
+
+@torch.inference_mode()
+def expected_ends(model, speech, window):
+    """The tokens, and their `token_timestamps` in steps of 20 ms."""
+    extractor = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+    scaled = window.samples.astype(np.float32) / 32768
+    heard = extractor(scaled, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True)
+    out = model.generate(**heard, return_token_timestamps=True, **_options(speech, window))
+    length = len(window.prompt(speech))
+    ends = (out["token_timestamps"][0, length:] * 50).round().int()
+    return out["sequences"][0, length:].tolist(), ends.tolist()
+
+
+def _options(speech, window):
+    options = {"language": window.language, "task": window.task} if speech.languages else {}
+    if window.previous:
+        options["prompt_ids"] = torch.tensor([speech.previous, *window.previous])
+    return options | {
+        "return_timestamps": window.timestamps,
+        "num_beams": window.beams,
+        "max_new_tokens": window.new_tokens,
+        "force_unique_generate_call": True,
+        "return_dict_in_generate": True,
+    }

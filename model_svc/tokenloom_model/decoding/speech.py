@@ -1,15 +1,28 @@
 """A row that listens to a clip, and then decodes it in any of the other ways."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.decoding.rules import NO_TOKEN
 from tokenloom_model.scheduling.clips import Clip
+from tokenloom_model.scheduling.probes import Alignment, Finding, Probe, Stretch, Survey
 from tokenloom_model.scheduling.queries import Choice, Edits, Query
 from tokenloom_model.scheduling.rows import Failure, Heard, Prompt, PromptRead, Row, Update
 from tokenloom_model.scheduling.sequence import Sequence
+
+_LIKELIEST = 5  # How many languages a stretch reports, besides the row's own.
+
+
+@dataclass(frozen=True)
+class Listening:
+    """What a row finds out besides its tokens."""
+
+    detect_language: bool = False
+    survey_languages: bool = False
+    align: bool = False
 
 
 class SpeechRow(Row):
@@ -17,6 +30,8 @@ class SpeechRow(Row):
 
     The language is read with nothing before that token, and silence with the prompt before it, so
     the row listens twice if it has both a prompt and a language to detect.
+
+    To align, it holds back each output's last update for one more pass, over the whole output.
     """
 
     def __init__(
@@ -24,7 +39,7 @@ class SpeechRow(Row):
         prompt: Prompt,
         samples: bytes,
         speech: SpeechTokens,
-        detect_language: bool,
+        listening: Listening,
         decode: Callable[[Prompt], Row],
     ):
         self.clip = Clip(samples, prompt.scope)
@@ -35,17 +50,25 @@ class SpeechRow(Row):
         self.width = self._decoder.width
         self._peak_blocks = self._decoder.peak_blocks + len(self.clip.keys)
         self._opening = opening(prompt.tokens, speech)
-        self._detecting = detect_language
+        self._detecting = listening.detect_language
+        self._surveying = listening.survey_languages
+        self._stretches: tuple[Stretch, ...] = ()
+        self._align = listening.align
+        self._outputs: dict[int, list[int]] = {}  # By index: the tokens of this attempt's updates.
+        self._known = self._decoder.sequences[0].tokens[len(prompt.tokens) :]  # Of earlier ones.
+        self._held: dict[Sequence, Update] = {}
         self._language_probability = 0.0
         self._listening = True
         self.prompt_reported = True  # It reports for itself, once it has listened.
-        self._listen_to([speech.start] if detect_language else self._opening)
+        self._listen_to([speech.start] if self._detecting else self._opening)
 
     @property
     def peak_blocks(self) -> int:
         return self._peak_blocks
 
     def query(self, sequence: Sequence) -> Query | None:
+        if self._held:
+            return None
         if not self._listening:
             return self._decoder.query(sequence)
         wanted = [self._speech.no_speech]
@@ -53,16 +76,50 @@ class SpeechRow(Row):
             wanted += self._speech.languages.values()
         return Query(len(wanted), Edits(allowed=wanted))
 
+    def probe(self, sequence: Sequence) -> Probe | None:
+        if self._surveying:
+            return Survey(self._speech.start, tuple(self._speech.languages.values()))
+        return Alignment(len(self.prompt.tokens)) if self._held else None
+
+    def note(self, sequence: Sequence, finding: Finding) -> None:
+        if self._surveying:
+            self._surveying, self._stretches = False, finding.stretches
+        else:
+            self._held[sequence] = replace(self._held[sequence], token_ends=finding.token_ends)
+
     def advance(
         self, sequence: Sequence, choices: list[Choice]
     ) -> Iterable[PromptRead | Update] | Failure:
         if self._listening:
             return self._hear(sequence, choices) if choices else Failure(self, NO_TOKEN)
+        if self._held:
+            self.finished = all(update.token_ends for update in self._held.values())
+            return list(self._held.values()) if self.finished else []
         outcome = self._decoder.advance(sequence, choices)
         self.sequences, self.finished = self._decoder.sequences, self._decoder.finished
         if isinstance(outcome, Failure):
             return replace(outcome, row=self)
-        return [replace(event, row=self) for event in outcome]
+        events = [replace(event, row=self) for event in outcome]
+        return self._hold_endings(sequence, events) if self._align else events
+
+    def _hold_endings(
+        self, sequence: Sequence, events: list[PromptRead | Update]
+    ) -> list[PromptRead | Update]:
+        updates = [event for event in events if isinstance(event, Update)]
+        for update in updates:
+            output = self._outputs.setdefault(update.index, self._known.copy())
+            output += (choice.token for choice in update.choices)
+        if not self.finished:
+            return events
+        for update in updates:
+            tokens = self.prompt.tokens + self._outputs[update.index]
+            # A beam has given up its blocks by now, and finds them again in the prefix cache.
+            whole = sequence if sequence.tokens == tokens else Sequence(tokens, self.prompt.scope)
+            self._held[whole] = update
+        self.finished = False
+        if self.sequences != list(self._held):
+            self.sequences = list(self._held)
+        return []
 
     def _listen_to(self, tokens: list[int]) -> None:
         self.sequences = [Sequence(tokens.copy(), self.prompt.scope)]
@@ -84,7 +141,8 @@ class SpeechRow(Row):
         first.blocks = sequence.blocks.copy()
         first.computed = min(sequence.computed, len(first.tokens) - 1)
         language = self.prompt.tokens[len(self._opening)] if self._speech.languages else None
-        heard = Heard(language, self._language_probability, no_speech)
+        stretches = tuple(_likeliest(stretch, language) for stretch in self._stretches)
+        heard = Heard(language, self._language_probability, no_speech, stretches)
         return [PromptRead(self, self.cached_tokens or 0, [], heard)]
 
     def _adopt_language(self, logprobs: dict[int, float]) -> None:
@@ -94,6 +152,12 @@ class SpeechRow(Row):
         tokens[len(self._opening)] = language
         self.prompt = replace(self.prompt, tokens=tokens)
         self._decoder = self._decode(self.prompt)
+
+
+def _likeliest(stretch: Stretch, own: int | None) -> Stretch:
+    every = stretch.languages
+    kept = {*heapq.nlargest(_LIKELIEST, every, every.__getitem__), own}
+    return stretch._replace(languages={token: p for token, p in every.items() if token in kept})
 
 
 def opening(tokens: list[int], speech: SpeechTokens) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.scheduling.queries import Draw
@@ -186,6 +187,29 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         `queries` is [tokens, heads * head_dim]. The layer has no window, and of the batch only
         `starts` and `block_table` are read.
         """
+
+    @abstractmethod
+    def attention_weights(
+        self, queries: Tensor, layer: AttentionT, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        """[tokens, length]: one head's softmax in `full_attention`, for one sequence's `blocks`.
+
+        `queries` is [tokens, head_dim].
+        """
+
+    def add_standardised(self, total: Tensor, weights: Tensor, median_width: int) -> None:
+        """Adds in place the leading columns of `weights`, which are from 0 to 1.
+
+        Each column is first given a mean of 0 and a deviation of 1, or zeros if it has none. Then
+        each row goes through a median filter, mirrored at its ends, if it is long enough for that.
+        """
+        columns, half = total.shape[1], median_width // 2
+        deviation, mean = torch.std_mean(own := weights[:, :columns].double(), 0, correction=0)
+        scores = ((own - mean) / deviation).nan_to_num(0, 0, 0).float()
+        if columns > half:
+            mirrored = functional.pad(scores, (half, half), mode="reflect")
+            scores = mirrored.unfold(1, median_width, 1).median(2).values
+        total += scores
 
     @abstractmethod
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:

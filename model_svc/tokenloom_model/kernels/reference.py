@@ -105,6 +105,13 @@ class ReferenceOps(Ops[Linear, Attention]):
     ) -> Tensor:
         return _attend(queries, layer, batch, batch.starts.new_full([len(queries)], length - 1))
 
+    def attention_weights(
+        self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        spec = layer.spec
+        keys = layer.cache[blocks, :, 0, head * spec.kv_heads // spec.heads].flatten(0, 1)
+        return (queries @ keys[:length].T * spec.scale).softmax(1)
+
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         for row, mask in zip(scores, masks, strict=True):
             if mask is not None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tokenloom_model.kernels.ops import CacheShape, FlatBatch, Ops
@@ -21,6 +22,14 @@ class Layer:
     attention_out: Any
     cross: SplitAttention
     feed_forward: FeedForward
+
+
+class Memory(NamedTuple):
+    """What cross-attention sees: the first `length` positions of each sequence's blocks."""
+
+    attention: Sequence[Any]
+    batch: FlatBatch  # The decoder's tokens, with the blocks of the clips that they attend to.
+    length: int = CLIP_POSITIONS
 
 
 class Whisper:
@@ -57,18 +66,28 @@ class Whisper:
         for layer, cached in zip(self._layers, attention, strict=True):
             self._ops.write_cache(self._ops.linear(encoded, layer.cross.kv), cached, batch)
 
-    def forward(self, batch: FlatBatch, clips: FlatBatch, attention: Sequence[Any]) -> Tensor:
-        """`clips` has the same tokens as `batch`, with the blocks of the clips they attend to."""
-        ops = self._ops
+    def forward(
+        self, batch: FlatBatch, attention: Sequence[Any], memory: Memory
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns [tokens, width], and each layer's queries of the memory."""
+        ops, queries = self._ops, []
         x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
         x += self._positions.index_select(0, batch.positions)
-        for layer, cached in zip(self._layers, attention, strict=True):
+        for layer, cached, clip in zip(self._layers, attention, memory.attention, strict=True):
             qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
             x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
-            queries = ops.linear(ops.layer_norm(x, *layer.cross.norm), layer.cross.query)
-            heard = ops.full_attention(queries, cached, clips, CLIP_POSITIONS)
+            queries.append(ops.linear(ops.layer_norm(x, *layer.cross.norm), layer.cross.query))
+            heard = ops.full_attention(queries[-1], clip, memory.batch, memory.length)
             x = layer.feed_forward(ops.linear(heard, layer.cross.out, residual=x))
-        return x
+        return x, queries
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), self._head)
+        return self.logits_by(self._head, hidden)
+
+    def head_for(self, tokens: Sequence[int]) -> Any:
+        """A head that gives only these tokens' logits."""
+        ids = torch.tensor(tokens, dtype=torch.int32, device=self._ops.device)
+        return self._ops.prepare_linear(self._ops.embed(self._head, ids))
+
+    def logits_by(self, head: Any, hidden: Tensor) -> Tensor:
+        return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), head)

@@ -8,30 +8,52 @@ from typing import Any
 import torch
 
 from tokenloom_model.kernels.ops import FlatBatch, Ops
-from tokenloom_model.models.whisper import Whisper
+from tokenloom_model.models.whisper import Memory, Whisper
+from tokenloom_model.models.whisper_alignment import AlignmentSpec
+from tokenloom_model.runners.aligner import Aligner
 from tokenloom_model.runners.bound import BoundDecoder
 from tokenloom_model.runners.chunks import flatten, indices
 from tokenloom_model.runners.clip_encoder import ClipEncoder
+from tokenloom_model.runners.surveyor import Surveyor
 from tokenloom_model.scheduling.plan import Chunk, Plan
+from tokenloom_model.scheduling.probes import Finding, Probe, Survey
 from tokenloom_model.scheduling.queries import Reading
 
 
 class SpeechRunner:
-    def __init__(self, model: Whisper, ops: Ops[Any, Any], blocks: int):
+    def __init__(self, model: Whisper, alignment: AlignmentSpec, ops: Ops[Any, Any], blocks: int):
         self._model = model
         self._bound = BoundDecoder(model, ops, blocks)
-        self._encoder = ClipEncoder(model, ops, self._bound.attention)
+        attention = self._bound.attention
+        self._encoder = ClipEncoder(model, ops, attention)
+        self._surveyor = Surveyor(model, ops, attention)
+        self._aligner = Aligner(alignment, model.cache_shape.head_dim, ops, attention, blocks)
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Reading]:
         self._bound.copy_blocks(plan)
+        self._aligner.copy_blocks(plan)
         for encoding in plan.encodings:
             self._encoder.run(encoding)
         if not plan.chunks:
             return []
         batch = flatten(plan.chunks, self._bound.device)
-        clips = self._by_clip(batch, plan.chunks)
-        return self._bound.read(plan, self._model.forward(batch, clips, self._bound.attention))
+        memory = Memory(self._bound.attention, self._by_clip(batch, plan.chunks))
+        hidden, queries = self._model.forward(batch, self._bound.attention, memory)
+        self._aligner.keep(plan.chunks, queries)
+        readings = self._bound.read(plan, hidden)
+        for chunk, reading in zip(plan.chunks, readings, strict=True):
+            if probe := chunk.probe:
+                reading.finding = self._find(chunk, probe)
+        return readings
+
+    def _find(self, chunk: Chunk, probe: Probe) -> Finding:
+        clip = chunk.row.clip
+        assert clip
+        if isinstance(probe, Survey):
+            return Finding(stretches=self._surveyor.stretches(clip, probe))
+        output = range(probe.prompt_length, chunk.end)
+        return Finding(token_ends=self._aligner.token_ends(clip, chunk.sequence.blocks, output))
 
     def _by_clip(self, batch: FlatBatch, chunks: Sequence[Chunk]) -> FlatBatch:
         """A row's beams become one sequence, so that they read its clip's keys together."""

@@ -11,6 +11,7 @@ from tokenloom_model.scheduling.turns import Turns
 SAMPLE_RATE = 16_000
 CLIP_SAMPLES = 30 * SAMPLE_RATE  # A shorter clip is padded to this, so all cost the same.
 CLIP_POSITIONS = 1500
+POSITION_SAMPLES = CLIP_SAMPLES // CLIP_POSITIONS
 CLIP_BLOCKS = blocks_for(CLIP_POSITIONS)
 
 _LOOKAHEAD = 16  # How many clips a worker holds for its encoder before it stops taking more.
@@ -35,6 +36,11 @@ class Clip:
     @property
     def seconds(self) -> float:
         return len(self.samples) / 2 / SAMPLE_RATE
+
+    @property
+    def heard(self) -> int:
+        """How many positions are not padding: those whose two frames both start in the samples."""
+        return (len(self.samples) // 2 + POSITION_SAMPLES // 2 - 1) // POSITION_SAMPLES
 
     @cached_property
     def digest(self) -> bytes:

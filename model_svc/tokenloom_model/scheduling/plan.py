@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenloom_model.scheduling.clips import Encoding
+from tokenloom_model.scheduling.probes import Probe
 from tokenloom_model.scheduling.queries import Choice, Query, Reading
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.sequence import Sequence
@@ -28,6 +29,10 @@ class Chunk:
         """The tokens to score. Each is scored by the logits of the position before it."""
         unscored = self.sequence.unscored
         return range(unscored.start, min(unscored.stop, self.end + 1))
+
+    @property
+    def probe(self) -> Probe | None:
+        return self.row.probe(self.sequence) if self.end == len(self.sequence.tokens) else None
 
     def next_query(self, choices: list[Choice]) -> Query | None:
         """What to read next, if the last of the choices so far is the token that was drafted."""

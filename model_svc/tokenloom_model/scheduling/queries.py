@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenloom_model.scheduling.probes import Finding
+
 
 class Draw(NamedTuple):
     """How to pick one token. The default takes the best."""
@@ -60,3 +62,4 @@ class Reading:
     choices: list[Choice] = field(default_factory=list)  # Empty if no token could be picked.
     scored: list[Logprob] = field(default_factory=list)  # For the chunk's `scored` tokens.
     accepted: int = 0  # How many draft tokens held. `choices` is then those and the one after.
+    finding: Finding | None = None  # For the chunk's probe.

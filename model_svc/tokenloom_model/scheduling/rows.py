@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from tokenloom_model.scheduling.blocks import Owner
 from tokenloom_model.scheduling.clips import Clip
+from tokenloom_model.scheduling.probes import Finding, Probe, Stretch
 from tokenloom_model.scheduling.queries import Choice, Logprob, Query
 from tokenloom_model.scheduling.sequence import Sequence
 
@@ -24,6 +25,7 @@ class Heard:
     language_token: int | None
     language_probability: float  # 0 unless the language was detected.
     no_speech_probability: float
+    stretches: tuple[Stretch, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Update:
     choices: list[Choice]
     finish: Finish | None = None
     score: float | None = None
+    token_ends: tuple[int, ...] = ()  # With `finish`: in the clip, for all the output's tokens.
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,14 @@ class Row(ABC):
     @abstractmethod
     def query(self, sequence: Sequence) -> Query | None:
         """What to read from the logits after the sequence's last token, if anything."""
+
+    def probe(self, sequence: Sequence) -> Probe | None:
+        """What to find out about the clip once all the sequence's tokens are computed."""
+        return None
+
+    def note(self, sequence: Sequence, finding: Finding) -> None:
+        """Takes the answer to `probe`, just before `advance`."""
+        raise NotImplementedError
 
     @abstractmethod
     def advance(

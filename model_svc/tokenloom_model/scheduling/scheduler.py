@@ -240,6 +240,8 @@ class Scheduler:
             row.prompt_reported = True
             events.append(PromptRead(row, row.cached_tokens or 0, row.prompt_logprobs))
 
+        if reading.finding:
+            row.note(sequence, reading.finding)
         before = row.sequences
         outcome = row.advance(sequence, reading.choices)
         if reading.accepted:

@@ -128,6 +128,7 @@ def write_event(event: PromptRead | Update, message: worker_pb2.RowUpdate) -> No
     output.token_ids.extend(choice.token for choice in event.choices)
     _write_logprobs((choice.logprob for choice in event.choices if choice.logprob), output)
     output.finish_reason = _FINISH_REASONS[event.finish]
+    message.token_ends.extend(event.token_ends)
     if event.score is not None:
         output.score = event.score
 

@@ -156,6 +156,35 @@ def test_full_attention_over_keys_written_in_pieces(agree, heads, kv_heads, dim,
     agree(attend)
 
 
+@pytest.mark.parametrize(("tokens", "length", "dim"), [(1, 1, 64), (13, 139, 12), (6, 32, 64)])
+@in_every_precision
+def test_one_heads_attention_weights(agree, tokens, length, dim):
+    def weights(ops):
+        cache = ops.new_cache(CacheShape(2, 3, dim), 9)
+        cache.fill_(torch.nan)
+        layer = ops.prepare_attention(AttentionSpec(3, 3, dim, 0.2), cache, 1)
+        blocks, positions = torch.randperm(9, dtype=torch.int32), ints(range(length))
+        batch = FlatBatch(positions, positions, ints([0, length]), blocks[None])
+        ops.write_cache(torch.randn(length, 6 * dim), layer, batch)
+        return ops.attention_weights(torch.randn(tokens, dim), layer, 2, blocks, length)
+
+    agree(weights)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 20), (5, 3), (5, 4), (40, 131)])
+@pytest.mark.parametrize("width", [1, 7, 21])
+@in_float32
+def test_weights_are_standardised_however_small_and_then_smoothed(agree, rows, columns, width):
+    def add(ops):
+        weights, total = torch.rand(rows, 140), torch.randn(rows, columns)
+        weights[:, 1] *= 1e-30
+        weights[:, 2] = 0
+        ops.add_standardised(total, weights, width)
+        return total
+
+    agree(add)
+
+
 @in_float32
 def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
     logits = torch.full((6, 101), -5.0)

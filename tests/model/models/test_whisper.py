@@ -1,68 +1,19 @@
 """Whisper through the engine: equal to transformers, and the same bits whatever surrounds it."""
 
-import functools
 import logging
 
 import pytest
-import transformers
 
 from tests.support.engines import NATIVE
-from tests.support.rows import answer, drain
+from tests.support.listener import Listener, published
 from tests.support.speech import WHISPER_BASE, WHISPER_TINY, passage, say, silence
 from tests.support.tiny import edit_json
 from tests.support.tiny_whisper import save_whisper
-from tests.support.transcribing import Window, expected
-from tokenloom.runtime.checkpoint import read_card
+from tests.support.transcribing import Window
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom_model import startup
-from tokenloom_model.engine import Engine
-from tokenloom_model.kernels.select import open_backend
-from tokenloom_model.models.whisper_loading import load_whisper
-from tokenloom_model.runners.speech import SpeechRunner
-from tokenloom_model.scheduling.blocks import BlockPool
-from tokenloom_model.scheduling.rows import PromptRead
-from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
-
-
-class Listener:
-    def __init__(self, folder, backend=NATIVE[-1], threads=2):
-        self.card = read_card(folder)
-        self.ops = open_backend(backend, threads)
-        self.model = load_whisper(folder, self.ops)[0]
-
-    def engine(self, blocks=1024, step_tokens=256, max_unused=None):
-        scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, 64)
-        return Engine(scheduler, SpeechRunner(self.model, self.ops, blocks))
-
-    def transcribe(self, windows, engine=None):
-        """For each window, its choices and what was heard."""
-        engine = engine or self.engine()
-        rows = [window.row(self.card) for window in windows]
-        events = drain(engine, *rows)
-        assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
-        reports = [event for event in events if isinstance(event, PromptRead)]
-        assert len(reports) == len(rows)
-        heard = {report.row: report.heard for report in reports}
-        return [(answer(events, row)[0][0], heard[row]) for row in rows]
-
-    def check(self, model, windows):
-        results = self.transcribe(windows)
-        for window, (choices, heard) in zip(windows, results, strict=True):
-            theirs = expected(model, self.card.speech, window)
-            close = functools.partial(pytest.approx, abs=2e-3)
-            assert [choice.token for choice in choices] == theirs.tokens
-            assert [choice.logprob.value for choice in choices] == close(theirs.logprobs)
-            assert heard.language_token == theirs.language_token
-            assert heard.language_probability == close(theirs.language_probability)
-            assert heard.no_speech_probability == pytest.approx(theirs.no_speech, rel=2e-3)
-        return results
-
-
-def published(name):
-    folder = fetch(ModelSource.parse(name), weights=True)
-    return Listener(folder), transformers.WhisperForConditionalGeneration.from_pretrained(folder)
 
 
 def test_whisper_tiny_equals_transformers_in_a_mixed_batch_and_alone():

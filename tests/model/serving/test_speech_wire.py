@@ -57,6 +57,46 @@ def test_a_retry_goes_on_from_the_tokens_so_far_with_the_same_bits(model, delive
     assert attempt(model, generated=generated) == (report, delivered, pairs[delivered:])
 
 
+def endings(model, **fields):
+    """The stretches, and for each output its length and the token times beside its finish."""
+    audio = {"samples": passage(2).tobytes(), "align": True, "survey_languages": True}
+    row = wire.read_row(row_message(model, audio=audio, **fields), prompt(model), model)
+    updates = []
+    for event in drain(model.engine, row):
+        wire.write_event(event, update := worker_pb2.RowUpdate())
+        updates.append(update)
+    assert all(bool(each.token_ends) == bool(each.output.finish_reason) for each in updates)
+    ended = [each for each in updates if each.token_ends]
+    assert all(len(e.token_ends) == e.position + len(e.output.token_ids) for e in ended)
+    tokens = [token for each in updates for token in each.output.token_ids]
+    return list(updates[0].prompt.speech.stretches), [list(e.token_ends) for e in ended], tokens
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 1, "seed": 3}])
+@pytest.mark.parametrize("delivered", [1, 17, 29])
+def test_a_retry_gives_the_times_of_earlier_attempts_tokens_too(model, sampling, delivered):
+    stretches, [ends], tokens = endings(model, sampling=sampling)
+    assert (stretches[1].start, stretches[1].end, len(stretches[1].languages)) == (96, 288, 3)
+    assert len(set(ends)) > 3
+    resumed = endings(model, sampling=sampling, generated=tokens[:delivered])
+    assert resumed == (stretches, [ends], tokens[delivered:])
+
+
+def test_each_returned_beam_has_its_own_times(model):
+    best, *others = endings(model, beams={"width": 4, "returned": 4, "length_penalty": 1})[1]
+    assert endings(model, beams={"width": 4, "returned": 1, "length_penalty": 1})[1] == [best]
+    assert len(others) == 3
+    assert others != [best] * 3
+
+
+@pytest.mark.parametrize("flag", ["detect_language", "survey_languages"])
+def test_an_english_only_model_cannot_be_asked_for_languages(tmp_path, flag):
+    save_whisper(tmp_path, multilingual=False)
+    english = startup.load("english", tmp_path, WorkerSettings(threads=1))
+    with pytest.raises(RequestError, match="knows only English"):
+        wire.read_row(row_message(english, audio={flag: True}), prompt(english), english)
+
+
 def test_beams_replay_to_the_same_answer(model):
     beams = worker_pb2.Beams(width=3, returned=1, length_penalty=1)
     assert attempt(model, beams=beams) == attempt(model, beams=beams) != attempt(model)

@@ -27,6 +27,8 @@ KERNELS = {
     "tl_attention": "ppppppSWp",
     "tl_write_cache": "ppppppii",
     "tl_full_attention": "pppppiiip",
+    "tl_attention_weights": "ppipipip",
+    "tl_add_standardised": "ppiipii",
     "tl_mask": "ppiip",
     "tl_log_softmax": "ppiip",
     "tl_top_k": "ppiiipp",

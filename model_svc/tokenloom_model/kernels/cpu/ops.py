@@ -230,6 +230,22 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return out
 
+    def attention_weights(
+        self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        out = torch.empty(rows := queries.shape[0], length)
+        self._kernels.tl_attention_weights(
+            *(self._team, layer.address, head, blocks.data_ptr(), length),
+            *(queries.data_ptr(), rows, out.data_ptr()),
+        )
+        return out
+
+    def add_standardised(self, total: Tensor, weights: Tensor, median_width: int) -> None:
+        self._kernels.tl_add_standardised(
+            *(self._team, total.data_ptr(), *total.shape),
+            *(weights.data_ptr(), weights.shape[1], median_width),
+        )
+
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         rows, size = scores.shape
         assert len(masks) == rows

@@ -96,6 +96,14 @@ class CudaOps(Ops[Linear, Attention]):
     ) -> Tensor:
         return attend(queries, layer, batch, length)
 
+    def attention_weights(
+        self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        spec = layer.spec
+        keys = layer.cache[blocks, head * spec.kv_heads // spec.heads].flatten(0, 1)
+        scores = self.linear(queries.to(self.dtype), self.prepare_linear(keys[:length]))
+        return self.log_softmax(scores.mul_(spec.scale)).exp_()
+
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         packed = [edits.pack_edits(Edits(mask=mask)) for mask in masks]
         words = np.concatenate([np.zeros(1, np.int32), *packed])  # No edits may lie at 0.

@@ -1,4 +1,5 @@
 // The C interface that library.py loads. This one source is compiled once per instruction set.
+#include "alignment.h"
 #include "attention.h"
 #include "full_attention.h"
 #include "linear.h"
@@ -111,6 +112,17 @@ EXPORT void tl_full_attention(Team* team, const Attention* layer, const float* q
                               int64_t table_width, int64_t length, float* out) {
   full_attention(*team, *layer, Batch{nullptr, starts, blocks, sequences, table_width}, length,
                  queries, out);
+}
+
+EXPORT void tl_attention_weights(Team* team, const Attention* layer, int64_t head,
+                                 const int32_t* blocks, int64_t length, const float* queries,
+                                 int64_t tokens, float* out) {
+  attention_weights(*team, *layer, head, blocks, length, queries, tokens, out);
+}
+
+EXPORT void tl_add_standardised(Team* team, float* total, int64_t rows, int64_t columns,
+                                const float* weights, int64_t stride, int64_t width) {
+  add_standardised(*team, total, rows, columns, weights, stride, width);
 }
 
 EXPORT void tl_mask(Team* team, float* scores, int64_t rows, int64_t n,

@@ -1,0 +1,98 @@
+"""Token times: dynamic time warping over the alignment heads' cross-attention."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.models.whisper_alignment import AlignmentSpec
+from tokenloom_model.runners.chunks import indices
+from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.scheduling.clips import CLIP_POSITIONS, Clip
+from tokenloom_model.scheduling.plan import Chunk, Plan
+
+_FIXED_POINT = 2.0**24
+
+
+class Aligner:
+    """Keeps those heads' queries by cache block, so that they are shared, copied and found again
+    with the keys and values. The decoder then need not run a second time.
+    """
+
+    def __init__(
+        self,
+        spec: AlignmentSpec,
+        head_dim: int,
+        ops: Ops[Any, Any],
+        attention: Sequence[Any],
+        blocks: int,
+    ):
+        self._spec, self._ops, self._attention = spec, ops, attention
+        self._blocks = torch.empty(blocks, BLOCK_SIZE, len(spec.heads), head_dim, device=ops.device)
+        self._queries = self._blocks.flatten(0, 1)  # [slots, heads, head_dim]
+
+    @staticmethod
+    def block_bytes(spec: AlignmentSpec, head_dim: int) -> int:
+        return BLOCK_SIZE * len(spec.heads) * head_dim * torch.float32.itemsize
+
+    def copy_blocks(self, plan: Plan) -> None:
+        for source, target in plan.copies:
+            self._blocks[target] = self._blocks[source]
+
+    def keep(self, chunks: Sequence[Chunk], queries: Sequence[Tensor]) -> None:
+        """Takes each layer's cross-attention queries for the chunks' tokens."""
+        slots = [at for c in chunks for at in _slots(c.sequence.blocks, range(c.start, c.end))]
+        dim = self._queries.shape[2]
+        heads = [queries[layer].narrow(1, head * dim, dim) for layer, head in self._spec.heads]
+        self._queries[indices(slots, self._ops.device)] = torch.stack(heads, 1)
+
+    def token_ends(self, clip: Clip, blocks: list[int], output: range) -> tuple[int, ...]:
+        """The query at a token looks at what follows it, so its first position is the token's end.
+
+        As in transformers, the last token's query is not used: it ends with the one before it.
+        """
+        ops, asking = self._ops, output[:-1]
+        if not (asking and clip.heard):
+            return (0,) * len(output)
+        queries = self._queries[indices(_slots(blocks, asking), ops.device)]
+        clip_blocks = indices(clip.blocks, ops.device)
+        match = torch.zeros(len(asking), clip.heard, device=ops.device)
+        for own, (layer, head) in zip(queries.unbind(1), self._spec.heads, strict=True):
+            weights = ops.attention_weights(
+                own.contiguous(), self._attention[layer], head, clip_blocks, CLIP_POSITIONS
+            )
+            ops.add_standardised(match, weights, self._spec.median_width)
+        ends = first_columns(match.cpu().numpy())
+        return (*ends, ends[-1])
+
+
+def _slots(blocks: list[int], positions: Iterable[int]) -> list[int]:
+    return [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+
+
+def first_columns(match: NDArray[np.float32]) -> list[int]:
+    """Where the path of the greatest sum enters each row. It goes from the first corner to the last
+    by steps right, down, or both.
+
+    In whole numbers a run along a row is exactly a difference of running sums, so a row takes a few
+    array operations instead of a loop.
+    """
+    values = (match * _FIXED_POINT).astype(np.int64)
+    running = values.cumsum(1)
+    entry = values - running  # Becomes the best sum on entering at a column, less the running sum.
+    best = running.copy()  # Becomes the best sum of a path that ends at a cell.
+    for above, entering, along, row in zip(best, entry[1:], running[1:], best[1:], strict=False):
+        entering[0] += above[0]
+        entering[1:] += np.maximum(above[1:], above[:-1])
+        np.add(np.maximum.accumulate(entering), along, out=row)
+
+    firsts, column = [0] * len(match), match.shape[1] - 1
+    for index in range(len(match) - 1, 0, -1):
+        firsts[index] = column = int(entry[index, : column + 1].argmax())
+        if column and best[index - 1, column - 1] > best[index - 1, column]:
+            column -= 1
+    return firsts
