@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         TokenloomError,
         Usage,
     )
+    from tokenloom.client.subtitles import to_subtitles
     from tokenloom.client.sync import Client
     from tokenloom.client.transcripts import Segment, TranscribeOptions, Transcription, Word
     from tokenloom.tls import Tls
@@ -35,6 +36,7 @@ __all__ = [
     "Transcription",
     "Usage",
     "Word",
+    "to_subtitles",
 ]
 _MODULES = {
     "AsyncClient": "client.aio",
@@ -45,6 +47,7 @@ _MODULES = {
     "TranscribeOptions": "client.transcripts",
     "Transcription": "client.transcripts",
     "Word": "client.transcripts",
+    "to_subtitles": "client.subtitles",
 }
 
 if not TYPE_CHECKING:

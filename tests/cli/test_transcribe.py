@@ -4,15 +4,15 @@ import pty
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.support import speech
 from tests.support.processes import TOKENLOOM, environment, run
 from tests.support.tiny_whisper import save_whisper
-from tokenloom import Segment
-from tokenloom.client import subtitles
 
 FIRST, SECOND = speech.CLEAR[0], speech.CLEAR[2]
+LINES = "We are going to the market\nto buy some apples."
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_subtitles_go_to_files_and_never_replace_one(transcribe, files, tmp_path
         "second.srt",
     ]
     cues = (tmp_path / "out/café 1.srt").read_text()
-    assert re.fullmatch(rf"(?i)1\n00:00:00,000 --> 00:00:0[23],\d{{3}}\n{FIRST}\n\n", cues)
+    assert re.fullmatch(rf"(?i)1\n00:00:00,[01]\d\d --> 00:00:0[23],\d{{3}}\n{LINES}\n\n", cues)
     again = transcribe(*arguments)
     assert again.returncode == 2
     assert "café 1.srt exists" in again.stderr
@@ -58,7 +58,7 @@ def test_a_pipe_of_raw_samples_is_followed_live(transcribe):
     done = transcribe(*flags, stdin=speech.recite([FIRST, SECOND]).tobytes())
     header, *cues, _ = done.stdout.split("\n\n")
     assert (header, len(cues), done.stderr) == ("WEBVTT", 2, "")
-    assert re.fullmatch(rf"(?i)00:00:00\.000 --> 00:00:0[23]\.\d{{3}}\n{FIRST}", cues[0])
+    assert re.fullmatch(rf"(?i)00:00:00\.[01]\d\d --> 00:00:0[23]\.\d{{3}}\n{LINES}", cues[0])
 
 
 def test_long_audio_shows_a_progress_bar_on_a_terminal(whisper_service):
@@ -86,11 +86,18 @@ def test_without_an_address_it_starts_the_service(files, tmp_path):
     assert failed["error"] == {"code": "INVALID_ARGUMENT", "message": "the audio is empty"}
 
 
-def test_what_was_said_stays_text_in_a_cue():
-    segment = Segment(3599.9996, 3599.9996, " a <b> & {\\an8}\n\n1 --> 2", [], 0, 0)
-    assert subtitles.vtt_cue(segment) == (
-        "01:00:00.000 --> 01:00:00.001\na &lt;b&gt; &amp; {\\an8} 1 --&gt; 2\n\n"
-    )
-    assert subtitles.srt_cue(7, segment).replace("\N{WORD JOINER}", "|") == (
-        "7\n01:00:00,000 --> 01:00:00,001\na <|b> & {|\\an8} 1 --|> 2\n\n"
-    )
+def test_a_long_sentence_after_silence_gives_cues_that_fit_and_start_with_it(transcribe):
+    text = " and ".join(sentence.rstrip(".") for sentence in speech.CLEAR[:3])
+    audio = speech.encode(np.concatenate([speech.silence(10), speech.say(text)]))
+    *cues, _ = transcribe("--format=srt", "--language=en", stdin=audio).stdout.split("\n\n")
+    assert re.match(r"1\n00:00:(09,[5-9]|10,[0-4])", cues[0])
+    texts = [cue.splitlines()[2:] for cue in cues]
+    assert all(len(lines) <= 2 and max(map(len, lines)) <= 42 for lines in texts)
+    speech.assert_says(" ".join(line for lines in texts for line in lines), [text])
+
+
+def test_json_has_the_words_language_and_temperature_of_a_segment(transcribe, files):
+    done = transcribe("--format=json", "--word-timestamps", "--temperature=0.125", files[0])
+    (segment,) = json.loads(done.stdout)["segments"]
+    assert (segment["language"], segment["temperature"], done.stderr) == ("en", 0.125, "")
+    assert [word["text"].strip() for word in segment["words"]] == segment["text"].split()

@@ -1,12 +1,12 @@
 """What a transcription sends and reads, against a gateway that is played by the test."""
 
 import asyncio
-import contextlib
 import os
 
 import grpc
 import pytest
 
+from tests.support.scripted_speech import Script
 from tokenloom import AsyncClient, Client, Segment, Word
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom.v1 import transcription_pb2_grpc as stubs
@@ -24,66 +24,46 @@ class Echo(stubs.TranscriptionServiceServicer):
     TranscribeUpload = TranscribeLive
 
 
-class Script(stubs.TranscriptionServiceServicer):
-    """Gives each call the next list of answers, and breaks every call but the last."""
-
-    def __init__(self, *calls):
-        self.calls, self.configs = list(calls), []
-
-    async def TranscribeUpload(self, requests, context):
-        self.configs += [each.config async for each in requests if each.HasField("config")]
-        for answer in self.calls.pop(0):
-            yield pb.TranscribeResponse(**answer)
-        if self.calls:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
-
-
-@contextlib.asynccontextmanager
-async def serving(servicer):
+@pytest.fixture
+async def address():
     server = grpc.aio.server()
-    stubs.add_TranscriptionServiceServicer_to_server(servicer, server)
+    stubs.add_TranscriptionServiceServicer_to_server(Echo(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     yield f"127.0.0.1:{port}"
     await server.stop(None)
 
 
-@pytest.fixture
-async def address():
-    async with serving(Echo()) as address:
-        yield address
-
-
-async def transcribe(script, **options):
-    async with serving(script) as address, AsyncClient(address) as client:
-        return await client.transcribe(b"audio", **options)
+def transcribe(script, **options):
+    with script.served() as address, Client(address) as client:
+        return client.transcribe(b"audio", **options)
 
 
 @pytest.mark.parametrize("given", ["", "de"])
-async def test_a_resumed_call_tells_the_last_language_without_fixing_it(given):
+def test_a_resumed_call_tells_the_last_language_without_fixing_it(given):
     script = Script(
         [{"position": 20, "language": "en"}, {"position": 45, "language": "de"}], [{"usage": {}}]
     )
-    await transcribe(script, language=given)
+    transcribe(script, language=given)
     assert [(each.start, each.language, each.previous_language) for each in script.configs] == [
         (0, given, ""),
         (45, given, "de"),
     ]
 
 
-async def test_a_whole_answer_is_in_the_language_of_its_first_segment():
+def test_a_whole_answer_is_in_the_language_of_its_first_segment():
     last = {"language": "de", "usage": {}}
     spoken = {"language": "de", "segments": [{"language": "en"}, {"language": "de"}]}
-    assert (await transcribe(Script([spoken, last]))).language == "en"
-    assert (await transcribe(Script([last]))).language == "de"
+    assert transcribe(Script([spoken, last])).language == "en"
+    assert transcribe(Script([last])).language == "de"
 
 
-async def test_a_segment_has_its_words_and_the_marks_of_its_window():
+def test_a_segment_has_its_words_and_the_marks_of_its_window():
     word = {"start": 1, "end": 2, "text": " Ja.", "probability": 0.5}
     marks = {"language": "de", "temperature": 0.25, "compression_ratio": 3, "unreliable": True}
     segment = {"start": 1, "end": 2, "text": " Ja.", "words": [word], **marks}
     script = Script([{"segments": [segment], "usage": {}}])
-    whole = await transcribe(script, temperature=0.25, word_timestamps=True)
+    whole = transcribe(script, temperature=0.25, word_timestamps=True)
     assert whole.segments == [Segment(1, 2, " Ja.", [], 0, 0, words=[Word(**word)], **marks)]
     assert script.configs == [pb.TranscriptionConfig(temperature=0.25, word_timestamps=True)]
 

@@ -1,18 +1,27 @@
 """The gRPC answer is the specification."""
 
+import contextlib
+import json
 import math
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import openai
 import pytest
 
 from tests.support import speech
-from tokenloom.client import subtitles
+from tests.support.scripted_speech import segment as said
+from tokenloom import to_subtitles
+from tokenloom.v1.transcription_pb2 import TranscribeResponse
+from tokenloom_gateway.http.audio import AudioRoutes
+from tokenloom_gateway.http.uploads import Form
 
 WAV = speech.encode(
     speech.say(speech.SENTENCES[0]), rate=96_000
 )  # So that it takes several chunks.
 PATH = "/v1/audio/transcriptions"
+SRT = {"response_format": "srt"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -35,6 +44,11 @@ def timed(grpc_client):
     return grpc_client.transcribe(WAV, language="en", timestamps=True)
 
 
+@pytest.fixture(scope="module")
+def worded(grpc_client):
+    return grpc_client.transcribe(WAV, language="en", word_timestamps=True)
+
+
 def test_json_and_text(transcribe, plain):
     answer = transcribe(temperature=0)
     assert "today" in answer.text
@@ -48,12 +62,35 @@ def test_verbose_json_has_timed_segments(transcribe, timed):
     assert [(each.start, each.end, each.text, each.avg_logprob) for each in answer.segments] == [
         (each.start, each.end, each.text, each.avg_logprob) for each in timed.segments
     ]
+    assert answer.words is None
 
 
-def test_subtitles(transcribe, timed):
-    first = timed.segments[0]
-    assert transcribe(response_format="srt").startswith(subtitles.srt_cue(1, first))
-    assert transcribe(response_format="vtt").startswith("WEBVTT\n\n" + subtitles.vtt_cue(first))
+@pytest.mark.parametrize("granularities", [["word"], ["segment", "word"]])
+def test_verbose_json_has_timed_words(transcribe, worded, granularities):
+    answer = transcribe(response_format="verbose_json", timestamp_granularities=granularities)
+    assert [word.word for word in answer.words] == worded.text.split()
+    assert [(word.start, word.end) for word in answer.words] == [
+        (word.start, word.end) for segment in worded.segments for word in segment.words
+    ]
+
+
+def test_a_segment_tells_the_temperature_that_was_asked_for(transcribe, grpc_client):
+    (segment,) = transcribe(response_format="verbose_json", temperature=0.125).segments
+    (same,) = grpc_client.transcribe(
+        WAV, language="en", timestamps=True, temperature=0.125
+    ).segments
+    assert (segment.temperature, segment.language, segment.unreliable) == (0.125, "en", False)
+    assert segment.text == same.text
+    assert segment.compression_ratio == same.compression_ratio > 0
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_subtitles(transcribe, worded, kind):
+    assert transcribe(response_format=kind) == to_subtitles(worded, kind)
+    for limits in ({"max_line_width": 20, "max_line_count": 1}, {"max_cue_seconds": 1.25}):
+        cut = transcribe(response_format=kind, extra_body=limits)
+        assert cut == to_subtitles(worded, kind, **limits)
+        assert cut.count("-->") > 1
 
 
 def test_a_stream_adds_up_to_the_text(transcribe, plain):
@@ -64,13 +101,41 @@ def test_a_stream_adds_up_to_the_text(transcribe, plain):
 def test_a_translation_with_a_prompt_and_beams(api, grpc_client):
     german = speech.encode(speech.say("Das Wetter ist heute sehr gut.", "de"))
     settings = {"prompt": "Hello.", "num_beams": 2, "language": "de"}
-    (segment,) = api.audio.translations.create(
+    answer = api.audio.translations.create(
         model="whisper-1", file=german, response_format="verbose_json", extra_body=settings
-    ).segments
+    )
+    (segment,) = answer.segments
+    assert (answer.language, segment.language) == ("english", "de")
     (expected,) = grpc_client.transcribe(
         german, translate=True, timestamps=True, **settings
     ).segments
     assert (segment.text, segment.avg_logprob) == (expected.text, expected.avg_logprob)
+
+
+async def reply_to(segments, **fields):
+    """Calls the route with a transcriber that hears these segments."""
+
+    async def stream(*call):
+        for each in segments:
+            yield TranscribeResponse(text=each["text"], segments=[each])
+
+    answer = AsyncMock(return_value=TranscribeResponse(segments=segments))
+    uploads = SimpleNamespace(received=lambda *call: contextlib.nullcontext(Form(fields, None)))
+    _, route = AudioRoutes(SimpleNamespace(stream=stream, answer=answer), uploads).table[PATH]
+    await route(None, None, reply := AsyncMock())
+    if "stream" in fields:
+        return json.loads(reply.event.call_args_list[-2].args[0])
+    return reply.json.call_args.args[0]
+
+
+async def test_unreliable_ranges_are_named_only_when_there_are_any():
+    fine, loops = said("Fine.", 0), [said("no no", at, 1, unreliable=True) for at in (1, 4, 50)]
+    for fields in ({}, {"stream": "true"}):
+        assert "unreliable" not in await reply_to([fine], **fields)
+        answer = await reply_to([fine, *loops], **fields)
+        assert answer["unreliable"] == [{"start": 1, "end": 6}, {"start": 50, "end": 52}]
+    verbose = await reply_to([fine, *loops], response_format="verbose_json")
+    assert [each["unreliable"] for each in verbose["segments"]] == [False, True, True, True]
 
 
 def test_settings_may_follow_the_file_as_curl_sends_them(web, plain):
@@ -81,8 +146,14 @@ def test_settings_may_follow_the_file_as_curl_sends_them(web, plain):
 @pytest.mark.parametrize(
     ("settings", "param", "words"),
     [
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "not supported"),
-        ({"temperature": 0.4}, "temperature", "not supported"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "needs .* verbose_json"),
+        ({"timestamp_granularities": ["letter"]}, "timestamp_granularities", "not supported"),
+        ({"temperature": 1.5}, "temperature", "from 0 to 1"),
+        ({"temperature": "warm"}, "temperature", "must be a number"),
+        ({"extra_body": {"max_line_count": 1}}, "max_line_count", "needs .* srt or vtt"),
+        (SRT | {"extra_body": {"max_line_width": 0}}, "max_line_width", "from 10 to 200"),
+        (SRT | {"extra_body": {"max_line_count": 1.5}}, "max_line_count", "must be an integer"),
+        (SRT | {"extra_body": {"max_cue_seconds": "1e999"}}, "max_cue_seconds", "from 1 to 30"),
         ({"include": ["logprobs"]}, "include", "not supported"),
         ({"response_format": "diarized_json"}, "response_format", "not supported"),
         ({"response_format": "srt", "stream": True}, "stream", "only text"),

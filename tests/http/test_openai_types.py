@@ -97,7 +97,7 @@ TRANSLATION = {
     "model": same("whisper-1"),
     "prompt": same(""),
     "response_format": same("json"),
-    "temperature": same(0, refused=[0.5]),
+    "temperature": same(0, 0.5, 1),
 }
 TRANSCRIPTION = TRANSLATION | {
     "chunking_strategy": same("auto"),
@@ -108,7 +108,9 @@ TRANSCRIPTION = TRANSLATION | {
     "language": same("en"),
     "languages": same(["en"], refused=[["en", "de"]]),
     "stream": same("false"),
-    "timestamp_granularities": same(["segment"], refused=[["word"]]),
+    "timestamp_granularities": same(
+        ["segment"], ["word"], ["word", "segment"], beside={"response_format": "verbose_json"}
+    ),
 }
 
 

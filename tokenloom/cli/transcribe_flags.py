@@ -1,14 +1,17 @@
-"""The flags that set a transcription's fields. The gateway checks their ranges."""
+"""The flags that set a transcription's fields, whose ranges the gateway checks, and cue limits."""
 
 from collections.abc import Mapping
 from typing import Any, cast, get_args
 
 import click
+from click.core import ParameterSource
 
 from tokenloom.cli import options
 from tokenloom.cli.options import option
 from tokenloom.cli.request_flags import COUNT
 from tokenloom.cli.text_input import check_argument
+from tokenloom.client import subtitles
+from tokenloom.client.cues import RANGES, CueLimits
 from tokenloom.client.transcripts import Encoding, TranscribeOptions
 
 flags = options.group(
@@ -39,14 +42,43 @@ flags = options.group(
         "--encoding", type=click.Choice(get_args(Encoding)), help="Of raw PCM.  [default: s16le]"
     ),
 )
+cue_flags = options.group(
+    option(
+        "--max-line-width",
+        type=click.IntRange(*RANGES["max_line_width"]),
+        default=CueLimits.max_line_width,
+        help="Characters in a line of subtitles. Wide ones, as in Chinese, count double.",
+    ),
+    option(
+        "--max-line-count",
+        type=click.IntRange(*RANGES["max_line_count"]),
+        default=CueLimits.max_line_count,
+        help="Lines in a cue of subtitles.",
+    ),
+    option(
+        "--max-cue-seconds",
+        type=options.Number(*RANGES["max_cue_seconds"]),
+        default=CueLimits.max_cue_seconds,
+        help="How long a cue of subtitles may stay.",
+    ),
+)
 
 
-def transcribe_options(values: Mapping[str, Any]) -> TranscribeOptions:
+def cue_limits(values: Mapping[str, Any], kind: str) -> CueLimits:
+    source_of = click.get_current_context().get_parameter_source
+    for name in RANGES:
+        if kind not in subtitles.FORMATS and source_of(name) is ParameterSource.COMMANDLINE:
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} shapes subtitles; give --format srt or vtt too.")
+    return CueLimits(**{name: values[name] for name in RANGES})
+
+
+def transcribe_options(values: Mapping[str, Any], kind: str) -> TranscribeOptions:
     if values["sample_rate"] is None and (values["channels"] or values["encoding"]):
         raise click.UsageError(
             "--channels and --encoding describe raw PCM; give --sample-rate too."
         )
     chosen = {name: values[name] for name in TranscribeOptions.__optional_keys__ - {"model"}}
     chosen["prompt"] = check_argument(chosen["prompt"] or "")
-    chosen["timestamps"] |= values["kind"] in ("srt", "vtt")
+    chosen["word_timestamps"] |= kind in subtitles.FORMATS
     return cast(TranscribeOptions, chosen)

@@ -1,31 +1,48 @@
-"""Writes segments as the cues of SubRip and WebVTT files."""
+"""Writes a transcription as a SubRip or WebVTT file."""
 
 import html
 import re
+from collections.abc import Iterable, Iterator
 
-from tokenloom.client.transcripts import Segment
+from tokenloom.client.cues import CueLimits, cues
+from tokenloom.client.transcripts import Transcription
 
-VTT_HEADER = "WEBVTT\n\n"
-_SRT_MARKUP = re.compile(r"<(?=/?[A-Za-z])|\{(?=\\)|--(?=>)")
-
-
-def _clock(seconds: float, mark: str) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    whole, fraction = divmod(milliseconds, 1000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{whole:02}{mark}{fraction:03}"
+FORMATS = ("srt", "vtt")
+# A player may look past a space or a line break for the rest of a tag.
+_SRT_MARKUP = re.compile(r"<(?=\s*/?\s*[A-Za-z])|\{(?=[\\\n])|--(?=>)")
 
 
-def _cue(segment: Segment, mark: str, text: str) -> str:
-    end = max(segment.end, segment.start + 0.001)  # A cue must end after it starts.
-    line = " ".join(text.split())  # An empty line would end the cue.
-    return f"{_clock(segment.start, mark)} --> {_clock(end, mark)}\n{line}\n\n"
+def to_subtitles(
+    transcription: Transcription,
+    format: str = "srt",
+    *,
+    max_line_width: int = CueLimits.max_line_width,
+    max_line_count: int = CueLimits.max_line_count,
+    max_cue_seconds: float = CueLimits.max_cue_seconds,
+) -> str:
+    """The text of an "srt" or "vtt" file. Transcribe with `word_timestamps` for the best times."""
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}; it must be 'srt' or 'vtt'")
+    limits = CueLimits(max_line_width, max_line_count, max_cue_seconds)
+    return "".join(stream([transcription], format, limits))
 
 
-def srt_cue(number: int, segment: Segment) -> str:
-    """SubRip has no escapes, so an invisible character breaks up what a player would obey."""
-    text = _SRT_MARKUP.sub("\\g<0>\N{WORD JOINER}", segment.text)
-    return f"{number}\n{_cue(segment, ',', text)}"
+def stream(deltas: Iterable[Transcription], format: str, limits: CueLimits) -> Iterator[str]:
+    """The file, a cue at a time."""
+    header = "WEBVTT\n\n" if format == "vtt" else ""
+    for number, cue in enumerate(cues(deltas, limits), 1):
+        times, text = f"{clock(cue.start)} --> {clock(cue.end)}", "\n".join(cue.lines)
+        if format == "vtt":
+            yield f"{header}{times}\n{html.escape(text, quote=False)}\n\n"
+        else:
+            # SubRip has no escapes, so an invisible character breaks up what a player would obey.
+            text = _SRT_MARKUP.sub("\\g<0>\N{WORD JOINER}", text)
+            yield f"{number}\n{times.replace('.', ',')}\n{text}\n\n"
+        header = ""
+    if header:
+        yield header
 
 
-def vtt_cue(segment: Segment) -> str:
-    return _cue(segment, ".", html.escape(segment.text, quote=False))
+def clock(milliseconds: int) -> str:
+    seconds, fraction = divmod(milliseconds, 1000)
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{fraction:03}"

@@ -12,6 +12,7 @@ from tokenloom.client.results import TokenloomError, Usage, read_usage
 from tokenloom.v1 import transcription_pb2 as pb
 
 Encoding = Literal["s16le", "s16be", "s24le", "s32le", "f32le", "u8", "mulaw", "alaw"]
+_NEIGHBOUR_SECONDS = 5
 
 
 class TranscribeOptions(TypedDict, total=False):
@@ -126,3 +127,26 @@ def join(deltas: Iterable[Transcription]) -> Transcription:
         segments=segments,
         language=(segments and segments[0].language) or parts[-1].language,
     )
+
+
+class UnreliableRanges:
+    """Joins neighbouring unreliable segments, and gives each range once it cannot grow."""
+
+    def __init__(self) -> None:
+        self._open: tuple[float, float] | None = None
+
+    def add(self, delta: Transcription) -> list[tuple[float, float]]:
+        closed = []
+        for segment in delta.segments:
+            if not segment.unreliable or self._is_over_by(segment.start):
+                closed += self.finish()
+            if segment.unreliable:
+                self._open = self._open[0] if self._open else segment.start, segment.end
+        return closed + self.finish() if self._is_over_by(delta.position) else closed
+
+    def finish(self) -> list[tuple[float, float]]:
+        last, self._open = self._open, None
+        return [last] if last else []
+
+    def _is_over_by(self, time: float) -> bool:
+        return self._open is not None and time > self._open[1] + _NEIGHBOUR_SECONDS

@@ -1,19 +1,22 @@
 """/v1/audio: its parameters, and the shapes of a transcript."""
 
+import asyncio
 import contextlib
 import json
 import math
-import zlib
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from tokenloom.client import subtitles
-from tokenloom.client.transcripts import read_transcription
+from tokenloom.client.cues import RANGES, CueLimits
+from tokenloom.client.transcripts import UnreliableRanges, read_transcription
+from tokenloom.runtime.errors import quoted
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.http.errors import bad_value, in_terms_of, unsupported
+from tokenloom_gateway.http.errors import HttpError, bad_value, in_terms_of, unsupported
 from tokenloom_gateway.http.json_writing import to_json
 from tokenloom_gateway.http.parameters import Parameters
 from tokenloom_gateway.http.reply import Reply
@@ -22,11 +25,19 @@ from tokenloom_gateway.http.uploads import Form, Uploads
 from tokenloom_gateway.speech.transcript import Deltas
 from tokenloom_gateway.transcription import Transcriber
 
-_PLAIN, _TIMED = ("json", "text"), ("verbose_json", "srt", "vtt")
-_NOT_TEXT = ("stream", "temperature", "num_beams", "no_speech_threshold")
+_PLAIN, _TIMED = ("json", "text"), ("verbose_json", *subtitles.FORMATS)
+_NOT_TEXT = ("stream", "temperature", "num_beams", "no_speech_threshold", *RANGES)
 _PARAMETER_OF = {name: name for name in ("model", "language", "prompt", *_NOT_TEXT)}
 _FRAMES_A_SECOND = 100
 _LONGEST_NUMBER = 64
+
+
+@dataclass(frozen=True)
+class _Settings:
+    config: pb.TranscriptionConfig
+    kind: str
+    stream: bool
+    limits: CueLimits
 
 
 class AudioRoutes:
@@ -43,22 +54,25 @@ class AudioRoutes:
     ) -> None:
         with in_terms_of(_PARAMETER_OF):
             async with self._uploads.received(request, caller) as form:
-                config, kind, stream = _read_settings(form)
+                settings = _read_settings(form)
+                config, kind = settings.config, settings.kind
                 config.translate = translate
-                if stream:
+                if settings.stream:
                     await _stream(self._transcriber.stream(config, form.file, caller), reply)
                     return
                 whole = await self._transcriber.answer(config, form.file, caller)
         if kind == "json":
-            await reply.json({"text": whole.text, "usage": _usage(whole)})
+            await reply.json({"text": whole.text, "usage": _usage(whole)} | _unreliable(whole))
         elif kind == "verbose_json":
-            await reply.json({"task": "translate" if translate else "transcribe"} | _verbose(whole))
+            await reply.json(_verbose(whole, config))
         else:
             content_type = "text/vtt" if kind == "vtt" else "text/plain"
-            await reply.whole(_as_text(whole, kind).encode(), f"{content_type}; charset=utf-8")
+            # Cutting hours of speech into cues takes seconds.
+            text = await asyncio.to_thread(_as_text, whole, settings)
+            await reply.whole(text.encode(), f"{content_type}; charset=utf-8")
 
 
-def _read_settings(form: Form) -> tuple[pb.TranscriptionConfig, str, bool]:
+def _read_settings(form: Form) -> _Settings:
     """A form has only text, and an empty field is the same as none."""
     fields: dict[str, Any] = {name: value for name, value in form.fields.items() if value != ""}
     for name in fields.keys() & _NOT_TEXT:
@@ -72,15 +86,37 @@ def _read_settings(form: Form) -> tuple[pb.TranscriptionConfig, str, bool]:
             language=_language(body),
             prompt=_prompt(body),
             timestamps=kind in _TIMED,
+            word_timestamps=_wants_words(body, kind) or kind in subtitles.FORMATS,
+            temperature=body.get("temperature", float) or 0,
             num_beams=body.count("num_beams"),
             no_speech_threshold=body.get("no_speech_threshold", float),
         )
-        body.only("temperature", 0)
         body.only("chunking_strategy", "auto")
-        body.only("timestamp_granularities", ["segment"], "segment")
         if (stream := bool(body.get("stream", bool))) and kind in _TIMED:
             raise bad_value("stream", f"gives only text; it cannot go with response_format {kind}")
-    return config, kind, stream
+        return _Settings(config, kind, stream, _cue_limits(body, kind))
+
+
+def _wants_words(body: Parameters, kind: str) -> bool:
+    name = "timestamp_granularities"
+    wanted = set(_listed(body, name))
+    if unknown := wanted - {"word", "segment"}:
+        raise unsupported(name, f" as {quoted(min(unknown))}; use word, segment or both")
+    if "word" in wanted and kind != "verbose_json":
+        raise bad_value(name, f"has word, which needs response_format verbose_json, not {kind}")
+    return "word" in wanted
+
+
+def _cue_limits(body: Parameters, kind: str) -> CueLimits:
+    limits = CueLimits()
+    for name in filter(body.__contains__, RANGES):
+        if kind not in subtitles.FORMATS:
+            raise bad_value(name, f"needs response_format srt or vtt, not {kind}")
+        try:
+            limits = replace(limits, **{name: body.need(name, type(getattr(limits, name)))})
+        except ValueError as error:
+            raise HttpError(400, str(error), name, "invalid_value") from None
+    return limits
 
 
 def _listed(body: Parameters, name: str) -> list[str]:
@@ -102,13 +138,15 @@ def _prompt(body: Parameters) -> str:
 
 
 async def _stream(deltas: Deltas, reply: Reply) -> None:
-    texts = []
+    texts, heard = [], pb.TranscribeResponse()
     async with contextlib.aclosing(deltas):
         async for delta in deltas:
+            heard.segments.extend(delta.segments)
             if delta.text:
                 texts.append(delta.text)
                 await reply.event(to_json({"type": "transcript.text.delta", "delta": delta.text}))
-    await reply.event(to_json({"type": "transcript.text.done", "text": "".join(texts)}))
+    done = {"type": "transcript.text.done", "text": "".join(texts)}
+    await reply.event(to_json(done | _unreliable(heard)))
     await reply.event(b"[DONE]")
 
 
@@ -116,7 +154,14 @@ def _usage(whole: pb.TranscribeResponse) -> dict[str, Any]:
     return {"type": "duration", "seconds": math.ceil(whole.duration)}
 
 
-def _verbose(whole: pb.TranscribeResponse) -> dict[str, Any]:
+def _unreliable(whole: pb.TranscribeResponse) -> dict[str, Any]:
+    """A member that OpenAI's answers lack, so it is there only when it has something to say."""
+    joiner = UnreliableRanges()
+    ranges = joiner.add(read_transcription(whole)) + joiner.finish()
+    return {"unreliable": [{"start": start, "end": end} for start, end in ranges]} if ranges else {}
+
+
+def _verbose(whole: pb.TranscribeResponse, config: pb.TranscriptionConfig) -> dict[str, Any]:
     segments = [
         {
             "id": index,
@@ -125,21 +170,33 @@ def _verbose(whole: pb.TranscribeResponse) -> dict[str, Any]:
             "end": segment.end,
             "text": segment.text,
             "tokens": segment.token_ids[:],
-            "temperature": 0.0,
+            "temperature": segment.temperature,
             "avg_logprob": segment.avg_logprob,
-            "compression_ratio": len(data := segment.text.encode()) / len(zlib.compress(data)),
+            "compression_ratio": segment.compression_ratio,
             "no_speech_prob": segment.no_speech_prob,
+            "language": segment.language,
+            "unreliable": segment.unreliable,
         }
         for index, segment in enumerate(whole.segments)
     ]
-    facts = {"language": whole.language, "duration": whole.duration, "text": whole.text}
-    return facts | {"segments": segments, "usage": _usage(whole)}
+    answer = {
+        "task": "translate" if config.translate else "transcribe",
+        "language": "english" if config.translate else whole.language,
+        "duration": whole.duration,
+        "text": whole.text,
+        "segments": segments,
+        "usage": _usage(whole),
+    }
+    if config.word_timestamps:
+        answer["words"] = [
+            {"word": word.text.strip(), "start": word.start, "end": word.end}
+            for segment in whole.segments
+            for word in segment.words
+        ]
+    return answer
 
 
-def _as_text(whole: pb.TranscribeResponse, kind: str) -> str:
-    if kind == "text":
+def _as_text(whole: pb.TranscribeResponse, settings: _Settings) -> str:
+    if settings.kind == "text":
         return whole.text + "\n"
-    spoken = read_transcription(whole).segments
-    if kind == "vtt":
-        return subtitles.VTT_HEADER + "".join(map(subtitles.vtt_cue, spoken))
-    return "".join(subtitles.srt_cue(number, each) for number, each in enumerate(spoken, 1))
+    return "".join(subtitles.stream([read_transcription(whole)], settings.kind, settings.limits))
