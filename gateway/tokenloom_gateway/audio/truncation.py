@@ -1,46 +1,31 @@
 """Tells a file that was cut short from one that is whole. FFmpeg reads either without a word."""
 
 import io
-from collections.abc import Callable
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
-Read = Callable[[int, int], bytes]  # That many bytes at an offset, or fewer at the end.
+from tokenloom_gateway.audio import headers
+from tokenloom_gateway.audio.headers import Read
 
-_UNKNOWN_SIZE = 0x7F00_0000  # A program that writes to a pipe claims about this much, or more.
 _HEADER_BYTES = 64  # Some recorders count their header into the size of the samples.
-_MAX_PARTS = 100_000  # Chunks or boxes to walk.
 _LARGEST_OGG_PAGE = 65_307
 _MEDIA_BOXES = (b"moov", b"moof", b"mdat")
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
-def reader(file: BinaryIO) -> Read:
-    def read(offset: int, count: int) -> bytes:
-        position = file.tell()
-        file.seek(offset)
-        data = file.read(count)
-        file.seek(position)
-        return data
-
-    return read
-
-
 def missing_bytes(file: BinaryIO) -> int:
     """How many more bytes the file's own structure promises, at least."""
-    size, read = file.seek(0, io.SEEK_END), reader(file)
-    file.seek(0)
+    size, read = file.seek(0, io.SEEK_END), headers.reader(file)
     head = read(0, 12)
-    if samples := _samples_chunk(read):
-        start, length = samples
-        end = start + max(length - _HEADER_BYTES, 0) if length < _UNKNOWN_SIZE else 0
-    elif head.startswith(b"RF64"):
-        end = int.from_bytes(read(20, 8), "little", signed=True)
-    elif head[4:8] == b"ftyp":
-        end = _boxes_end(read, size)
+    if head[4:8] == b"ftyp":
+        # Phones and taggers put other things after the last box that matters.
+        ends = [end for name, _, end in headers.MP4.walk(read, 0) if name in _MEDIA_BOXES]
+        end = max(ends, default=0)
     elif head.startswith(b"\x1a\x45\xdf\xa3"):
         end = _segment_end(read)
     elif head.startswith(b"OggS"):
         end = _last_page_end(read, size)
+    elif (extent := headers.stated_extent(read)) and not extent.is_a_guess:
+        end = max(extent.end - _HEADER_BYTES, extent.start)
     else:
         end = 0
     return max(end - size, 0)
@@ -51,61 +36,18 @@ def states_its_duration(file: BinaryIO, format_name: str, tracks: int) -> bool:
     if format_name == "matroska,webm":
         return tracks == 1
     if format_name != "mp3":
-        return format_name in ("flac", "au", "caf")
-    read, first_frame = reader(file), 0
-    if (tag := read(0, 10)).startswith(b"ID3"):
-        first_frame = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
-    return any(mark in read(first_frame, 48) for mark in (b"Xing", b"Info", b"VBRI"))
-
-
-def stated_end(read: Read) -> int:
-    """Of a WAV or AIFF file. 0 for any other, and for one that states no length."""
-    start, length = _samples_chunk(read) or (0, 0)
-    if not 0 < length < _UNKNOWN_SIZE:
-        return 0
-    whole = int.from_bytes(read(4, 4), "little" if read(0, 4) == b"RIFF" else "big")
-    return max(start + length, 8 + whole if whole < _UNKNOWN_SIZE else 0)
-
-
-def is_chunk_name(name: bytes) -> bool:
-    return name.isascii() and name.decode().isprintable()
-
-
-def _samples_chunk(read: Read) -> tuple[int, int] | None:
-    head = read(0, 12)
-    if head.startswith(b"RIFF") and head[8:] == b"WAVE":
-        return _find_chunk(read, b"data", "little")
-    if head.startswith(b"FORM") and head[8:11] == b"AIF":
-        return _find_chunk(read, b"SSND", "big")
-    return None
-
-
-def _find_chunk(read: Read, name: bytes, order: Literal["little", "big"]) -> tuple[int, int]:
-    """Where its contents start, and their length: none, if the file ends before its header does."""
-    offset = 12
-    for _ in range(_MAX_PARTS):
-        if len(header := read(offset, 8)) < 8:
-            return offset + 8, 0
-        size = int.from_bytes(header[4:], order)
-        if header.startswith(name):
-            return offset + 8, size
-        if not is_chunk_name(header[:4]):
-            break  # Some writers leave out the padding, which FFmpeg can put up with.
-        offset += 8 + size + size % 2
-    return 0, 0
-
-
-def _boxes_end(read: Read, file_size: int) -> int:
-    """Of the last box that matters. Phones and taggers put other things after it."""
-    offset = end = 0
-    for _ in range(_MAX_PARTS):
-        header = read(offset, 16) if offset < file_size else b""
-        size = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
-        if size < 8:
-            break
-        offset += size
-        end = offset if header[4:8] in _MEDIA_BOXES else end
-    return end
+        return format_name in ("flac", "au")
+    read = headers.reader(file)
+    first_frame = headers.id3_size(read(0, 10))
+    frame = read(first_frame, 64)
+    for mark, size_at in ((b"Xing", 12), (b"Info", 12), (b"VBRI", 10)):
+        if (at := frame.find(mark, 0, 48)) >= 0:
+            # FFmpeg guesses from the bit rate once the file is a sixteenth larger than stated.
+            size = int.from_bytes(frame[at + size_at :][:4])
+            position, end = file.tell(), file.seek(0, io.SEEK_END)
+            file.seek(position)
+            return end - first_frame <= size + size // 16
+    return False
 
 
 def _segment_end(read: Read) -> int:

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.gateway.audio.files import assert_sounds_like, decode, decode_live
 from tests.support import speech
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.audio.decoding import check_pcm, decode_file, decode_stream
-from tokenloom_gateway.audio.samples import from_bytes
+from tokenloom_gateway.audio.decoding import check_pcm
 
 FORMS = [
     ("wav", "pcm_s16le", 16_000, "mono"),
@@ -41,25 +41,6 @@ forms = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str
 @pytest.fixture(scope="module")
 def spoken():
     return speech.passage(1)
-
-
-def decode(data, pcm=None):
-    return from_bytes(b"".join(decode_file(io.BytesIO(data), pcm, lambda seconds: None)))
-
-
-class Trickle:
-    def __init__(self, data):
-        self._file = io.BufferedReader(io.BytesIO(data))
-        self.peek = self._file.peek
-
-    def read(self, count):
-        return self._file.read(min(count, 33))
-
-
-def assert_sounds_like(decoded, spoken):
-    assert abs(len(decoded) - len(spoken)) < speech.RATE / 10
-    length = min(len(decoded), len(spoken))
-    assert np.corrcoef(decoded[:length], spoken[:length])[0, 1] > 0.95
 
 
 @forms
@@ -116,27 +97,10 @@ def test_a_recording_that_states_no_length_is_whole(spoken, form):
     assert len(decode(speech.encode(spoken, *form, seekable=False))) >= len(spoken)
 
 
-@pytest.mark.parametrize("form", [("wav", "pcm_s16le"), ("aiff", "pcm_s16be")])
-@pytest.mark.parametrize("live", [False, True])
-def test_audio_past_the_stated_length_is_refused_but_tags_are_not(spoken, form, live):
-    def heard(data):
-        if not live:
-            return decode(data)
-        blocks = decode_stream(Trickle(data), None)
-        return from_bytes(b"".join(blocks))
-
-    data = speech.encode(spoken, *form)
-    for more in (data, b"\x01\xff" * 8000):
-        with pytest.raises(RequestError, match="past the length that its header states"):
-            heard(data + more)
-    for more in (b"ID3\x03" + b"\xff" * 9000, b"JUNK\0\x20\x20\0" + b"\xff" * 9000, bytes(9000)):
-        assert np.array_equal(heard(data + more), spoken)
-
-
 def test_an_m4a_with_its_index_last_says_why_it_cannot_be_live():
     data = speech.encode(speech.passage(5), "ipod", "aac", 44_100)
     with pytest.raises(RequestError, match=r"MP4 or M4A .* live"):
-        list(decode_stream(Trickle(data), None))
+        decode_live(data)
 
 
 def test_mp3_files_joined_end_to_end_are_all_heard(spoken):
@@ -238,13 +202,13 @@ def files(spoken):
 
 
 @settings(max_examples=100)
-@given(data=st.data())
-def test_a_damaged_file_is_read_or_refused(files, data):
+@given(data=st.data(), heard=st.sampled_from([decode, decode_live]))
+def test_a_damaged_file_is_read_or_refused(files, data, heard):
     damaged = bytearray(files[data.draw(st.integers(0, len(files) - 1))])
     for at in data.draw(st.lists(st.integers(-200, 200), min_size=1, max_size=4)):
         damaged[at] = data.draw(st.integers(0, 255))
     try:
-        length = len(decode(damaged))
+        length = len(heard(damaged))
     except RequestError as error:
         assert error.code.name == "INVALID_ARGUMENT"  # noqa: PT017
     else:
