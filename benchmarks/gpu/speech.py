@@ -11,12 +11,13 @@ from transformers import WhisperForConditionalGeneration
 from benchmarks.comparison import heading, row
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.scale import NOISE, Scale, word_tokenizer
-from benchmarks.gpu.subject import Subject, answers
+from benchmarks.gpu.subject import Subject
 from benchmarks.gpu.timing import seconds
-from tests.support.rows import answer, updates
+from tests.support.rows import answer, drain, updates
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, features
 from tokenloom_model.scheduling.clips import CLIP_POSITIONS, SAMPLE_RATE
+from tokenloom_model.scheduling.rows import Event, PromptRead, Row
 
 _MELS = 80
 
@@ -31,6 +32,8 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
             chance.normal(0, 3000, SAMPLE_RATE * (25 if index % 2 else 4)).astype(np.int16),
             language="en",
             new_tokens=scale.clip_tokens[index % 2],
+            align=True,
+            survey=True,
         )
         for index in range(scale.clips)
     ]
@@ -54,7 +57,14 @@ def _transcribe(subject: Subject, windows: list[Window]) -> tuple[list[Any], lis
     while not engine.scheduler.idle:
         events += (news := engine.step())
         ended |= {update.row: time.perf_counter() - start for update in updates(news)}
-    return [answer(events, each) for each in rows], [ended[each] for each in rows]
+    return [_findings(events, each) for each in rows], [ended[each] for each in rows]
+
+
+def _findings(events: list[Event], each: Row) -> tuple[Any, ...]:
+    """Its answer, then its stretches and its token times."""
+    own = [event for event in events if event.row is each]
+    heard = [event.heard for event in own if isinstance(event, PromptRead)]
+    return *answer(events, each), heard, updates(own)[-1].token_ends
 
 
 def check(subject: Subject, windows: list[Window], report: Report) -> None:
@@ -62,7 +72,8 @@ def check(subject: Subject, windows: list[Window], report: Report) -> None:
     claim = f"of {len(windows)} clips, the half that end early come back first"
     report.check(claim, max(ended[::2]) < min(ended[1::2]))
     chunked = subject.engine(step_tokens=700)
-    alone = [answers(chunked, [window.row(subject.card)])[0] for window in windows[-2:]]
+    rows = [window.row(subject.card) for window in windows[-2:]]
+    alone = [_findings(drain(chunked, each), each) for each in rows]
     report.check("the same bits alone, with the encoder in pieces", alone == together[-2:])
 
     speech, window, choices = subject.card.speech, windows[-1], together[-1][0][0]
@@ -98,7 +109,7 @@ def compare(subject: Subject, windows: list[Window], rounds: int) -> None:
     ended = np.median([_transcribe(subject, windows)[1] for _ in range(rounds)], axis=0)
     heading(
         f"whisper, {subject.settings.precision}, {len(windows)} clips of {short} or {long} tokens, "
-        "in process: seconds. Only ours includes the spectrograms.",
+        "in process: seconds. Only ours includes spectrograms, token times and languages.",
         *("engine", "until the early half is back", "until all are back"),
     )
     row("Tokenloom", f"{ended[::2].max():.2f}", f"{ended.max():.2f}")

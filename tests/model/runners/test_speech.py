@@ -87,7 +87,7 @@ def test_whisper_tinys_token_times_are_those_of_transformers(tiny):
         assert ends[-1] > len(window.samples) / 320 - 50
 
 
-@pytest.mark.filterwarnings("ignore:std..: degrees of freedom")
+@pytest.mark.filterwarnings("ignore:std.*degrees of freedom")
 @pytest.mark.parametrize("backend", ["reference", NATIVE[-1]])
 def test_a_random_models_token_times_are_those_of_transformers(random_whisper, backend):
     folder, model = random_whisper
