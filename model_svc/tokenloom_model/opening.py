@@ -48,7 +48,7 @@ def open_model(
         whisper, identity, weight_bytes = load_whisper(folder, ops, on_read)
         alignment, shape = read_alignment(folder), whisper.cache_shape
         new_runner = partial(SpeechRunner, whisper, alignment, ops)
-        block_bytes = ops.block_bytes(shape) + Aligner.block_bytes(alignment, shape.head_dim)
+        block_bytes = ops.block_bytes(shape) + Aligner.block_bytes(alignment, shape)
     else:
         model, identity, weight_bytes = load_model(folder, ops, on_read)
         if settings.own_draft:

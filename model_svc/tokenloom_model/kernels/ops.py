@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.runtime.resources import available_memory
+from tokenloom_model.kernels.mel import MelBank, mel_decades
 from tokenloom_model.scheduling.queries import Draw
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
@@ -135,6 +136,10 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
 
     def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
         return x.index_select(0, ids)
+
+    def mel_decades(self, signal: Tensor, bank: MelBank) -> Tensor:
+        """Takes int16 samples, and returns [frames, mels]. Every back end gives the same bits."""
+        return mel_decades(signal, bank)
 
     def head(self, x: Tensor, layer: LinearT, best: Sequence[int] | None = None) -> Tensor:
         """`linear`, of which only each row's `best` highest outputs need be right.

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_model.kernels.ops import Activation, FlatBatch, Ops
 from tokenloom_model.models.config import Config
-from tokenloom_model.models.log_mel import LogMel
+from tokenloom_model.models.log_mel import LogMel, frames_with_sound
 from tokenloom_model.models.weights import Weights
 from tokenloom_model.models.whisper_layers import LayerReader
 from tokenloom_model.scheduling.clips import CLIP_POSITIONS
@@ -20,7 +21,7 @@ class WhisperEncoder:
         self.attention_spec = read.attention_spec
         self.depth = len(read.layers)
         self._ops = ops
-        self._log_mel = LogMel(mels, ops.device)
+        self._log_mel = LogMel(mels, ops)
         self._convolutions = read.convolution("conv1", mels), read.convolution("conv2", read.width)
         self._positions = read.positions(CLIP_POSITIONS)
         self._attention = [read.split_attention(f"{at}.self_attn") for at in read.layers]
@@ -28,10 +29,18 @@ class WhisperEncoder:
         self._final_norm = read.norm("layer_norm")
 
     def embed(self, samples: bytes) -> Tensor:
-        """Returns [positions, width]."""
+        """Returns [positions, width].
+
+        The convolutions give the same at each position that sees only padding, except the last. So
+        they take just enough of the padding for one of each, and the first is repeated.
+        """
         ops, (first, second) = self._ops, self._convolutions
-        x = ops.linear(_neighbours(self._log_mel(samples), 1), first, Activation.GELU)
-        return ops.linear(_neighbours(x, 2), second, Activation.GELU, residual=self._positions)
+        count = min((frames_with_sound(samples) + 1) // 2 + 3, CLIP_POSITIONS)
+        x = ops.linear(_neighbours(self._log_mel(samples)[: 2 * count], 1), first, Activation.GELU)
+        zeros = self._positions.new_zeros(count, self._positions.shape[1])  # They keep it float32.
+        x = ops.linear(_neighbours(x, 2), second, Activation.GELU, residual=zeros)
+        padding = x[-2].expand(CLIP_POSITIONS - count, -1)
+        return torch.cat([x[:-1], padding, x[-1:]]).add_(self._positions)
 
     def write_keys(self, layer: int, x: Tensor, cached: Any, batch: FlatBatch) -> None:
         """Takes every position, before `forward` takes any through this layer."""

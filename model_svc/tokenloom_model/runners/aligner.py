@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.kernels.ops import CacheShape, Ops
 from tokenloom_model.models.whisper_alignment import AlignmentSpec
 from tokenloom_model.runners.chunks import indices
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
@@ -26,29 +26,30 @@ class Aligner:
     def __init__(
         self,
         spec: AlignmentSpec,
-        head_dim: int,
+        shape: CacheShape,
         ops: Ops[Any, Any],
         attention: Sequence[Any],
         blocks: int,
     ):
         self._spec, self._ops, self._attention = spec, ops, attention
-        self._blocks = torch.empty(blocks, BLOCK_SIZE, len(spec.heads), head_dim, device=ops.device)
+        self._heads = indices([layer * shape.kv_heads + h for layer, h in spec.heads], ops.device)
+        size = blocks, BLOCK_SIZE, len(spec.heads), shape.head_dim
+        self._blocks = torch.empty(size, device=ops.device)
         self._queries = self._blocks.flatten(0, 1)  # [slots, heads, head_dim]
 
     @staticmethod
-    def block_bytes(spec: AlignmentSpec, head_dim: int) -> int:
-        return BLOCK_SIZE * len(spec.heads) * head_dim * torch.float32.itemsize
+    def block_bytes(spec: AlignmentSpec, shape: CacheShape) -> int:
+        return BLOCK_SIZE * len(spec.heads) * shape.head_dim * torch.float32.itemsize
 
     def copy_blocks(self, plan: Plan) -> None:
         for source, target in plan.copies:
             self._blocks[target] = self._blocks[source]
 
-    def keep(self, chunks: Sequence[Chunk], queries: Sequence[Tensor]) -> None:
+    def keep(self, chunks: Sequence[Chunk], queries: list[Tensor]) -> None:
         """Takes each layer's cross-attention queries for the chunks' tokens."""
         slots = [at for c in chunks for at in _slots(c.sequence.blocks, range(c.start, c.end))]
-        dim = self._queries.shape[2]
-        heads = [queries[layer].narrow(1, head * dim, dim) for layer, head in self._spec.heads]
-        self._queries[indices(slots, self._ops.device)] = torch.stack(heads, 1)
+        heads = torch.cat(queries, 1).view(len(slots), -1, self._queries.shape[2])
+        self._queries[indices(slots, self._ops.device)] = heads.index_select(1, self._heads)
 
     def token_ends(self, clip: Clip, blocks: list[int], output: range) -> tuple[int, ...]:
         """The query at a token looks at what follows it, so its first position is the token's end.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,37 +11,53 @@ from tokenloom_model.kernels.ops import Ops
 from tokenloom_model.scheduling.queries import Edits
 
 
+def take_rows(values: Tensor, rows: list[int]) -> Tensor:
+    """Takes ascending rows. If they are all there are, nothing is copied."""
+    return values if len(rows) == len(values) else values[rows]
+
+
 def apply_edits(ops: Ops[Any, Any], edits: Sequence[Edits | None], scores: Tensor) -> None:
     """Takes edits for each row of `scores`, and changes those in place."""
     pooled: dict[int, list[int]] = {}
     for row, each in enumerate(edits):
         if each:
-            _apply(each, scores[row])
+            if each.repeated or each.lowered:
+                _penalise(each, scores[row])
             if each.pooled_from is not None:
                 pooled.setdefault(each.pooled_from, []).append(row)
-    masks = [each.mask if each else None for each in edits]
+    masks = [_mask(each, scores.shape[1]) if each else None for each in edits]
     if any(masks):
         ops.mask(scores, masks)
     for first, rows in pooled.items():
-        pool = scores[rows, first:]
+        pool = take_rows(scores[:, first:], rows).contiguous()
         together = pool.amax(1) - ops.log_softmax(pool).amax(1)  # The log of the sum of exps.
-        wins = together > scores[:, :first].amax(1)[rows]
-        for row, won in zip(rows, wins.tolist(), strict=True):
-            if won:
+        best = scores[:, :first].amax(1).tolist()
+        for row, total in zip(rows, together.tolist(), strict=True):
+            if total > best[row]:
                 scores[row, :first] = -torch.inf
 
 
-def _apply(edits: Edits, scores: Tensor) -> None:
+def _penalise(edits: Edits, scores: Tensor) -> None:
     if edits.repeated:
         ids = torch.tensor(list(edits.repeated), device=scores.device)
         old, penalty = scores[ids], scores.new_tensor([edits.repetition_penalty])
         scores[ids] = torch.where(old < 0, old * penalty, old / penalty)
     if edits.lowered:
         scores[list(edits.lowered)] -= scores.new_tensor(list(edits.lowered.values()))
-    if edits.banned:
-        scores[list(edits.banned)] = -torch.inf
+
+
+def _mask(edits: Edits, size: int) -> bytes | None:
+    """Every kind of ban as one mask, so that one call applies those of all rows."""
+    if edits.allowed is None and not (edits.banned or edits.banned_spans):
+        return edits.mask
+    padded = np.full(size + -size % 32, edits.allowed is None)
+    kept = padded[:size]
+    if edits.allowed:
+        kept[np.fromiter(edits.allowed, np.intp)] = True
+    kept[np.fromiter(edits.banned, np.intp)] = False
     for span in edits.banned_spans:
-        scores[span] = -torch.inf
-    if edits.allowed is not None:
-        kept = scores[list(edits.allowed)]
-        scores.fill_(-torch.inf)[list(edits.allowed)] = kept
+        kept[span] = False
+    bits = np.packbits(padded, bitorder="little")
+    if edits.mask is not None:
+        bits &= np.frombuffer(edits.mask, np.uint8, len(bits))
+    return bits.tobytes()

@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokenloom_model.kernels.ops import Ops
-from tokenloom_model.runners.edits import apply_edits
+from tokenloom_model.runners.edits import apply_edits, take_rows
 from tokenloom_model.scheduling.queries import Choice, Draw, Logprob, Query
 
 
@@ -25,21 +26,21 @@ class Readout:
         late = [row for row in reported if (edits := queries[row].edits) and edits.renormalised]
         early = sorted(set(reported).difference(late))
         searching = [row for row, query in enumerate(queries) if isinstance(query.pick, int)]
-        own = self._ops.log_softmax(logits[early]) if early else logits[:0]
+        own = self._ops.log_softmax(take_rows(logits, early)) if early else None
 
         answers = self._draw(logits, queries) if len(searching) < len(queries) else {}
         if searching:
-            logprobs = self._ops.log_softmax(logits[searching])
+            logprobs = self._ops.log_softmax(take_rows(logits, searching))
             found = self._candidates(logprobs, [queries[row] for row in searching])
             answers |= dict(zip(searching, found, strict=True))
             if late:
                 logits[searching] = logprobs  # Now edited, as the drawing rows' logits are.
 
-        answers |= self._with_logprobs(answers, queries, early, own)
+        if own is not None:
+            answers |= self._with_logprobs(answers, queries, early, own)
         if late:
-            answers |= self._with_logprobs(
-                answers, queries, late, self._ops.log_softmax(logits[late])
-            )
+            edited = self._ops.log_softmax(take_rows(logits, late))
+            answers |= self._with_logprobs(answers, queries, late, edited)
         return [answers[row] for row in range(len(queries))]
 
     def score(self, logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprob]:
@@ -72,14 +73,16 @@ class Readout:
     ) -> dict[int, list[Choice]]:
         """The answers of `rows`, which each have a row of `logprobs`."""
         counts = [queries[row].alternatives or 0 for row in rows]
-        reports = {}
-        for row, own, best in zip(rows, logprobs, self._best(logprobs, counts), strict=True):
-            values = own[[choice.token for choice in answers[row]]].tolist()
-            reports[row] = [
-                choice._replace(logprob=Logprob(value, best))
-                for choice, value in zip(answers[row], values, strict=True)
+        size = logprobs.shape[1]
+        places = [at * size + each.token for at, row in enumerate(rows) for each in answers[row]]
+        values = iter(logprobs.take(logprobs.new_tensor(places, dtype=torch.int64)).tolist())
+        return {
+            row: [
+                Choice(token, Logprob(next(values), best), score)
+                for token, _, score in answers[row]
             ]
-        return reports
+            for row, best in zip(rows, self._best(logprobs, counts), strict=True)
+        }
 
     def _best(self, values: Tensor, counts: list[int]) -> list[tuple[tuple[int, float], ...]]:
         if not any(counts):

@@ -27,7 +27,7 @@ class SpeechRunner:
         attention = self._bound.attention
         self._encoder = ClipEncoder(model, ops, attention)
         self._surveyor = Surveyor(model, ops, attention)
-        self._aligner = Aligner(alignment, model.cache_shape.head_dim, ops, attention, blocks)
+        self._aligner = Aligner(alignment, model.cache_shape, ops, attention, blocks)
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Reading]:

@@ -18,6 +18,7 @@ KERNELS = {
     "tl_embed": "pppTp",
     "tl_add_rows": "ppTipp",
     "tl_take_rows": "ppipTp",
+    "tl_mel_decades": "pppppiipip",
     "tl_linear": "pppTipp",
     "tl_screened_head": "ppppipp",
     "tl_layer_norm": "ppTippfp",

@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenloom_model.kernels.cpu import library, memory
 from tokenloom_model.kernels.cpu.replay import Recording, Replay
 from tokenloom_model.kernels.cpu.weights import Linear, int8_arrays, pack, round_up, smallest_type
+from tokenloom_model.kernels.mel import HOP, WINDOW, MelBank
 from tokenloom_model.kernels.ops import (
     Activation,
     AttentionSpec,
@@ -146,6 +147,16 @@ class CpuOps(Ops[Linear, Attention]):
         out = self._empty(rows := ids.shape[0], x.shape[1])
         self._kernels.tl_take_rows(
             self._team, x.data_ptr(), x.shape[1], ids.data_ptr(), rows, out.data_ptr()
+        )
+        return out
+
+    def mel_decades(self, signal: Tensor, bank: MelBank) -> Tensor:
+        frames = (signal.shape[0] - WINDOW) // HOP + 1
+        out = torch.empty(frames, bank.bins.shape[1])
+        tables = bank.cos, bank.sin, bank.bins, bank.weights
+        self._kernels.tl_mel_decades(
+            *(self._team, *(table.data_ptr() for table in tables), *bank.bins.shape),
+            *(signal.data_ptr(), frames, out.data_ptr()),
         )
         return out
 

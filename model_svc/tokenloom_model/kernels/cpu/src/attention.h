@@ -69,7 +69,7 @@ static void score(const Attention& layer, const QueryTile& tile) {
       keys[b] = layer.keys(tile.blocks[std::min(block + b, last)], tile.kv_head);
     }
     Vec acc[Q][Vecs] = {};
-    for (int64_t d = 0; d < layer.head_dim; d++) {
+    _Pragma("GCC unroll 4") for (int64_t d = 0; d < layer.head_dim; d++) {
       Vec key[Vecs];
       UNROLL for (int v = 0; v < Vecs; v++) {
         key[v] = load(keys[v / kParts] + d * kBlock + v % kParts * kWidth);
@@ -80,7 +80,7 @@ static void score(const Attention& layer, const QueryTile& tile) {
       }
       UNROLL for (int q = 0; q < Q; q++) {
         const Vec query = splat(tile.query[q][d]);
-        UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(query, key[v], acc[q][v]);
+        UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = add_product(query, key[v], acc[q][v]);
       }
     }
     UNROLL for (int q = 0; q < Q; q++) {
@@ -100,7 +100,10 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
   count = round_up(count, kAtOnce * kWidth);
   std::fill(scores + last + 1, scores + count, -kInfinity);
   Vec best = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kWidth) best = max(best, load(scores + i));
+  for (const float* at = scores; at < scores + count; at += kAtOnce * kWidth) {
+    const Vec early = max(load(at), load(at + kWidth));
+    best = max(best, max(early, max(load(at + 2 * kWidth), load(at + 3 * kWidth))));
+  }
   const float peak = largest(best);
   Lanes total;
   for (float* at = scores; at < scores + count; at += kAtOnce * kWidth) {
@@ -139,7 +142,7 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
     }
     UNROLL for (int q = 0; q < Q; q++) {
       const Vec weight = splat(weights[q * tile.stride]);
-      UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = fma(weight, value[v], acc[q][v]);
+      UNROLL for (int v = 0; v < Vecs; v++) acc[q][v] = add_product(weight, value[v], acc[q][v]);
     }
   };
   const float* weights = tile.scores;
@@ -147,7 +150,7 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
     const float* rows = layer.values(tile.blocks[start / kBlock], tile.kv_head) + d;
     const int64_t from = std::max(tile.begin, start) - start, to = tile.end - start;
     if (Q == kTileQueries && from == 0 && to >= kBlock) {
-      UNROLL for (int i = 0; i < kBlock; i++) add(rows + i * dim, weights + i);
+      _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i++) add(rows + i * dim, weights + i);
     } else {
       for (int64_t i = from; i < to && i < kBlock; i++) add(rows + i * dim, weights + i);
     }

@@ -7,7 +7,7 @@
 #include "attention.h"
 
 constexpr int kBandTiles = 8;
-constexpr int64_t kSpanTokens = 2 * kMaxGroups * kBlock;
+constexpr int64_t kSpanTokens = 4 * kMaxGroups * kBlock;
 
 // Fetches one of `parts` equal parts of the keys, or values, of the span that starts at `begin`.
 static void fetch_span(const Attention& layer, const QueryTile& tile, bool values, int64_t begin,

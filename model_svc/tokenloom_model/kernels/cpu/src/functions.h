@@ -10,21 +10,22 @@ template <int N>
 INLINE void exp_each(Vec (&x)[N]) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693145752f, kLn2Low = 1.42860677e-6f;
   constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
-  Vec two_to_n[N], series[N];
+  Vec series[N];
+  PowerOfTwo powers[N];
   UNROLL for (int i = 0; i < N; i++) {
-    const Ints stays = ~(x[i] < -80.f);
-    const Vec kept = (Vec)((Ints)x[i] & stays);
+    const Kept stays = not_below(x[i], -80.f);
+    const Vec kept = or_zero(x[i], stays);
     const Vec shifted = fma(kept, splat(kLog2E), splat(kRounder));
     const Vec n = shifted - kRounder;
     x[i] = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), kept));
-    two_to_n[i] = (Vec)((((Ints)shifted + 127) & 255 & stays) << 23);
+    powers[i] = PowerOfTwo::of(n, (Ints)shifted, stays);
     series[i] = splat(1.f / 5040);
   }
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
   UNROLL for (float c : kTaylor) {
     UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(c));
   }
-  UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * two_to_n[i];
+  UNROLL for (int i = 0; i < N; i++) x[i] = powers[i].times(series[i]);
 }
 
 // Saturates above 88.
@@ -43,24 +44,35 @@ INLINE Vec gelu_tanh(Vec x) {
   return x / (1.f + exp(x * fma(x * x, splat(kScale * 0.044715f), splat(kScale))));
 }
 
-INLINE Vec gelu(Vec x) {
-  // erfc by formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
-  const Vec z = max(x, -x) * 0.7071067812f;
-  const Vec t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
-  Vec series = splat(1.061405429f);
+// With erfc by formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+template <int N>
+INLINE void gelu_each(Vec (&x)[N]) {
   constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  UNROLL for (float c : kTerms) series = fma(series, t, splat(c));
-  const Vec tail = 0.5f * series * t * exp(-z * z);
-  return x * (x < 0.f ? tail : 1.f - tail);
+  Vec t[N], bell[N];
+  UNROLL for (int i = 0; i < N; i++) {
+    const Vec z = max(x[i], -x[i]) * 0.7071067812f;
+    t[i] = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+    bell[i] = -z * z;
+  }
+  exp_each(bell);
+  UNROLL for (int i = 0; i < N; i++) {
+    Vec series = splat(1.061405429f);
+    UNROLL for (float c : kTerms) series = fma(series, t[i], splat(c));
+    const Vec tail = 0.5f * series * t[i] * bell[i];
+    x[i] *= x[i] < 0.f ? tail : 1.f - tail;
+  }
 }
 
-INLINE Vec activate(Vec x, int activation) {
-  switch (activation) {
-    case kGeluTanh: return gelu_tanh(x);
-    case kGelu: return gelu(x);
-    case kSilu: return x / (1.f + exp(-x));
-    case kRelu: return x < 0.f ? Vec{} : x;
-    default: return x;
+template <int N>
+INLINE void activate(Vec (&x)[N], int activation) {
+  if (activation == kGelu) {
+    gelu_each(x);
+  } else if (activation == kGeluTanh) {
+    UNROLL for (Vec& each : x) each = gelu_tanh(each);
+  } else if (activation == kSilu) {
+    UNROLL for (Vec& each : x) each /= 1.f + exp(-each);
+  } else if (activation == kRelu) {
+    UNROLL for (Vec& each : x) each = each < 0.f ? Vec{} : each;
   }
 }
 

@@ -4,6 +4,7 @@
 #include "full_attention.h"
 #include "linear.h"
 #include "logits.h"
+#include "mel.h"
 #include "norms.h"
 #include "quantise.h"
 #include "replay.h"
@@ -47,6 +48,12 @@ EXPORT void tl_add_rows(Team* team, float* x, int64_t rows, int64_t n, const flo
 EXPORT void tl_take_rows(Team* team, const float* x, int64_t n, const int32_t* ids, int64_t rows,
                          float* out) {
   team->for_rows(rows, n, [&](int64_t r) { std::copy_n(x + ids[r] * n, n, out + r * n); });
+}
+
+EXPORT void tl_mel_decades(Team* team, const double* cos, const double* sin, const int64_t* bins,
+                           const float* weights, int64_t width, int64_t mels,
+                           const int16_t* signal, int64_t frames, float* out) {
+  mel_decades(*team, MelBank{cos, sin, bins, weights, width, mels}, signal, frames, out);
 }
 
 EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {

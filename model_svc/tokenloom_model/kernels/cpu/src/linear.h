@@ -30,10 +30,32 @@ static INLINE void finish(const Linear& layer, int64_t panel, const float* sums,
   };
   for (int i = 0; i < layer.outputs_per_panel(); i += kWidth) {
     const int64_t column = panel * layer.outputs_per_panel() + i, left = layer.outputs - column;
-    Vec y = activate(biased(i), activation);
-    if (layer.gated) y *= biased(i + kPanel / 2);
-    if (residual) y += load(residual + column, left);
-    store(out + column, y, left);
+    Vec y[] = {biased(i)};
+    activate(y, activation);
+    if (layer.gated) y[0] *= biased(i + kPanel / 2);
+    if (residual) y[0] += load(residual + column, left);
+    store(out + column, y[0], left);
+  }
+}
+
+// The same for a full tile of a full panel that has no gate or scale, several registers at once.
+// `residual` and `out` are at the panel's first output.
+__attribute__((noinline)) static void finish_tile(const float* sums, const float* bias,
+                                                  int activation, const float* residual,
+                                                  float* out, int64_t stride) {
+  constexpr int kAtOnce = 4;
+  for (int first = 0; first < kTileRows * kPanelVecs; first += kAtOnce) {
+    const auto column = [&](int v) { return (first + v) % kPanelVecs * kWidth; };
+    const auto at = [&](int v) { return (first + v) / kPanelVecs * stride + column(v); };
+    Vec y[kAtOnce];
+    UNROLL for (int v = 0; v < kAtOnce; v++) {
+      y[v] = load(sums + (first + v) * kWidth);
+      if (bias) y[v] += load(bias + column(v));
+    }
+    activate(y, activation);
+    UNROLL for (int v = 0; v < kAtOnce; v++) {
+      store(out + at(v), residual ? y[v] + load(residual + at(v)) : y[v]);
+    }
   }
 }
 
@@ -80,6 +102,7 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
   const Fetching fetching(tiles, bytes_per_word);
   team.run(layer.panel_count(), [&](int64_t p, Scratch& scratch) {
     alignas(64) float sums[kSlabRows * kPanel];
+    const bool plain = !layer.gated && layer.form != kInt8 && (p + 1) * kPanel <= layer.outputs;
     for (int64_t word = 0; word < words; word += kSpan) {
       const char* span = layer.panel(p) + word * bytes_per_word;
       const bool last = word + kSpan >= words;
@@ -104,6 +127,12 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
         } else {
           with_constant<kTileRows>(
               height, [&](auto Rows) { multiply<Products, Rows(), true>(tile, lookahead); });
+        }
+        if (last && plain && height == kTileRows) {
+          const int64_t offset = first * layer.outputs + p * kPanel;
+          finish_tile(tile.sums, layer.bias ? layer.bias + p * kPanel : nullptr, activation,
+                      residual ? residual + offset : nullptr, out + offset, layer.outputs);
+          continue;
         }
         for (int r = 0; last && r < height; r++) {
           const int64_t offset = (first + r) * layer.outputs;

@@ -57,13 +57,44 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 // The same, for an inner loop that fills the registers with sums. Given a choice of instructions,
 // GCC moves the sums from register to register and spills them.
 INLINE Vec add_product(Vec a, Vec b, Vec sums) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#if defined(__AVX2__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 #else
   return fma(a, b, sums);
 #endif
 }
+
+// A choice of elements, and for each 2^n if it is chosen and otherwise 0. The whole number n, from
+// -126 to 127, is given both as a float and in an integer's low bits.
+#if defined(__AVX512F__)
+using Kept = __mmask16;
+INLINE Kept not_below(Vec x, float floor) {
+  return _mm512_cmp_ps_mask(x, splat(floor), _CMP_NLT_UQ);
+}
+INLINE Vec or_zero(Vec x, Kept kept) { return _mm512_maskz_mov_ps(kept, x); }
+
+struct PowerOfTwo {
+  Vec n;
+  Kept kept;
+
+  static INLINE PowerOfTwo of(Vec n, Ints, Kept kept) { return {n, kept}; }
+  INLINE Vec times(Vec x) const { return _mm512_maskz_scalef_ps(kept, x, n); }
+};
+#else
+using Kept = Ints;
+INLINE Kept not_below(Vec x, float floor) { return ~(x < floor); }
+INLINE Vec or_zero(Vec x, Kept kept) { return (Vec)((Ints)x & kept); }
+
+struct PowerOfTwo {
+  Vec value;
+
+  static INLINE PowerOfTwo of(Vec, Ints n, Kept kept) {
+    return {(Vec)(((n + 127) & 255 & kept) << 23)};
+  }
+  INLINE Vec times(Vec x) const { return x * value; }
+};
+#endif
 
 template <class T>
 INLINE T read(const void* from) {

@@ -27,14 +27,20 @@ struct Tile {
 template <class Products, int Words, int Rows, int Vecs>
 static INLINE void add_words(typename Products::Sums (&sums)[Rows][Vecs], const char* strip,
                              int first, const char* weights, int column) {
+  // Beside the sums, the registers hold the weights or the inputs, whichever are fewer.
+  constexpr int kHeld = Rows < Vecs ? 1 : Vecs;
   UNROLL for (int word = 0; word < Words; word++) {
-    decltype(Products::weights(weights, 0, 0)) held[Vecs];
-    UNROLL for (int v = 0; v < Vecs; v++) {
-      held[v] = Products::weights(weights, word, column + v * kWidth);
-    }
-    UNROLL for (int r = 0; r < Rows; r++) {
-      const char* input = strip + (r * kStrip + first + word) * 4;
-      UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = Products::add(input, held[v], sums[r][v]);
+    UNROLL for (int from = 0; from < Vecs; from += kHeld) {
+      decltype(Products::weights(weights, 0, 0)) held[kHeld];
+      UNROLL for (int v = 0; v < kHeld; v++) {
+        held[v] = Products::weights(weights, word, column + (from + v) * kWidth);
+      }
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const char* input = strip + (r * kStrip + first + word) * 4;
+        UNROLL for (int v = 0; v < kHeld; v++) {
+          sums[r][from + v] = Products::add(input, held[v], sums[r][from + v]);
+        }
+      }
     }
   }
 }
