@@ -36,6 +36,9 @@ from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.warm_up import warm_up
 
 _log = logging.getLogger(__name__)
+# A window is sent again at once, for another temperature or language, or hardly ever. Memory that
+# is written for the first time is slow, so after this long a new clip takes an old one's blocks.
+_CLIP_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ def load(
     if unused and ops.device.type == "cuda" and not settings.prefix_cache_tokens:
         unused = blocks  # A GPU's cache is all claimed at start, so an empty block saves nothing.
     pool = BlockPool(blocks, unused, max_unused=unused if settings.prefix_cache_tokens else None)
+    if card.speech and not settings.prefix_cache_tokens and ops.device.type != "cuda":
+        pool.reuse_after = _CLIP_SECONDS
     engine = assemble(model, runner, pool, card.context_length, settings, draft)
     parts = (
         model.identity,

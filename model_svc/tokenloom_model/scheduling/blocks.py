@@ -1,6 +1,7 @@
 """Hands out the blocks of the KV cache, and remembers what they hold."""
 
 import hashlib
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -36,6 +37,7 @@ class BlockPool:
         self.size = size
         self.now = 0.0  # In seconds. Whoever has a clock keeps it current.
         self.may_grow = True  # Unset: memory is short, so unused blocks go before new ones.
+        self.reuse_after = math.inf  # So do they while any has been unused for this many seconds.
         self.max_unused = 0 if max_bulk == 0 else size if max_unused is None else max_unused
         self._max_bulk = size if max_bulk is None else max_bulk
         self._references: dict[int, int] = {}
@@ -63,7 +65,7 @@ class BlockPool:
         return self._block_of.get(key)
 
     def take(self) -> int:
-        if not self._freed and self._unused and (self._fresh == self.size or not self.may_grow):
+        if not self._freed and self._unused and not self._grows():
             self._evict(self._least_wanted())
         if self._freed:
             block = self._freed.pop()
@@ -114,11 +116,16 @@ class BlockPool:
         self._block_of[key], self._key_of[block] = block, key
         self._own(block, owner)
 
+    def _grows(self) -> bool:
+        """Whether a block that was never written is taken rather than an unused one."""
+        idle = self.now - next(iter(self._unused.values()))
+        return self.may_grow and self._fresh < self.size and idle < self.reuse_after
+
     def _least_wanted(self) -> int:
         oldest, since = next(iter(self._unused.items()))
         if None in self._unused_by:
             return next(iter(self._unused_by[None]))
-        if self.now - since > STALE_SECONDS:
+        if self.now - since > min(STALE_SECONDS, self.reuse_after):
             return oldest
         return next(iter(self._unused_by[max(self._unused_by, key=self._owned.__getitem__)]))
 
