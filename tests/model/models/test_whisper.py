@@ -1,11 +1,18 @@
 """Whisper through the engine: equal to transformers, and the same bits whatever surrounds it."""
 
+import json
 import logging
+import shutil
 
+import numpy as np
 import pytest
+import torch
+import transformers
 
 from tests.support.engines import NATIVE
+from tests.support.exporting import start
 from tests.support.listener import Listener, published
+from tests.support.rows import drain
 from tests.support.speech import WHISPER_BASE, WHISPER_TINY, passage, say, silence
 from tests.support.tiny import edit_json
 from tests.support.tiny_whisper import save_whisper
@@ -121,6 +128,50 @@ def test_what_is_not_implemented_is_refused_before_the_weights_are_read(tmp_path
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(FatalError, match=next(iter(change))):
         startup.check(tmp_path, WorkerSettings())
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"sampling_rate": 8000}, {"n_fft": 512}, {"hop_length": 320}, {"chunk_length": 10}),
+        *({"padding_value": 1.0}, {"padding_side": "left"}, {"dither": 1e-4}),
+    ],
+)
+def test_another_spectrogram_is_refused_by_name(random_whisper, tmp_path, change, nested):
+    folder = shutil.copytree(random_whisper[0], tmp_path / "model")
+    path = folder / ("processor_config.json" if nested else "preprocessor_config.json")
+
+    def check(settings):
+        path.write_text(json.dumps({"feature_extractor": settings} if nested else settings))
+        startup.check(folder, WorkerSettings())
+
+    check(usual := transformers.WhisperFeatureExtractor(feature_size=128).to_dict())
+    with pytest.raises(FatalError, match=f"^{path.name}: {next(iter(change))} is"):
+        check(usual | change)
+
+
+@pytest.mark.parametrize("samples", [0, 119, 120, 280, 16_001, 478_500, 478_680, 479_000, 480_000])
+def test_skipping_the_paddings_convolutions_changes_no_bit(random_whisper, samples):
+    encoder = Listener(random_whisper[0]).model.encoder
+    noise = np.random.default_rng(0).integers(-9000, 9000, samples, np.int16).tobytes()
+    assert torch.equal(encoder.embed(noise), encoder.embed(noise.ljust(960_000, b"\0")))
+
+
+@pytest.mark.parametrize(
+    ("idle", "settings", "kept"),
+    [(1, {}, True), (6, {}, False), (6, {"prefix_cache_tokens": 8000}, True)],
+)
+def test_a_new_clip_takes_the_blocks_of_an_idle_one_rather_than_more_memory(
+    random_whisper, idle, settings, kept
+):
+    model = start(random_whisper[0], kv_cache_tokens=8000, **settings)
+    pool = model.engine.scheduler.blocks
+    first, second = (Window(silence(each), new_tokens=1).row(model.card) for each in (1, 2))
+    drain(model.engine, first)
+    pool.now += idle
+    drain(model.engine, second)
+    assert {pool.find(key) is not None for key in first.clip.keys} == {kept}
 
 
 def test_a_cache_too_small_for_one_window_is_refused_at_start(random_whisper):
