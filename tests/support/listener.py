@@ -23,7 +23,7 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 class Listener:
     def __init__(self, folder, backend=NATIVE[-1], threads=2):
         self.card = read_card(folder)
-        self.ops = open_backend(backend, threads) if isinstance(backend, str) else backend
+        self.ops = open_backend(backend, threads)
         self.model = load_whisper(folder, self.ops)[0]
         self.alignment = read_alignment(folder)
 

@@ -10,12 +10,14 @@ import torch
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from tests.support.engines import NATIVE
+from tests.support.exporting import export, start
 from tests.support.listener import Listener, published
 from tests.support.rows import drain, updates
 from tests.support.speech import RATE, WHISPER_TINY, passage, say
 from tests.support.tiny import edit_json
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, expected_ends, features
+from tokenloom.runtime.manifest import EXPORT_PRECISIONS
 from tokenloom_model.models.whisper_alignment import AlignmentSpec, read_alignment
 from tokenloom_model.runners.aligner import first_columns
 from tokenloom_model.scheduling.queries import Draw
@@ -138,6 +140,18 @@ def test_times_and_stretches_are_the_same_after_preemption(random_whisper, alone
     assert engine.scheduler.preemptions > 0
 
 
+@pytest.mark.parametrize("precision", EXPORT_PRECISIONS)
+def test_an_export_in_a_crowd_gives_the_times_and_stretches_of_its_source_alone(
+    random_whisper, tmp_path, precision
+):
+    folder, windows = random_whisper[0], mixed_windows()[:3]
+    source = start(folder, precision, kv_cache_tokens=8000)
+    exported = start(export(folder, tmp_path / "export", precision), kv_cache_tokens=8000)
+    expected = [listen(source, [window], source.engine)[0] for window in windows]
+    assert listen(exported, windows, exported.engine) == expected
+    assert len(set(expected[1][1])) > 3
+
+
 @torch.inference_mode()
 def test_stretches_follow_a_change_of_language_as_transformers_hears_it(tiny):
     listener, model = tiny
@@ -147,9 +161,9 @@ def test_stretches_follow_a_change_of_language_as_transformers_hears_it(tiny):
     [(_, _, stretches)] = listen(listener, [Window(samples, "yo", survey=True, new_tokens=1)])
     encoded = model.model.encoder(features(samples, 80))[0]
     tokens = list(speech.languages.values())
-    for start, end, languages in stretches:
+    for first, end, languages in stretches:
         logits = model(
-            encoder_outputs=(encoded[:, start:end],),
+            encoder_outputs=(encoded[:, first:end],),
             decoder_input_ids=torch.tensor([[speech.start]]),
         ).logits[0, 0, tokens]
         theirs = dict(zip(tokens, logits.softmax(0).tolist(), strict=True))
@@ -172,7 +186,7 @@ def test_stretches_follow_a_change_of_language_as_transformers_hears_it(tiny):
 def test_stretches_go_as_far_as_the_samples(random_whisper, samples, starts):
     window = Window(np.resize(passage(1), samples), survey=True, new_tokens=1)
     [(_, _, stretches)] = listen(Listener(random_whisper[0]), [window])
-    assert [stretch[:2] for stretch in stretches] == [(start, start + 192) for start in starts]
+    assert [stretch[:2] for stretch in stretches] == [(first, first + 192) for first in starts]
     assert all(sum(each.languages.values()) == pytest.approx(1) for each in stretches)
 
 
