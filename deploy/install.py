@@ -11,7 +11,8 @@ import tomllib
 import venv
 from pathlib import Path
 
-ONLY_FOR_WORKERS = ("torch", "transformers")
+SILERO = "silero-vad"  # It asks for torch, but a gateway reads only its weights.
+ONLY_FOR_WORKERS = ("torch", "transformers", SILERO)
 TARGETS = ("gateway", "tokenizer", "worker-cpu", "worker-cuda")
 
 
@@ -37,6 +38,8 @@ def install(target: str, folder: Path) -> None:
         (version,) = re.findall(r"^torch==(.+)$", Path("constraints.txt").read_text(), re.M)
         wanted.append(f"torch==={version}")
     pip(*wanted)
+    if target == "gateway":
+        pip("--no-deps", SILERO)
 
 
 if __name__ == "__main__":

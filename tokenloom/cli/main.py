@@ -30,7 +30,7 @@ def _quiet_libraries() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Children are always new programs.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy multiplies no matrices here.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's matrices are small here.
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
