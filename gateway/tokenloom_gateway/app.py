@@ -146,7 +146,8 @@ async def serving(
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
-    transcriber = Transcriber(catalog, dispatcher, Recorder(spool, settings.max_audio_hours))
+    recorder = Recorder(spool, settings.max_audio_hours)
+    transcriber = Transcriber(catalog, dispatcher, recorder, settings.max_backlog)
     register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
     register(public, overview.SERVICE, overview.Overview(gate, catalog, dispatcher))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(

@@ -39,6 +39,11 @@ class Caller:
     _held: int = 0
     _calls: int = 0
 
+    @property
+    def room(self) -> int:
+        """How many more sequences it may have running."""
+        return self.limit - self._held
+
     @functools.cached_property
     def id(self) -> bytes:
         """What workers know it by."""

@@ -17,6 +17,7 @@ MAX_ID_CHARACTERS = 256  # An Exchange id or a cache_salt.
 MAX_OPEN_REQUESTS = 4096  # On one Exchange.
 MAX_OPEN_CALLS = 16_384  # On one gateway.
 MAX_TRANSCRIPTIONS = 1024  # On one gateway. Each has a thread and a few MB.
+MAX_WINDOWS_AHEAD = 128  # On one gateway, beyond one for each file. Each holds 2 MB.
 MAX_AUDIO_GAP_SECONDS = 60  # Between a caller's chunks.
 MAX_SEQUENCES = 128
 MAX_BEAMS = 64

@@ -16,8 +16,10 @@ from tokenloom_gateway.audio.recording import Recorder
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
-from tokenloom_gateway.speech import live, recorded, settings
+from tokenloom_gateway.speech import live, settings
 from tokenloom_gateway.speech.listener import Listener
+from tokenloom_gateway.speech.lookahead import Lookahead
+from tokenloom_gateway.speech.recorded import Pass
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.telemetry import requests
 
@@ -28,11 +30,13 @@ Audio = bytes | AsyncIterator[bytes]  # A file, whole or in chunks.
 class Transcriber:
     """Closing one of its streams cancels the work and frees the audio."""
 
-    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, recorder: Recorder):
+    def __init__(self, catalog: Catalog, dispatcher: Dispatcher, recorder: Recorder, backlog: int):
+        """`backlog` is how many rows may wait for a worker."""
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._open = Allowance(limits.MAX_TRANSCRIPTIONS, "transcriptions")
+        self._lookahead = Lookahead(min(limits.MAX_WINDOWS_AHEAD, backlog // 4))
 
     async def answer(
         self, config: TranscriptionConfig, audio: Audio, caller: Caller
@@ -43,6 +47,7 @@ class Transcriber:
                 whole.MergeFrom(delta)
                 texts.append(delta.text)
         whole.text = "".join(texts)
+        whole.language = whole.segments[0].language if whole.segments else whole.language
         whole.ClearField("partial")
         return whole
 
@@ -50,7 +55,7 @@ class Transcriber:
         async with (
             self._admitted(config, caller) as transcript,
             self._recorder.record(_chunks(audio), _pcm(config), caller) as recording,
-            contextlib.aclosing(recorded.read_through(recording, transcript, config)) as deltas,
+            contextlib.aclosing(Pass(recording, transcript, self._lookahead).deltas()) as deltas,
         ):
             async for delta in deltas:
                 yield delta
@@ -62,7 +67,7 @@ class Transcriber:
             contextlib.aclosing(live.follow(feed, transcript)) as deltas,
         ):
             requests.current().timed = False
-            with feed.filled_from(_chunks(audio), _pcm(config)):
+            with feed.filled_from(_chunks(audio), _pcm(config), config.start):
                 async for delta in deltas:
                     yield delta
 
@@ -77,7 +82,7 @@ class Transcriber:
             with self._open.claim(caller.name, 1), caller.holding(config.num_beams or 1):
                 listener = Listener(self._catalog, self._dispatcher, config, caller)
                 await listener.prepare()
-                yield Transcript(listener, config)
+                yield Transcript(listener, config, caller)
 
 
 def _pcm(config: TranscriptionConfig) -> RawPcm | None:

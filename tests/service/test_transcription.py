@@ -6,7 +6,6 @@ import re
 import grpc
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from tests.support import speech
@@ -41,15 +40,6 @@ async def client(whisper_service):
 async def stub(whisper_service):
     async with grpc.aio.insecure_channel(whisper_service, options=CHANNEL_OPTIONS) as channel:
         yield TranscriptionServiceStub(channel)
-
-
-@pytest.fixture
-def one_thread():
-    """On a busy machine torch's threads spend most of their time waiting for one another."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def tokens(transcription):
@@ -106,7 +96,8 @@ async def test_long_audio_loses_no_word_between_windows(client):
     assert whole.duration - 2 < times[-1] <= whole.position == whole.duration == len(spoken) / RATE
 
     first_window = next(delta for delta in deltas if delta.segments)
-    assert first_window.position == pytest.approx(first_window.segments[-1].end, abs=0.2)
+    following = whole.segments[len(first_window.segments)]
+    assert first_window.segments[-1].end <= first_window.position <= following.start
     guess = deltas[deltas.index(first_window) - 1].partial
     assert first_window.text.startswith(guess.text.strip()[:20])
 
@@ -169,7 +160,9 @@ async def test_live_audio_gets_partial_then_final_text_while_it_is_spoken(client
 async def test_a_prompt_stays_text_and_a_long_one_keeps_its_end(client):
     clip = encode(say("Good morning."))
     plain, spelled, long = [
-        (await client.transcribe(clip, prompt=prompt, language="EN-us")).usage.prompt_tokens
+        (
+            await client.transcribe(clip, prompt=prompt, language="EN-us", temperature=1)
+        ).usage.prompt_tokens
         for prompt in ("", "<|1.00|><|de|>", "word " * 5_000)
     ]
     assert (plain, long) == (4, 4 + 224)
@@ -185,6 +178,8 @@ async def test_a_prompt_stays_text_and_a_long_one_keeps_its_end(client):
         (b"\0\0", {"language": "English"}, "language is 'English'; the model knows: af am"),
         (b"\0\0", {"num_beams": 0}, "num_beams is 0; it must be from 1 to 64"),
         (b"\0\0", {"no_speech_threshold": float("nan")}, "no_speech_threshold is nan"),
+        (b"\0\0", {"temperature": 1.5}, "temperature is 1.5; it must be from 0 to 1"),
+        (b"\0\0", {"previous_language": "xx"}, "previous_language is 'xx'"),
         (b"\0\0", {"sample_rate": 5}, "pcm.sample_rate is 5"),
         (b"\0\0", {"channels": 2}, "also needs its sample_rate"),
         (b"\0\0", {"sample_rate": RATE, "start": 2}, "start is 2 s, and the audio ends at"),

@@ -24,8 +24,8 @@ class Feed:
     def __len__(self) -> int:
         return len(self._held) // SAMPLE_BYTES
 
-    def first(self, count: int) -> Samples:
-        return from_bytes(bytes(self._held[: count * SAMPLE_BYTES]))
+    def read(self, start: int, count: int) -> Samples:
+        return from_bytes(bytes(self._held[start * SAMPLE_BYTES : (start + count) * SAMPLE_BYTES]))
 
     def drop(self, count: int) -> None:
         del self._held[: count * SAMPLE_BYTES]
@@ -39,18 +39,20 @@ class Feed:
             await self._changed.wait()
 
     @contextlib.contextmanager
-    def filled_from(self, chunks: AsyncIterator[bytes], pcm: RawPcm | None) -> Iterator[None]:
-        task = asyncio.create_task(self._fill(chunks, pcm))
+    def filled_from(
+        self, chunks: AsyncIterator[bytes], pcm: RawPcm | None, start: float = 0.0
+    ) -> Iterator[None]:
+        task = asyncio.create_task(self._fill(chunks, pcm, start))
         try:
             yield
         finally:
             task.cancel()
 
-    async def _fill(self, chunks: AsyncIterator[bytes], pcm: RawPcm | None) -> None:
+    async def _fill(self, chunks: AsyncIterator[bytes], pcm: RawPcm | None, start: float) -> None:
         pipe = _Pipe()
         try:
             with CallThread() as thread, contextlib.closing(pipe):
-                blocks = decode_stream(pipe, pcm)
+                blocks = decode_stream(pipe, pcm, start)
                 thread.clean_up.callback(blocks.close)
                 async with running(pipe.fill(chunks)):
                     while (block := await thread.run(_next_block, blocks)) is not None:

@@ -73,6 +73,7 @@ class Attempt:
     # By output: every token so far, and what has not been taken yet.
     tokens: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[int, generation_pb2.Output] = field(default_factory=dict)
+    token_ends: list[int] = field(default_factory=list)  # Of aligned speech, once it is complete.
     complete: bool = False
     error: RequestError | StrandedError | None = None
 
@@ -107,6 +108,7 @@ class Attempt:
             if output.index not in self.outputs:
                 self.outputs[output.index] = generation_pb2.Output()
             self.outputs[output.index].MergeFrom(output)
+            self.token_ends += update.token_ends
         self.complete = update.last
 
     def take_outputs(self) -> list[generation_pb2.Output]:

@@ -1,41 +1,61 @@
-"""Runs one call's windows on the workers, each as an ordinary row."""
+"""Runs one call's clips on the workers, each as an ordinary row."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from tokenloom.v1.generation_pb2 import Usage
+import grpc
+
+from tokenloom.runtime.errors import RequestError
+from tokenloom.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
-from tokenloom.v1.worker_pb2 import Audio, Beams, Row
+from tokenloom.v1.worker_pb2 import Audio, Beams, Row, Sampling, SpeechReport
 from tokenloom_gateway.audio.samples import RATE, Samples
 from tokenloom_gateway.callers import Caller
 from tokenloom_gateway.catalog import Catalog
 from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.speech import settings
+from tokenloom_gateway.speech.activity import Span
 
-# More than anyone says. On speech that breaks off, a model may repeat itself until it is stopped.
-_BRIEF_TOKENS, _BRIEF_TOKENS_A_SECOND = 24, 20
+STEP = RATE // 50  # The model's unit of time.
+_RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Ask:
+    """How to hear a clip."""
+
+    language: str  # Empty: detect it.
+    timestamps: bool = False
+    temperature: float = 0.0
+    beams: int = 1
+    most_tokens: int | None = None
+    thorough: bool = False  # With the tokens' times and, if it is detected, the language by parts.
 
 
 @dataclass
 class Heard:
-    """What the model has made of a window so far."""
+    """What the model has made of a clip so far."""
 
     language: str
+    language_probability: float
+    stretches: dict[Span, dict[str, float]]  # The likeliest languages in spans of it, each alone.
     no_speech_probability: float
+    temperature: float
     tokens: list[int] = field(default_factory=list)  # Without the end token.
     logprobs: list[float] = field(default_factory=list)  # With it.
-    complete: bool = False
+    token_ends: list[int] = field(default_factory=list)  # In STEPs, if the worker aligned them.
+    compression_ratio: float = 0.0
+    cut_short: bool = False
+    unreliable: bool = False
 
     @property
     def mean_logprob(self) -> float:
         return fmean(self.logprobs)
-
-
-Hearing = AsyncGenerator[Heard, None]
 
 
 class Listener:
@@ -47,74 +67,113 @@ class Listener:
         self._dispatcher = dispatcher
         self._config = config
         self._job = Job(caller, pinned=bool(config.fingerprint and config.start))
+        self._rerouting = asyncio.Lock()
 
     async def prepare(self) -> None:
         """Chooses the workers, and checks the settings against their model."""
         config, catalog = self._config, self._catalog
         route_to = catalog.route_to_resume if self._job.pinned else catalog.route
-        self._route = await route_to(config.model, config.fingerprint, speech=True)
-        assert self._route.tokenizer.speech
-        self.controls = self._route.tokenizer.speech
-        self.language = settings.language_code(config, self.controls)  # Empty: detect it.
+        route = await route_to(config.model, config.fingerprint, speech=True)
+        controls = route.tokenizer.speech
+        assert controls
+        self.language, self.previous_language = settings.language_codes(config, controls)
         self._preamble = await settings.preamble(
-            config.prompt, self._route.tokenizer, self.controls, self._job.caller
+            config.prompt, route.tokenizer, controls, self._job.caller
         )
+        self._route, self.controls = route, controls
+        self.vocabulary = route.tokenizer.vocabulary
 
     @property
     def fingerprint(self) -> str:
         """Empty while another could still take its place."""
         return self._route.fingerprint if self._job.pinned else ""
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        return self._route.tokenizer.vocabulary.decode([t for t in tokens if t < self.controls.end])
+    def text_of(self, heard: Heard) -> str:
+        return self.vocabulary.decode([each for each in heard.tokens if each < self.controls.end])
 
     async def hear(
-        self, samples: Samples, *, timestamps: bool, brief: bool, greedy: bool = False
-    ) -> Hearing:
-        """Yields as tokens come, the last time with `complete` set."""
+        self, samples: Samples, ask: Ask, watch: Callable[[Heard], None] = lambda heard: None
+    ) -> Heard:
+        """`watch` is called as tokens come. Several clips may be heard at once."""
         while True:
-            prompt = settings.decoder_prompt(
-                self.controls, self._preamble, self.language, self._config.translate, timestamps
-            )
-            row = self._row(samples, len(prompt), brief, 1 if greedy else self._config.num_beams)
-            attempt = self._job.attempt(row, prompt, self._route.fingerprint, asyncio.Event())
+            route = self._route
             try:
-                async with contextlib.aclosing(self._run(attempt)) as hearing:
-                    async for heard in hearing:
-                        yield heard
-                return
+                return await self._run(self._attempt(samples, ask), ask, watch)
             except StrandedError:
-                await self._catalog.wait_for_worker(self._route.model)
-                await self.prepare()
+                async with self._rerouting:
+                    if self._route is route:
+                        await self._catalog.wait_for_worker(route.model)
+                        await self.prepare()
 
-    def _row(self, samples: Samples, prompt_tokens: int, brief: bool, beams: int) -> Row:
-        room = self._route.tokenizer.context_length - prompt_tokens
-        if brief:
-            room = min(room, _BRIEF_TOKENS + _BRIEF_TOKENS_A_SECOND * len(samples) // RATE)
-        return Row(
-            max_new_tokens=room,
+    def _attempt(self, samples: Samples, ask: Ask) -> Attempt:
+        prompt = settings.decoder_prompt(
+            self.controls, self._preamble, ask.language, self._config.translate, ask.timestamps
+        )
+        room = self._route.tokenizer.context_length - len(prompt)
+        row = Row(
+            max_new_tokens=min(room, ask.most_tokens or room),
             end_tokens=[self.controls.end],
             repetition_penalty=1,
-            beams=Beams(width=beams, returned=1, length_penalty=1) if beams > 1 else None,
-            audio=Audio(samples=samples.tobytes(), detect_language=not self.language),
+            audio=Audio(
+                samples=samples.tobytes(),
+                detect_language=not ask.language,
+                align=ask.thorough,
+                survey_languages=ask.thorough and not ask.language,
+            ),
         )
+        if ask.temperature:  # Each temperature has its own draws, the same on every call.
+            seed = round(ask.temperature * 1000)
+            row.sampling.CopyFrom(Sampling(temperature=ask.temperature, top_p=1, seed=seed))
+        elif ask.beams > 1:
+            row.beams.CopyFrom(Beams(width=ask.beams, returned=1, length_penalty=1))
+        return self._job.attempt(row, prompt, self._route.fingerprint, asyncio.Event())
 
-    async def _run(self, attempt: Attempt) -> Hearing:
-        with self._dispatcher.running([attempt]):
+    async def _run(self, attempt: Attempt, ask: Ask, watch: Callable[[Heard], None]) -> Heard:
+        with contextlib.ExitStack() as stack:
+            while not self._submit(attempt, stack):  # noqa: ASYNC110 (nothing signals room)
+                await asyncio.sleep(_RETRY_SECONDS)
             while not attempt.report:
                 await news(attempt)
-            report = attempt.report.speech
-            codes = {token: code for code, token in self.controls.languages.items()}
-            heard = Heard(
-                self.language or codes[report.language_token], report.no_speech_probability
-            )
-            while not heard.complete:
+            heard = self._begin(attempt.report.speech, ask)
+            while True:
                 while not attempt.outputs:
                     await news(attempt)
                 (output,) = attempt.take_outputs()
                 heard.tokens += (token for token in output.token_ids if token != self.controls.end)
                 heard.logprobs += output.logprobs
-                heard.complete = bool(output.finish_reason)
                 self.usage.generated_tokens += len(output.token_ids)
-                self.usage.prompt_tokens += len(attempt.prompt) if heard.complete else 0
-                yield heard
+                if output.finish_reason:
+                    break
+                watch(heard)
+        self.usage.prompt_tokens += len(attempt.prompt)
+        text = self.text_of(heard).strip().encode()
+        heard.compression_ratio = len(text) / len(zlib.compress(text))
+        heard.cut_short = output.finish_reason == FINISH_REASON_LENGTH
+        heard.token_ends = attempt.token_ends
+        return heard
+
+    def _submit(self, attempt: Attempt, stack: contextlib.ExitStack) -> bool:
+        """A call that has begun waits for room in the backlog, which its own rows may fill."""
+        try:
+            stack.enter_context(self._dispatcher.running([attempt]))
+        except RequestError as error:
+            if self._job.admitted and error.code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                return False
+            raise
+        return True
+
+    def _begin(self, report: SpeechReport, ask: Ask) -> Heard:
+        codes = {token: code for code, token in self.controls.languages.items()}
+        stretches = {
+            Span(each.start * STEP, each.end * STEP): {
+                codes[token]: probability for token, probability in sorted(each.languages.items())
+            }
+            for each in report.stretches
+        }
+        return Heard(
+            ask.language or codes[report.language_token],
+            report.language_probability,
+            stretches,
+            report.no_speech_probability,
+            ask.temperature,
+        )

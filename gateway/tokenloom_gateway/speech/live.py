@@ -4,41 +4,88 @@ Final segments depend on the audio alone. Guesses fill the time between them, so
 makes for fewer guesses and not for a growing delay.
 """
 
+import numpy as np
+
 from tokenloom.v1.transcription_pb2 import TranscribeResponse
 from tokenloom_gateway.audio.feed import Feed
 from tokenloom_gateway.audio.samples import RATE
-from tokenloom_gateway.speech import pauses
-from tokenloom_gateway.speech.segments import WINDOW
+from tokenloom_gateway.speech import activity, fallback, windows
+from tokenloom_gateway.speech.activity import BLOCK, Activity, Span
+from tokenloom_gateway.speech.clips import Clip
+from tokenloom_gateway.speech.listener import Ask
+from tokenloom_gateway.speech.silero import FRAME, Floats
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
+from tokenloom_gateway.speech.windows import MARGIN, WINDOW, Window
 
-_GUESS_EVERY = RATE * 3 // 4
+_GUESS_EVERY = RATE // 2
+_LEAST_NEW = 3 * FRAME
+# Once the speech has gone on for that long, a pause of this length ends it.
+_PAUSES = ((0, 18 * FRAME), (6 * RATE, 8 * FRAME), (12 * RATE, 4 * FRAME))
+_LONGEST_WAIT = 256 * FRAME  # For speech to begin, before the position moves on.
+# More than anyone says. On speech that breaks off, a model may repeat itself until it is stopped.
+_TOKENS, _TOKENS_A_SECOND = 24, 20
 
 
 async def follow(feed: Feed, transcript: Transcript) -> Deltas:
-    def dated(delta: TranscribeResponse) -> TranscribeResponse:
-        delta.duration = (transcript.position + len(feed)) / RATE
-        return delta
+    async def previous() -> str:
+        return transcript.language
 
-    yield dated(transcript.report())
-    told = transcript.position  # The caller has heard of the audio up to here.
+    yield transcript.report()
+    heard, told = Activity(transcript.caller), 0  # The caller knows of that many samples.
     while len(feed) or not feed.ended:
-        samples = feed.first(WINDOW + 1)
-        start, end = transcript.position, transcript.position + len(samples)
-        if silence := pauses.leading_silence(samples):
-            feed.drop(silence)
-            transcript.position += silence
-        elif (pause := pauses.first_pause(samples[:WINDOW])) or len(samples) > WINDOW or feed.ended:
-            (delta,) = [each async for each in transcript.advance(samples[:pause], live=True)]
-            feed.drop(transcript.position - start)
-            told = transcript.position
-            yield dated(delta)
-        elif end - told >= _GUESS_EVERY:
-            told = end
-            yield dated(
-                transcript.report()
-                if pauses.is_steady(samples)
-                else await transcript.guess(samples)
-            )
+        transcript.duration = transcript.position + len(feed)
+        ended = feed.ended and heard.length == len(feed)
+        waiting = len(feed) - heard.length
+        if window := finished(heard.probabilities, heard.length, transcript.skips, ended):
+            reader = transcript.reader(timestamps=True, most_tokens=_most_tokens(window))
+            found = await reader.read(_clip(feed, window), previous) if window.pieces else []
+            feed.drop(window.end)
+            heard, told = Activity(transcript.caller), 0
+            yield transcript.settle(window, found)
+        elif waiting >= _LEAST_NEW or feed.ended:
+            count = min(waiting if feed.ended else waiting // FRAME * FRAME, BLOCK)
+            await heard.extend(feed.read(heard.length, count))
+        elif heard.length - told >= _GUESS_EVERY:
+            told = heard.length
+            window = windows.whole(heard.probabilities, heard.length, skips=True)
+            yield await _guess(feed, window, transcript) if window.pieces else transcript.report()
         else:
-            await feed.wait_for_more_than(len(samples))
-    yield dated(transcript.report(last=True))
+            await feed.wait_for_more_than(len(feed))
+    yield transcript.report(last=True)
+
+
+def finished(probabilities: Floats, length: int, skips: bool, ended: bool) -> Window | None:
+    """The first window, once it is known. Later audio never changes the answer."""
+
+    def until(end: int) -> Window:
+        return windows.whole(probabilities[: -(-end // FRAME)], end, skips)
+
+    if skips and length >= _LONGEST_WAIT and not until(_LONGEST_WAIT).pieces:
+        return Window([], probabilities[:0], _LONGEST_WAIT - MARGIN)
+    for pause in activity.pauses(probabilities[: min(length, WINDOW) // FRAME]):
+        if spoken := activity.phrases(probabilities[: pause.start // FRAME]):
+            lasted = pause.start - spoken[0].start
+            needed = min(enough for after, enough in _PAUSES if lasted >= after)
+            if pause.length >= needed:
+                return until(pause.start + needed // 2)
+    if length > WINDOW:
+        before = probabilities[: WINDOW // FRAME]
+        return until(activity.best_cut(before, Span(WINDOW * 2 // 3, WINDOW), WINDOW))
+    return until(length) if ended else None
+
+
+async def _guess(feed: Feed, window: Window, transcript: Transcript) -> TranscribeResponse:
+    ask = Ask(transcript.language, most_tokens=_most_tokens(window))
+    heard = await transcript.listener.hear(_clip(feed, window).samples, ask)
+    if fallback.is_silence(heard, transcript.no_speech_threshold):
+        return transcript.report()
+    return transcript.guess(window, heard)
+
+
+def _clip(feed: Feed, window: Window) -> Clip:
+    pieces = [feed.read(piece.start, piece.length) for piece in window.pieces]
+    return Clip(np.concatenate(pieces), window.probabilities)
+
+
+def _most_tokens(window: Window) -> int:
+    return _TOKENS + _TOKENS_A_SECOND * window.length // RATE

@@ -1,37 +1,131 @@
-"""Goes through a whole recording, one window at a time."""
+"""Goes through a whole recording. Its windows are cut by the speech alone, so many run at once."""
 
-import contextlib
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from tokenloom.runtime.errors import invalid
-from tokenloom.v1.transcription_pb2 import TranscribeResponse, TranscriptionConfig
 from tokenloom_gateway.audio.recording import Recording
 from tokenloom_gateway.audio.samples import RATE
-from tokenloom_gateway.speech import pauses
-from tokenloom_gateway.speech.segments import WINDOW
+from tokenloom_gateway.speech import windows
+from tokenloom_gateway.speech.activity import BLOCK, Activity
+from tokenloom_gateway.speech.clips import Clip
+from tokenloom_gateway.speech.listener import Heard
+from tokenloom_gateway.speech.lookahead import Lookahead
+from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
+from tokenloom_gateway.speech.windows import WINDOW, Window
+
+_MOST_UNDER_WAY = 16
+_MOST_UNSENT = 64  # One slow window does not hold up those after it, but a slow reader does.
 
 
-async def read_through(
-    recording: Recording, transcript: Transcript, config: TranscriptionConfig
-) -> Deltas:
-    def dated(delta: TranscribeResponse) -> TranscribeResponse:
-        delta.duration = len(recording) / RATE
-        return delta
+@dataclass(eq=False)
+class _Reading:
+    window: Window
+    guess: Heard | None = None  # Set: it has tokens that the caller has not seen.
+    task: asyncio.Task[list[Segment]] = field(init=False)
 
-    if transcript.position > len(recording):
-        raise invalid(
-            f"start is {config.start:g} s, and the audio ends at {len(recording) / RATE:g} s"
-        )
-    yield dated(transcript.report())
-    is_long = len(recording) > WINDOW
-    timestamps = config.timestamps or is_long
-    while transcript.position < len(recording):
-        samples = await recording.read(transcript.position, WINDOW + 1)
-        if is_long and pauses.is_audible(samples) and (silence := pauses.leading_silence(samples)):
-            transcript.position += silence  # Or the model would start a segment in the silence.
-            continue
-        deltas = transcript.advance(samples, timestamps=timestamps, partials=config.partials)
-        async with contextlib.aclosing(deltas):
-            async for delta in deltas:
-                yield dated(delta)
-    yield dated(transcript.report(last=True))
+
+class Pass:
+    """One call's way through a recording."""
+
+    def __init__(self, recording: Recording, transcript: Transcript, lookahead: Lookahead):
+        self._recording = recording
+        self._transcript = transcript
+        self._lookahead = lookahead
+        config = transcript.config
+        self._timestamps = config.timestamps or config.word_timestamps or len(recording) > WINDOW
+        self._readings: deque[_Reading] = deque()  # In order, until they are sent.
+        self._news = asyncio.Event()  # For the loop that sends.
+        self._room = asyncio.Event()  # For the one that starts windows.
+
+    async def deltas(self) -> Deltas:
+        transcript, readings = self._transcript, self._readings
+        transcript.duration = len(self._recording)
+        if transcript.position > transcript.duration:
+            start, end = transcript.config.start, transcript.duration / RATE
+            raise invalid(f"start is {start:g} s, and the audio ends at {end:g} s")
+        yield transcript.report()
+        starting = asyncio.create_task(self._start_windows())
+        starting.add_done_callback(self._wake)
+        try:
+            while transcript.position < transcript.duration:
+                if readings and readings[0].task.done():
+                    reading = readings.popleft()
+                    self._room.set()
+                    yield transcript.settle(reading.window, reading.task.result())
+                elif readings and (guess := readings[0].guess):
+                    readings[0].guess = None
+                    yield transcript.guess(readings[0].window, guess)
+                else:
+                    if starting.done():
+                        starting.result()
+                    self._news.clear()
+                    await self._news.wait()
+        finally:
+            tasks = [starting, *(reading.task for reading in readings)]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        yield transcript.report(last=True)
+
+    async def _start_windows(self) -> None:
+        transcript, readings = self._transcript, self._readings
+        start, sequences = transcript.position, transcript.config.num_beams or 1
+        while start < transcript.duration:
+            reading = _Reading(await self._window_at(start))
+            while len(readings) >= _MOST_UNSENT or (
+                (running := sum(not each.task.done() for each in readings))
+                and not (
+                    running < _MOST_UNDER_WAY
+                    and self._lookahead.has_room(transcript.caller, sequences)
+                )
+            ):
+                self._room.clear()
+                await self._room.wait()
+            reading.task = asyncio.create_task(self._read(reading, start))
+            if running:
+                self._lookahead.lend(transcript.caller, sequences, until=reading.task)
+            reading.task.add_done_callback(self._wake)
+            readings.append(reading)
+            start += reading.window.end
+
+    async def _window_at(self, start: int) -> Window:
+        activity, left = Activity(self._transcript.caller), len(self._recording) - start
+        while True:
+            await activity.extend(await self._recording.read(start + activity.length, BLOCK))
+            ended = activity.length == left
+            if ended or activity.length > WINDOW:
+                skips = self._transcript.skips
+                if window := windows.first(activity.probabilities, activity.length, skips, ended):
+                    return window
+
+    async def _read(self, reading: _Reading, start: int) -> list[Segment]:
+        transcript, window = self._transcript, reading.window
+        if not window.pieces:
+            return []
+
+        def watch(heard: Heard) -> None:
+            speech = heard.no_speech_probability <= transcript.no_speech_threshold
+            if transcript.config.partials and speech:
+                reading.guess = heard
+                self._news.set()
+
+        async def previous() -> str:
+            language, earlier = transcript.language, list(self._readings)
+            for each in reversed(earlier[: earlier.index(reading)]):
+                if found := await asyncio.shield(each.task):
+                    return found[-1].heard.language
+            return language
+
+        pieces = [await self._recording.read(start + p.start, p.length) for p in window.pieces]
+        clip = Clip(np.concatenate(pieces), window.probabilities)
+        del pieces
+        return await transcript.reader(self._timestamps, watch=watch).read(clip, previous)
+
+    def _wake(self, _: object) -> None:
+        self._news.set()
+        self._room.set()

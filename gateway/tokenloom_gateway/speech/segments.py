@@ -1,49 +1,71 @@
-"""Splits one window's tokens at their timestamps, and says where the next window starts."""
+"""Splits what the model wrote for a clip into segments, at its timestamp tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tokenloom_gateway.audio.samples import RATE
-
-WINDOW = 30 * RATE
-_TIMESTAMP_STEP = RATE // 50
-_LEAST_PROGRESS = RATE  # Or a model that is lost could take 1,500 windows over 30 s.
-_LEAST_REMAINDER = RATE // 5  # No word is shorter.
+from tokenloom.v1.tokenizer_pb2 import SpeechControls
+from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.clips import Clip
+from tokenloom_gateway.speech.listener import STEP, Heard
+from tokenloom_gateway.speech.words import Token, Word, words_of
 
 
 @dataclass(frozen=True)
-class Span:
-    start: int  # In samples from the window's beginning.
-    end: int
-    tokens: list[int]
+class Segment:
+    span: Span  # In samples from the window's beginning.
+    text: str
+    tokens: list[int]  # With its timestamps.
+    words: list[Word]
+    heard: Heard
 
 
-def split(
-    tokens: Sequence[int], first_timestamp: int, length: int
-) -> tuple[list[Span], Span | None]:
-    """The whole segments, which a timestamp closes, and the one that was begun after them."""
-    whole, start, begun = [], 0, []
-    for token in tokens:
-        begun.append(token)
-        if token >= first_timestamp:
-            time = min(max((token - first_timestamp) * _TIMESTAMP_STEP, start), length)
-            if min(begun) < first_timestamp:
-                whole.append(Span(start, time, begun))
-                begun = []
-            start = time
-    return whole, Span(start, length, begun) if begun else None
+def segments_of(
+    heard: Heard, clip: Clip, controls: SpeechControls, bytes_of: Callable[[int], bytes]
+) -> list[Segment]:
+    """A segment lasts from its first word to its last, which is truer than its timestamps."""
+    edges = [0, *heard.token_ends]
+    times = [min(clip.start + edge * STEP, clip.span.end) for edge in edges]
+    segments = []
+    for indices in _runs(heard.tokens, controls.first_timestamp):
+        tokens = heard.tokens[indices.start : indices.stop]
+        spelt = {i: bytes_of(token) for i in indices if (token := heard.tokens[i]) < controls.end}
+        if not (text := b"".join(spelt.values()).decode(errors="replace")).strip():
+            continue
+        if heard.token_ends:
+            timed = [Token(spelt[i], Span(*times[i : i + 2]), heard.logprobs[i]) for i in spelt]
+            words = words_of(timed, clip.phrases)
+            span = Span(words[0].span.start, words[-1].span.end)
+        else:
+            words, span = [], _stated(tokens, clip, controls.first_timestamp)
+        segments.append(Segment(span, text, tokens, words, heard))
+    return segments
 
 
-def settle(
-    tokens: Sequence[int], first_timestamp: int, length: int, last: bool
-) -> tuple[list[Span], int]:
-    """The segments to keep, and how many samples they account for. The rest is heard again.
+def joined(first: Segment, second: Segment) -> Segment:
+    return Segment(
+        Span(first.span.start, second.span.end),
+        first.text + second.text,
+        first.tokens + second.tokens,
+        first.words + second.words,
+        second.heard if second.heard.unreliable else first.heard,
+    )
 
-    A model may stop early at the edge of a window, so its word that nothing follows the last
-    segment is taken only where the speech is known to end.
-    """
-    whole, begun = split(tokens, first_timestamp, length)
-    end = whole[-1].end if whole else 0
-    if (begun or not last) and _LEAST_PROGRESS <= end <= length - _LEAST_REMAINDER:
-        return whole, end
-    return whole + ([begun] if begun and min(begun.tokens) < first_timestamp else []), length
+
+def _runs(tokens: list[int], first_timestamp: int) -> Iterator[range]:
+    """A timestamp after text closes a segment. The last may have none."""
+    start = 0
+    for end in range(2, len(tokens) + 1):
+        if tokens[end - 2] < first_timestamp <= tokens[end - 1]:
+            yield range(start, end)
+            start = end
+    yield range(start, len(tokens))
+
+
+def _stated(tokens: list[int], clip: Clip, first_timestamp: int) -> Span:
+    start, end = (
+        min(clip.start + (token - first_timestamp) * STEP, clip.span.end)
+        if token >= first_timestamp
+        else edge
+        for token, edge in zip((tokens[0], tokens[-1]), clip.span, strict=True)
+    )
+    return Span(start, end)

@@ -28,6 +28,7 @@ def check_config(config: TranscriptionConfig) -> None:
     for field, value, least, most in (
         ("num_beams", config.num_beams if config.HasField("num_beams") else 1, 1, limits.MAX_BEAMS),
         ("no_speech_threshold", no_speech_threshold(config), 0, 1),
+        ("temperature", config.temperature, 0, 1),
         ("start", config.start, 0, _LATEST_START),
     ):
         if not (math.isfinite(value) and least <= value <= most):
@@ -39,15 +40,21 @@ def no_speech_threshold(config: TranscriptionConfig) -> float:
     return config.no_speech_threshold if given else _NO_SPEECH_THRESHOLD
 
 
-def language_code(config: TranscriptionConfig, controls: SpeechControls) -> str:
-    """Empty if it is to be detected. A region, as in pt-BR, means nothing to the model."""
+def language_codes(config: TranscriptionConfig, controls: SpeechControls) -> tuple[str, str]:
+    """The language and the previous one. The first is empty if it is to be detected."""
     known = sorted(controls.languages) or ["en"]
-    code = config.language.strip().lower().replace("_", "-").partition("-")[0]
-    if config.language and code not in known:
-        raise invalid(f"language is {quoted(config.language)}; the model knows: {' '.join(known)}")
+
+    def code_of(field: str, name: str) -> str:
+        code = name.strip().lower().replace("_", "-").partition("-")[0]  # The model has no regions.
+        if name and code not in known:
+            raise invalid(f"{field} is {quoted(name)}; the model knows: {' '.join(known)}")
+        return code
+
+    code = code_of("language", config.language)
     if config.translate and "translate" not in controls.tasks:
         raise invalid("translate is set, but the model knows only English")
-    return code if controls.languages else "en"
+    previous = code_of("previous_language", config.previous_language)
+    return code if controls.languages else "en", previous
 
 
 async def preamble(

@@ -1,0 +1,34 @@
+"""Whisper's tests of a reading, and the temperatures at which it tries again."""
+
+from collections.abc import Sequence
+
+from tokenloom_gateway.speech.listener import Heard
+
+_MOST_COMPRESSION = 2.4
+_LEAST_LOGPROB = -1.0
+_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+def is_repetitive(heard: Heard) -> bool:
+    return heard.compression_ratio > _MOST_COMPRESSION
+
+
+def is_unlikely(heard: Heard) -> bool:
+    return heard.mean_logprob < _LEAST_LOGPROB
+
+
+def fails(heard: Heard) -> bool:
+    return is_repetitive(heard) or is_unlikely(heard)
+
+
+def is_silence(heard: Heard, threshold: float) -> bool:
+    return heard.no_speech_probability > threshold and is_unlikely(heard)
+
+
+def temperatures_above(temperature: float) -> list[float]:
+    return [each for each in _TEMPERATURES if each > temperature + 1e-3]
+
+
+def least_bad(failed: Sequence[Heard]) -> Heard:
+    """The coolest that is no loop: among unlikely texts, a lucky draw is no nearer the truth."""
+    return next((heard for heard in failed if not is_repetitive(heard)), failed[0])

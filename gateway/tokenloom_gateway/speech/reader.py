@@ -1,0 +1,139 @@
+"""Turns one window into segments, and hears it or its parts again until they can be trusted.
+
+Each choice follows from the audio, the settings and the language before the window, so the result
+is the same however the rows are scheduled.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import groupby
+
+from tokenloom.v1.transcription_pb2 import TranscriptionConfig
+from tokenloom_gateway.audio.samples import RATE
+from tokenloom_gateway.speech import coverage, fallback, languages, segments, settings
+from tokenloom_gateway.speech.clips import Clip
+from tokenloom_gateway.speech.listener import Ask, Heard, Listener
+from tokenloom_gateway.speech.segments import Segment
+
+Previous = Callable[[], Awaitable[str]]  # The language so far. It may wait for earlier windows.
+
+_MOST_PARTS = 10  # That one window may hear again. Each costs a pass of the encoder.
+_LEAST_TO_HALVE = 6 * RATE
+_BRIEF_SPEECH = 2 * RATE
+
+
+class Reader:
+    def __init__(
+        self,
+        listener: Listener,
+        config: TranscriptionConfig,
+        ask: Ask,
+        watch: Callable[[Heard], None] = lambda heard: None,
+    ):
+        """`watch` sees the tokens of the first try as they come."""
+        self._listener = listener
+        self._ask = ask
+        self._watch = watch
+        self._threshold = settings.no_speech_threshold(config)
+        self._parts_left = _MOST_PARTS
+
+    async def read(self, clip: Clip, previous: Previous) -> list[Segment]:
+        heard = await self._listener.hear(clip.samples, self._ask, self._watch)
+        if self._ask.language:
+            found = await self._settle(clip, heard)
+        else:
+            found = await self._follow_language(clip, heard, previous)
+        if self._ask.timestamps:
+            return found
+        runs = groupby(found, lambda segment: segment.heard.language)
+        return [reduce(segments.joined, run) for _, run in runs]
+
+    async def _follow_language(self, clip: Clip, heard: Heard, previous: Previous) -> list[Segment]:
+        if parts := await self._by_language(clip, heard):
+            found: list[Segment] = []
+
+            async def so_far() -> str:
+                return found[-1].heard.language if found else await previous()
+
+            for part in parts:
+                found += await self._follow_language(part, await self._hear(part, ""), so_far)
+            return found
+        if not languages.is_clear(heard, clip):
+            language = await previous() or heard.language
+            heard = heard if language == heard.language else await self._hear(clip, language)
+        return await self._settle(clip, heard)
+
+    async def _by_language(self, clip: Clip, heard: Heard) -> list[Clip]:
+        """None, unless a part that is heard alone is clearly in another language."""
+        foreign = languages.foreign_part(heard, clip)
+        if not (foreign and self._spend(parts := clip.split(*foreign.span))):
+            return []
+        alone = await self._listener.hear(foreign.samples, Ask("", most_tokens=1))
+        differs = alone.language != heard.language and languages.is_clear(alone, foreign)
+        return parts if differs else []
+
+    async def _settle(self, clip: Clip, first: Heard) -> list[Segment]:
+        # Speech that really repeats compresses well too, but it ends. In halves it passes.
+        repeats = fallback.is_repetitive(first)
+        if repeats and not first.cut_short and (found := await self._in_halves(clip, first)):
+            return found
+        heard = await self._fall_back(clip, first)
+        if repeats and heard.unreliable and (found := await self._in_halves(clip, first)):
+            return found
+        controls, bytes_of = self._listener.controls, self._listener.vocabulary.bytes_of
+        silent = fallback.is_silence(heard, self._threshold)
+        found = [] if silent else segments.segments_of(heard, clip, controls, bytes_of)
+        if not heard.token_ends or self._threshold == 1:
+            return found
+        return await self._fill_holes(clip, found, heard.language)
+
+    async def _in_halves(self, clip: Clip, heard: Heard) -> list[Segment]:
+        if len(clip.samples) >= _LEAST_TO_HALVE and self._spend(halves := clip.halves()):
+            return await self._read_again(halves, heard.language)
+        return []
+
+    async def _fall_back(self, clip: Clip, heard: Heard) -> Heard:
+        tries, temperatures = [heard], fallback.temperatures_above(heard.temperature)
+        while fallback.fails(heard) and not fallback.is_silence(heard, self._threshold):
+            if not temperatures:
+                return replace(fallback.least_bad(tries), unreliable=True)
+            ask = replace(self._ask, language=heard.language, temperature=temperatures.pop(0))
+            tries.append(heard := await self._listener.hear(clip.samples, ask))
+        return heard
+
+    async def _fill_holes(self, clip: Clip, found: list[Segment], language: str) -> list[Segment]:
+        if not (holes := coverage.holes(clip, found)):
+            return coverage.spoken(clip, found)
+        done = clip.start
+        for hole in holes:
+            if hole.end <= done:
+                continue
+            inside, part = coverage.around(clip, found, hole)
+            parts = [part] if part.speech < clip.speech else coverage.split_at(clip, hole)
+            parts = [each for each in parts if 0 < each.speech < clip.speech]
+            if self._spend(parts):
+                again = await self._read_again(parts, language)
+                if coverage.is_fuller(part, again, found[inside]):
+                    found[inside] = again
+                done = part.span.end
+        return found
+
+    async def _read_again(self, parts: Sequence[Clip], language: str) -> list[Segment]:
+        found = []
+        for part in parts:
+            heard = await self._hear(part, language)
+            # Heard alone, a cough or a laugh gets words too, but the model doubts them.
+            doubted = fallback.fails(heard) or heard.no_speech_probability > self._threshold
+            if part.speech >= _BRIEF_SPEECH or not doubted:
+                found += await self._settle(part, heard)
+        return found
+
+    async def _hear(self, clip: Clip, language: str) -> Heard:
+        return await self._listener.hear(clip.samples, replace(self._ask, language=language))
+
+    def _spend(self, parts: Sequence[Clip]) -> bool:
+        if not 0 < len(parts) <= self._parts_left:
+            return False
+        self._parts_left -= len(parts)
+        return True
