@@ -23,7 +23,7 @@ from benchmarks.sharing import conversations, fairness
 from benchmarks.sizes import QUICK, Sizes
 from benchmarks.start_up import start_up
 from benchmarks.structured import structured
-from benchmarks.transcription import transcription
+from benchmarks.transcription import recording, transcription
 from benchmarks.workload import THREADS
 from tokenloom_model.kernels.cpu.library import runnable_builds
 
@@ -34,7 +34,7 @@ GROUPS = {
     ],
     "features": [
         *(sampling, beams, scoring, prefix, conversations, fairness),
-        *(batch, structured, transcription, live),
+        *(batch, structured, transcription, recording, live),
     ],
 }
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}

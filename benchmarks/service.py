@@ -75,5 +75,8 @@ class Service(Deployment):
             for answer in await asyncio.gather(*calls)
         ]
 
+    async def write_down(self, recording: Clip) -> list[str]:
+        return [(await self.client.transcribe(recording.file)).text]
+
     async def first_token(self, text: str) -> Usage | None:
         return (await self.client.generate(text, max_new_tokens=1)).usage

@@ -21,6 +21,7 @@ class Sizes:
     scored_lines: int = 256
     batch_rows: tuple[int, ...] = (5_000, 50_000)
     clips: int = 16
+    recording_seconds: int = 600
     sentences: int = 16
 
     @property
@@ -45,5 +46,6 @@ QUICK = Sizes(
     scored_lines=3,
     batch_rows=(200,),
     clips=2,
+    recording_seconds=40,
     sentences=2,
 )

@@ -1,4 +1,4 @@
-"""The benchmark's table for Whisper, which has a service and peers of its own."""
+"""The benchmark's tables for Whisper, which has services and peers of its own."""
 
 import itertools
 import random
@@ -6,11 +6,12 @@ from functools import partial
 from statistics import median
 
 from benchmarks.bench import Bench, folder
-from benchmarks.comparison import OURS, Rounds, heading, row
+from benchmarks.comparison import OURS, Rounds, heading, row, spread
 from benchmarks.peers.process import Peer
 from benchmarks.service import Service
 from benchmarks.workload import THREADS, Clip
-from tests.support.speech import RATE, WHISPER_TINY, encode, passage
+from tests.support import recordings
+from tests.support.speech import RATE, WHISPER_BASE, WHISPER_TINY, encode, passage, words
 
 _pauses = (0.3 + step / 1000 for step in itertools.count())
 
@@ -55,3 +56,39 @@ def transcription(bench: Bench) -> None:
         *map(rounds.speed_up, peers),
         rounds.agreement("transformers"),
     )
+
+
+def recording(bench: Bench) -> None:
+    """One long file with pauses and noise. No engine is told its language."""
+    seeds, scripts = itertools.count(), []
+
+    def make(seconds: int) -> Clip:
+        samples, sentences = recordings.recording(next(seeds), seconds)
+        scripts.append(" ".join(sentence.text for sentence in sentences))
+        return Clip(samples, encode(samples))
+
+    setups = {"greedy": (1, None), "greedy, batched": (1, 8), "5 beams, its default": (5, None)}
+    seconds, peer_class = bench.sizes.recording_seconds, "benchmarks.peers.whisper:FasterWhisper"
+    with Service(WHISPER_BASE, *bench.worker_flags) as service:
+        service.launch()
+        peers = {
+            f"faster-whisper, {how}": [
+                service.enter_context(Peer(peer_class, folder(WHISPER_BASE), *setup))
+            ]
+            for how, setup in setups.items()
+            if bench.peer_names(able=["CTranslate2"])  # The engine that it runs on.
+        }
+        engines = {OURS: [service], **peers}
+        Rounds(engines, "write_down", partial(make, 10), 1)  # Warm-up.
+        scripts.clear()
+        rounds = Rounds(engines, "write_down", partial(make, seconds), bench.rounds)
+
+    spoken = sum(len(words(script)) for script in scripts)
+    heading(
+        f"{WHISPER_BASE}, one recording of {seconds} s with pauses and noise; {spoken} words",
+        *("engine", "seconds taken", "word error rate", f"{OURS}'s speed against it"),
+    )
+    for name in engines:
+        errors = sum(map(recordings.word_errors, rounds.results[name], scripts))
+        lead = rounds.speed_up(name) if name in peers else ""
+        row(name, spread(rounds.seconds[name], ".1f"), f"{errors / spoken:.1%}", lead)

@@ -1,5 +1,7 @@
 """The in-process engines on Whisper. Like Tokenloom, they are timed from samples to tokens."""
 
+import io
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -75,3 +77,26 @@ class CTranslate2Whisper:
             for array in arrays
         ]
         return [each.result().sequences_ids[0] for batch in pending for each in batch]
+
+
+class FasterWhisper:
+    """With its voice-activity filter: a window at a time or, with `batch_size`, in batches."""
+
+    def __init__(self, folder: Path, beams: int, batch_size: int | None):
+        import ctranslate2
+        import faster_whisper
+
+        with tempfile.TemporaryDirectory() as converted:
+            ctranslate2.converters.TransformersConverter(str(folder)).convert(converted, force=True)
+            shutil.copy(folder / "tokenizer.json", converted)
+            self._model = faster_whisper.WhisperModel(
+                converted, device="cpu", compute_type="float32", cpu_threads=THREADS
+            )
+        self._options = {"beam_size": beams, "vad_filter": True}
+        if batch_size:
+            self._model = faster_whisper.BatchedInferencePipeline(self._model)
+            self._options["batch_size"] = batch_size
+
+    def write_down(self, recording: Clip) -> list[str]:
+        segments, _ = self._model.transcribe(io.BytesIO(recording.file), **self._options)
+        return ["".join(segment.text for segment in segments)]
