@@ -20,7 +20,14 @@ from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.runners.runnable import Runnable
 from tokenloom_model.runners.speech import SpeechRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.settings import CPU_SIZES, EAGER_GPU_SIZES, GPU_SIZES, Sizes, WorkerSettings
+from tokenloom_model.settings import (
+    CPU_SIZES,
+    CPU_SPEECH_SIZES,
+    EAGER_GPU_SIZES,
+    GPU_SIZES,
+    Sizes,
+    WorkerSettings,
+)
 
 
 def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
@@ -29,7 +36,7 @@ def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops
 
 def default_sizes(folder: Path, ops: Ops[Any, Any]) -> Sizes:
     if ops.device.type != "cuda":
-        return CPU_SIZES
+        return CPU_SPEECH_SIZES if is_whisper(folder) else CPU_SIZES
     return GPU_SIZES if is_native(folder) else EAGER_GPU_SIZES
 
 

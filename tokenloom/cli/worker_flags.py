@@ -12,6 +12,7 @@ from tokenloom_model.settings import (
     AUTO_PRECISION,
     BACKENDS,
     CPU_SIZES,
+    CPU_SPEECH_SIZES,
     DEVICE_PATTERN,
     GPU_SIZES,
     PRECISIONS,
@@ -80,7 +81,8 @@ flags = group(
     option(
         "--step-tokens",
         type=POSITIVE,
-        show_default=_by_device("step_tokens"),
+        show_default=_by_device("step_tokens")
+        + f"; {CPU_SPEECH_SIZES.step_tokens} for Whisper on a CPU",
         help="The most tokens in one step. Longer prompts are chunked.",
     ),
     option(

@@ -73,6 +73,9 @@ class EncoderQueue:
         self._turns = Turns()
         self._arrivals = 0
 
+    def __len__(self) -> int:
+        return len(self._tickets)
+
     def has_room(self, arriving: int) -> bool:
         return len(self._tickets) + arriving < _LOOKAHEAD
 

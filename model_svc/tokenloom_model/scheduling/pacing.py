@@ -1,6 +1,7 @@
-"""How many prompt tokens a step may hold while callers are watching other rows' tokens come."""
+"""How much other work a step may hold while callers are watching other rows' tokens come."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 
 from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.costs import Load, StepCost
@@ -30,6 +31,16 @@ def prompt_limit(cost: StepCost, interactive: Tier, bulk: Tier, most: int) -> in
         return cost.seconds(decoding.plus(depth + tokens, unread=tokens))
 
     return max(LEAST_PROMPT_TOKENS, bisect_right(range(1, most + 1), allowed, key=seconds))
+
+
+def encoder_limit(decoding: Iterable[Row], running: Iterable[Row], most: int) -> int:
+    """Long steps decode more rows at once, and short ones serve a request that only decodes. So
+    beside such a request, each that waits for the encoder adds a third of a step.
+    """
+    waiting = {row.request for row in running if not row.ready}
+    if all(row.request in waiting for row in decoding):
+        return most
+    return -(-most * len(waiting) // SLOWDOWN)
 
 
 def _resuming(row: Row) -> bool:

@@ -7,7 +7,7 @@ from tokenloom_model.scheduling import placement
 from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import EncoderQueue
 from tokenloom_model.scheduling.costs import StepCost
-from tokenloom_model.scheduling.pacing import prompt_limit
+from tokenloom_model.scheduling.pacing import encoder_limit, prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.ranking import Standing
@@ -114,7 +114,10 @@ class Scheduler:
         }
         plan = step.plan
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
-        plan.encodings = self._encoder.take(step.tokens)
+        if self._encoder:
+            running = (row for tier in self._tiers for row in tier.running)
+            limit = encoder_limit(step.rows, running, self.step_tokens)
+            plan.encodings = self._encoder.take(min(step.tokens, limit))
         for encoding in plan.encodings:
             if not encoding.clip.pending:
                 placement.publish_clip(self.blocks, encoding.clip)

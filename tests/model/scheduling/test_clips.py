@@ -104,6 +104,20 @@ def test_a_decoding_row_gets_a_token_in_every_step_while_others_are_encoded():
         assert first in [update.row for update in updates(engine.step())]
 
 
+@pytest.mark.parametrize(("requests", "work"), [(1, 1 + 5), (2, 1 + 10), (4, 15)])
+def test_beside_a_decoding_request_each_waiting_one_adds_a_third_of_a_step(requests, work):
+    engine = listening(step_tokens=15)
+    engine.scheduler.add(hearing(9, greedy([1], 100)))
+    while not updates(engine.step()):
+        pass
+    assert engine.runner.work[0] == 15
+    for index in range(4):
+        (row := hearing(index + 1, greedy([1], 1))).request = index % requests
+        engine.scheduler.add(row)
+    engine.step()
+    assert engine.runner.work[-1] == work
+
+
 def test_a_short_clip_behind_fifteen_long_ones_finishes_first():
     engine = listening()
     rows = [hearing(20 + index / 2, greedy([1], 60)) for index in range(15)]
