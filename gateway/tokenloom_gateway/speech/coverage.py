@@ -14,6 +14,7 @@ from tokenloom_gateway.speech.segments import Segment
 _LEAST_PHRASE = RATE // 2
 # The speech that can lie between the end of one word and the end of the next.
 _MOST_BETWEEN_WORDS, _MORE_A_BYTE, _BYTES_A_DIGIT = RATE * 3 // 4, RATE // 20, 6
+_PAUSE = RATE
 _LEAST_FOR_A_WORD, _LONGEST_WORD = RATE // 25, RATE
 _EARLY, _LATE = RATE // 8, RATE  # How far from the end of a word the pause after it can be.
 _EDGE = RATE // 5  # A phrase's only word may be timed this far outside it.
@@ -21,15 +22,22 @@ _EDGE = RATE // 5  # A phrase's only word may be timed this far outside it.
 
 def holes(clip: Clip, segments: Sequence[Segment]) -> list[Span]:
     """Spans from the end of one word to the end of the next with too much speech for one word."""
-    found, start = [], clip.start - _EDGE
+    found, start, before = [], clip.start - _EDGE, ""
     words = [(word.span.end, word.text.strip()) for each in segments for word in each.words]
     for end, text in (*words, (clip.span.end + _EDGE, "")):
-        hole, inner, start = Span(start, end), Span(start, end - _EDGE), end
+        hole, inner = Span(start, end), Span(start, end - _EDGE)
         skipped = any(p.within(inner) == p and p.length >= _LEAST_PHRASE for p in clip.phrases)
-        size = len(text.encode()) + _BYTES_A_DIGIT * sum(map(str.isdigit, text))
-        if skipped or clip.speech_in(hole) > _MOST_BETWEEN_WORDS + _MORE_A_BYTE * size:
+        if skipped or clip.speech_in(hole) > _most_speech(before, text):
             found.append(hole)
+        start, before = end, text
     return found
+
+
+def _most_speech(before: str, word: str) -> int:
+    """Punctuation may stand for a pause, which in a noisy room is taken for speech."""
+    size = len(word.encode()) + _BYTES_A_DIGIT * sum(map(str.isdigit, word))
+    pause = _PAUSE if before and not before[-1].isalnum() else 0
+    return _MOST_BETWEEN_WORDS + _MORE_A_BYTE * size + pause
 
 
 def is_fuller(clip: Clip, new: Sequence[Segment], old: Sequence[Segment]) -> bool:
@@ -40,13 +48,14 @@ def is_fuller(clip: Clip, new: Sequence[Segment], old: Sequence[Segment]) -> boo
 
 
 def spoken(clip: Clip, segments: Sequence[Segment]) -> list[Segment]:
-    """Leaves out those that the speech has no room for."""
+    """Leaves out those that the speech has no room for, unless it would then lack text."""
 
     def fits(segment: Segment) -> bool:
         room = Span(segment.span.start - _LEAST_FOR_A_WORD, segment.span.end + _LEAST_FOR_A_WORD)
         return clip.speech_in(room) >= _LEAST_FOR_A_WORD * len(segment.words)
 
-    return list(filter(fits, segments))
+    kept = list(filter(fits, segments))
+    return list(segments) if holes(clip, kept) else kept
 
 
 def around(clip: Clip, segments: Sequence[Segment], hole: Span) -> tuple[slice, Clip]:

@@ -20,7 +20,7 @@ Previous = Callable[[], Awaitable[str]]  # The language so far. It may wait for 
 
 _MOST_PARTS = 10  # That one window may hear again. Each costs a pass of the encoder.
 _LEAST_TO_HALVE = 6 * RATE
-_BRIEF_SPEECH = 2 * RATE
+_BRIEF_SPEECH = _LARGE_HOLE = 2 * RATE
 
 
 class Reader:
@@ -37,6 +37,7 @@ class Reader:
         self._watch = watch
         self._threshold = settings.no_speech_threshold(config)
         self._parts_left = _MOST_PARTS
+        self._found_nothing = False
 
     async def read(self, clip: Clip, previous: Previous) -> list[Segment]:
         heard = await self._listener.hear(clip.samples, self._ask, self._watch)
@@ -107,7 +108,8 @@ class Reader:
             return coverage.spoken(clip, found)
         done = clip.start
         for hole in holes:
-            if hole.end <= done:
+            # Where small holes have held nothing, the speaker hesitates or the room is noisy.
+            if hole.end <= done or (self._found_nothing and clip.speech_in(hole) < _LARGE_HOLE):
                 continue
             inside, part = coverage.around(clip, found, hole)
             parts = [part] if part.speech < clip.speech else coverage.split_at(clip, hole)
@@ -116,6 +118,8 @@ class Reader:
                 again = await self._read_again(parts, language)
                 if coverage.is_fuller(part, again, found[inside]):
                     found[inside] = again
+                else:
+                    self._found_nothing = True
                 done = part.span.end
         return found
 

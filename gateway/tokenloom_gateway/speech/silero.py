@@ -17,12 +17,16 @@ Floats = NDArray[np.float64]
 
 FRAME = 512  # Samples that get one probability: 32 ms.
 _WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"  # Importing the package would load torch.
-_CONTEXT, _FFT, _BINS, _HIDDEN = 64, 256, 129, 128
+_CONTEXT, _FFT, _HIDDEN = 64, 256, 128
+_HALF = _FFT // 2
 _STEPS_AND_STRIDES = ((4, 1), (4, 2), (2, 2), (1, 1))
-# The four overlapping windows of a frame and its context, whose end is mirrored.
-_WINDOWS = np.pad(np.arange(_CONTEXT + FRAME), (0, _CONTEXT), "reflect")[
-    np.add.outer(np.arange(4) * _FFT // 2, np.arange(_FFT)).ravel()
-]
+# A frame, its context and its mirrored end make four overlapping windows. Each is weighted
+# symmetrically and starts at zero, so it folds in two: these index its halves.
+_PADDED = np.pad(np.arange(_CONTEXT + FRAME), (0, _CONTEXT), "reflect")
+_EARLY, _LATE = (
+    _PADDED[np.add.outer(np.arange(4) * _HALF, half).ravel()]
+    for half in (np.arange(1, _HALF + 1), np.arange(_FFT - 1, _HALF - 1, -1))
+)
 _BITS = 22  # Twice this, and 9 for a sum of up to 512 products, are float64's 53.
 _ENTRIES, _REACH = 2048, 16  # The table has so many to a unit, and so many units a side.
 _E_TO_ONE_ENTRY = 1.0004884004786945
@@ -52,7 +56,9 @@ class _Model:
     def __init__(self) -> None:
         path = str(distribution("silero-vad").locate_file(_WEIGHTS))
         stored = {name: each.astype(np.float64) for name, each in load_file(path).items()}
-        self.fourier = _Linear(stored["stft_conv.weight"][:, 0] / 32768).weight
+        waves = stored["stft_conv.weight"][:, 0, 1 : _HALF + 1] / 32768
+        waves[:, -1] /= 2  # The middle sample is in both halves.
+        self.cos, self.sin = (_Linear(each).weight for each in np.split(waves, 2))
         self.convolutions = [
             _convolution(stored[f"conv{number}.weight"], stored[f"conv{number}.bias"], *shape)
             for number, shape in enumerate(_STEPS_AND_STRIDES, 1)
@@ -106,10 +112,11 @@ class Detector:
 
 def _features(model: _Model, frames: Samples) -> Floats:
     """Takes [frames, samples] and returns [frames, hidden]."""
-    windows = frames.take(_WINDOWS, axis=1).reshape(-1, _FFT).astype(np.float64)
-    parts = windows @ model.fourier  # Samples are whole numbers already.
-    parts *= parts
-    x: Floats = np.sqrt(parts[:, :_BINS] + parts[:, _BINS:]).reshape(len(frames), -1)
+    early, late = (
+        frames.take(half, axis=1).reshape(-1, _HALF).astype(np.float64) for half in (_EARLY, _LATE)
+    )
+    real, imaginary = (early + late) @ model.cos, (early - late) @ model.sin  # Whole already.
+    x: Floats = np.sqrt(real * real + imaginary * imaginary).reshape(len(frames), -1)
     for convolution in model.convolutions:
         x = np.maximum(convolution(x), 0)
     return x

@@ -114,6 +114,16 @@ async def test_a_model_that_never_writes_costs_a_bounded_number_of_rows():
     assert 1 < len(model.asks) <= 11
 
 
+async def test_hesitations_that_hold_no_words_are_not_each_heard_again():
+    def fluent(phrases, ask):
+        worded = [phrase for phrase in phrases if phrase[0][0] != ord("u")]
+        return [[(word, end - RATE // 4), *rest] for (word, end), *rest in worded]
+
+    segments = await read(model := Model(fluent), "abc u def u ghi u jkl", language="en")
+    assert written(segments) == "abc def ghi jkl"
+    assert len(model.asks) == 2
+
+
 async def test_text_that_the_speech_has_no_room_for_is_dropped():
     def thanks(phrases, ask):
         return [*phrases, [(ord(each), 4 * RATE) for each in "xyz"]]

@@ -17,7 +17,7 @@ time = np.arange(200 * 512)
 saws = (time * (3 + time // 4000 % 5) % 400 - 200) * (time // 2500 % 7 * 20) + time**2 % 89
 samples = saws.astype(np.int16)
 """
-DIGEST = "42ab4a6a5efc2a5c"
+DIGEST = "5c5b44641714c832"
 
 
 @pytest.fixture(scope="module")
