@@ -17,7 +17,7 @@ from tokenloom_gateway.speech.silero import FRAME, Floats
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.speech.windows import MARGIN, WINDOW, Window
 
-_GUESS_EVERY = RATE // 2
+_GUESS_EVERY, _LOOK_EVERY = RATE // 2, RATE // 4  # While someone speaks, and until then.
 _LEAST_NEW = 3 * FRAME
 # Once the speech has gone on for that long, a pause of this length ends it.
 _PAUSES = ((0, 18 * FRAME), (6 * RATE, 8 * FRAME), (12 * RATE, 4 * FRAME))
@@ -31,7 +31,7 @@ async def follow(feed: Feed, transcript: Transcript) -> Deltas:
         return transcript.language
 
     yield transcript.report()
-    heard, told = Activity(transcript.caller), 0  # The caller knows of that many samples.
+    heard, due = Activity(transcript.caller), _GUESS_EVERY
     while len(feed) or not feed.ended:
         transcript.duration = transcript.position + len(feed)
         ended = feed.ended and heard.length == len(feed)
@@ -40,14 +40,14 @@ async def follow(feed: Feed, transcript: Transcript) -> Deltas:
             reader = transcript.reader(timestamps=True, most_tokens=_most_tokens(window))
             found = await reader.read(_clip(feed, window), previous) if window.pieces else []
             feed.drop(window.end)
-            heard, told = Activity(transcript.caller), 0
+            heard, due = Activity(transcript.caller), _GUESS_EVERY
             yield transcript.settle(window, found)
         elif waiting >= _LEAST_NEW or feed.ended:
             count = min(waiting if feed.ended else waiting // FRAME * FRAME, BLOCK)
             await heard.extend(feed.read(heard.length, count))
-        elif heard.length - told >= _GUESS_EVERY:
-            told = heard.length
+        elif heard.length >= due:
             window = windows.whole(heard.probabilities, heard.length, skips=True)
+            due = heard.length + (_GUESS_EVERY if window.pieces else _LOOK_EVERY)
             yield await _guess(feed, window, transcript) if window.pieces else transcript.report()
         else:
             await feed.wait_for_more_than(len(feed))
