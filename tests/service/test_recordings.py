@@ -4,6 +4,7 @@ import asyncio
 import difflib
 from itertools import groupby
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,10 @@ from tests.support.processes import Deployment
 from tests.support.recordings import NOISES, samples_of
 from tests.support.speech import RATE, WHISPER_BASE, encode, passage, say, silence, words
 from tokenloom import AsyncClient
+from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.client.transcripts import join
+from tokenloom.v1 import transcription_pb2 as pb
+from tokenloom.v1.transcription_pb2_grpc import TranscriptionServiceStub
 
 ENGLISH = "We are going to the market to buy some apples."
 GERMAN = (
@@ -139,6 +143,24 @@ async def test_a_call_that_resumes_at_any_position_gives_the_same_segments(clien
     for count, delta in enumerate(deltas, 1):
         rest = await client.transcribe(data, start=delta.position, previous_language=delta.language)
         assert rest.segments == [each for later in deltas[count:] for each in later.segments]
+
+
+async def test_live_audio_that_resumes_with_its_voice_state_goes_on_the_same(address):
+    samples = samples_of(passage(3) + recordings.hiss(len(passage(3)) / RATE, 1500))
+
+    async def deltas(**config):
+        config |= {"pcm": {"sample_rate": RATE}, "language": "en"}
+        audio = samples[round(config.get("start", 0) * RATE) :].tobytes()
+        async with grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
+            request = pb.TranscribeRequest(config=config, audio=audio)
+            call = TranscriptionServiceStub(channel).TranscribeLive(iter([request]))
+            return [(d.position, d.voice_state, d.segments[:]) async for d in call if d.voice_state]
+
+    (position, state, _), *rest = await deltas()
+    assert any(segments for _, _, segments in rest)
+    assert await deltas(start=position, voice_state=state) == rest
+    with pytest.raises(grpc.RpcError, match="voice_state is not one that an answer gave"):
+        await deltas(voice_state=b"x")
 
 
 async def test_draws_are_the_same_alone_and_in_a_crowd(client):

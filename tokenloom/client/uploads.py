@@ -27,6 +27,7 @@ class Upload:
             self.retries.progressed()
             self.config.start = delta.position
             self.config.previous_language = delta.language or self.config.previous_language
+            self.config.voice_state = delta.voice_state
             self.config.fingerprint = delta.fingerprint or self.config.fingerprint
         if self._has_text:  # A new call would leave out the space before its first segment.
             delta.text = "".join(segment.text for segment in delta.segments)

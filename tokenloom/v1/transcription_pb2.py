@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from tokenloom.v1 import generation_pb2 as tokenloom_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tokenloom/v1/transcription.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"U\n\x11TranscribeRequest\x12\x31\n\x06\x63onfig\x18\x01 \x01(\x0b\x32!.tokenloom.v1.TranscriptionConfig\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"\xef\x02\n\x13TranscriptionConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x11\n\ttranslate\x18\x03 \x01(\x08\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12\x12\n\ntimestamps\x18\x05 \x01(\x08\x12\x16\n\tnum_beams\x18\x06 \x01(\rH\x00\x88\x01\x01\x12 \n\x13no_speech_threshold\x18\x07 \x01(\x02H\x01\x88\x01\x01\x12!\n\x03pcm\x18\x08 \x01(\x0b\x32\x14.tokenloom.v1.RawPcm\x12\x10\n\x08partials\x18\t \x01(\x08\x12\x13\n\x0btemperature\x18\x0c \x01(\x02\x12\x17\n\x0fword_timestamps\x18\r \x01(\x08\x12\r\n\x05start\x18\n \x01(\x01\x12\x19\n\x11previous_language\x18\x0e \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\tB\x0c\n\n_num_beamsB\x16\n\x14_no_speech_threshold\"A\n\x06RawPcm\x12\x13\n\x0bsample_rate\x18\x01 \x01(\r\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\"\xf6\x01\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\'\n\x08segments\x18\x02 \x03(\x0b\x32\x15.tokenloom.v1.Segment\x12&\n\x07partial\x18\x03 \x01(\x0b\x32\x15.tokenloom.v1.Segment\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\x01\x12\x10\n\x08\x64uration\x18\x06 \x01(\x01\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.tokenloom.v1.Usage\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\t\"\xec\x01\n\x07Segment\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08language\x18\x07 \x01(\t\x12!\n\x05words\x18\x08 \x03(\x0b\x32\x12.tokenloom.v1.Word\x12\x13\n\x0b\x61vg_logprob\x18\x05 \x01(\x02\x12\x16\n\x0eno_speech_prob\x18\x06 \x01(\x02\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\x19\n\x11\x63ompression_ratio\x18\n \x01(\x02\x12\x12\n\nunreliable\x18\x0b \x01(\x08\"E\n\x04Word\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0bprobability\x18\x04 \x01(\x02\x32\xf4\x02\n\x14TranscriptionService\x12O\n\nTranscribe\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse\x12W\n\x10TranscribeStream\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse0\x01\x12Y\n\x10TranscribeUpload\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse(\x01\x30\x01\x12W\n\x0eTranscribeLive\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tokenloom/v1/transcription.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"U\n\x11TranscribeRequest\x12\x31\n\x06\x63onfig\x18\x01 \x01(\x0b\x32!.tokenloom.v1.TranscriptionConfig\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"\x84\x03\n\x13TranscriptionConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x11\n\ttranslate\x18\x03 \x01(\x08\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12\x12\n\ntimestamps\x18\x05 \x01(\x08\x12\x16\n\tnum_beams\x18\x06 \x01(\rH\x00\x88\x01\x01\x12 \n\x13no_speech_threshold\x18\x07 \x01(\x02H\x01\x88\x01\x01\x12!\n\x03pcm\x18\x08 \x01(\x0b\x32\x14.tokenloom.v1.RawPcm\x12\x10\n\x08partials\x18\t \x01(\x08\x12\x13\n\x0btemperature\x18\x0c \x01(\x02\x12\x17\n\x0fword_timestamps\x18\r \x01(\x08\x12\r\n\x05start\x18\n \x01(\x01\x12\x19\n\x11previous_language\x18\x0e \x01(\t\x12\x13\n\x0bvoice_state\x18\x0f \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\tB\x0c\n\n_num_beamsB\x16\n\x14_no_speech_threshold\"A\n\x06RawPcm\x12\x13\n\x0bsample_rate\x18\x01 \x01(\r\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\"\x8b\x02\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\'\n\x08segments\x18\x02 \x03(\x0b\x32\x15.tokenloom.v1.Segment\x12&\n\x07partial\x18\x03 \x01(\x0b\x32\x15.tokenloom.v1.Segment\x12\x10\n\x08language\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\x01\x12\x10\n\x08\x64uration\x18\x06 \x01(\x01\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.tokenloom.v1.Usage\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x13\n\x0bvoice_state\x18\n \x01(\x0c\"\xec\x01\n\x07Segment\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08language\x18\x07 \x01(\t\x12!\n\x05words\x18\x08 \x03(\x0b\x32\x12.tokenloom.v1.Word\x12\x13\n\x0b\x61vg_logprob\x18\x05 \x01(\x02\x12\x16\n\x0eno_speech_prob\x18\x06 \x01(\x02\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\x19\n\x11\x63ompression_ratio\x18\n \x01(\x02\x12\x12\n\nunreliable\x18\x0b \x01(\x08\"E\n\x04Word\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0bprobability\x18\x04 \x01(\x02\x32\xf4\x02\n\x14TranscriptionService\x12O\n\nTranscribe\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse\x12W\n\x10TranscribeStream\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse0\x01\x12Y\n\x10TranscribeUpload\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse(\x01\x30\x01\x12W\n\x0eTranscribeLive\x12\x1f.tokenloom.v1.TranscribeRequest\x1a .tokenloom.v1.TranscribeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,15 +26,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRANSCRIBEREQUEST']._serialized_start=81
   _globals['_TRANSCRIBEREQUEST']._serialized_end=166
   _globals['_TRANSCRIPTIONCONFIG']._serialized_start=169
-  _globals['_TRANSCRIPTIONCONFIG']._serialized_end=536
-  _globals['_RAWPCM']._serialized_start=538
-  _globals['_RAWPCM']._serialized_end=603
-  _globals['_TRANSCRIBERESPONSE']._serialized_start=606
-  _globals['_TRANSCRIBERESPONSE']._serialized_end=852
-  _globals['_SEGMENT']._serialized_start=855
-  _globals['_SEGMENT']._serialized_end=1091
-  _globals['_WORD']._serialized_start=1093
-  _globals['_WORD']._serialized_end=1162
-  _globals['_TRANSCRIPTIONSERVICE']._serialized_start=1165
-  _globals['_TRANSCRIPTIONSERVICE']._serialized_end=1537
+  _globals['_TRANSCRIPTIONCONFIG']._serialized_end=557
+  _globals['_RAWPCM']._serialized_start=559
+  _globals['_RAWPCM']._serialized_end=624
+  _globals['_TRANSCRIBERESPONSE']._serialized_start=627
+  _globals['_TRANSCRIBERESPONSE']._serialized_end=894
+  _globals['_SEGMENT']._serialized_start=897
+  _globals['_SEGMENT']._serialized_end=1133
+  _globals['_WORD']._serialized_start=1135
+  _globals['_WORD']._serialized_end=1204
+  _globals['_TRANSCRIPTIONSERVICE']._serialized_start=1207
+  _globals['_TRANSCRIPTIONSERVICE']._serialized_end=1579
 # @@protoc_insertion_point(module_scope)

@@ -62,6 +62,7 @@ class TranscriptionConfig(_message.Message):
     WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PREVIOUS_LANGUAGE_FIELD_NUMBER: _builtins.int
+    VOICE_STATE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty while the gateway serves one speech model."""
@@ -88,6 +89,8 @@ class TranscriptionConfig(_message.Message):
     """
     previous_language: _builtins.str
     """What was spoken before `start`. It holds until a clear change."""
+    voice_state: _builtins.bytes
+    """For live audio: what came with that position."""
     fingerprint: _builtins.str
     """Set: only a worker with this one may answer."""
     @_builtins.property
@@ -110,11 +113,12 @@ class TranscriptionConfig(_message.Message):
         word_timestamps: _builtins.bool = ...,
         start: _builtins.float = ...,
         previous_language: _builtins.str = ...,
+        voice_state: _builtins.bytes = ...,
         fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "pcm", b"pcm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "fingerprint", b"fingerprint", "language", b"language", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "partials", b"partials", "pcm", b"pcm", "previous_language", b"previous_language", "prompt", b"prompt", "start", b"start", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold", "_num_beams", b"_num_beams", "fingerprint", b"fingerprint", "language", b"language", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "num_beams", b"num_beams", "partials", b"partials", "pcm", b"pcm", "previous_language", b"previous_language", "prompt", b"prompt", "start", b"start", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "voice_state", b"voice_state", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__no_speech_threshold: _TypeAlias = _typing.Literal["no_speech_threshold"]  # noqa: Y015
     _WhichOneofArgType__no_speech_threshold: _TypeAlias = _typing.Literal["_no_speech_threshold", b"_no_speech_threshold"]  # noqa: Y015
@@ -167,6 +171,7 @@ class TranscribeResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    VOICE_STATE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The segments' texts joined, without a space before the very first."""
     language: _builtins.str
@@ -179,6 +184,8 @@ class TranscribeResponse(_message.Message):
     """Seconds of audio; for TranscribeLive, so far."""
     fingerprint: _builtins.str
     request_id: _builtins.str
+    voice_state: _builtins.bytes
+    """For live audio, when `position` moves: what the voice-activity model remembers there."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """Final."""
@@ -203,10 +210,11 @@ class TranscribeResponse(_message.Message):
         usage: _generation_pb2.Usage | None = ...,
         fingerprint: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        voice_state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["partial", b"partial", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "fingerprint", b"fingerprint", "language", b"language", "partial", b"partial", "position", b"position", "request_id", b"request_id", "segments", b"segments", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "fingerprint", b"fingerprint", "language", b"language", "partial", b"partial", "position", b"position", "request_id", b"request_id", "segments", b"segments", "text", b"text", "usage", b"usage", "voice_state", b"voice_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

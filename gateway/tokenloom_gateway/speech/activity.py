@@ -36,22 +36,27 @@ class Span(NamedTuple):
 
 
 class Activity:
-    """The chance of speech in each frame from some point on. No audio before that point counts,
-    so a call that resumes there gets the same.
-    """
+    """The chance of speech in each frame from some point on."""
 
-    def __init__(self, caller: Caller):
+    def __init__(self, caller: Caller, state: bytes = b""):
+        """`state` is the model's at that point. With none, it is slow to hear speech in noise."""
         self.probabilities: Floats = np.zeros(0)
         self.length = 0  # In samples.
-        self._detector = Detector()
+        self._detector = Detector(state)
         self._caller = caller
+
+    @property
+    def state(self) -> bytes:
+        return self._detector.state
 
     async def extend(self, samples: Samples) -> None:
         """Only the last samples of all may end inside a frame."""
-        whole = np.pad(samples, (0, -len(samples) % FRAME))
-        more = await slices.in_thread(partial(self._detector.probabilities, whole), self._caller)
-        self.probabilities = np.concatenate([self.probabilities, more])
-        self.length += len(samples)
+        for start in range(0, len(samples), BLOCK):
+            block = samples[start : start + BLOCK]
+            listen = partial(self._detector.probabilities, np.pad(block, (0, -len(block) % FRAME)))
+            more = await slices.in_thread(listen, self._caller)
+            self.probabilities = np.concatenate([self.probabilities, more])
+            self.length += len(block)
 
 
 def pauses(probabilities: Floats) -> list[Span]:

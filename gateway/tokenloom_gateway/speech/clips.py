@@ -15,6 +15,7 @@ class Clip:
 
     samples: Samples
     probabilities: Floats
+    skips: bool = True  # Unset: there may be speech where none was found.
     start: int = 0
 
     @property
@@ -30,7 +31,7 @@ class Clip:
 
     @property
     def speech(self) -> int:
-        return self.speech_in(self.span)
+        return self.speech_in(self.span) if self.skips else len(self.samples)
 
     def speech_in(self, span: Span) -> int:
         return sum(phrase.within(span).length for phrase in self.phrases)
@@ -41,16 +42,23 @@ class Clip:
         allowed = Span(toward - before, toward + after).within(Span(0, len(self.samples)))
         return self.start + activity.best_cut(self.probabilities, allowed, toward)
 
+    def cut_beside(self, edge: int, before: int, after: int) -> int:
+        """In a pause that close to a word's edge, or else at the edge itself."""
+        cut = self.cut_near(edge, before, after)
+        pauses = activity.pauses(self.probabilities)
+        in_pause = any(start <= cut - self.start < end for start, end in pauses)
+        return cut if in_pause else edge // FRAME * FRAME
+
     def part(self, start: int, end: int) -> "Clip":
         """It must start on the edge of a frame."""
         first, last = start - self.start, end - self.start
         frames = slice(first // FRAME, -(-last // FRAME))
-        return Clip(self.samples[first:last], self.probabilities[frames], start)
+        return Clip(self.samples[first:last], self.probabilities[frames], self.skips, start)
 
     def split(self, *cuts: int) -> list["Clip"]:
         """The parts that have speech."""
         edges = [self.start, *cuts, self.span.end]
-        return [part for part in map(self.part, edges, edges[1:]) if part.phrases]
+        return [part for part in map(self.part, edges, edges[1:]) if part.speech]
 
     def halves(self) -> list["Clip"]:
         reach = len(self.samples) // 4

@@ -17,6 +17,8 @@ _MOST_BETWEEN_WORDS, _MORE_A_BYTE, _BYTES_A_DIGIT = RATE * 3 // 4, RATE // 20, 6
 _PAUSE = RATE
 _LEAST_FOR_A_WORD, _LONGEST_WORD = RATE // 25, RATE
 _EARLY, _LATE = RATE // 8, RATE  # How far from the end of a word the pause after it can be.
+_NO_WORD = RATE // 3  # The sound that lingers after a word, and too little for another.
+_FULL_WINDOW, _LONG_TAIL = 15 * RATE, 2 * RATE
 _EDGE = RATE // 5  # A phrase's only word may be timed this far outside it.
 
 
@@ -27,6 +29,8 @@ def holes(clip: Clip, segments: Sequence[Segment]) -> list[Span]:
     for end, text in (*words, (clip.span.end + _EDGE, "")):
         hole, inner = Span(start, end), Span(start, end - _EDGE)
         skipped = any(p.within(inner) == p and p.length >= _LEAST_PHRASE for p in clip.phrases)
+        if not (clip.skips or text):
+            skipped |= len(clip.samples) >= _FULL_WINDOW and hole.length > _LONG_TAIL
         if skipped or clip.speech_in(hole) > _most_speech(before, text):
             found.append(hole)
         start, before = end, text
@@ -43,19 +47,26 @@ def _most_speech(before: str, word: str) -> int:
 def is_fuller(clip: Clip, new: Sequence[Segment], old: Sequence[Segment]) -> bool:
     """Whether it has more words, and leaves less speech in holes."""
     words = [sum(len(segment.words) for segment in each) for each in (new, old)]
-    missed = [sum(map(clip.speech_in, holes(clip, each))) for each in (new, old)]
-    return words[0] > words[1] and (missed[0] < missed[1] or not old)
+    return words[0] > words[1] and (not old or _missed(clip, new) < _missed(clip, old))
+
+
+def _missed(clip: Clip, segments: Sequence[Segment]) -> int:
+    return sum(map(clip.speech_in, holes(clip, segments)))
 
 
 def spoken(clip: Clip, segments: Sequence[Segment]) -> list[Segment]:
     """Leaves out those that the speech has no room for, unless it would then lack text."""
 
-    def fits(segment: Segment) -> bool:
+    def is_invented(segment: Segment) -> bool:
         room = Span(segment.span.start - _LEAST_FOR_A_WORD, segment.span.end + _LEAST_FOR_A_WORD)
-        return clip.speech_in(room) >= _LEAST_FOR_A_WORD * len(segment.words)
+        others = [each for each in segments if each is not segment]
+        if clip.speech_in(room) >= _LEAST_FOR_A_WORD * len(segment.words):
+            return False
+        # One that is marked stays beside a hole, as the only sign that something is missing.
+        allowed = 0 if segment.heard.unreliable else _missed(clip, segments) + _NO_WORD
+        return _missed(clip, others) <= allowed
 
-    kept = list(filter(fits, segments))
-    return list(segments) if holes(clip, kept) else kept
+    return [segment for segment in segments if not (clip.skips and is_invented(segment))]
 
 
 def around(clip: Clip, segments: Sequence[Segment], hole: Span) -> tuple[slice, Clip]:
@@ -71,9 +82,9 @@ def around(clip: Clip, segments: Sequence[Segment], hole: Span) -> tuple[slice, 
     )
     start, end = clip.span
     if first:
-        start = clip.cut_near(segments[first - 1].span.end, _EARLY, _LATE)
+        start = clip.cut_beside(segments[first - 1].span.end, 0, _NO_WORD)
     if stop < len(segments):
-        end = clip.cut_near(segments[stop].span.start, _LATE // 2, _EARLY)
+        end = clip.cut_beside(segments[stop].span.start, _EARLY, _EARLY)
     return slice(first, stop), clip.part(start, max(start, end))
 
 

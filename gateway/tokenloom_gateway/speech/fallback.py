@@ -1,16 +1,25 @@
 """Whisper's tests of a reading, and the temperatures at which it tries again."""
 
+import zlib
 from collections.abc import Sequence
 
 from tokenloom_gateway.speech.listener import Heard
 
 _MOST_COMPRESSION = 2.4
+_PART = 128  # Bytes.
 _LEAST_LOGPROB = -1.0
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
+def compression_ratio(text: bytes) -> float:
+    return len(text) / len(zlib.compress(text))
+
+
 def is_repetitive(heard: Heard) -> bool:
-    return heard.compression_ratio > _MOST_COMPRESSION
+    """Whisper tests only the whole, in which real sentences can hide a loop."""
+    text = heard.text
+    parts = (text[start : start + _PART] for start in range(0, len(text), _PART // 4))
+    return any(compression_ratio(each) > _MOST_COMPRESSION for each in (text, *parts))
 
 
 def is_unlikely(heard: Heard) -> bool:

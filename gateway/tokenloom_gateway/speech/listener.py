@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -49,7 +48,7 @@ class Heard:
     tokens: list[int] = field(default_factory=list)  # Without the end token.
     logprobs: list[float] = field(default_factory=list)  # With it.
     token_ends: list[int] = field(default_factory=list)  # In STEPs, if the worker aligned them.
-    compression_ratio: float = 0.0
+    text: bytes = b""  # Once it is complete.
     cut_short: bool = False
     unreliable: bool = False
 
@@ -146,8 +145,7 @@ class Listener:
                     break
                 watch(heard)
         self.usage.prompt_tokens += len(attempt.prompt)
-        text = self.text_of(heard).strip().encode()
-        heard.compression_ratio = len(text) / len(zlib.compress(text))
+        heard.text = self.text_of(heard).strip().encode()
         heard.cut_short = output.finish_reason == FINISH_REASON_LENGTH
         heard.token_ends = attempt.token_ends
         return heard

@@ -8,11 +8,12 @@ import numpy as np
 
 from tokenloom.v1.transcription_pb2 import TranscribeResponse
 from tokenloom_gateway.audio.feed import Feed
-from tokenloom_gateway.audio.samples import RATE
+from tokenloom_gateway.audio.samples import RATE, Samples
 from tokenloom_gateway.speech import activity, fallback, windows
 from tokenloom_gateway.speech.activity import BLOCK, Activity, Span
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Ask
+from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.silero import FRAME, Floats
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.speech.windows import MARGIN, WINDOW, Window
@@ -21,33 +22,34 @@ _GUESS_EVERY, _LOOK_EVERY = RATE // 2, RATE // 4  # While someone speaks, and un
 _LEAST_NEW = 3 * FRAME
 # Once the speech has gone on for that long, a pause of this length ends it.
 _PAUSES = ((0, 18 * FRAME), (6 * RATE, 8 * FRAME), (12 * RATE, 4 * FRAME))
-_LONGEST_WAIT = 256 * FRAME  # For speech to begin, before the position moves on.
+_LONGEST_WAIT = 96 * FRAME  # For speech to begin, before the position moves on.
 # More than anyone says. On speech that breaks off, a model may repeat itself until it is stopped.
 _TOKENS, _TOKENS_A_SECOND = 24, 20
 
 
 async def follow(feed: Feed, transcript: Transcript) -> Deltas:
-    async def previous() -> str:
-        return transcript.language
-
     yield transcript.report()
-    heard, due = Activity(transcript.caller), _GUESS_EVERY
+    state = transcript.config.voice_state  # At `position`.
+    voice, due = Activity(transcript.caller, state), _GUESS_EVERY
     while len(feed) or not feed.ended:
         transcript.duration = transcript.position + len(feed)
-        ended = feed.ended and heard.length == len(feed)
-        waiting = len(feed) - heard.length
-        if window := finished(heard.probabilities, heard.length, transcript.skips, ended):
-            reader = transcript.reader(timestamps=True, most_tokens=_most_tokens(window))
-            found = await reader.read(_clip(feed, window), previous) if window.pieces else []
+        waiting = len(feed) - voice.length
+        ended = feed.ended and not waiting
+        if window := finished(voice.probabilities, voice.length, transcript.skips, ended):
+            found = await _read(feed, window, transcript)
+            up_to_the_cut = Activity(transcript.caller, state)
+            await up_to_the_cut.extend(feed.read(0, window.end))
             feed.drop(window.end)
-            heard, due = Activity(transcript.caller), _GUESS_EVERY
-            yield transcript.settle(window, found)
+            delta = transcript.settle(window, found)
+            delta.voice_state = state = up_to_the_cut.state
+            voice, due = Activity(transcript.caller, state), _GUESS_EVERY
+            yield delta
         elif waiting >= _LEAST_NEW or feed.ended:
             count = min(waiting if feed.ended else waiting // FRAME * FRAME, BLOCK)
-            await heard.extend(feed.read(heard.length, count))
-        elif heard.length >= due:
-            window = windows.whole(heard.probabilities, heard.length, skips=True)
-            due = heard.length + (_GUESS_EVERY if window.pieces else _LOOK_EVERY)
+            await voice.extend(feed.read(voice.length, count))
+        elif voice.length >= due:
+            window = windows.whole(voice.probabilities, voice.length, skips=True)
+            due = voice.length + (_GUESS_EVERY if window.pieces else _LOOK_EVERY)
             yield await _guess(feed, window, transcript) if window.pieces else transcript.report()
         else:
             await feed.wait_for_more_than(len(feed))
@@ -74,17 +76,26 @@ def finished(probabilities: Floats, length: int, skips: bool, ended: bool) -> Wi
     return until(length) if ended else None
 
 
+async def _read(feed: Feed, window: Window, transcript: Transcript) -> list[Segment]:
+    async def previous() -> str:
+        return transcript.language
+
+    if not window.pieces:
+        return []
+    clip = Clip(_samples(feed, window), window.probabilities, transcript.skips)
+    return await transcript.reader(True, _most_tokens(window)).read(clip, previous)
+
+
 async def _guess(feed: Feed, window: Window, transcript: Transcript) -> TranscribeResponse:
     ask = Ask(transcript.language, most_tokens=_most_tokens(window))
-    heard = await transcript.listener.hear(_clip(feed, window).samples, ask)
+    heard = await transcript.listener.hear(_samples(feed, window), ask)
     if fallback.is_silence(heard, transcript.no_speech_threshold):
         return transcript.report()
     return transcript.guess(window, heard)
 
 
-def _clip(feed: Feed, window: Window) -> Clip:
-    pieces = [feed.read(piece.start, piece.length) for piece in window.pieces]
-    return Clip(np.concatenate(pieces), window.probabilities)
+def _samples(feed: Feed, window: Window) -> Samples:
+    return np.concatenate([feed.read(piece.start, piece.length) for piece in window.pieces])
 
 
 def _most_tokens(window: Window) -> int:

@@ -18,7 +18,7 @@ from tokenloom_gateway.speech.segments import Segment
 
 Previous = Callable[[], Awaitable[str]]  # The language so far. It may wait for earlier windows.
 
-_MOST_PARTS = 10  # That one window may hear again. Each costs a pass of the encoder.
+_MOST_PARTS = 12  # That one window may hear again. Each costs a pass of the encoder.
 _LEAST_TO_HALVE = 6 * RATE
 _BRIEF_SPEECH = _LARGE_HOLE = 2 * RATE
 
@@ -45,6 +45,7 @@ class Reader:
             found = await self._settle(clip, heard)
         else:
             found = await self._follow_language(clip, heard, previous)
+        found = segments.in_order(found)
         if self._ask.timestamps:
             return found
         runs = groupby(found, lambda segment: segment.heard.language)
@@ -66,13 +67,13 @@ class Reader:
         return await self._settle(clip, heard)
 
     async def _by_language(self, clip: Clip, heard: Heard) -> list[Clip]:
-        """None, unless a part that is heard alone is clearly in another language."""
+        """Its parts if one, heard alone, is clearly in another language. Otherwise empty."""
         foreign = languages.foreign_part(heard, clip)
-        if not (foreign and self._spend(parts := clip.split(*foreign.span))):
+        if not (foreign and self._spend([foreign])):
             return []
         alone = await self._listener.hear(foreign.samples, Ask("", most_tokens=1))
         differs = alone.language != heard.language and languages.is_clear(alone, foreign)
-        return parts if differs else []
+        return parts if differs and self._spend(parts := clip.split(*foreign.span)) else []
 
     async def _settle(self, clip: Clip, first: Heard) -> list[Segment]:
         # Speech that really repeats compresses well too, but it ends. In halves it passes.
@@ -85,9 +86,9 @@ class Reader:
         controls, bytes_of = self._listener.controls, self._listener.vocabulary.bytes_of
         silent = fallback.is_silence(heard, self._threshold)
         found = [] if silent else segments.segments_of(heard, clip, controls, bytes_of)
-        if not heard.token_ends or self._threshold == 1:
+        if not heard.token_ends:
             return found
-        return await self._fill_holes(clip, found, heard.language)
+        return coverage.spoken(clip, await self._fill_holes(clip, found, heard.language))
 
     async def _in_halves(self, clip: Clip, heard: Heard) -> list[Segment]:
         if len(clip.samples) >= _LEAST_TO_HALVE and self._spend(halves := clip.halves()):
@@ -104,10 +105,8 @@ class Reader:
         return heard
 
     async def _fill_holes(self, clip: Clip, found: list[Segment], language: str) -> list[Segment]:
-        if not (holes := coverage.holes(clip, found)):
-            return coverage.spoken(clip, found)
         done = clip.start
-        for hole in holes:
+        for hole in coverage.holes(clip, found):
             # Where small holes have held nothing, the speaker hesitates or the room is noisy.
             if hole.end <= done or (self._found_nothing and clip.speech_in(hole) < _LARGE_HOLE):
                 continue

@@ -15,9 +15,11 @@ from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Heard
 from tokenloom_gateway.speech.lookahead import Lookahead
 from tokenloom_gateway.speech.segments import Segment
+from tokenloom_gateway.speech.silero import FRAME
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.speech.windows import WINDOW, Window
 
+_LEAD_IN = 64 * FRAME  # For the voice-activity model to get used to the room.
 _MOST_UNDER_WAY = 16
 _MOST_UNSENT = 64  # One slow window does not hold up those after it, but a slow reader does.
 
@@ -38,6 +40,7 @@ class Pass:
         self._lookahead = lookahead
         config = transcript.config
         self._timestamps = config.timestamps or config.word_timestamps or len(recording) > WINDOW
+        self._sequences = config.num_beams or 1
         self._readings: deque[_Reading] = deque()  # In order, until they are sent.
         self._news = asyncio.Event()  # For the loop that sends.
         self._room = asyncio.Event()  # For the one that starts windows.
@@ -74,27 +77,34 @@ class Pass:
 
     async def _start_windows(self) -> None:
         transcript, readings = self._transcript, self._readings
-        start, sequences = transcript.position, transcript.config.num_beams or 1
+        start = transcript.position
         while start < transcript.duration:
             reading = _Reading(await self._window_at(start))
-            while len(readings) >= _MOST_UNSENT or (
-                (running := sum(not each.task.done() for each in readings))
-                and not (
-                    running < _MOST_UNDER_WAY
-                    and self._lookahead.has_room(transcript.caller, sequences)
-                )
-            ):
+            while not self._may_start():
                 self._room.clear()
                 await self._room.wait()
             reading.task = asyncio.create_task(self._read(reading, start))
-            if running:
-                self._lookahead.lend(transcript.caller, sequences, until=reading.task)
+            if self._under_way():
+                self._lookahead.lend(transcript.caller, self._sequences, until=reading.task)
             reading.task.add_done_callback(self._wake)
             readings.append(reading)
             start += reading.window.end
 
+    def _under_way(self) -> int:
+        return sum(not each.task.done() for each in self._readings)
+
+    def _may_start(self) -> bool:
+        if len(self._readings) >= _MOST_UNSENT or self._under_way() >= _MOST_UNDER_WAY:
+            return False
+        caller = self._transcript.caller
+        return not self._under_way() or self._lookahead.has_room(caller, self._sequences)
+
     async def _window_at(self, start: int) -> Window:
-        activity, left = Activity(self._transcript.caller), len(self._recording) - start
+        """No earlier window counts, so a call that resumes here cuts the same one."""
+        caller, lead_in = self._transcript.caller, min(start // FRAME * FRAME, _LEAD_IN)
+        before = Activity(caller)
+        await before.extend(await self._recording.read(start - lead_in, lead_in))
+        activity, left = Activity(caller, before.state), len(self._recording) - start
         while True:
             await activity.extend(await self._recording.read(start + activity.length, BLOCK))
             ended = activity.length == left
@@ -122,7 +132,7 @@ class Pass:
             return language
 
         pieces = [await self._recording.read(start + p.start, p.length) for p in window.pieces]
-        clip = Clip(np.concatenate(pieces), window.probabilities)
+        clip = Clip(np.concatenate(pieces), window.probabilities, transcript.skips)
         del pieces
         return await transcript.reader(self._timestamps, watch=watch).read(clip, previous)
 

@@ -1,7 +1,7 @@
 """Splits what the model wrote for a clip into segments, at its timestamp tokens."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tokenloom.v1.tokenizer_pb2 import SpeechControls
 from tokenloom_gateway.speech.activity import Span
@@ -39,6 +39,23 @@ def segments_of(
             words, span = [], _stated(tokens, clip, controls.first_timestamp)
         segments.append(Segment(span, text, tokens, words, heard))
     return segments
+
+
+def in_order(segments: Sequence[Segment]) -> list[Segment]:
+    """Parts that were heard apart may overlap a little. No time runs back after this."""
+    latest = 0
+
+    def later(span: Span) -> Span:
+        nonlocal latest
+        start, latest = max(span.start, latest), max(span.end, latest)
+        return Span(start, latest)
+
+    ordered = []
+    for segment in segments:
+        words = [replace(word, span=later(word.span)) for word in segment.words]
+        span = Span(words[0].span.start, latest) if words else later(segment.span)
+        ordered.append(replace(segment, span=span, words=words))
+    return ordered
 
 
 def joined(first: Segment, second: Segment) -> Segment:

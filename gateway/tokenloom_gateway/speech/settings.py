@@ -10,6 +10,7 @@ from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom_gateway import limits, validation
 from tokenloom_gateway.audio.decoding import check_pcm
 from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.speech import silero
 from tokenloom_gateway.text.directory import ModelTokenizer
 
 _NO_SPEECH_THRESHOLD = 0.6
@@ -25,6 +26,8 @@ def check_config(config: TranscriptionConfig) -> None:
     if config.HasField("pcm"):
         validation.check_known_fields(config.pcm)
         check_pcm(config.pcm)
+    if config.voice_state and not silero.is_state(config.voice_state):
+        raise invalid("voice_state is not one that an answer gave")
     for field, value, least, most in (
         ("num_beams", config.num_beams if config.HasField("num_beams") else 1, 1, limits.MAX_BEAMS),
         ("no_speech_threshold", no_speech_threshold(config), 0, 1),

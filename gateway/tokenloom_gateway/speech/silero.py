@@ -27,6 +27,7 @@ _EARLY, _LATE = (
     _PADDED[np.add.outer(np.arange(4) * _HALF, half).ravel()]
     for half in (np.arange(1, _HALF + 1), np.arange(_FFT - 1, _HALF - 1, -1))
 )
+_STATE_BYTES = 8 * (_CONTEXT + 2 * _HIDDEN)
 _BITS = 22  # Twice this, and 9 for a sum of up to 512 products, are float64's 53.
 _ENTRIES, _REACH = 2048, 16  # The table has so many to a unit, and so many units a side.
 _E_TO_ONE_ENTRY = 1.0004884004786945
@@ -77,13 +78,22 @@ class _Model:
 _model = functools.cache(_Model)
 
 
+def is_state(data: bytes) -> bool:
+    return len(data) == _STATE_BYTES and bool((np.abs(np.frombuffer(data, "<f8")) < 2**31).all())
+
+
 class Detector:
     """Listens to one run of audio, which may come in any pieces."""
 
-    def __init__(self) -> None:
-        self._before = np.zeros(_CONTEXT, np.int16)
-        self._hidden = np.zeros(_HIDDEN)  # In whole numbers, of 2 ** -_BITS.
-        self._cell = np.zeros(_HIDDEN)
+    def __init__(self, state: bytes = b""):
+        """With another's `state`, it goes on where that one was."""
+        values = np.frombuffer(state or bytes(_STATE_BYTES), "<f8")
+        before, self._hidden, self._cell = np.split(values, [_CONTEXT, _CONTEXT + _HIDDEN])
+        self._before = before.astype(np.int16)
+
+    @property
+    def state(self) -> bytes:
+        return np.concatenate([self._before, self._hidden, self._cell]).astype("<f8").tobytes()
 
     def probabilities(self, samples: Samples) -> Floats:
         """The chance of speech in each of the next frames. Takes whole frames, at least one."""
@@ -95,7 +105,7 @@ class Detector:
         return model.sigmoid.take((logits * _ENTRIES + _MIDDLE).astype(np.intp), mode="clip")
 
     def _recur(self, model: _Model, inputs: Floats) -> Floats:
-        """The LSTM. Takes [frames, gates] and returns [frames, hidden]."""
+        """The LSTM. Takes [frames, gates] and returns [frames, hidden], times 2 ** _BITS."""
         outputs = np.empty((len(inputs), _HIDDEN))
         hidden, cell = self._hidden, self._cell
         gates = np.empty(4 * _HIDDEN)

@@ -9,7 +9,7 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.speech import settings
+from tokenloom_gateway.speech import fallback, settings
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.listener import Ask, Heard, Listener
 from tokenloom_gateway.speech.reader import Reader
@@ -81,8 +81,7 @@ class Transcript:
 
     def _write(self, segment: Segment, window: Window) -> pb.Segment:
         def seconds(span: Span) -> tuple[float, float]:
-            start, end = window.place(span)
-            return (self.position + start) / RATE, (self.position + end) / RATE
+            return (self.position + span.start) / RATE, (self.position + span.end) / RATE
 
         heard = segment.heard
         written = pb.Segment(
@@ -92,11 +91,15 @@ class Transcript:
             avg_logprob=heard.mean_logprob,
             no_speech_prob=heard.no_speech_probability,
             temperature=heard.temperature,
-            compression_ratio=heard.compression_ratio,
+            compression_ratio=fallback.compression_ratio(heard.text),
             unreliable=heard.unreliable,
         )
-        written.start, written.end = seconds(segment.span)
-        for word in segment.words if self.config.word_timestamps else ():
-            start, end = seconds(word.span)
-            written.words.add(start=start, end=end, text=word.text, probability=word.probability)
+        spans = [window.place_word(word.span) for word in segment.words]
+        whole = Span(spans[0].start, spans[-1].end) if spans else window.place(segment.span)
+        written.start, written.end = seconds(whole)
+        if self.config.word_timestamps:
+            for word, (start, end) in zip(segment.words, map(seconds, spans), strict=True):
+                written.words.add(
+                    start=start, end=end, text=word.text, probability=word.probability
+                )
         return written

@@ -1,7 +1,7 @@
 """Chooses the audio that the model hears at once: up to 30 s of speech, less its long pauses."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class Window:
         """Where a span of what was heard lies in the audio."""
         start = self._place(heard.start + 1) - 1  # At a joint, a start belongs to the later piece.
         return Span(start, max(self._place(heard.end), start))
+
+    def place_word(self, heard: Span) -> Span:
+        """No word lasts through a skipped pause, so it gets the piece that has most of it."""
+        joints = pairwise([0, *accumulate(piece.length for piece in self.pieces)])
+        most = max((heard.within(Span(*each)) for each in joints), key=lambda each: each.length)
+        return self.place(most if most.length else heard)
 
     def _place(self, sample: int) -> int:
         for piece in self.pieces[:-1]:

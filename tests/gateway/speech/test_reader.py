@@ -1,6 +1,5 @@
 """What is heard again, with a scripted model. Each second of a clip is one word, or a pause."""
 
-import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -55,7 +54,7 @@ class Model:
             [token for token, _ in timed],
             [self.logprob(ask)] * (len(timed) + 1),
             [*(end // STEP for _, end in timed), len(samples) // STEP] if self.aligns else [],
-            len(text) / len(zlib.compress(text)),
+            text,
             cut_short=len(timed) > 90,
         )
 
@@ -63,9 +62,10 @@ class Model:
         return "de" if np.mean(samples[samples != 32] < ord("a")) > 0.5 else "en"
 
 
-async def read(model, script, previous="", language="", timestamps=True, **config):
+async def read(model, script, previous="", language="", timestamps=True, missed=b"", **config):
     samples = np.repeat(np.frombuffer(script.encode(), np.uint8), RATE).astype(np.int16)
-    clip = Clip(samples, np.where(samples[::FRAME] == 32, 0.0, 1.0))
+    skips = config.get("no_speech_threshold") != 1
+    clip = Clip(samples, np.where(np.isin(samples[::FRAME], list(b" " + missed)), 0.0, 1.0), skips)
 
     async def so_far():
         return previous
@@ -111,7 +111,7 @@ async def test_without_timestamps_the_parts_become_one_segment():
 
 async def test_a_model_that_never_writes_costs_a_bounded_number_of_rows():
     assert await read(model := Model(lambda phrases, ask: []), " ".join("abcdefghijklmno")) == []
-    assert 1 < len(model.asks) <= 11
+    assert 1 < len(model.asks) <= 13
 
 
 async def test_hesitations_that_hold_no_words_are_not_each_heard_again():
@@ -130,6 +130,43 @@ async def test_text_that_the_speech_has_no_room_for_is_dropped():
 
     assert written(await read(Model(thanks), "abc ")) == "abc"
     assert written(await read(Model(thanks), "abc ", no_speech_threshold=1)) == "abc xyz"
+
+
+async def test_it_is_dropped_beside_a_hole_too():
+    def fault(phrases, ask):
+        thanks = [(ord(each), 12 * RATE) for each in "xyz"]
+        return [phrases[0], phrases[2], thanks] if len(phrases) == 3 else phrases
+
+    assert written(await read(Model(fault), "abc def ghi ")) == "abc def ghi"
+
+
+async def test_a_hole_is_heard_from_its_first_word_and_no_time_runs_back():
+    def stops(phrases, ask):
+        """Inside a phrase, with less than a second of it left."""
+        return [[phrases[0][0], (ord("b"), RATE * 22 // 10)]] if len(phrases[0]) == 3 else phrases
+
+    segments = await read(Model(stops), "abc def")
+    assert written(segments) == "ab c def"
+    times = [time for each in segments for word in each.words for time in word.span]
+    assert times == sorted(times)
+
+
+async def test_with_nothing_skipped_speech_that_was_not_detected_is_kept():
+    script, options = "xyz" + " abc" * 7, {"missed": b"abc", "no_speech_threshold": 1}
+    assert written(await read(Model(), script, **options)) == script
+    early = Model(lambda phrases, ask: phrases[:3])
+    assert (
+        written(await read(early, SENTENCES, missed=b"jklmno", no_speech_threshold=1)) == SENTENCES
+    )
+
+
+async def test_a_loop_among_real_sentences_is_a_loop():
+    def stutter(phrases, ask):
+        return [*phrases, [(ord("z"), 29 * RATE)] * 18] if len(phrases) > 1 else phrases
+
+    script = "abcdefghijklmn opqrstuvwxy{|}"
+    assert written(await read(model := Model(stutter), script)) == script
+    assert len(model.asks) == 3
 
 
 async def test_a_loop_falls_back_to_the_first_temperature_that_passes():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.recordings import recording
-from tokenloom_gateway.speech.silero import FRAME, Detector
+from tokenloom_gateway.speech.silero import FRAME, Detector, is_state
 
 # Whole numbers only, so that the input is itself the same everywhere.
 SAWS = """
@@ -42,6 +42,14 @@ def test_the_pieces_that_audio_comes_in_change_no_bit(samples):
     detector = Detector()
     pieces = [detector.probabilities(each) for each in np.split(samples, np.sort(cuts) * FRAME)]
     assert np.concatenate(pieces).tobytes() == Detector().probabilities(samples).tobytes()
+
+
+def test_a_detector_goes_on_from_anothers_state(samples):
+    (first := Detector()).probabilities(samples[: 100 * FRAME])
+    assert is_state(first.state)
+    assert not is_state(first.state[:-8] + np.float64("nan").tobytes())
+    rest = Detector(first.state).probabilities(samples[100 * FRAME :])
+    assert rest.tobytes() == Detector().probabilities(samples)[100:].tobytes()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_long_pauses_are_skipped_and_times_are_put_back():
     assert window.place(Span(MARGIN, joint)) == (9.6 * RATE, 12.8 * RATE + MARGIN)
     assert window.place(Span(joint, joint + MARGIN)) == (76.8 * RATE - MARGIN, 76.8 * RATE)
     assert window.place(Span(joint, joint)).length == 0
+    assert window.place_word(Span(joint - 5, joint + 9)) == window.place(Span(joint, joint + 9))
 
 
 def test_without_skipping_all_is_heard():
@@ -98,7 +99,7 @@ def test_every_frame_of_speech_is_heard_once(seed, is_live):
 
 @pytest.mark.parametrize(
     ("seconds", "cut"),
-    [((0, 3, 0.4, 1, 0.7), 4.7), ((1, 7, 0.3, 1), 8.13), ((0, 13, 0.16, 1), 13.06), ((9,), 7.68)],
+    [((0, 3, 0.4, 1, 0.7), 4.7), ((1, 7, 0.3, 1), 8.13), ((0, 13, 0.16, 1), 13.06), ((9,), 2.56)],
 )
 def test_the_longer_a_speaker_goes_on_the_shorter_the_pause_that_ends_a_phrase(seconds, cut):
     assert finished(talk(*seconds)).end / RATE == pytest.approx(cut, abs=0.05)
