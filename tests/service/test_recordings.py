@@ -77,7 +77,16 @@ async def test_no_sentence_is_lost_and_none_invented(client, seed):
     assert languages(answer) == ["en"]
 
 
-async def test_nor_in_live_audio(client):
+async def test_one_word_answers_between_long_pauses_are_kept_in_their_places(client):
+    texts = ["Yes.", ENGLISH, "No.", "Stop.", ENGLISH, "Yes.", "Yes.", "Yes."]
+    sounds = [np.concatenate([silence(3), say(text)]) for text in texts]
+    answer = await client.transcribe(encode(samples_of(*sounds)), word_timestamps=True)
+    edges = np.cumsum([0, *map(len, sounds)]) / RATE + 2.5
+    starts = [word.start for segment in answer.segments for word in segment.words]
+    assert np.histogram(starts, edges)[0].tolist() == [len(words(each)) for each in texts]
+
+
+async def test_live_audio_loses_and_invents_no_sentence(client):
     samples, sentences = recordings.recording(200, 30)
     assert_nothing_lost_or_invented(await live(client, samples, word_timestamps=True), sentences)
 

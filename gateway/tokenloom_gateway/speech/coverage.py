@@ -10,11 +10,14 @@ from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.segments import Segment
+from tokenloom_gateway.speech.silero import FRAME
+from tokenloom_gateway.speech.words import Word
 
 _LEAST_PHRASE = RATE // 2
 # The speech that can lie between the end of one word and the end of the next.
 _MOST_BETWEEN_WORDS, _MORE_A_BYTE, _BYTES_A_DIGIT = RATE * 3 // 4, RATE // 20, 6
 _PAUSE = RATE
+_LEAST_LONE, _LONE_PAUSE = RATE // 4, RATE * 9 // 10
 _LEAST_FOR_A_WORD, _LONGEST_WORD = RATE // 25, RATE
 _EARLY, _LATE = RATE // 8, RATE  # How far from the end of a word the pause after it can be.
 _NO_WORD = RATE // 3  # The sound that lingers after a word, and too little for another.
@@ -25,16 +28,34 @@ _EDGE = RATE // 5  # A phrase's only word may be timed this far outside it.
 def holes(clip: Clip, segments: Sequence[Segment]) -> list[Span]:
     """Spans from the end of one word to the end of the next with too much speech for one word."""
     found, start, before = [], clip.start - _EDGE, ""
-    words = [(word.span.end, word.text.strip()) for each in segments for word in each.words]
+    words = [
+        (word.span.end, word.text.strip())
+        for segment in segments
+        for at, word in enumerate(segment.words)
+        if not (at + 1 < len(segment.words) and _is_stray(clip, word, segment.words[at + 1]))
+    ]
+    telling = [p for p in clip.phrases if p.length >= _LEAST_PHRASE or _is_lone(clip, p)]
     for end, text in (*words, (clip.span.end + _EDGE, "")):
         hole, inner = Span(start, end), Span(start, end - _EDGE)
-        skipped = any(p.within(inner) == p and p.length >= _LEAST_PHRASE for p in clip.phrases)
+        skipped = any(phrase.within(inner) == phrase for phrase in telling)
         if not (clip.skips or text):
             skipped |= len(clip.samples) >= _FULL_WINDOW and hole.length > _LONG_TAIL
         if skipped or clip.speech_in(hole) > _most_speech(before, text):
             found.append(hole)
         start, before = end, text
     return found
+
+
+def _is_lone(clip: Clip, phrase: Span) -> bool:
+    """As a one-word answer is."""
+    around = Span(phrase.start - _LONE_PAUSE, phrase.end + _LONE_PAUSE)
+    return _LEAST_LONE <= phrase.length == clip.speech_in(around) < _LONGEST_WORD
+
+
+def _is_stray(clip: Clip, word: Word, following: Word) -> bool:
+    """Of a sentence after a lone phrase that was passed over, the first word is aligned with it."""
+    lone = any(p.within(word.span).length and _is_lone(clip, p) for p in clip.phrases)
+    return lone and word.text[-1].isalnum() and following.span.start - word.span.end > _LONE_PAUSE
 
 
 def _most_speech(before: str, word: str) -> int:
@@ -45,9 +66,9 @@ def _most_speech(before: str, word: str) -> int:
 
 
 def is_fuller(clip: Clip, new: Sequence[Segment], old: Sequence[Segment]) -> bool:
-    """Whether it has more words, and leaves less speech in holes."""
+    """Whether it has no fewer words, and leaves less speech in holes."""
     words = [sum(len(segment.words) for segment in each) for each in (new, old)]
-    return words[0] > words[1] and (not old or _missed(clip, new) < _missed(clip, old))
+    return words[0] >= max(words[1], 1) and (not old or _missed(clip, new) < _missed(clip, old))
 
 
 def _missed(clip: Clip, segments: Sequence[Segment]) -> int:
@@ -69,26 +90,39 @@ def spoken(clip: Clip, segments: Sequence[Segment]) -> list[Segment]:
     return [segment for segment in segments if not (clip.skips and is_invented(segment))]
 
 
-def around(clip: Clip, segments: Sequence[Segment], hole: Span) -> tuple[slice, Clip]:
-    """The segments that the hole lies inside, and the part of the clip between all the others."""
+def to_hear_again(
+    clip: Clip, segments: Sequence[Segment], hole: Span
+) -> tuple[slice, Clip, list[Clip]]:
+    """The segments to replace, the part of the clip between all the others, and that in pieces."""
     first = sum(segment.span.end <= hole.start for segment in segments)
     # A first word that is very long has been stretched over the hole.
-    stop = max(
-        first,
-        sum(
-            each.span.start < hole.end - _LONGEST_WORD or each.words[0].span.end < hole.end
-            for each in segments
-        ),
+    begun = (
+        each.span.start < hole.end - _LONGEST_WORD or each.words[0].span.end < hole.end
+        for each in segments
     )
+    stop = max(first, sum(begun))
+    if lone := [p for p in clip.phrases if p.within(hole) == p and _is_lone(clip, p)]:
+        # Its word may have been written with the next sentence, and must not come twice.
+        stop = min(max(stop, first + 1), len(segments))
+    part = _between(clip, segments, first, stop)
+    if lone:
+        edges = lone[0].start - _LONE_PAUSE // 2, lone[-1].end + _LONE_PAUSE // 2
+        parts = part.split(*(e // FRAME * FRAME for e in edges if part.start < e < part.span.end))
+    else:
+        parts = [part] if part.speech < clip.speech else _split_at(clip, hole)
+    return slice(first, stop), part, [each for each in parts if 0 < each.speech < clip.speech]
+
+
+def _between(clip: Clip, segments: Sequence[Segment], first: int, stop: int) -> Clip:
     start, end = clip.span
     if first:
         start = clip.cut_beside(segments[first - 1].span.end, 0, _NO_WORD)
     if stop < len(segments):
-        end = clip.cut_beside(segments[stop].span.start, _EARLY, _EARLY)
-    return slice(first, stop), clip.part(start, max(start, end))
+        end = clip.cut_beside(segments[stop].span.start, _NO_WORD, 0)
+    return clip.part(start, max(start, end))
 
 
-def split_at(clip: Clip, hole: Span) -> list[Clip]:
+def _split_at(clip: Clip, hole: Span) -> list[Clip]:
     """Two parts, with the hole at the start of the second, or else filling the first."""
     if clip.speech_in(Span(clip.start, hole.start)) > _LEAST_PHRASE:
         return clip.split(clip.cut_near(hole.start, _EARLY, _LATE))

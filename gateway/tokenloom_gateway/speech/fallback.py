@@ -8,6 +8,7 @@ from tokenloom_gateway.speech.listener import Heard
 _MOST_COMPRESSION = 2.4
 _PART = 128  # Bytes.
 _LEAST_LOGPROB = -1.0
+_NOISE_LOGPROB = -1.3  # One real word, with its punctuation and timestamps, is often near -1.
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
@@ -32,6 +33,12 @@ def fails(heard: Heard) -> bool:
 
 def is_silence(heard: Heard, threshold: float) -> bool:
     return heard.no_speech_probability > threshold and is_unlikely(heard)
+
+
+def is_noise(heard: Heard, threshold: float) -> bool:
+    """For a brief sound alone. A cough or a laugh gets words too, but the model doubts them."""
+    doubted = heard.no_speech_probability > threshold or heard.mean_logprob < _NOISE_LOGPROB
+    return doubted or is_repetitive(heard)
 
 
 def temperatures_above(temperature: float) -> list[float]:

@@ -9,7 +9,7 @@ from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Heard
 
 # Seconds of speech, and the probability that is then enough to leave the language so far.
-_CLEAR = ((2, 0.95), (3, 0.8), (6, 0.5))
+_CLEAR = ((1.5, 0.9), (3, 0.8), (6, 0.5))
 _DOUBTFUL = 0.5
 _LEAST_LEAD = 1.0  # Of another language's probability, summed over the stretches.
 _LONG_RUN, _POOR_LOGPROB = 3, -0.5
@@ -34,8 +34,8 @@ def foreign_part(heard: Heard, clip: Clip) -> Clip | None:
         if 2 * clip.speech_in(span := Span(clip.start + start, clip.start + end)) >= span.length
     }
     runs = groupby(stretches, lambda span: stretches[span].get(heard.language, 0) < _DOUBTFUL)
-    doubted = [list(run) for doubtful, run in runs if doubtful]
-    suspect = [run for run in doubted if _is_suspect([stretches[span] for span in run], heard)]
+    doubted = [{span: stretches[span] for span in run} for doubtful, run in runs if doubtful]
+    suspect = [_suspect(run, heard) for run in doubted]
     if not 0 < len(run := max(suspect, key=len, default=[])) < len(stretches):
         return None
     start, end = clip.span
@@ -46,8 +46,11 @@ def foreign_part(heard: Heard, clip: Clip) -> Clip | None:
     return clip.part(start, end) if start < end else None
 
 
-def _is_suspect(run: list[dict[str, float]], heard: Heard) -> bool:
+def _suspect(run: dict[Span, dict[str, float]], heard: Heard) -> list[Span]:
     """Stretches often name odd languages. A sign is that they agree, or that the text is poor."""
-    totals = sum(map(Counter, run), Counter[str]())
-    agreed = max(totals.values()) - totals[heard.language] >= _LEAST_LEAD
-    return agreed or (len(run) >= _LONG_RUN and heard.mean_logprob < _POOR_LOGPROB)
+    spans, totals = list(run), sum(map(Counter, run.values()), Counter[str]())
+    ((rival, total),) = totals.most_common(1)
+    if total - totals[heard.language] >= _LEAST_LEAD:
+        named = [span for span in spans if run[span].get(rival) == max(run[span].values())] or spans
+        return [span for span in spans if named[0] <= span <= named[-1]]
+    return spans if len(run) >= _LONG_RUN and heard.mean_logprob < _POOR_LOGPROB else []

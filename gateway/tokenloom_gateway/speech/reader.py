@@ -41,17 +41,15 @@ class Reader:
 
     async def read(self, clip: Clip, previous: Previous) -> list[Segment]:
         heard = await self._listener.hear(clip.samples, self._ask, self._watch)
-        if self._ask.language:
-            found = await self._settle(clip, heard)
-        else:
-            found = await self._follow_language(clip, heard, previous)
-        found = segments.in_order(found)
+        found = segments.in_order(await self._follow_language(clip, heard, previous))
         if self._ask.timestamps:
             return found
         runs = groupby(found, lambda segment: segment.heard.language)
         return [reduce(segments.joined, run) for _, run in runs]
 
     async def _follow_language(self, clip: Clip, heard: Heard, previous: Previous) -> list[Segment]:
+        if self._ask.language:
+            return await self._settle(clip, heard)
         if parts := await self._by_language(clip, heard):
             found: list[Segment] = []
 
@@ -110,9 +108,7 @@ class Reader:
             # Where small holes have held nothing, the speaker hesitates or the room is noisy.
             if hole.end <= done or (self._found_nothing and clip.speech_in(hole) < _LARGE_HOLE):
                 continue
-            inside, part = coverage.around(clip, found, hole)
-            parts = [part] if part.speech < clip.speech else coverage.split_at(clip, hole)
-            parts = [each for each in parts if 0 < each.speech < clip.speech]
+            inside, part, parts = coverage.to_hear_again(clip, found, hole)
             if self._spend(parts):
                 again = await self._read_again(parts, language)
                 if coverage.is_fuller(part, again, found[inside]):
@@ -123,13 +119,17 @@ class Reader:
         return found
 
     async def _read_again(self, parts: Sequence[Clip], language: str) -> list[Segment]:
+        """What the model passed over is often in another language."""
+
+        async def so_far() -> str:
+            return language
+
         found = []
         for part in parts:
-            heard = await self._hear(part, language)
-            # Heard alone, a cough or a laugh gets words too, but the model doubts them.
-            doubted = fallback.fails(heard) or heard.no_speech_probability > self._threshold
-            if part.speech >= _BRIEF_SPEECH or not doubted:
-                found += await self._settle(part, heard)
+            brief = part.speech < _BRIEF_SPEECH
+            heard = await self._hear(part, language if brief else self._ask.language)
+            if not (brief and fallback.is_noise(heard, self._threshold)):
+                found += await self._follow_language(part, heard, so_far)
         return found
 
     async def _hear(self, clip: Clip, language: str) -> Heard:

@@ -206,8 +206,8 @@ async def test_speech_that_really_repeats_is_neither_sampled_nor_marked():
         ("abc def GHI JKL mno pqr", "", "en en de de en en"),
         ("abc def G hij klm", "", "en en en en en"),
         ("ABCD", "en", "de"),
-        ("AB", "en", "en"),
-        ("AB", "", "de"),
+        ("A", "en", "en"),
+        ("A", "", "de"),
     ],
 )
 async def test_a_clear_change_of_language_is_followed_and_a_short_phrase_is_not(
@@ -216,6 +216,12 @@ async def test_a_clear_change_of_language_is_followed_and_a_short_phrase_is_not(
     segments = await read(Model(), script, previous)
     assert written(segments) == script
     assert " ".join(each.heard.language for each in segments) == expected
+
+
+async def test_a_part_that_was_passed_over_may_be_in_another_language():
+    model = Model(lambda phrases, ask: phrases[:4])
+    segments = await read(model, "abc def ghi jkl MN")
+    assert [each.heard.language for each in segments] == [*["en"] * 4, "de"]
 
 
 async def test_a_given_language_is_kept():
