@@ -42,12 +42,10 @@ class Clip:
         allowed = Span(toward - before, toward + after).within(Span(0, len(self.samples)))
         return self.start + activity.best_cut(self.probabilities, allowed, toward)
 
-    def cut_beside(self, edge: int, before: int, after: int) -> int:
-        """In a pause that close to a word's edge, or else at the edge itself."""
-        cut = self.cut_near(edge, before, after)
-        pauses = activity.pauses(self.probabilities)
-        in_pause = any(start <= cut - self.start < end for start, end in pauses)
-        return cut if in_pause else edge // FRAME * FRAME
+    def pause_near(self, time: int, before: int, after: int) -> int | None:
+        """Like `cut_near`, but only in a pause."""
+        cut, pauses = self.cut_near(time, before, after), activity.pauses(self.probabilities)
+        return cut if any(start <= cut - self.start < end for start, end in pauses) else None
 
     def part(self, start: int, end: int) -> "Clip":
         """It must start on the edge of a frame."""

@@ -104,28 +104,35 @@ def to_hear_again(
     if lone := [p for p in clip.phrases if p.within(hole) == p and _is_lone(clip, p)]:
         # Its word may have been written with the next sentence, and must not come twice.
         stop = min(max(stop, first + 1), len(segments))
-    part = _between(clip, segments, first, stop)
+    inside, part = _between_pauses(clip, segments, first, stop)
     if lone:
         edges = lone[0].start - _LONE_PAUSE // 2, lone[-1].end + _LONE_PAUSE // 2
         parts = part.split(*(e // FRAME * FRAME for e in edges if part.start < e < part.span.end))
     else:
         parts = [part] if part.speech < clip.speech else _split_at(clip, hole)
-    return slice(first, stop), part, [each for each in parts if 0 < each.speech < clip.speech]
+    return inside, part, [each for each in parts if 0 < each.speech < clip.speech]
 
 
-def _between(clip: Clip, segments: Sequence[Segment], first: int, stop: int) -> Clip:
-    start, end = clip.span
-    if first:
-        start = clip.cut_beside(segments[first - 1].span.end, 0, _NO_WORD)
-    if stop < len(segments):
-        end = clip.cut_beside(segments[stop].span.start, _NO_WORD, 0)
-    return clip.part(start, max(start, end))
+def _between_pauses(
+    clip: Clip, segments: Sequence[Segment], first: int, stop: int
+) -> tuple[slice, Clip]:
+    """Takes in more segments until a pause parts them from the rest. A word's time is too rough
+    to cut at: the word would be lost, or come twice.
+    """
+    start = end = None
+    while first and not (start := clip.pause_near(segments[first - 1].span.end, 0, _NO_WORD)):
+        first -= 1
+    while stop < len(segments):
+        if end := clip.pause_near(segments[stop].span.start, _NO_WORD, 0):
+            break
+        stop += 1
+    start = start or clip.start
+    return slice(first, stop), clip.part(start, max(start, end or clip.span.end))
 
 
 def _split_at(clip: Clip, hole: Span) -> list[Clip]:
-    """Two parts, with the hole at the start of the second, or else filling the first."""
-    if clip.speech_in(Span(clip.start, hole.start)) > _LEAST_PHRASE:
-        return clip.split(clip.cut_near(hole.start, _EARLY, _LATE))
-    if clip.speech_in(Span(hole.end, clip.span.end)) > _LEAST_PHRASE:
-        return clip.split(clip.cut_near(hole.end, _LATE, 0))
+    """In two: at a pause on either side of the hole, or else near the middle."""
+    for cut in (clip.pause_near(hole.start, _EARLY, _LATE), clip.pause_near(hole.end, _LATE, 0)):
+        if cut and len(parts := clip.split(cut)) == 2:
+            return parts
     return clip.halves()

@@ -140,13 +140,13 @@ async def test_it_is_dropped_beside_a_hole_too():
     assert written(await read(Model(fault), "abc def ghi ")) == "abc def ghi"
 
 
-async def test_a_hole_is_heard_from_its_first_word_and_no_time_runs_back():
+async def test_a_hole_is_heard_from_the_pause_before_it_and_no_time_runs_back():
     def stops(phrases, ask):
-        """Inside a phrase, with less than a second of it left."""
-        return [[phrases[0][0], (ord("b"), RATE * 22 // 10)]] if len(phrases[0]) == 3 else phrases
+        """Inside a phrase."""
+        return [phrases[0], phrases[1][:2]] if len(phrases) == 3 else phrases
 
-    segments = await read(Model(stops), "abc def")
-    assert written(segments) == "ab c def"
+    segments = await read(Model(stops), "abc def ghi")
+    assert written(segments) == "abc def ghi"
     times = [time for each in segments for word in each.words for time in word.span]
     assert times == sorted(times)
 
