@@ -58,6 +58,13 @@ def transcription(bench: Bench) -> None:
     )
 
 
+class _Greedy(Service):
+    """A service of its own, so that it finds no window of the recording already encoded."""
+
+    async def write_down(self, recording: Clip) -> list[str]:
+        return [(await self.client.transcribe(recording.file, num_beams=1)).text]
+
+
 def recording(bench: Bench) -> None:
     """One long file with pauses and noise. No engine is told its language."""
     seeds, scripts = itertools.count(), []
@@ -69,8 +76,13 @@ def recording(bench: Bench) -> None:
 
     setups = {"greedy": (1, None), "greedy, batched": (1, 8), "5 beams, its default": (5, None)}
     seconds, peer_class = bench.sizes.recording_seconds, "benchmarks.peers.whisper:FasterWhisper"
-    with Service(WHISPER_BASE, *bench.worker_flags) as service:
+    with (
+        Service(WHISPER_BASE, *bench.worker_flags) as service,
+        _Greedy(WHISPER_BASE, *bench.worker_flags) as greedy,
+    ):
         service.launch()
+        greedy.launch()
+        ours = {f"{OURS}, 5 beams, its default": [service], f"{OURS}, greedy": [greedy]}
         peers = {
             f"faster-whisper, {how}": [
                 service.enter_context(Peer(peer_class, folder(WHISPER_BASE), *setup))
@@ -78,7 +90,7 @@ def recording(bench: Bench) -> None:
             for how, setup in setups.items()
             if bench.peer_names(able=["CTranslate2"])  # The engine that it runs on.
         }
-        engines = {OURS: [service], **peers}
+        engines = {**ours, **peers}
         Rounds(engines, "write_down", partial(make, 10), 1)  # Warm-up.
         scripts.clear()
         rounds = Rounds(engines, "write_down", partial(make, seconds), bench.rounds)
@@ -86,9 +98,10 @@ def recording(bench: Bench) -> None:
     spoken = sum(len(words(script)) for script in scripts)
     heading(
         f"{WHISPER_BASE}, one recording of {seconds} s with pauses and noise; {spoken} words",
-        *("engine", "seconds taken", "word error rate", f"{OURS}'s speed against it"),
+        *("engine", "seconds taken", "word error rate"),
+        *(f"{OURS}'s speed against it, by default", "greedy"),
     )
     for name in engines:
         errors = sum(map(recordings.word_errors, rounds.results[name], scripts))
-        lead = rounds.speed_up(name) if name in peers else ""
-        row(name, spread(rounds.seconds[name], ".1f"), f"{errors / spoken:.1%}", lead)
+        leads = (rounds.speed_up(name, own) if name in peers else "" for own in ours)
+        row(name, spread(rounds.seconds[name], ".1f"), f"{errors / spoken:.1%}", *leads)

@@ -144,6 +144,18 @@ async def test_a_segment_starts_when_its_speech_does(client):
     assert (segment.start, segment.end) == pytest.approx((10, 12.5), abs=0.3)
 
 
+@pytest.mark.parametrize(("seconds", "default", "other"), [(30, 1, 5), (30.1, 5, 1)])
+async def test_only_a_file_of_over_30_seconds_is_searched_with_beams(
+    client, seconds, default, other
+):
+    data = encode(recordings.recording(1, 31)[0][: round(seconds * RATE)])
+    unset, same, different = [
+        (await client.transcribe(data, num_beams=beams)).segments
+        for beams in (None, default, other)
+    ]
+    assert unset == same != different
+
+
 async def test_a_call_that_resumes_at_any_position_gives_the_same_segments(client):
     data = encode(samples_of(recordings.recording(300, 50)[0], german(), say(ENGLISH)))
     deltas = [each async for each in client.transcribe_stream(data, partials=False)]

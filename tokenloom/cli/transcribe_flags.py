@@ -26,7 +26,11 @@ flags = options.group(
         metavar="X",
         help="Of the first try at each window, from 0 to 1.  [default: 0]",
     ),
-    option("--num-beams", type=COUNT, help="Search with this many beams."),
+    option(
+        "--num-beams",
+        type=COUNT,
+        help="Search with this many beams.  [default: 5 for a file of over 30 s, otherwise 1]",
+    ),
     option(
         "--no-speech-threshold",
         type=float,

@@ -75,6 +75,7 @@ class TranscriptionConfig(_message.Message):
     timestamps: _builtins.bool
     """Split into timed segments. Long and live audio always is."""
     num_beams: _builtins.int
+    """Absent: 5 for a file of over 30 s, and otherwise 1."""
     no_speech_threshold: _builtins.float
     """Absent: 0.6. At 1, nothing counts as silence."""
     partials: _builtins.bool

@@ -83,7 +83,8 @@ async def _read(feed: Feed, window: Window, transcript: Transcript) -> list[Segm
     if not window.pieces:
         return []
     clip = Clip(_samples(feed, window), window.probabilities, transcript.skips)
-    return await transcript.reader(True, _most_tokens(window)).read(clip, previous)
+    reader = transcript.reader(True, transcript.config.num_beams or 1, _most_tokens(window))
+    return await reader.read(clip, previous)
 
 
 async def _guess(feed: Feed, window: Window, transcript: Transcript) -> TranscribeResponse:

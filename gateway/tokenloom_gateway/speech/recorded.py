@@ -20,6 +20,7 @@ from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.speech.windows import WINDOW, Window
 
 _LEAD_IN = 64 * FRAME  # For the voice-activity model to get used to the room.
+_BEAMS = 5  # For a long file, as in Whisper's own command. A clip is greedy, as in transformers.
 _MOST_UNDER_WAY = 16
 _MOST_UNSENT = 64  # One slow window does not hold up those after it, but a slow reader does.
 
@@ -39,8 +40,9 @@ class Pass:
         self._transcript = transcript
         self._lookahead = lookahead
         config = transcript.config
-        self._timestamps = config.timestamps or config.word_timestamps or len(recording) > WINDOW
-        self._sequences = config.num_beams or 1
+        long = len(recording) > WINDOW
+        self._timestamps = config.timestamps or config.word_timestamps or long
+        self._beams = config.num_beams or (_BEAMS if long and not config.temperature else 1)
         self._readings: deque[_Reading] = deque()  # In order, until they are sent.
         self._news = asyncio.Event()  # For the loop that sends.
         self._room = asyncio.Event()  # For the one that starts windows.
@@ -85,7 +87,7 @@ class Pass:
                 await self._room.wait()
             reading.task = asyncio.create_task(self._read(reading, start))
             if self._under_way():
-                self._lookahead.lend(transcript.caller, self._sequences, until=reading.task)
+                self._lookahead.lend(transcript.caller, self._beams, until=reading.task)
             reading.task.add_done_callback(self._wake)
             readings.append(reading)
             start += reading.window.end
@@ -97,7 +99,7 @@ class Pass:
         if len(self._readings) >= _MOST_UNSENT or self._under_way() >= _MOST_UNDER_WAY:
             return False
         caller = self._transcript.caller
-        return not self._under_way() or self._lookahead.has_room(caller, self._sequences)
+        return not self._under_way() or self._lookahead.has_room(caller, self._beams)
 
     async def _window_at(self, start: int) -> Window:
         """No earlier window counts, so a call that resumes here cuts the same one."""
@@ -134,7 +136,8 @@ class Pass:
         pieces = [await self._recording.read(start + p.start, p.length) for p in window.pieces]
         clip = Clip(np.concatenate(pieces), window.probabilities, transcript.skips)
         del pieces
-        return await transcript.reader(self._timestamps, watch=watch).read(clip, previous)
+        reader = transcript.reader(self._timestamps, self._beams, watch=watch)
+        return await reader.read(clip, previous)
 
     def _wake(self, _: object) -> None:
         self._news.set()

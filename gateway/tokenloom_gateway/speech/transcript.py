@@ -36,12 +36,13 @@ class Transcript:
     def reader(
         self,
         timestamps: bool,
+        beams: int,
         most_tokens: int | None = None,
         watch: Callable[[Heard], None] = lambda heard: None,
     ) -> Reader:
         """For one window."""
         config = self.config
-        ask = Ask(self.listener.language, timestamps, config.temperature, config.num_beams or 1)
+        ask = Ask(self.listener.language, timestamps, config.temperature, beams)
         ask = replace(ask, most_tokens=most_tokens, thorough=True)
         return Reader(self.listener, config, ask, watch)
 
