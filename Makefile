@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Installing compiles the kernels, so it is redone when they change.
 INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
-	$(wildcard model_svc/tokenloom_model/kernels/cpu/src/*)
+	$(wildcard model_svc/tokenloom_model/backends/cpu/src/*)
 LM_EVAL := .tools/lm-eval/bin/lm_eval
 PEERS := .tools/bench
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
@@ -100,7 +100,7 @@ chart-tools:
 
 clean:
 	rm -rf examples/node/node_modules
-	rm -rf .venv .tools dist model_svc/tokenloom_model/kernels/cpu/*.so
+	rm -rf .venv .tools dist model_svc/tokenloom_model/backends/cpu/*.so
 
 examples/node/node_modules: examples/node/package-lock.json
 	@scripts/install_program.sh npm node nodejs

@@ -25,7 +25,7 @@ from benchmarks.start_up import start_up
 from benchmarks.structured import structured
 from benchmarks.transcription import recording, transcription
 from benchmarks.workload import THREADS
-from tokenloom_model.kernels.cpu.library import runnable_builds
+from tokenloom_model.backends.cpu.library import runnable_builds
 
 GROUPS = {
     "speed": [

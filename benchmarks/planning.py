@@ -6,7 +6,7 @@ import time
 from benchmarks.bench import Bench, prose
 from benchmarks.comparison import heading, ratio, row, spread
 from tests.support.rows import greedy
-from tokenloom_model.scheduling.blocks import BlockPool
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.scheduling.queries import Choice, Reading
 from tokenloom_model.scheduling.scheduler import Scheduler
 

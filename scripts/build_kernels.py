@@ -16,7 +16,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = "tokenloom_model/kernels/cpu"
+PACKAGE = "tokenloom_model/backends/cpu"
 FOLDER = Path(__file__).resolve().parents[1] / "model_svc" / PACKAGE
 
 # Without -ffp-contract=off the compiler fuses multiplies and adds differently per instruction set.

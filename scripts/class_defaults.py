@@ -11,9 +11,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tokenloom.runtime.model_config import CLASS_DEFAULTS, CONTEXT_NAMES
+from tokenloom_model.loading import ARCHITECTURES
 from tokenloom_model.models.llama import Llama
 from tokenloom_model.models.llama_shape import CLASS_SIZES
-from tokenloom_model.models.loading import ARCHITECTURES
 
 _NAMES = (
     *("vocab_size", "bos_token_id", "eos_token_id"),

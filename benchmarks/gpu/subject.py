@@ -14,9 +14,9 @@ from tests.support.rows import answer, drain
 from tokenloom import Client
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime.checkpoint import read_card
+from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.engine import Engine
 from tokenloom_model.opening import open_model
-from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings

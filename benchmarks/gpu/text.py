@@ -14,10 +14,10 @@ from benchmarks.gpu.subject import Subject, answers
 from tests.support.rows import beams, greedy, sampled, scored
 from tests.support.tiny import save_model
 from tokenloom import Client
+from tokenloom_model.backends.reference import ReferenceOps
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.kernels.reference import ReferenceOps
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.queries import Draw
 from tokenloom_model.scheduling.rows import Prompt, Row
 

@@ -12,7 +12,7 @@ from benchmarks.comparison import heading, row
 from benchmarks.gpu.subject import Subject
 from tests.support.rows import drain, greedy
 from tokenloom import Client
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.cache.pool import BLOCK_SIZE
 
 
 def seconds(work: Callable[[Any], object], make_job: Callable[[], Any], rounds: int) -> float:

@@ -2,12 +2,12 @@
 
 import time
 
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.draft_model import LoadedDraft
 from tokenloom_model.engine import Engine
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.runners.runnable import Runnable
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings

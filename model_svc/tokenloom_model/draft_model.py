@@ -9,10 +9,10 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export, read_manifest
 from tokenloom.runtime.model_config import TextConfig
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
-from tokenloom_model.kernels.ops import Ops
-from tokenloom_model.models.loading import is_native, load_model, read_config
+from tokenloom_model.backends.ops import Ops
+from tokenloom_model.cache.pool import blocks_for
+from tokenloom_model.loading import is_native, load_model, read_config
 from tokenloom_model.runners.paged import PagedRunner
-from tokenloom_model.scheduling.blocks import blocks_for
 from tokenloom_model.settings import AUTO_PRECISION
 
 _CACHE_TOKENS = 8192  # A draft model pays only while few rows run.

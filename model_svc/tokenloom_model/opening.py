@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from tokenloom.runtime.model_config import TextConfig
-from tokenloom_model.kernels.devices import open_device
-from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.backends.devices import open_device
+from tokenloom_model.backends.ops import Ops
+from tokenloom_model.loading import is_native, load_model
 from tokenloom_model.models.base import CausalModel
-from tokenloom_model.models.loading import is_native, load_model
-from tokenloom_model.models.whisper_alignment import read_alignment
-from tokenloom_model.models.whisper_loading import is_whisper, load_whisper
+from tokenloom_model.models.whisper.alignment import read_alignment
+from tokenloom_model.models.whisper.config import is_whisper, load_whisper
 from tokenloom_model.precision import gpu_precision
 from tokenloom_model.runners.aligner import Aligner
 from tokenloom_model.runners.paged import PagedRunner
@@ -44,7 +44,7 @@ def open_model(
     folder: Path, settings: WorkerSettings, threads: int, on_read: Callable[[int, int], None]
 ) -> tuple[Runnable, Ops[Any, Any]]:
     if not (is_native(folder) or is_whisper(folder)):
-        from tokenloom_model.fallback.loading import load_fallback  # Slow, and large.
+        from tokenloom_model.models.transformers.loading import load_fallback  # Slow, and large.
 
         ops = open_device_for(folder, settings, 1)
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
@@ -79,7 +79,10 @@ def _text_runner(
 ) -> Callable[[int], Runner]:
     if not ops.name.startswith("cuda"):
         return partial(PagedRunner, model, ops)
-    from tokenloom_model.runners.static.runner import StaticRunner, StepLimits  # Needs Triton.
+    from tokenloom_model.backends.cuda.runner.runner import (  # Needs Triton.
+        StaticRunner,
+        StepLimits,
+    )
 
     context = TextConfig(folder).context_length
     sizes = settings.sizes(default_sizes(folder, ops))

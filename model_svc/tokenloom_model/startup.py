@@ -16,24 +16,24 @@ from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.assembly import assemble
+from tokenloom_model.backends.cpu.memory import keep_freed_memory
+from tokenloom_model.backends.ops import NUMERICS_VERSION, Ops
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.decoding.bans import Bans
 from tokenloom_model.device_errors import fatal_if_the_gpu_fails
 from tokenloom_model.draft_model import check_draft, load_draft
 from tokenloom_model.engine import Engine
-from tokenloom_model.exports.weights import mapped_bytes
 from tokenloom_model.generation_config import SamplingDefaults, read_bans, read_sampling_defaults
-from tokenloom_model.kernels.cpu.memory import keep_freed_memory
-from tokenloom_model.kernels.ops import NUMERICS_VERSION, Ops
-from tokenloom_model.models.loading import is_native, read_config
-from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
+from tokenloom_model.loading import is_native, read_config
+from tokenloom_model.models.whisper.config import is_whisper, read_whisper_config
 from tokenloom_model.opening import default_sizes, open_device_for, open_model
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.runners.runnable import Runnable
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.warm_up import warm_up
+from tokenloom_model.weights.export import mapped_bytes
 
 _log = logging.getLogger(__name__)
 # A window is sent again at once, for another temperature or language, or hardly ever. Memory that
@@ -65,7 +65,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
     elif is_whisper(folder):
         read_whisper_config(folder)
     else:
-        from tokenloom_model.fallback.loading import check_fallback
+        from tokenloom_model.models.transformers.loading import check_fallback
 
         check_fallback(folder, open_device_for(folder, settings, 1))
     read_bans(folder, read_card(folder))
@@ -166,7 +166,7 @@ def _memory_for_cache(model: Runnable, ops: Ops[Any, Any], card: ModelCard, step
     """On a GPU, what a runner with a small cache leaves free during a full step."""
     if ops.device.type != "cuda":
         return ops.available_memory()
-    from tokenloom_model.kernels.cuda.memory import free_at_peak
+    from tokenloom_model.backends.cuda.memory import free_at_peak
 
     def trial() -> Runner:
         blocks = blocks_for(step) + 1 + (CLIP_BLOCKS if card.speech else 0)

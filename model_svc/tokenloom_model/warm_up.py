@@ -5,12 +5,12 @@ from functools import partial
 
 from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.control_tokens import SpeechTokens
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.decoding.speech import Listening, SpeechRow
 from tokenloom_model.decoding.speech_rules import SpeechRules
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.clips import CLIP_SAMPLES
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.rows import Prompt, Row

@@ -15,8 +15,8 @@ from tests.support.processes import run
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom_model.loading import read_config
 from tokenloom_model.models.llama_shape import read_shape
-from tokenloom_model.models.loading import read_config
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 REFUSAL = r"PEFT adapter \(adapter_config\.json, adapter_model\.safetensors\).*merge_and_unload"

@@ -16,9 +16,9 @@ from tokenloom.cli import worker_flags
 from tokenloom.cli.children import as_flags
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model import startup
-from tokenloom_model.kernels.cuda import tiling
-from tokenloom_model.kernels.cuda.ops import CudaOps  # While kernels are still interpreted.
-from tokenloom_model.models.loading import open_weights
+from tokenloom_model.backends.cuda import tiling
+from tokenloom_model.backends.cuda.ops import CudaOps  # While kernels are still interpreted.
+from tokenloom_model.loading import open_weights
 from tokenloom_model.opening import default_sizes, open_device_for
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.settings import CPU_SIZES, GPU_SIZES, WorkerSettings

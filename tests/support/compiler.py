@@ -15,10 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokenloom_model.kernels.cuda import cache, edits, linear, logits
-from tokenloom_model.kernels.cuda.ops import CudaOps
-from tokenloom_model.kernels.cuda.tiling import TILES
-from tokenloom_model.kernels.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.cuda import cache, edits, linear, logits
+from tokenloom_model.backends.cuda.ops import CudaOps
+from tokenloom_model.backends.cuda.tiling import TILES
+from tokenloom_model.backends.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.scheduling.queries import Draw
 
 

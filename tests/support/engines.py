@@ -5,11 +5,11 @@ from collections import defaultdict
 import torch
 
 from tests.support.rows import greedy, updates
+from tokenloom_model.backends.select import available_backends, open_backend
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.kernels.select import available_backends, open_backend
-from tokenloom_model.models.loading import load_model
+from tokenloom_model.loading import load_model
 from tokenloom_model.runners.paged import PagedRunner
-from tokenloom_model.scheduling.blocks import BlockPool
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 BACKENDS = available_backends()

@@ -2,8 +2,8 @@
 
 import random
 
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.queries import Choice, Logprob, Reading
 from tokenloom_model.scheduling.scheduler import Scheduler
 

@@ -5,8 +5,8 @@ import dataclasses
 import torch
 from triton.runtime import interpreter
 
-from tokenloom_model.kernels.cuda.launch import INTERPRETED
-from tokenloom_model.kernels.cuda.ops import CudaOps
+from tokenloom_model.backends.cuda.launch import INTERPRETED
+from tokenloom_model.backends.cuda.ops import CudaOps
 
 assert INTERPRETED, "Triton was imported before conftest.py could set TRITON_INTERPRET"
 

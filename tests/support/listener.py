@@ -10,12 +10,12 @@ from tests.support.rows import answer, drain
 from tests.support.transcribing import expected
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom_model.backends.select import open_backend
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.kernels.select import open_backend
-from tokenloom_model.models.whisper_alignment import read_alignment
-from tokenloom_model.models.whisper_loading import load_whisper
+from tokenloom_model.models.whisper.alignment import read_alignment
+from tokenloom_model.models.whisper.config import load_whisper
 from tokenloom_model.runners.speech import SpeechRunner
-from tokenloom_model.scheduling.blocks import BlockPool
 from tokenloom_model.scheduling.rows import PromptRead
 from tokenloom_model.scheduling.scheduler import Scheduler
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.support import tiny
-from tokenloom_model.kernels.reference_sampling import gumbel_noise
+from tokenloom_model.backends.reference_sampling import gumbel_noise
 from tokenloom_model.scheduling.queries import Draw
 
 END_TOKENS = list(range(2, tiny.VOCAB_SIZE, 20))  # Many, so that outputs often end early.

@@ -1,9 +1,9 @@
 """Engines that speculate and pace their prompts on a machine whose time is made up."""
 
 from tests.support.fake_runner import FakeRunner, next_token
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.queries import Choice, Reading
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor

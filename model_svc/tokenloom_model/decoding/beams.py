@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, blocks_for
 from tokenloom_model.scheduling.queries import Choice, Query
 from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
 from tokenloom_model.scheduling.sequence import Sequence

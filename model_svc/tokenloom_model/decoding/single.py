@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
-from tokenloom_model.scheduling.blocks import blocks_for
 from tokenloom_model.scheduling.queries import Choice, Draw, Query
 from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
 from tokenloom_model.scheduling.sequence import Sequence

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloom_model.exports.weights import PART, layer_size
-from tokenloom_model.kernels.cpu.weights import Linear
-from tokenloom_model.models.weights import Join, Weights
+from tokenloom_model.backends.cpu.weights import Linear
+from tokenloom_model.weights.base import Join, Weights
+from tokenloom_model.weights.export import PART, layer_size
 
 
 class RecordedWeights(Weights):

@@ -14,18 +14,18 @@ from tokenloom.runtime.model_files import CONFIG, deciding_files, is_licence, re
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
-from tokenloom_model.exports.array_file import encode
+from tokenloom_model.backends.cpu.library import runnable_builds
+from tokenloom_model.backends.cpu.ops import CpuOps
+from tokenloom_model.backends.ops import NUMERICS_VERSION
 from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
-from tokenloom_model.exports.weights import REPEATED, ExportedWeights
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
-from tokenloom_model.kernels.cpu.library import runnable_builds
-from tokenloom_model.kernels.cpu.ops import CpuOps
-from tokenloom_model.kernels.ops import NUMERICS_VERSION
-from tokenloom_model.models.loading import ARCHITECTURES, is_native, open_weights, read_config
-from tokenloom_model.models.whisper import Whisper
-from tokenloom_model.models.whisper_loading import is_whisper, read_whisper_config
+from tokenloom_model.loading import ARCHITECTURES, is_native, open_weights, read_config
+from tokenloom_model.models.whisper.config import is_whisper, read_whisper_config
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.settings import AUTO_PRECISION
+from tokenloom_model.weights.array_file import encode
+from tokenloom_model.weights.export import REPEATED, ExportedWeights
 
 
 def check(folder: Path, precision: str) -> str:

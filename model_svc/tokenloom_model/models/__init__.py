@@ -1,1 +1,1 @@
-"""Model architectures, each written once over the operations in `kernels.ops`."""
+"""One module for each family of models, made of the parts in `layers`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
 
 
 class CausalModel(ABC):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import AttentionSpec, FlatBatch, Ops
+from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
+from tokenloom_model.config import Config
 from tokenloom_model.models.base import CausalModel
-from tokenloom_model.models.config import Config
-from tokenloom_model.models.weights import Take, Weights
+from tokenloom_model.weights.base import Take, Weights
 
 Norm = tuple[Tensor, Tensor, float]  # Weight, bias, epsilon.
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import AttentionSpec, FlatBatch, Ops
+from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
+from tokenloom_model.config import Config
+from tokenloom_model.layers.rotary import rotary_table
 from tokenloom_model.models.base import CausalModel
-from tokenloom_model.models.config import Config
 from tokenloom_model.models.llama_shape import read_shape
-from tokenloom_model.models.rotary import rotary_table
-from tokenloom_model.models.weights import Take, Weights
+from tokenloom_model.weights.base import Take, Weights
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenloom_model.models.config import Config
+from tokenloom_model.config import Config
 
 # Those whose defaults differ within the family, and are taken from the table of classes.
 CLASS_SIZES = (

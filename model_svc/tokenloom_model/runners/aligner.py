@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import CacheShape, Ops
-from tokenloom_model.models.whisper_alignment import AlignmentSpec
+from tokenloom_model.backends.ops import CacheShape, Ops
+from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.models.whisper.alignment import AlignmentSpec
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.clips import CLIP_POSITIONS, Clip
 from tokenloom_model.scheduling.plan import Chunk, Plan
 

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import AttentionSpec, CacheShape, Ops
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, Ops
 from tokenloom_model.runners.chunks import indices, read_chunks
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Plan

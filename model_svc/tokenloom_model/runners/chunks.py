@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import CPU, FlatBatch
+from tokenloom_model.backends.ops import CPU, FlatBatch
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk
 from tokenloom_model.scheduling.queries import Draw, Query, Reading

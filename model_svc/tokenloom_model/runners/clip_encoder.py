@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tokenloom_model.kernels.ops import CacheShape, FlatBatch, Ops
-from tokenloom_model.models.whisper import Whisper
+from tokenloom_model.backends.ops import CacheShape, FlatBatch, Ops
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.runners.chunks import indices
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS, CLIP_POSITIONS, Encoding
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.backends.ops import Ops
 from tokenloom_model.scheduling.queries import Edits
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import GREEDY, SingleRow
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.costs import Load, StepCost, log_error
 from tokenloom_model.scheduling.plan import Chunk, Plan, Runner
 from tokenloom_model.scheduling.queries import Query, Reading

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.backends.ops import Ops
 from tokenloom_model.models.base import CausalModel
 from tokenloom_model.runners.bound import BoundDecoder
 from tokenloom_model.runners.chunks import flatten, tails

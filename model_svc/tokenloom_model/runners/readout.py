@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_model.kernels.ops import Ops
+from tokenloom_model.backends.ops import Ops
 from tokenloom_model.runners.edits import apply_edits, take_rows
 from tokenloom_model.scheduling.queries import Choice, Draw, Logprob, Query
 

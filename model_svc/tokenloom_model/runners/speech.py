@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tokenloom_model.kernels.ops import FlatBatch, Ops
-from tokenloom_model.models.whisper import Memory, Whisper
-from tokenloom_model.models.whisper_alignment import AlignmentSpec
+from tokenloom_model.backends.ops import FlatBatch, Ops
+from tokenloom_model.models.whisper.alignment import AlignmentSpec
+from tokenloom_model.models.whisper.model import Memory, Whisper
 from tokenloom_model.runners.aligner import Aligner
 from tokenloom_model.runners.bound import BoundDecoder
 from tokenloom_model.runners.chunks import flatten, indices

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tokenloom_model.kernels.ops import FlatBatch, Ops
-from tokenloom_model.models.whisper import Memory, Whisper
+from tokenloom_model.backends.ops import FlatBatch, Ops
+from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
+from tokenloom_model.models.whisper.model import Memory, Whisper
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, blocks_for
 from tokenloom_model.scheduling.clips import CLIP_BLOCKS, CLIP_POSITIONS, POSITION_SAMPLES, Clip
 from tokenloom_model.scheduling.probes import Stretch, Survey
 

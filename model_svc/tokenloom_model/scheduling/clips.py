@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tokenloom_model.scheduling.blocks import Owner, block_key, blocks_for
+from tokenloom_model.cache.pool import Owner, block_key, blocks_for
 from tokenloom_model.scheduling.turns import Turns
 
 SAMPLE_RATE = 16_000

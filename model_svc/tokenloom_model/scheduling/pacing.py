@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.scheduling.costs import Load, StepCost
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.tiers import Tier

@@ -1,6 +1,6 @@
 """Gives sequences and clips their blocks: found in the cache, shared, copied on write, or new."""
 
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, Owner, blocks_for
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner, blocks_for
 from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row

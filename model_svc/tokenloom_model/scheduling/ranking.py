@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, blocks_for
+from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
 from tokenloom_model.scheduling.rows import Row
 
 Requests = Mapping[Hashable, Mapping[Row, int]]  # Each one's rows, with their order of arrival.

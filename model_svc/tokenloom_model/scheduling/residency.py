@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Container, Hashable
 
+from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.scheduling import placement
-from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import EncoderQueue
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.tiers import Tier

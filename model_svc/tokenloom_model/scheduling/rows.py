@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tokenloom_model.scheduling.blocks import Owner
+from tokenloom_model.cache.pool import Owner
 from tokenloom_model.scheduling.clips import Clip
 from tokenloom_model.scheduling.probes import Finding, Probe, Stretch
 from tokenloom_model.scheduling.queries import Choice, Logprob, Query

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.scheduling import placement
-from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.clips import EncoderQueue
 from tokenloom_model.scheduling.costs import StepCost
 from tokenloom_model.scheduling.pacing import encoder_limit, prompt_limit

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, block_key
+from tokenloom_model.cache.pool import BLOCK_SIZE, block_key
 
 
 @dataclass(eq=False)

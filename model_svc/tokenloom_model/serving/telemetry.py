@@ -7,7 +7,7 @@ from tokenloom.runtime.release import release
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
 from tokenloom.v1.status_pb2 import WorkerLoad
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
 from tokenloom_model.speculation.speculator import DraftCounts, Speculator
 from tokenloom_model.startup import LoadedModel

@@ -7,11 +7,11 @@ from functools import partial
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import generation_pb2, worker_pb2
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
 from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.queries import Draw, Logprob
 from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Update
 from tokenloom_model.serving.speech_wire import read_speech_row, write_heard

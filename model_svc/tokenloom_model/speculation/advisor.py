@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
 
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE
 from tokenloom_model.scheduling.costs import Load, StepCost
 from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row

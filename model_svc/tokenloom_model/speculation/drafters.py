@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.metered import MeteredRunner
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Query
 from tokenloom_model.scheduling.rows import Row

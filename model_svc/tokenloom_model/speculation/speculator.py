@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.scheduling.plan import Chunk, Plan, Runner
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.sequence import Sequence

@@ -9,7 +9,7 @@ from tests.support import tiny
 from tests.support.exporting import behaviour, export, start
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
-from tokenloom_model.exports.array_file import ArrayFile
+from tokenloom_model.weights.array_file import ArrayFile
 
 
 @pytest.fixture(scope="module")

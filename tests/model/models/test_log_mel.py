@@ -5,8 +5,8 @@ import torch
 from tests.support.engines import NATIVE
 from tests.support.speech import passage, silence
 from tests.support.transcribing import features
-from tokenloom_model.kernels.select import open_backend
-from tokenloom_model.models.log_mel import LogMel
+from tokenloom_model.backends.select import open_backend
+from tokenloom_model.models.whisper.log_mel import LogMel
 
 CHANCE = np.random.default_rng(0)
 CLIPS = {

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.kernels.reference import ReferenceOps
 from tokenloom_model.runners.chunks import read_chunks
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk

@@ -18,7 +18,7 @@ from tests.support.tiny import edit_json
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, expected_ends, features
 from tokenloom.runtime.manifest import EXPORT_PRECISIONS
-from tokenloom_model.models.whisper_alignment import AlignmentSpec, read_alignment
+from tokenloom_model.models.whisper.alignment import AlignmentSpec, read_alignment
 from tokenloom_model.runners.aligner import first_columns
 from tokenloom_model.scheduling.queries import Draw
 from tokenloom_model.scheduling.rows import PromptRead

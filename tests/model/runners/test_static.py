@@ -12,15 +12,15 @@ from tests.support.engines import Bench, random_prompts
 from tests.support.formats import matcher, tiny_matchers
 from tests.support.interpreter import interpreted
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
+from tokenloom_model.backends.cuda import edits
+from tokenloom_model.backends.cuda.runner import graphs
+from tokenloom_model.backends.cuda.runner.buffers import Mirror
+from tokenloom_model.backends.cuda.runner.runner import StaticRunner, StepLimits
+from tokenloom_model.backends.ops import AttentionSpec
+from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.engine import Engine
-from tokenloom_model.kernels.cuda import edits
-from tokenloom_model.kernels.ops import AttentionSpec
+from tokenloom_model.loading import load_model
 from tokenloom_model.models.base import CausalModel
-from tokenloom_model.models.loading import load_model
-from tokenloom_model.runners.static import graphs
-from tokenloom_model.runners.static.buffers import Mirror
-from tokenloom_model.runners.static.runner import StaticRunner, StepLimits
-from tokenloom_model.scheduling.blocks import BlockPool, blocks_for
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 # Padding's rows hold whatever the memory held, which NumPy may find fault with.

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.support.fake_runner import FakeRunner, fake_engine
 from tests.support.rows import answer, beams, drain, greedy, sent_by, updates
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.clips import SAMPLE_RATE, Clip
 from tokenloom_model.scheduling.scheduler import Scheduler
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.fake_runner import continuation, fake_engine
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, sent_by, updates
 from tests.support.simulation import Cacheless, Machine, novel
-from tokenloom_model.scheduling.blocks import BlockPool
+from tokenloom_model.cache.pool import BlockPool
 
 LIMITS = {"blocks": 600, "step_tokens": 64, "max_sequences": 16}
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.fake_runner import continuation, fake_engine
 from tests.support.rows import beams, bulk, drain, greedy, sampled, scored, sent_by
-from tokenloom_model.scheduling.blocks import STALE_SECONDS
+from tokenloom_model.cache.pool import STALE_SECONDS
 
 PROMPT = list(range(100, 140))
 

@@ -7,10 +7,10 @@ from tests.support.engines import Bench, random_prompts
 from tests.support.formats import END, PERSON, matcher, tiny_matchers
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored, updates
 from tests.support.simulation import Machine
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.paged import PagedRunner
-from tokenloom_model.scheduling.blocks import BlockPool
 from tokenloom_model.scheduling.queries import Draw
 from tokenloom_model.scheduling.rows import Failure, Prompt
 

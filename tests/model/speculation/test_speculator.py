@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests.support.fake_runner import FakeRunner, continuation, next_token
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
 from tests.support.simulation import Machine, Rough, mistaken
-from tokenloom_model.scheduling.blocks import BLOCK_SIZE, BlockPool
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.rows import Finish, PromptRead
 
 FREE_DRAFTS = (lambda tokens: 1.0, lambda tokens: 1e-4)  # So that even poor ones are made.

@@ -1,0 +1,288 @@
+"""The operations on the native kernels. Every build and thread count gives the same bits."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom_model.backends.cpu import library, memory
+from tokenloom_model.backends.cpu.replay import Recording, Replay
+from tokenloom_model.backends.cpu.weights import Linear, int8_arrays, pack, round_up, smallest_type
+from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
+from tokenloom_model.backends.ops import (
+    Activation,
+    AttentionSpec,
+    CacheShape,
+    FlatBatch,
+    Forward,
+    Ops,
+)
+from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.scheduling.queries import Draw
+
+_LANES = 16  # kLanes in simd.h
+_RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
+_ROUGH_SHARE = 0.29  # The most that int8 copies may add to the two, leaving some for their scales.
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, cache: Tensor):
+        self._cache = cache
+        self._struct = library.AttentionStruct(
+            *(cache.data_ptr(), cache.stride(0)),
+            *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
+        )
+        self.outputs = spec.heads * spec.head_dim
+        self.address = ctypes.addressof(self._struct)
+
+
+class CpuOps(Ops[Linear, Attention]):
+    """Use an instance from one thread at a time."""
+
+    exact = True
+
+    def __init__(self, build: str, threads: int, precision: str = "float32", screen: bool = True):
+        self.name = f"cpu-{build}"
+        self._precision = precision
+        self._kernels: Any = library.load(build)
+        # Those instructions round the inputs too, so they give other bits than any other processor.
+        self._rounds_inputs = precision == "bfloat16" and self._kernels.tl_multiplies_bfloat16()
+        self.family = "cpu-bf16" if self._rounds_inputs else "cpu"
+        self._screen = screen and precision != "int8" and not self._rounds_inputs
+        self._layers: weakref.WeakSet[Linear] = weakref.WeakSet()
+        self._rough = False
+        self._empty: Callable[..., Tensor] = torch.empty
+        self._team = self._kernels.tl_start_team(threads)
+        self._arena = memory.Arena()
+        # At exit another thread may still be inside a kernel, so the team is left to the system.
+        weakref.finalize(self, self._kernels.tl_stop_team, self._team).atexit = False
+
+    @property
+    def precision(self) -> str:
+        return self._precision
+
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+    ) -> Linear:
+        shape = weight.shape[1], len(weight) // 2 if gated else len(weight), gated
+        if self._precision == "int8":
+            exact = Linear(*shape, pack(weight, bias, gated, torch.float32, torch.zeros))
+            self._add_copy(exact)
+            arrays = {name: each for name, each in exact.arrays.items() if name != "panels"}
+        else:
+            dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(weight)
+            arrays = pack(weight, bias, gated, dtype, self._arena.zeros)
+        return self.restore_linear(*shape, arrays)
+
+    def restore_linear(
+        self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
+    ) -> Linear:
+        """A layer on the `arrays` of one that was prepared at this precision. Copies nothing."""
+        layer = Linear(inputs, outputs, gated, arrays, self._rounds_inputs)
+        self._layers.add(layer)
+        return layer
+
+    def prepare_screen(self, head: Linear) -> None:
+        if self._screen:
+            self._add_copy(head)
+
+    def prepare_rough(self) -> None:
+        held = sum(each.nbytes for layer in self._layers for each in layer.arrays.values())
+        added = sum(layer.inputs * layer.rows for layer in self._layers if not layer.copy_address)
+        if self._precision != "int8" and added <= _ROUGH_SHARE * (held + _RUNTIME_BYTES):
+            for layer in self._layers:
+                self._add_copy(layer)
+            self.has_rough = True
+
+    def compile(self, forward: Forward) -> Forward:
+        return Replay(self._kernels, partial(self._record, forward))
+
+    @contextlib.contextmanager
+    def roughly(self) -> Iterator[None]:
+        self._rough = self.has_rough
+        try:
+            yield
+        finally:
+            self._rough = False
+
+    def _record(self, forward: Forward, recording: Recording, batch: FlatBatch) -> Tensor:
+        kernels, self._kernels, self._empty = self._kernels, recording, recording.empty
+        try:
+            return forward(batch)
+        finally:
+            self._kernels, self._empty = kernels, torch.empty
+
+    def _add_copy(self, layer: Linear) -> None:
+        if not layer.copy_address:
+            layer.extend(int8_arrays(layer, self._arena.zeros))
+            self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return self.new_cache(shape, 1).nbytes
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
+        return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats)
+
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
+        return Attention(spec, cache[:, layer])
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        count = ids.shape[0]
+        out = self._empty(count, table.inputs)
+        self._kernels.tl_embed(self._team, table.address, ids.data_ptr(), count, out.data_ptr())
+        return out
+
+    def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        self._kernels.tl_add_rows(
+            self._team, x.data_ptr(), *x.shape, table.data_ptr(), ids.data_ptr()
+        )
+
+    def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
+        out = self._empty(rows := ids.shape[0], x.shape[1])
+        self._kernels.tl_take_rows(
+            self._team, x.data_ptr(), x.shape[1], ids.data_ptr(), rows, out.data_ptr()
+        )
+        return out
+
+    def mel_decades(self, signal: Tensor, bank: MelBank) -> Tensor:
+        frames = (signal.shape[0] - WINDOW) // HOP + 1
+        out = torch.empty(frames, bank.bins.shape[1])
+        tables = bank.cos, bank.sin, bank.bins, bank.weights
+        self._kernels.tl_mel_decades(
+            *(self._team, *(table.data_ptr() for table in tables), *bank.bins.shape),
+            *(signal.data_ptr(), frames, out.data_ptr()),
+        )
+        return out
+
+    def head(self, x: Tensor, layer: Linear, best: Sequence[int] | None = None) -> Tensor:
+        if best is None or self._rough or not (self._screen and layer.copy_address):
+            return self.linear(x, layer)
+        rows = x.shape[0]
+        assert len(best) == rows
+        assert min(best) > 0
+        out = torch.empty(rows, layer.outputs)
+        self._kernels.tl_screened_head(
+            *(self._team, layer.address, layer.copy_address, x.data_ptr(), rows),
+            *((ctypes.c_int32 * rows)(*best), out.data_ptr()),
+        )
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        rows = x.shape[0]
+        out = self._empty(rows, layer.outputs)
+        address = layer.copy_address if self._rough else layer.address
+        added = None if residual is None else residual.data_ptr()
+        self._kernels.tl_linear(
+            self._team, address, x.data_ptr(), rows, activation, added, out.data_ptr()
+        )
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._kernels.tl_layer_norm(
+            *(self._team, x.data_ptr(), *x.shape),
+            *(weight.data_ptr(), bias.data_ptr(), eps, out.data_ptr()),
+        )
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._kernels.tl_rms_norm(
+            self._team, x.data_ptr(), *x.shape, weight.data_ptr(), eps, out.data_ptr()
+        )
+        return out
+
+    def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        self._kernels.tl_head_norm(
+            self._team, qkv.data_ptr(), *qkv.shape, *weights.shape, weights.data_ptr(), eps
+        )
+
+    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
+        self._kernels.tl_rotary(
+            *(self._team, qkv.data_ptr(), *qkv.shape),
+            *(heads, table.shape[1], positions.data_ptr(), table.data_ptr()),
+        )
+
+    def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
+        out = self._empty(qkv.shape[0], layer.outputs)
+        self._kernels.tl_attention(
+            *(self._team, layer.address, qkv.data_ptr()),
+            *(batch.positions.data_ptr(), batch.starts.data_ptr()),
+            *(batch.block_table.data_ptr(), *batch.block_table.shape, out.data_ptr()),
+        )
+        return out
+
+    def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
+        self._kernels.tl_write_cache(
+            *(self._team, layer.address, kv.data_ptr()),
+            *(batch.positions.data_ptr(), batch.starts.data_ptr()),
+            *(batch.block_table.data_ptr(), *batch.block_table.shape),
+        )
+
+    def full_attention(
+        self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
+    ) -> Tensor:
+        out = torch.empty_like(queries)
+        self._kernels.tl_full_attention(
+            *(self._team, layer.address, queries.data_ptr(), batch.starts.data_ptr()),
+            *(batch.block_table.data_ptr(), *batch.block_table.shape, length, out.data_ptr()),
+        )
+        return out
+
+    def attention_weights(
+        self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        out = torch.empty(rows := queries.shape[0], length)
+        self._kernels.tl_attention_weights(
+            *(self._team, layer.address, head, blocks.data_ptr(), length),
+            *(queries.data_ptr(), rows, out.data_ptr()),
+        )
+        return out
+
+    def add_standardised(self, total: Tensor, weights: Tensor, median_width: int) -> None:
+        self._kernels.tl_add_standardised(
+            *(self._team, total.data_ptr(), *total.shape),
+            *(weights.data_ptr(), weights.shape[1], median_width),
+        )
+
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        rows, size = scores.shape
+        assert len(masks) == rows
+        assert all(mask is None or len(mask) * 8 >= round_up(size, 32) for mask in masks)
+        addresses = (ctypes.c_char_p * rows)(*masks)
+        self._kernels.tl_mask(self._team, scores.data_ptr(), rows, size, addresses)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._kernels.tl_log_softmax(self._team, logits.data_ptr(), *logits.shape, out.data_ptr())
+        return out
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        rows, size = values.shape
+        k = min(k, size)
+        ids, best = torch.empty(rows, k, dtype=torch.int32), torch.empty(rows, k)
+        self._kernels.tl_top_k(
+            self._team, values.data_ptr(), rows, size, k, ids.data_ptr(), best.data_ptr()
+        )
+        return ids, best
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        assert len(draws) == logits.shape[0]
+        packed = b"".join(library.DRAW_STRUCT.pack(*draw) for draw in draws)
+        out = torch.empty(len(draws), dtype=torch.int32)
+        self._kernels.tl_sample(
+            self._team, logits.data_ptr(), *logits.shape, packed, out.data_ptr()
+        )
+        return out

@@ -1,0 +1,166 @@
+"""A linear layer's weights in the layouts of panels.h. Exported models hold these arrays."""
+
+import ctypes
+from collections.abc import Callable
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_model.backends.cpu.library import LinearStruct
+
+PANEL = 32  # kPanel
+_DEPTH_UNIT = 32  # kDepthUnit
+_GROUP = 128  # kGroup
+_GATES = PANEL // 2
+_CHECKED_AT_ONCE = 1 << 18
+
+Zeros = Callable[..., Tensor]  # Takes a shape and a dtype, as torch.zeros does.
+_Layout = tuple[tuple[int, ...], torch.dtype]
+
+
+class Form(IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    BFLOAT16_ROUNDED = 3
+    INT8 = 4
+
+
+_FORMS = {torch.float32: Form.FLOAT32, torch.float16: Form.FLOAT16, torch.bfloat16: Form.BFLOAT16}
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+class Linear:
+    """`arrays` has float "panels", their int8 copy, or both; and perhaps a "bias"."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        gated: bool,
+        arrays: dict[str, Tensor],
+        rounds_inputs: bool = False,
+    ):
+        """Raises ValueError if the arrays are not those of such a layer."""
+        self.inputs, self.outputs, self.gated = inputs, outputs, gated
+        self.rows = 2 * round_up(outputs, _GATES) if gated else round_up(outputs, PANEL)
+        self.arrays: dict[str, Tensor] = {}
+        self._rounds_inputs = rounds_inputs
+        self._struct, self._copy = LinearStruct(), LinearStruct()
+        self.extend(arrays)
+
+    def extend(self, arrays: dict[str, Tensor]) -> None:
+        arrays = self.arrays | arrays
+        self._check(arrays)
+        self.arrays = arrays
+        at = {name: each.data_ptr() for name, each in arrays.items()}
+        common = at.get("bias"), self.inputs, self.outputs, self.gated
+        self.copy_address = self.address = 0
+        if "int8" in at:
+            parts = at["scales"], at["centre"], at["spread"], at["lengths"]
+            self._copy.__init__(at["int8"], *common, Form.INT8, *parts)  # type: ignore[misc]
+            self.copy_address = self.address = ctypes.addressof(self._copy)
+        if "panels" in at:
+            form = _FORMS[arrays["panels"].dtype]
+            if self._rounds_inputs and form == Form.BFLOAT16:
+                form = Form.BFLOAT16_ROUNDED
+            self._struct.__init__(at["panels"], *common, form)  # type: ignore[misc]
+            self.address = ctypes.addressof(self._struct)
+
+    def dense(self) -> tuple[Tensor, Tensor | None]:
+        """The float32 weight and bias that `prepare_linear` would take."""
+        arrays = self.arrays
+        weight = _by_output(arrays["panels" if "panels" in arrays else "int8"]).flatten(2).float()
+        if "panels" not in arrays:
+            scales = arrays["scales"].transpose(1, 2).repeat_interleave(_GROUP, 2)
+            weight = arrays["centre"] + arrays["spread"] * (scales[..., : weight.shape[2]] * weight)
+        bias = self._unpadded(arrays["bias"]).flatten() if "bias" in arrays else None
+        return self._unpadded(weight.flatten(0, 1)[:, : self.inputs]), bias
+
+    def _unpadded(self, rows: Tensor) -> Tensor:
+        if not self.gated:
+            return rows[: self.outputs]
+        halves = rows.reshape(self.rows // PANEL, 2, _GATES, -1).transpose(0, 1).flatten(1, 2)
+        return halves[:, : self.outputs].flatten(0, 1)
+
+    def _check(self, arrays: dict[str, Tensor]) -> None:
+        expected = _int8_layouts(self) if "int8" in arrays else {}
+        if "panels" in arrays or not expected:
+            dtype = arrays["panels"].dtype if "panels" in arrays else torch.float32
+            dtype = dtype if dtype in _FORMS else torch.float32
+            expected["panels"] = _panels_shape(self.rows, self.inputs, dtype), dtype
+        if "bias" in arrays:
+            expected["bias"] = (self.rows,), torch.float32
+        for name in sorted(expected.keys() | arrays.keys()):
+            found = (tuple(arrays[name].shape), arrays[name].dtype) if name in arrays else None
+            if found != expected.get(name) or not arrays[name].is_contiguous():
+                raise ValueError(f"{name} is {found or 'missing'}, not {expected.get(name)}")
+
+
+def smallest_type(weight: Tensor) -> torch.dtype:
+    """The 16-bit type that holds every value exactly, if there is one."""
+    parts = torch.split(weight, max(1, _CHECKED_AT_ONCE // weight.shape[1]))
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(not (part.to(dtype) - part).any() for part in parts):  # An infinity leaves a NaN.
+            return dtype
+    return torch.float32
+
+
+def pack(
+    weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, zeros: Zeros
+) -> dict[str, Tensor]:
+    if gated:
+        weight = _pair_gates(weight)
+        bias = None if bias is None else _pair_gates(bias).flatten()
+    rows, inputs = weight.shape
+    panels = zeros(*_panels_shape(round_up(rows, PANEL), inputs, dtype), dtype=dtype)
+    if inputs % _DEPTH_UNIT:
+        weight = functional.pad(weight, (0, -inputs % _DEPTH_UNIT))
+    whole, rest = divmod(rows, PANEL)
+    target = _by_output(panels)
+    target[:whole] = weight[: whole * PANEL].reshape(target[:whole].shape)
+    target[whole:, :rest] = weight[whole * PANEL :].reshape(target[whole:, :rest].shape)
+    if bias is None:
+        return {"panels": panels}
+    return {"panels": panels, "bias": functional.pad(bias, (0, -rows % PANEL)).contiguous()}
+
+
+def int8_arrays(layer: Linear, zeros: Zeros) -> dict[str, Tensor]:
+    """For the kernels to fill."""
+    layouts = _int8_layouts(layer).items()
+    return {name: zeros(*shape, dtype=dtype) for name, (shape, dtype) in layouts}
+
+
+def _int8_layouts(layer: Linear) -> dict[str, _Layout]:
+    panels, depth = layer.rows // PANEL, round_up(layer.inputs, _DEPTH_UNIT)
+    return {
+        "int8": (_panels_shape(layer.rows, layer.inputs, torch.int8), torch.int8),
+        "scales": ((panels, -(-depth // _GROUP), PANEL), torch.float32),
+        "centre": ((depth,), torch.float32),
+        "spread": ((depth,), torch.float32),
+        "lengths": ((panels, 2), torch.float32),
+    }
+
+
+def _panels_shape(rows: int, inputs: int, dtype: torch.dtype) -> tuple[int, ...]:
+    depth = round_up(inputs, _DEPTH_UNIT)
+    if dtype in (torch.bfloat16, torch.int8):
+        return rows // PANEL, depth // 2, PANEL, 2
+    return rows // PANEL, depth, PANEL
+
+
+def _by_output(panels: Tensor) -> Tensor:
+    """A view as [panels, PANEL, the inputs in one or two dimensions]."""
+    return panels.transpose(1, 2)
+
+
+def _pair_gates(rows: Tensor) -> Tensor:
+    """Reorders [gates; values] so that each panel has 16 gates and then their 16 values."""
+    halves = rows.reshape(2, len(rows) // 2, -1)
+    halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % _GATES))
+    return halves.reshape(2, -1, _GATES, halves.shape[2]).transpose(0, 1).flatten(0, 2)

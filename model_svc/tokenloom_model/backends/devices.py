@@ -1,0 +1,86 @@
+"""Chooses between the CPU and a GPU, and opens the back end there."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom_model.backends.gpu_presence import count_gpus
+from tokenloom_model.backends.ops import CPU, Ops
+from tokenloom_model.backends.select import open_backend
+from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+
+_log = logging.getLogger(__name__)
+_OLDEST_TRITON = (3, 6)
+
+
+class _NoGpuError(Exception):
+    """Says why the GPU cannot be used."""
+
+
+def open_device(
+    settings: WorkerSettings, threads: int, gpu_precision: Callable[[], str] = lambda: "float32"
+) -> Ops[Any, Any]:
+    """`gpu_precision` says what `auto` is if a GPU is taken."""
+    if settings.device.startswith("cuda"):
+        if settings.precision == "int8":
+            raise FatalError(f"--precision int8 runs on the CPU, not on --device {settings.device}")
+        if settings.backend != "auto":
+            raise FatalError(
+                f"--backend {settings.backend} runs on the CPU, not on --device {settings.device}"
+            )
+        try:
+            return _open_gpu(settings, gpu_precision)
+        except _NoGpuError as error:
+            raise FatalError(f"--device {settings.device} cannot be used: {error}") from error
+    if settings.device == settings.backend == "auto":
+        gpus, fault = count_gpus()
+        if gpus and settings.precision == "int8":
+            _log.info("Running on the CPU, since a GPU has no int8 kernels")
+        elif gpus:
+            try:
+                return _open_gpu(settings, gpu_precision)
+            except _NoGpuError as error:
+                fault = str(error)
+        if fault:
+            _log.warning("Running on the CPU, since the GPU cannot be used: %s", fault)
+    if settings.precision == "float16":
+        raise FatalError("--precision float16 needs a GPU; the CPU has float32, bfloat16 and int8")
+    precision = "float32" if settings.precision == AUTO_PRECISION else settings.precision
+    return open_backend(settings.backend, threads, precision, settings.screen_head)
+
+
+def _find_gpu(index: int) -> torch.device:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return CPU
+    count, fault = count_gpus()
+    if fault:
+        raise _NoGpuError(fault)
+    if not torch.version.cuda:
+        raise _NoGpuError(f"torch {torch.__version__} is not a CUDA build")
+    if index >= count:
+        raise _NoGpuError(f"torch sees {count} GPUs" if count != 1 else "torch sees only cuda:0")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise _NoGpuError(f"{torch.cuda.get_device_name(index)} is older than Ampere (sm_80)")
+    return torch.device("cuda", index)
+
+
+def _open_gpu(settings: WorkerSettings, gpu_precision: Callable[[], str]) -> Ops[Any, Any]:
+    device = _find_gpu(int(settings.device.partition(":")[2] or 0))
+    if not importlib.util.find_spec("triton"):
+        raise _NoGpuError("Triton is not installed; a CUDA build of torch brings it")
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        raise _NoGpuError(f"it needs Triton 3.6 (torch 2.11) or newer, not {triton.__version__}")
+    from tokenloom_model.backends.cuda.ops import CudaOps
+
+    precision = gpu_precision() if settings.precision == AUTO_PRECISION else settings.precision
+    try:
+        return CudaOps(device, getattr(torch, precision), settings.cublas)
+    except Exception as error:  # It runs a first kernel, for which Triton needs a C compiler.
+        raise _NoGpuError(f"a first kernel failed: {first_line(error)}") from error

@@ -1,0 +1,239 @@
+"""What every back end implements. `reference.py` is the readable specification."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom.runtime.resources import available_memory
+from tokenloom_model.backends.mel import MelBank, mel_decades
+from tokenloom_model.scheduling.queries import Draw
+
+# Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
+NUMERICS_VERSION = 1
+
+CPU = torch.device("cpu")
+
+
+class Activation(IntEnum):
+    IDENTITY = 0
+    GELU_TANH = 1
+    GELU = 2
+    SILU = 3
+    RELU = 4
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # How many positions a query sees, its own included.
+
+
+@dataclass(frozen=True)
+class FlatBatch:
+    """The tokens of one step, sequence after sequence, with no padding. All int32."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a sequence
+    starts: Tensor  # [sequences + 1], where each sequence's tokens begin
+    block_table: Tensor  # [sequences, most blocks]
+    wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
+
+
+Forward = Callable[[FlatBatch], Tensor]
+LinearT = TypeVar("LinearT")
+AttentionT = TypeVar("AttentionT")
+
+
+class Ops(ABC, Generic[LinearT, AttentionT]):
+    """A back end. Tensors are contiguous, on its device, and float32 unless they hold indices.
+
+    The exceptions are results that are bound for a linear layer: those of a norm, of attention, and
+    of a linear layer with an activation and no residual. They are in the back end's `dtype`.
+
+    `LinearT` and `AttentionT` are a layer in whatever form the back end computes on; models hold
+    them without looking inside.
+    """
+
+    name: str  # As ListModels reports it.
+    family: str  # Back ends of one family give the same bits.
+    exact: bool  # Whether a row's result is independent of the rest of the batch.
+    device = CPU
+    dtype = torch.float32  # Of the cache, and of the linear layers' inputs.
+    has_rough = False  # Whether the layers have int8 copies, for `roughly`.
+
+    @property
+    def precision(self) -> str:
+        """As --precision names it: that of the linear layers' weights."""
+        return str(self.dtype).removeprefix("torch.")
+
+    def available_memory(self) -> int:
+        """The bytes that can still be claimed on the device."""
+        return available_memory()
+
+    @abstractmethod
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+    ) -> LinearT:
+        """Takes an [outputs, inputs] weight of any strides, on any device.
+
+        The first half of a gated layer's outputs is activated and then scales the second half.
+        """
+
+    def prepare_screen(self, head: LinearT) -> None:
+        """Readies a layer, which has no bias or gate, for `head`."""
+
+    def prepare_rough(self) -> None:
+        """Gives the layers so far int8 copies and sets `has_rough`, if the back end sees fit."""
+
+    def roughly(self) -> AbstractContextManager[None]:
+        """Meanwhile the linear layers are their int8 copies, if `has_rough`."""
+        return nullcontext()
+
+    def compile(self, forward: Forward) -> Forward:
+        """Takes a function that computes through this back end alone, and may give a faster one.
+
+        Its batches must say what is `wanted`, and a result is valid until the next call. Call it
+        always inside `roughly`, or never.
+        """
+        return forward
+
+    @abstractmethod
+    def block_bytes(self, shape: CacheShape) -> int:
+        """The memory that one cache block takes over all layers."""
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        """Returns [blocks, layers, ...], in memory that is claimed only as blocks are written."""
+
+    @abstractmethod
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> AttentionT:
+        """Binds an attention layer to its part of the cache."""
+
+    @abstractmethod
+    def embed(self, table: LinearT, ids: Tensor) -> Tensor:
+        """Returns the weight's rows `ids`, so that a tied head and embedding are one copy."""
+
+    def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
+        """Adds the table's rows `ids` to those of x, in place."""
+        x += table.index_select(0, ids)
+
+    def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
+        return x.index_select(0, ids)
+
+    def mel_decades(self, signal: Tensor, bank: MelBank) -> Tensor:
+        """Takes int16 samples, and returns [frames, mels]. Every back end gives the same bits."""
+        return mel_decades(signal, bank)
+
+    def head(self, x: Tensor, layer: LinearT, best: Sequence[int] | None = None) -> Tensor:
+        """`linear`, of which only each row's `best` highest outputs need be right.
+
+        Any that tie with the last of those are right too, and the others are lower.
+        """
+        return self.linear(x, layer)
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        layer: LinearT,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns activation(x @ weight.T + bias) + residual."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        """RMS-normalises in place the leading heads of `qkv`, one per row of `weights`."""
+
+    @abstractmethod
+    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
+        """Rotates in place the leading `heads` heads. A row of `table` is cosines, then sines."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, layer: AttentionT, batch: FlatBatch) -> Tensor:
+        """Writes the whole batch's keys and values to the cache, and then attends causally.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]; the result has `heads` heads.
+        """
+
+    @abstractmethod
+    def write_cache(self, kv: Tensor, layer: AttentionT, batch: FlatBatch) -> None:
+        """The first half of `attention`. `kv` is [tokens, 2 * kv_heads * head_dim]."""
+
+    @abstractmethod
+    def full_attention(
+        self, queries: Tensor, layer: AttentionT, batch: FlatBatch, length: int
+    ) -> Tensor:
+        """Every query attends to the first `length` cached positions of its sequence's blocks.
+
+        `queries` is [tokens, heads * head_dim]. The layer has no window, and of the batch only
+        `starts` and `block_table` are read.
+        """
+
+    @abstractmethod
+    def attention_weights(
+        self, queries: Tensor, layer: AttentionT, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        """[tokens, length]: one head's softmax in `full_attention`, for one sequence's `blocks`.
+
+        `queries` is [tokens, head_dim].
+        """
+
+    def add_standardised(self, total: Tensor, weights: Tensor, median_width: int) -> None:
+        """Adds in place the leading columns of `weights`, which are from 0 to 1.
+
+        Each column is first given a mean of 0 and a deviation of 1, or zeros if it has none. Then
+        each row goes through a median filter, mirrored at its ends, if it is long enough for that.
+        """
+        columns, half = total.shape[1], median_width // 2
+        deviation, mean = torch.std_mean(own := weights[:, :columns].double(), 0, correction=0)
+        scores = ((own - mean) / deviation).nan_to_num(0, 0, 0).float()
+        if columns > half:
+            mirrored = functional.pad(scores, (half, half), mode="reflect")
+            scores = mirrored.unfold(1, median_width, 1).median(2).values
+        total += scores
+
+    @abstractmethod
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        """Lowers in place, to minus infinity, each token whose bit is unset in its row's mask.
+
+        Token t has bit t % 8 of byte t // 8. A mask is whole 32-bit words, enough for the row.
+        """
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """A row whose largest logit is NaN or infinite comes out as NaNs."""
+
+    @abstractmethod
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's k best ids and their values, best first and the lowest id of equals.
+
+        A NaN counts as minus infinity, and k is cut to the row's length.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Each row's token, or -1 where its largest logit is NaN or infinite."""

@@ -1,0 +1,153 @@
+"""The operations in plain torch: the specification, and the fall-back without a compiler."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_model.backends.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
+from tokenloom_model.backends.reference_sampling import draw_token
+from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.scheduling.queries import Draw
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.GELU: functional.gelu,
+    Activation.SILU: functional.silu,
+    Activation.RELU: functional.relu,
+}
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Attention:
+    spec: AttentionSpec
+    cache: Tensor  # [blocks, BLOCK_SIZE, keys and values, kv_heads, head_dim]
+
+
+class ReferenceOps(Ops[Linear, Attention]):
+    name = "reference"
+    family = "reference"
+    exact = False  # Torch picks the order of a sum by the shape of the batch.
+
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+    ) -> Linear:
+        return Linear(weight.clone(memory_format=torch.contiguous_format), bias, gated)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return self.new_cache(shape, 1).nbytes
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
+
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
+        return Attention(spec, cache[:, layer])
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        return table.weight[ids]
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y = functional.linear(x, layer.weight, layer.bias)
+        if layer.gated:
+            gate, value = y.chunk(2, dim=1)
+            y = _ACTIVATIONS[activation](gate) * value
+        else:
+            y = _ACTIVATIONS[activation](y)
+        return y if residual is None else y + residual
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        heads = qkv[:, : weights.numel()].view(-1, *weights.shape)  # [tokens, heads, head_dim]
+        heads.copy_(self.rms_norm(heads, weights, eps))
+
+    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
+        x = qkv.view(len(qkv), -1, table.shape[1])[:, :heads]  # [tokens, heads, head_dim]
+        cos, sin = table[positions].unsqueeze(1).chunk(2, dim=2)
+        a, b = x.chunk(2, dim=2)
+        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+
+    def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
+        width = layer.spec.heads * layer.spec.head_dim
+        self.write_cache(qkv[:, width:], layer, batch)
+        return _attend(qkv[:, :width], layer, batch, batch.positions)
+
+    def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
+        pairs = kv.reshape(-1, 2, layer.spec.kv_heads, layer.spec.head_dim)
+        for span, blocks in _sequences(batch):
+            positions = batch.positions[span]
+            layer.cache[blocks[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = pairs[span]
+
+    def full_attention(
+        self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
+    ) -> Tensor:
+        return _attend(queries, layer, batch, batch.starts.new_full([len(queries)], length - 1))
+
+    def attention_weights(
+        self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
+    ) -> Tensor:
+        spec = layer.spec
+        keys = layer.cache[blocks, :, 0, head * spec.kv_heads // spec.heads].flatten(0, 1)
+        return (queries @ keys[:length].T * spec.scale).softmax(1)
+
+    def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
+        for row, mask in zip(scores, masks, strict=True):
+            if mask is not None:
+                bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+                row[torch.from_numpy(bits[: len(row)] == 0)] = -torch.inf
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
+
+    def top_k(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values = values.masked_fill(values.isnan(), -torch.inf)
+        best, ids = values.sort(dim=1, descending=True, stable=True)
+        return ids[:, :k].int(), best[:, :k]
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        tokens = [draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)
+
+
+def _sequences(batch: FlatBatch) -> Iterable[tuple[slice, Tensor]]:
+    """Each sequence's tokens and its blocks."""
+    spans = [slice(start, end) for start, end in pairwise(batch.starts.tolist())]
+    return zip(spans, batch.block_table, strict=True)
+
+
+def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tensor) -> Tensor:
+    spec = layer.spec
+    queries = queries.reshape(-1, spec.heads, spec.head_dim)
+    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for span, blocks in _sequences(batch):
+        past = torch.arange(int(last_seen[span][-1]) + 1, device=queries.device)
+        cached = layer.cache[blocks[past // BLOCK_SIZE], past % BLOCK_SIZE]
+        keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, dim=2).unbind(1)
+        age = last_seen[span, None] - past  # [queries, past]
+        hidden = (age < 0) | (age >= (spec.window or len(past)))
+        scores = torch.einsum("qhd,khd->hqk", queries[span], keys) * spec.scale
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        out[span] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out.flatten(1)

@@ -1,0 +1,1 @@
+"""What each layer keeps between steps, and the blocks that hold it. No tensors, no I/O."""

@@ -1,0 +1,63 @@
+"""From a model folder to a transformers model that has passed its trial."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_config import TextConfig, read_stated
+from tokenloom_model.backends.ops import Ops
+from tokenloom_model.loading import refuse_if_too_large
+from tokenloom_model.models.transformers.architecture import (
+    Architecture,
+    read_architecture,
+    refusing,
+)
+from tokenloom_model.models.transformers.model import FallbackModel
+from tokenloom_model.models.transformers.runner import FallbackRunner
+from tokenloom_model.models.transformers.trial import try_out
+from tokenloom_model.models.transformers.weights import load_module
+from tokenloom_model.runners.runnable import Runnable
+
+BACKEND = "transformers"
+
+
+def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
+    """Refuses all that can be told without the weights."""
+    architecture = read_architecture(read_stated(folder))
+    if ops.dtype == torch.float32 and ops.precision != "float32":
+        raise FatalError(
+            f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
+            f"not in --precision {ops.precision}"
+        )
+    refuse_if_too_large(architecture.values, ops)
+    return architecture
+
+
+def load_fallback(
+    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]
+) -> Runnable:
+    """`ops` gives the device and the precision, and picks the tokens from the logits."""
+    architecture = check_fallback(folder, ops)
+    vocab_size = TextConfig(folder).vocab_size
+    # Torch prefers cuDNN's attention on an H100. It builds a plan for each new length: every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Warming up uses no format, so on a GPU the first request with one would compile this.
+    ops.mask(torch.zeros(1, vocab_size, device=ops.device), [None])
+    module, identity = load_module(architecture, folder, ops.device, ops.dtype, on_read)
+    with refusing(f"{architecture.name} cannot run here in a padded, cached batch"):
+        model = FallbackModel(module, ops.device, ops.dtype)
+        try_out(model, architecture.name, vocab_size)
+    return Runnable(
+        new_runner=partial(FallbackRunner, model, ops),
+        identity=identity,
+        weight_bytes=architecture.values * ops.dtype.itemsize,
+        block_bytes=model.block_bytes,
+        backend=BACKEND,
+        family=f"{BACKEND} {transformers.__version__}, torch {torch.__version__}, {ops.family}",
+        exact=False,  # Torch picks the order of a sum by the shape of the batch.
+    )

@@ -1,0 +1,39 @@
+"""Runs a plan as a few left-padded passes through a transformers model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom_model.backends.ops import Ops
+from tokenloom_model.models.transformers.model import FallbackModel
+from tokenloom_model.models.transformers.padding import passes
+from tokenloom_model.runners.chunks import read_chunks
+from tokenloom_model.runners.readout import Readout
+from tokenloom_model.scheduling.plan import Chunk, Plan
+from tokenloom_model.scheduling.queries import Reading
+
+
+class FallbackRunner:
+    def __init__(self, model: FallbackModel, ops: Ops[Any, Any], blocks: int):
+        self._model = model
+        self._readout = Readout(ops)
+        self._cache = model.new_cache(blocks)
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> list[Reading]:
+        for source, target in plan.copies:
+            self._cache.copy(source, target)
+        return [reading for chunks in passes(plan.chunks) for reading in self._run_pass(chunks)]
+
+    def _run_pass(self, chunks: list[Chunk]) -> list[Reading]:
+        # The head runs only from the first position that some chunk reads.
+        last = max(c.end - c.scored.start + 1 if c.scored else 1 for c in chunks)
+        logits = self._model.logits(chunks, self._cache, last)  # [chunks, last, vocab]
+        places = [(row, at) for row, c in enumerate(chunks) for at in range(c.start - c.end, 0)]
+
+        def logits_of(tokens: list[int], best: list[int] | None) -> Tensor:
+            rows, columns = zip(*(places[token] for token in tokens), strict=True)
+            return logits[list(rows), list(columns)].float()
+
+        return read_chunks(self._readout, chunks, logits_of)

@@ -1,0 +1,1 @@
+"""Whisper: the model, and the runner that spreads its encoder over steps."""

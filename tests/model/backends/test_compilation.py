@@ -1,0 +1,64 @@
+"""Every kernel, compiled to machine code for the A100 and the H100 with no GPU present."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.interpreter import DTYPES
+from tests.support.processes import environment
+from tokenloom_model.backends import cuda
+
+SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}  # The most that one program may have.
+pytestmark = [pytest.mark.triton, pytest.mark.parametrize("architecture", SHARED_MEMORY)]
+
+
+def compile_for(architecture):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.compiler", str(architecture)],
+        cwd=Path(__file__).parents[3],
+        env=environment(TRITON_INTERPRET="0"),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+
+
+def test_every_kernel_compiles_and_fits(compiled, architecture):
+    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    declared = set(re.findall(r"^@kernel\(.*?^def (\w+)", source, re.MULTILINE | re.DOTALL))
+    assert {kernel["name"] for kernel in compiled[architecture]} == declared
+    for kernel in compiled[architecture]:
+        assert kernel["code"] > 0
+        assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
+
+
+def test_no_length_or_address_needs_another_compilation(compiled, architecture):
+    first = compiled[architecture][0]["rows"]
+    assert [kernel for kernel in compiled[architecture] if kernel["rows"] != first] == []
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_products_use_tensor_cores_in_16_bits_and_never_tf32(compiled, architecture, precision):
+    multiplying = [
+        kernel
+        for kernel in compiled[architecture]
+        if kernel["precision"] == precision and kernel["name"] in ("_linear", "_attend")
+    ]
+    assert len(multiplying) == 7  # Four tiles, the store after cuBLAS, and two kinds of attention.
+    products = [kernel["products"] for kernel in multiplying if kernel["products"]]
+    assert len(products) == (0 if precision == "float32" else 6)
+    operands = "bf16" if precision == "bfloat16" else "f16"
+    for instruction in (each for kernel in products for each in kernel):
+        assert re.search(rf"k16\S*\.f32\.{operands}\.{operands}", instruction)
