@@ -11,9 +11,6 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tokenloom.runtime.model_config import CLASS_DEFAULTS, CONTEXT_NAMES
-from tokenloom_model.loading import ARCHITECTURES
-from tokenloom_model.models.llama import Llama
-from tokenloom_model.models.llama_shape import CLASS_SIZES
 
 _NAMES = (
     *("vocab_size", "bos_token_id", "eos_token_id"),
@@ -24,8 +21,7 @@ _NAMES = (
 def _defaults(model_type: str) -> dict[str, Any]:
     config = transformers.CONFIG_MAPPING[model_type]()
     text = config.get_text_config()
-    names = (*_NAMES, *(CLASS_SIZES if ARCHITECTURES.get(model_type) is Llama else ()))
-    values = {name: getattr(text, name, None) for name in names}
+    values = {name: getattr(text, name, None) for name in _NAMES}
     values[CONTEXT_NAMES[0]] = next(
         filter(None, (getattr(text, name, None) for name in CONTEXT_NAMES)), None
     )

@@ -16,7 +16,7 @@ from benchmarks.gpu.timing import seconds
 from tests.support.rows import answer, drain, updates
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, features
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS, SAMPLE_RATE
+from tokenloom_model.cache.clip import CLIP_POSITIONS, SAMPLE_RATE
 from tokenloom_model.scheduling.rows import Event, PromptRead, Row
 
 _MELS = 80

@@ -14,9 +14,10 @@ from tests.support.rows import answer, drain
 from tokenloom import Client
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime.checkpoint import read_card
+from tokenloom_model.backends.ops import StepLimits
 from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.engine import Engine
-from tokenloom_model.opening import open_model
+from tokenloom_model.loading import load_model, open_device_for
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
@@ -29,9 +30,11 @@ class Subject:
         self.folder, self.scale, self.card = folder, scale, read_card(folder)
         sizes = {"step_tokens": scale.step_tokens, "max_sequences": max(*scale.rows, 8)}
         self.settings = WorkerSettings(**sizes | {"device": "cuda"} | settings)
-        self.model, self.ops = open_model(folder, self.settings, 2, lambda done, total: None)
+        self.ops = open_device_for(folder, self.settings, 2)
+        self.model = load_model(folder, self.ops)
+        self.limits = StepLimits(*self.settings.sizes()[:2], self.card.context_length)
         self.blocks = blocks_for(cache_tokens)
-        self.runner = self.model.new_runner(self.blocks)
+        self.runner = self.model.new_runner(self.blocks, self.limits)
 
     def engine(self, blocks: int = 0, step_tokens: int = 0, runner: Any = None) -> Engine:
         """With an empty prefix cache. Its limits may be tighter than the runner's."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -14,6 +15,7 @@ from benchmarks.gpu.subject import Subject, answers
 from tests.support.rows import beams, greedy, sampled, scored
 from tests.support.tiny import save_model
 from tokenloom import Client
+from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.rules import Rules
@@ -112,7 +114,8 @@ def check_exactness(subject: Subject, report: Report) -> None:
     allocations = _allocations() - before
     detail = f"{len(compiled)} compilations, {allocations} allocations"
     report.check("nothing compiles or allocates once ready", not (compiled or allocations), detail)
-    eager = subject.model.new_runner(subject.blocks, capture=lambda works, device: works)
+    with mock.patch.object(graphs, "capture", lambda works, device: works):
+        eager = subject.model.new_runner(subject.blocks, subject.limits)
     same("from plain launches as from graphs", subject.engine(runner=eager))
 
 

@@ -1,12 +1,12 @@
 """Reads a config.json so that no option is passed over: each is used, harmless or refused."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.backends.ops import Activation
+from tokenloom_model.backends.ops import Activation, AttentionSpec
 from tokenloom_model.generation_config import GENERATION_SETTINGS
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ _HARMLESS = (
 class Config:
     def __init__(self, values: Mapping[str, Any], prefix: str = "", harmless: Iterable[str] = ()):
         self.values = values
-        self._prefix = prefix
+        self.prefix = prefix
         self._harmless = (*_HARMLESS, *harmless)
         self.used: dict[str, Any] = {}  # With defaults filled in: all that shapes the model.
 
@@ -72,7 +72,7 @@ class Config:
     def refusal(self, name: str, why: str) -> FatalError:
         value = repr(self.values.get(name))
         value = value if len(value) <= 80 else f"{value[:80]}..."
-        return FatalError(f"config.json: {self._prefix}{name} is {value}, {why}")
+        return FatalError(f"config.json: {self.prefix}{name} is {value}, {why}")
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         value = self.values.get(name)
@@ -107,6 +107,28 @@ class Config:
 
     def activation(self, name: str, default: str) -> Activation:
         return self.choice(name, _ACTIVATIONS, default)
+
+    def windows(self, window: int | None, sliding: Sequence[bool]) -> list[int | None]:
+        """Each layer's window, by `layer_types`. Without that, `sliding` says which have one."""
+        if window is not None and window <= 0:
+            raise self.refusal("sliding_window", "but must be a positive integer or null")
+        implied = ["sliding_attention" if each else "full_attention" for each in sliding]
+        kinds = self.get("layer_types", implied)
+        known = ["full_attention", *(["sliding_attention"] if window else [])]
+        if len(kinds) != len(implied) or any(kind not in known for kind in kinds):
+            raise self.refusal("layer_types", f"but must be {len(implied)} of: {', '.join(known)}")
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def attention(self, head_dim: int = 0) -> AttentionSpec:
+        """By the usual names. `head_dim` is the default, if that is not a share of the width."""
+        heads = self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise self.refusal("num_key_value_heads", f"which does not divide the {heads} heads")
+        head_dim = self.size("head_dim", head_dim or self.size("hidden_size") // heads)
+        if head_dim % 2:
+            raise self.refusal("head_dim", f"but rotary embedding needs it even, not {head_dim}")
+        return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5)
 
     def unread(self) -> list[str]:
         return [k for k, value in self.values.items() if k not in self.used and value is not None]

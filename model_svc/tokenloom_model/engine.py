@@ -3,27 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenloom_model.device_errors import fatal_if_the_gpu_fails
-from tokenloom_model.scheduling.plan import DeviceRunner, Runner
+from tokenloom_model.backends.errors import fatal_if_the_gpu_fails
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.speculation.speculator import Speculator
 
 
 @dataclass(frozen=True)
 class Engine:
     scheduler: Scheduler
     runner: Runner
+    speculator: Speculator | None = None
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Event]:
-        """If a device does the step's work, `meanwhile` is called while it is at it."""
+        """`meanwhile` is called once the runner has been started."""
         plan = self.scheduler.plan()
+        if not (plan.step.chunks or plan.step.encodings):
+            return []
         with fatal_if_the_gpu_fails():
-            if not (plan.chunks or plan.encodings):
-                readings = []
-            elif isinstance(self.runner, DeviceRunner):
-                finish = self.runner.start(plan)
+            if self.speculator:
+                readings = self.speculator.run(plan, self.runner)
+            else:
+                finish = self.runner.start(plan.step)
                 meanwhile()
                 readings = finish()
-            else:
-                readings = self.runner.run(plan)
         return self.scheduler.commit(plan, readings)

@@ -1,107 +1,129 @@
-"""Builds the model that a folder describes."""
+"""From a model folder to a model on its device."""
 
 import json
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 
-from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export
-from tokenloom.runtime.model_config import class_defaults, read_stated
+from tokenloom.runtime.model_config import read_stated
+from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.config import Config
-from tokenloom_model.models.base import CausalModel
+from tokenloom_model.loaded import LoadedModel, NewRunner, refuse_if_too_large
+from tokenloom_model.models.base import CausalModel, Model
+from tokenloom_model.models.gemma3 import Gemma3
 from tokenloom_model.models.gpt2 import Gpt2
-from tokenloom_model.models.llama import Llama
-from tokenloom_model.models.llama_shape import CLASS_SIZES
-from tokenloom_model.weights.base import Weights
+from tokenloom_model.models.llama import Llama, Mistral, Qwen
+from tokenloom_model.models.phi3 import Phi3
+from tokenloom_model.models.smollm3 import SmolLm3
+from tokenloom_model.models.whisper.aligner import Aligner
+from tokenloom_model.models.whisper.config import read_alignment
+from tokenloom_model.models.whisper.model import Whisper
+from tokenloom_model.models.whisper.runner import SpeechRunner
+from tokenloom_model.precision import gpu_precision
+from tokenloom_model.settings import (
+    CPU_SIZES,
+    CPU_SPEECH_SIZES,
+    EAGER_GPU_SIZES,
+    GPU_SIZES,
+    Sizes,
+    WorkerSettings,
+)
+from tokenloom_model.weights.base import OnRead, Scope, Weights
 from tokenloom_model.weights.checkpoint import CheckpointWeights
 from tokenloom_model.weights.export import ExportedWeights
 
-ARCHITECTURES: dict[str, Callable[[Config, Weights, Ops[Any, Any]], CausalModel]] = {
+FAMILIES: dict[str, type[Model]] = {
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
     "gpt2": Gpt2,
     "llama": Llama,
-    "mistral": Llama,
-    "qwen2": Llama,
-    "qwen3": Llama,
+    "mistral": Mistral,
+    "phi3": Phi3,
+    "qwen2": Qwen,
+    "qwen3": Qwen,
+    "smollm3": SmolLm3,
+    "whisper": Whisper,
 }
-# transformers also takes GPT-2's sizes under the usual names, and lets those win.
-_GPT2_NAMES = {
-    "hidden_size": "n_embd",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-_CAUSAL_CLASSES = ("ForCausalLM", "Model")
-ModelT = TypeVar("ModelT")
 
 
-class Loaded(NamedTuple):
-    model: CausalModel
-    identity: str  # Differs whenever the weights or the options do.
-    weight_bytes: int
+def family_of(folder: Path) -> type[Model] | None:
+    """None: it has no native model, and runs through its class in transformers."""
+    stated = read_stated(folder)
+    family = FAMILIES.get(Config(stated).get("model_type", ""))
+    return family if family and family.runs(stated) else None
 
 
-def is_native(folder: Path) -> bool:
-    return Config(read_stated(folder)).get("model_type", "") in ARCHITECTURES
+def is_native_text(folder: Path) -> bool:
+    return (family := family_of(folder)) is not None and issubclass(family, CausalModel)
 
 
-def with_class_sizes(stated: dict[str, Any]) -> dict[str, Any]:
-    """A model's constructor knows its other defaults."""
-    defaults = class_defaults(stated.get("model_type"))
-    names = CLASS_SIZES if ARCHITECTURES.get(str(stated.get("model_type"))) is Llama else ()
-    return {name: defaults[name] for name in ("vocab_size", *names) if name in defaults} | stated
+def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
+    native = family_of(folder) is not None
+    ops = open_device(settings, threads if native else 1, partial(gpu_precision, folder))
+    if not native:
+        torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
+    return ops
 
 
-def read_config(folder: Path) -> Config:
-    """Refuses what no native model runs."""
-    values = with_class_sizes(read_stated(folder))
-    if values.get("model_type") == "gpt2":
-        values |= {own: values.pop(name) for name, own in _GPT2_NAMES.items() if name in values}
-    config = Config(values)
-    config.choice("model_type", ARCHITECTURES)
-    config.refuse_unimplemented()
-    classes: list[object] = config.get("architectures", [])
-    if not all(str(name).endswith(_CAUSAL_CLASSES) for name in classes):
-        raise config.refusal("architectures", "which is not a text generation model")
-    return config
+def default_sizes(folder: Path, ops: Ops[Any, Any]) -> Sizes:
+    if ops.device.type == "cpu":
+        return CPU_SPEECH_SIZES if family_of(folder) is Whisper else CPU_SIZES
+    return GPU_SIZES if is_native_text(folder) else EAGER_GPU_SIZES
 
 
-def refuse_if_too_large(values: int, ops: Ops[Any, Any]) -> None:
-    needed = values * getattr(torch, ops.precision).itemsize
-    if needed > (available := ops.available_memory()):
-        raise FatalError(
-            f"the weights take {needed >> 20} MiB in {ops.precision} "
-            f"and only {available >> 20} MiB of memory is available"
-        )
+def check_model(folder: Path, settings: WorkerSettings) -> None:
+    """Refuses what can be told without the weights."""
+    if family := family_of(folder):
+        family.read_config(folder)
+    else:
+        from tokenloom_model.models.transformers.loading import check_fallback  # Slow, and large.
+
+        check_fallback(folder, open_device_for(folder, settings, 1))
 
 
-def open_weights(folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]) -> Weights:
+def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
     weights = (ExportedWeights if is_export(folder) else CheckpointWeights)(folder, ops, on_read)
-    refuse_if_too_large(weights.values, ops)
+    refuse_if_too_large(weights.values, ops, weights.stored_bytes)
     return weights
 
 
 def load_model(
-    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
-) -> Loaded:
-    config = read_config(folder)
-    build = config.choice("model_type", ARCHITECTURES)
-    return Loaded(*build_model(build, config, folder, ops, on_read))
+    folder: Path, ops: Ops[Any, Any], on_read: OnRead = lambda done, total: None
+) -> LoadedModel:
+    if not (family := family_of(folder)):
+        from tokenloom_model.models.transformers.loading import load_fallback
 
-
-def build_model(
-    build: Callable[[Config, Weights, Ops[Any, Any]], ModelT],
-    config: Config,
-    folder: Path,
-    ops: Ops[Any, Any],
-    on_read: Callable[[int, int], None],
-) -> tuple[ModelT, str, int]:
-    """Returns the fields of `Loaded`, for a model of any kind."""
+        return load_fallback(folder, ops, on_read)
+    config = family.read_config(folder)
     weights = open_weights(folder, ops, on_read)
-    model = build(config, weights, ops)
+    model = family(config, Scope(weights, ops))
     config.report_unknown()
     del config.used["architectures"]
     identity = weights.finish() + json.dumps(config.used, sort_keys=True)
-    return model, identity, weights.values * ops.dtype.itemsize
+    new_runner, block_bytes = _runners(model, folder, config)
+    return LoadedModel(
+        ops=ops,
+        new_runner=new_runner,
+        identity=identity,
+        weight_bytes=weights.values * ops.dtype.itemsize,
+        block_bytes=block_bytes + ops.block_bytes(model.cache_shape),
+        backend=ops.name,
+        family=ops.family,
+        exact=ops.exact,
+        layout=model.layout,
+        mapped_bytes=weights.mapped_bytes,
+    )
+
+
+def _runners(model: Model, folder: Path, config: Config) -> tuple[NewRunner, int]:
+    """What makes the model's runner, and the bytes that it adds to each block of the cache."""
+    if isinstance(model, Whisper):
+        heads = read_alignment(folder, config)
+        queries = Aligner.block_bytes(heads, model.cache_shape)
+        return lambda blocks, limits: SpeechRunner(model, heads, blocks), queries
+    assert isinstance(model, CausalModel)
+    return partial(model.ops.new_runner, model), 0

@@ -51,7 +51,7 @@ class WorkerSettings:
     kv_cache_tokens: int | None = None  # None: by memory_fraction.
     memory_fraction: float | AutoFraction = AutoFraction()  # noqa: RUF009 (never changed)
     prefix_cache: bool = True
-    prefix_cache_tokens: int | None = None  # None: see startup.unused_blocks.
+    prefix_cache_tokens: int | None = None  # None: see cache/sizing.py.
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True
@@ -66,8 +66,3 @@ class WorkerSettings:
             fraction = defaults.memory_fraction / fraction.parts
         step_tokens = self.step_tokens or defaults.step_tokens
         return Sizes(step_tokens, self.max_sequences or defaults.max_sequences, fraction)
-
-    @property
-    def own_draft(self) -> bool:
-        """Whether to keep a rough copy of the model to draft with, where the back end has one."""
-        return self.speculation == "auto" and not self.draft_model

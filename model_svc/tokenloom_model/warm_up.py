@@ -5,27 +5,38 @@ from functools import partial
 
 from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.control_tokens import SpeechTokens
-from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
+from tokenloom_model.cache.clip import CLIP_SAMPLES
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.decoding.speech import Listening, SpeechRow
 from tokenloom_model.decoding.speech_rules import SpeechRules
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.clips import CLIP_SAMPLES
+from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.rows import Prompt, Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 _NEW_TOKENS = 3
+_SHORT_STEP = 16
+_MOST_SECONDS = 1.0  # A CPU that needs longer for a full step loses little by first use.
 
 
-def warm_up(runner: Runner, card: ModelCard, blocks: int, step_tokens: int) -> float:
-    """Returns the seconds that the longest step took.
+def warm_up(model: LoadedModel, runner: Runner, card: ModelCard, blocks: int, tokens: int) -> float:
+    """Returns the seconds that a step of so many tokens takes."""
+    if model.ops.device.type == "cpu" and not card.speech and tokens > _SHORT_STEP:
+        estimate = _longest_step(model, runner, card, blocks, _SHORT_STEP) * tokens / _SHORT_STEP
+        if estimate > _MOST_SECONDS:
+            return estimate
+    return _longest_step(model, runner, card, blocks, tokens)
 
-    It has a scheduler of its own, so that nothing of it stays in the prefix cache.
-    """
-    engine = Engine(Scheduler(BlockPool(blocks), step_tokens, 1), runner)
-    length = min(card.context_length, blocks * BLOCK_SIZE, step_tokens + _NEW_TOKENS)
+
+def _longest_step(
+    model: LoadedModel, runner: Runner, card: ModelCard, blocks: int, tokens: int
+) -> float:
+    """It has a scheduler of its own, so that nothing of it stays in the prefix cache."""
+    engine = Engine(Scheduler(BlockPool(blocks), tokens, 1, layout=model.layout), runner)
+    length = min(card.context_length, engine.scheduler.tokens_in(blocks), tokens + _NEW_TOKENS)
     if card.speech:
         engine.scheduler.add(_silence(card.speech))
     elif length > _NEW_TOKENS:

@@ -15,8 +15,7 @@ from tests.support.processes import run
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
-from tokenloom_model.loading import read_config
-from tokenloom_model.models.llama_shape import read_shape
+from tokenloom_model.loading import FAMILIES
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 REFUSAL = r"PEFT adapter \(adapter_config\.json, adapter_model\.safetensors\).*merge_and_unload"
@@ -103,18 +102,21 @@ def test_gemma_3_loads_with_its_vocabulary_and_context_left_to_the_class(tmp_pat
     tiny.byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
     model = start(tmp_path, step_tokens=16, kv_cache_tokens=64)
     assert (model.card.vocab_size, model.card.context_length) == (262_208, 131_072)
+    assert model.exact
     assert_scores_as_transformers(model, reference, 12)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gpt2", "whisper"}))
 @pytest.mark.parametrize("stated", [{}, {"num_attention_heads": 64}])
 def test_a_native_shape_left_to_the_class_is_that_of_transformers(tmp_path, model_type, stated):
+    stated = {"text_config": stated} if model_type == "gemma3" else stated
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | stated))
-    ours = read_shape(read_config(tmp_path))
-    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
-    assert (ours.width, ours.inner) == (theirs.hidden_size, theirs.intermediate_size)
-    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
-    assert len(ours.windows) == theirs.num_hidden_layers
+    ours = FAMILIES[model_type].read_config(tmp_path)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
+    for name in ("vocab_size", *FAMILIES[model_type].defaults.keys() - stated.keys()):
+        assert ours.size(name) == getattr(theirs, name), name
+    spec = ours.attention()
+    assert (spec.heads, spec.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
 
 
 def test_leaving_values_to_the_class_changes_neither_bits_nor_fingerprint(tmp_path):

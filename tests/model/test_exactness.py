@@ -16,6 +16,8 @@ NEW_TOKENS = 24
 MODELS = {
     "gpt2": {"model_type": "gpt2"},
     "mistral-window": {"model_type": "mistral", "sliding_window": 21},
+    "gemma3": {"model_type": "gemma3_text", **tiny.GEMMA3, "sliding_window": 21},
+    "phi3-longrope": {"model_type": "phi3", **tiny.phi3(original=80)},
     "qwen3": {"model_type": "qwen3", "head_dim": 80},
 }
 

@@ -18,8 +18,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom_model import startup
 from tokenloom_model.backends.cuda import tiling
 from tokenloom_model.backends.cuda.ops import CudaOps  # While kernels are still interpreted.
-from tokenloom_model.loading import open_weights
-from tokenloom_model.opening import default_sizes, open_device_for
+from tokenloom_model.loading import default_sizes, open_device_for, open_weights
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.settings import CPU_SIZES, GPU_SIZES, WorkerSettings
 
@@ -147,9 +146,8 @@ def test_a_bad_share_of_memory_is_refused(value):
 def test_a_worker_reports_the_precision_and_runs_with_the_sizes_it_chose(tmp_path, monkeypatch):
     """Under Triton's interpreter, which has a CPU's sizes unless it is told otherwise."""
     tiny.save_model(tmp_path, num_hidden_layers=1).half().save_pretrained(tmp_path)
-    for module in ("opening", "startup"):
-        sizes = GPU_SIZES._replace(step_tokens=4, max_sequences=3)
-        monkeypatch.setattr(f"tokenloom_model.{module}.default_sizes", lambda *_, s=sizes: s)
+    sizes = GPU_SIZES._replace(step_tokens=4, max_sequences=3)
+    monkeypatch.setattr(startup, "default_sizes", lambda *_: sizes)
     model = start(tmp_path, device="cuda", max_sequences=None)
     assert (model.precision, model.engine.scheduler.max_sequences) == ("float16", 3)
     assert model.fingerprint == start(tmp_path, "float16", device="cuda").fingerprint

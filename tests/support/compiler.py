@@ -32,8 +32,8 @@ def launch_everything(ops, rows):
     """The rows' number also moves every array of indices off its alignment, or onto it."""
     x, vector = torch.zeros(rows, 2048), torch.zeros(2048)
     ints = torch.zeros(2 * rows, dtype=torch.int32)[rows:]
-    plain = ops.prepare_linear(torch.zeros(256, 2048))
-    gated = ops.prepare_linear(torch.zeros(256, 2048), torch.zeros(256), gated=True)
+    plain = ops.prepare_linear([torch.zeros(256, 2048)])
+    gated = ops.prepare_linear([torch.zeros(256, 2048)], torch.zeros(256), gated=True)
     kinds = itertools.cycle([(plain, torch.zeros(rows, 256)), (gated, None)])
     for tile, activation, (layer, residual) in zip(TILES, Activation, kinds, strict=False):
         linear.linear(x, layer, activation, residual, tile)
@@ -50,7 +50,7 @@ def launch_everything(ops, rows):
     cache.copy_blocks(store, ints, ints)
 
     ops.head_norm(x, torch.zeros(14, 128), 1e-5)
-    ops.rotary(x, 14, ints, torch.zeros(9, 128))
+    ops.rotary(x, 14, 128, ints, torch.zeros(9, 128))
     scores = torch.zeros(rows, 50_257)
     ops.top_k(ops.log_softmax(scores), rows)
     ops.sample(scores, [Draw()] * rows)

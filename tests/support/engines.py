@@ -8,13 +8,23 @@ from tests.support.rows import greedy, updates
 from tokenloom_model.backends.select import available_backends, open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.loading import load_model
+from tokenloom_model.loading import family_of, open_weights
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.weights.base import Scope
 
 BACKENDS = available_backends()
 NATIVE = BACKENDS[1:]
 assert NATIVE, "the native kernels are not built"
+
+
+def native_model(folder, ops):
+    """The model itself, which `load_model` keeps behind its runners."""
+    family, weights = family_of(folder), open_weights(folder, ops, lambda done, total: None)
+    model = family(config := family.read_config(folder), Scope(weights, ops))
+    config.report_unknown()
+    weights.finish()
+    return model
 
 
 class Bench:
@@ -22,10 +32,13 @@ class Bench:
 
     def __init__(self, folder, backend=BACKENDS[-1], threads=2):
         self.ops = open_backend(backend, threads)
-        self.model, self.identity, _ = load_model(folder, self.ops)
+        self.model = native_model(folder, self.ops)
 
     def engine(self, blocks=256, step_tokens=256, max_sequences=64, **options):
-        self.scheduler = Scheduler(BlockPool(blocks, **options), step_tokens, max_sequences)
+        """`blocks` is for each group of layers."""
+        blocks *= len(self.model.layout.groups)
+        pool = BlockPool(blocks, **options)
+        self.scheduler = Scheduler(pool, step_tokens, max_sequences, layout=self.model.layout)
         return Engine(self.scheduler, PagedRunner(self.model, self.ops, blocks))
 
     def greedy(self, prompts, new_tokens, stagger=0, **settings):

@@ -2,8 +2,11 @@
 
 import random
 
+from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full, Window
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
+from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Choice, Logprob, Reading
 from tokenloom_model.scheduling.scheduler import Scheduler
 
@@ -19,51 +22,92 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
-class FakeRunner:
-    def __init__(self, blocks, pick=next_token):
-        self.pick = pick
+class FakeRunner(Runner):
+    def __init__(self, blocks, pick=next_token, layout=ONE_GROUP):
+        self.pick, self.layout = pick, layout
         self.cache = [[None] * BLOCK_SIZE for _ in range(blocks)]
-        self.plans = []
+        self.steps = []
         self.copies = 0
 
     @property
     def computed(self):
-        return sum(end - start for plan in self.plans for _, start, end in plan)
+        return sum(chunk.end - chunk.start for step in self.steps for chunk in step.chunks)
 
-    def run(self, plan):
-        self.plans.append([(chunk.row, chunk.start, chunk.end) for chunk in plan.chunks])
-        for source, target in plan.copies:
+    def run(self, step):
+        self.steps.append(step)
+        for source, target in step.copies:
             self.cache[target] = self.cache[source].copy()
             self.copies += 1
-        for chunk in plan.chunks:
-            for position in range(chunk.start, chunk.end):
-                block = self.cache[chunk.sequence.blocks[position // BLOCK_SIZE]]
-                # Like a real key, it depends on every token up to its own.
-                block[position % BLOCK_SIZE] = hash(tuple(chunk.sequence.tokens[: position + 1]))
-        return [self._read(chunk) for chunk in plan.chunks]
+        for chunk in step.chunks:
+            for block, slot, position, key in self.places(chunk):
+                if position >= chunk.start:
+                    block[slot] = key
+        return [self._read(chunk) for chunk in step.chunks]
+
+    def answer_drafts(self, queries):
+        return pick_after_guesses(self.pick, self.steps[-1], queries)
+
+    def places(self, chunk):
+        """Each place that the chunk reads or writes, and what belongs there."""
+        kinds = self.layout.groups
+        for position in range(chunk.end):
+            # Like a real key, it depends on every token up to its own, and on the rotary table.
+            key = hash((*chunk.tokens[: position + 1], chunk.rotary_offset))
+            for group, kind in enumerate(kinds):
+                if position > chunk.start - getattr(kind, "size", chunk.end):
+                    block = chunk.blocks[position // BLOCK_SIZE * len(kinds) + group]
+                    assert block != NO_BLOCK
+                    yield self.cache[block], position % BLOCK_SIZE, position, key + group
 
     def _read(self, chunk):
-        tokens = chunk.sequence.tokens[: chunk.end]
-        stored = [entry for block in chunk.sequence.blocks for entry in self.cache[block]]
-        assert stored[: chunk.end] == [hash(tuple(tokens[: n + 1])) for n in range(chunk.end)]
+        assert all(block[slot] == key for block, slot, _, key in self.places(chunk))
         assert not chunk.scored or chunk.scored.start > chunk.start
+        if chunk.query:
+            assert bool(chunk.rotary_offset) == self.layout.rescales(chunk.end)
         reading = Reading(scored=[Logprob(-float(at)) for at in chunk.scored])
         if chunk.query and isinstance(count := chunk.query.pick, int):
-            chance = random.Random(stored[chunk.end - 1])
+            chance = random.Random(hash(tuple(chunk.tokens[: chunk.end])))
             scores = sorted((-chance.random() for _ in range(count)), reverse=True)
             picks = zip(chance.sample(range(12), count), scores, strict=True)
             reading.choices = [Choice(token, score=score) for token, score in picks]
         elif chunk.query:
-            known = chunk.end - chunk.drafted
-            reading.choices = [Choice(self.pick(tokens[:known]))]
-            while chunk.next_query(reading.choices):
-                reading.accepted += 1
-                reading.choices.append(Choice(self.pick(tokens[: known + reading.accepted])))
+            reading.choices = [Choice(self.pick(chunk.tokens[: chunk.end - chunk.drafted]))]
         return reading
 
 
-def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, **cache):
-    scheduler = Scheduler(BlockPool(blocks, **cache), step_tokens, max_sequences)
+def pick_after_guesses(pick, step, queries):
+    asked = [(step.chunks[each.chunk], each.guess) for each in queries]
+    return [[Choice(pick(c.tokens[: c.end - c.drafted + guess + 1]))] for c, guess in asked]
+
+
+class WatchedScheduler(Scheduler):
+    """Notes each plan's chunks, as (row, start, end)."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.plans = []
+
+    def plan(self):
+        plan = super().plan()
+        if plan.step.chunks or plan.step.encodings:
+            pairs = zip(plan.owners, plan.step.chunks, strict=True)
+            self.plans.append([(row, chunk.start, chunk.end) for (row, _), chunk in pairs])
+        return plan
+
+
+def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, layout=ONE_GROUP, **cache):
+    pool = BlockPool(blocks, **cache)
+    scheduler = WatchedScheduler(pool, step_tokens, max_sequences, layout=layout)
     for row in rows:
         scheduler.add(row)
-    return Engine(scheduler, FakeRunner(blocks))
+    return Engine(scheduler, FakeRunner(blocks, layout=layout))
+
+
+# Caches with windows, several groups, and a length past which every key changes.
+LAYOUTS = [
+    CacheLayout.of([Window(20)]),
+    CacheLayout.of([Window(1), Full()]),
+    CacheLayout.of([Window(17), Window(17), Full()]),
+    CacheLayout.of([Full()], rescale_after=24),
+    CacheLayout.of([Full(), Window(9)], rescale_after=32),
+]

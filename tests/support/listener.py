@@ -5,7 +5,7 @@ import functools
 import pytest
 import transformers
 
-from tests.support.engines import NATIVE
+from tests.support.engines import NATIVE, native_model
 from tests.support.rows import answer, drain
 from tests.support.transcribing import expected
 from tokenloom.runtime.checkpoint import read_card
@@ -13,9 +13,8 @@ from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom_model.backends.select import open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.models.whisper.alignment import read_alignment
-from tokenloom_model.models.whisper.config import load_whisper
-from tokenloom_model.runners.speech import SpeechRunner
+from tokenloom_model.models.whisper.config import read_alignment
+from tokenloom_model.models.whisper.runner import SpeechRunner
 from tokenloom_model.scheduling.rows import PromptRead
 from tokenloom_model.scheduling.scheduler import Scheduler
 
@@ -24,12 +23,12 @@ class Listener:
     def __init__(self, folder, backend=NATIVE[-1], threads=2):
         self.card = read_card(folder)
         self.ops = open_backend(backend, threads)
-        self.model = load_whisper(folder, self.ops)[0]
-        self.alignment = read_alignment(folder)
+        self.model = native_model(folder, self.ops)
+        self.alignment = read_alignment(folder, self.model.read_config(folder))
 
     def engine(self, blocks=1024, step_tokens=256, max_unused=None):
         scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, 64)
-        return Engine(scheduler, SpeechRunner(self.model, self.alignment, self.ops, blocks))
+        return Engine(scheduler, SpeechRunner(self.model, self.alignment, blocks))
 
     def transcribe(self, windows, engine=None):
         """For each window, its choices and what was heard."""

@@ -15,7 +15,7 @@ def sabotage(pace, hangs):
     commit = Scheduler.commit
 
     def sabotaged(self, plan, readings):
-        prompts = [chunk.row.prompt.tokens for chunk in plan.chunks]
+        prompts = [row.prompt.tokens for row, _ in plan.owners]
         if KILLS in prompts:
             os.kill(os.getpid(), signal.SIGKILL)
         if hangs and HANGS in prompts:

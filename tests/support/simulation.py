@@ -1,7 +1,8 @@
 """Engines that speculate and pace their prompts on a machine whose time is made up."""
 
-from tests.support.fake_runner import FakeRunner, next_token
-from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
+from tests.support.fake_runner import FakeRunner, next_token, pick_after_guesses
+from tokenloom_model.cache.layout import ONE_GROUP
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.scheduling.queries import Choice, Reading
@@ -40,35 +41,29 @@ class Cacheless:
     def __init__(self, pick):
         self.pick = pick
 
-    def run(self, plan):
-        return [self._read(chunk) if chunk.query else Reading() for chunk in plan.chunks]
+    def run(self, step):
+        self._step = step
+        known = [c.tokens[: c.end - c.drafted] if c.query else None for c in step.chunks]
+        return [Reading([Choice(self.pick(tokens))] if tokens else []) for tokens in known]
 
-    def _read(self, chunk):
-        known, choices = chunk.end - chunk.drafted, []
-        while not choices or chunk.next_query(choices):
-            choices.append(Choice(self.pick(chunk.sequence.tokens[: known + len(choices)])))
-        return Reading(choices, accepted=len(choices) - 1)
+    def answer_drafts(self, queries):
+        return pick_after_guesses(self.pick, self._step, queries)
 
 
 class Rough(FakeRunner):
     """Needs the exact keys of a row's prefix, and leaves wrong ones where it computes."""
 
     def __init__(self, exact, pick):
-        super().__init__(0, pick)
+        super().__init__(0, pick, exact.layout)
         self.cache = exact.cache
 
-    def run(self, plan):
-        for chunk in plan.chunks:
-            tokens, blocks = chunk.sequence.tokens, chunk.sequence.blocks
-            for position in range(chunk.end):
-                block, key = (
-                    self.cache[blocks[position // BLOCK_SIZE]],
-                    tuple(tokens[: position + 1]),
-                )
+    def run(self, step):
+        for chunk in step.chunks:
+            for block, slot, position, key in self.places(chunk):
                 if position >= chunk.start:
-                    block[position % BLOCK_SIZE] = ("rough", key)
-                assert block[position % BLOCK_SIZE] in (hash(key), ("rough", key))
-        return [Reading([Choice(self.pick(chunk.sequence.tokens))]) for chunk in plan.chunks]
+                    block[slot] = ("rough", key)
+                assert block[slot] in (key, ("rough", key))
+        return [Reading([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
 
 
 class Timed:
@@ -76,10 +71,13 @@ class Timed:
         self.machine, self.runner, self.seconds = machine, runner, seconds
         self.sizes = []
 
-    def run(self, plan):
-        self.sizes.append(sum(chunk.end - chunk.start for chunk in plan.chunks))
+    def run(self, step):
+        self.sizes.append(sum(chunk.end - chunk.start for chunk in step.chunks))
         self.machine.time += self.seconds(self.sizes[-1])
-        return self.runner.run(plan)
+        return self.runner.run(step)
+
+    def answer_drafts(self, queries):
+        return self.runner.answer_drafts(queries)
 
 
 class Machine:
@@ -104,19 +102,22 @@ class Machine:
         paced=True,
         pool=None,
         step_tokens=256,
+        layout=ONE_GROUP,
         max_sequences=128,
         seconds=(exact_seconds, draft_seconds),
     ):
         """With a `draft_cache` of (blocks, context), the drafter is a model of its own."""
         pool = pool or BlockPool(4096)
         self.exact, exact = self.metered(runner, seconds[0], sets_pace=True)
-        scheduler = Scheduler(pool, step_tokens, max_sequences, exact.cost if paced else None)
+        scheduler = Scheduler(
+            pool, step_tokens, max_sequences, exact.cost if paced else None, layout
+        )
         if drafter:
             self.drafter, metered = self.metered(drafter, seconds[1])
-            drafter = DraftModel(metered, *draft_cache) if draft_cache else OwnCopy(metered)
+            drafter = DraftModel(metered, *draft_cache, layout) if draft_cache else OwnCopy(metered)
         if not speculate:
             return Engine(scheduler, exact)
-        return Engine(scheduler, Speculator(exact, pool, Advisor(exact.cost, step_tokens, drafter)))
+        return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, step_tokens, drafter)))
 
     def seconds_for(self, engine, *rows):
         start = self.time

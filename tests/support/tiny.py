@@ -1,5 +1,6 @@
 """Tiny random models and tokenizers, saved as transformers saves real ones."""
 
+import copy
 import json
 
 import torch
@@ -9,6 +10,20 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 VOCAB_SIZE = 403  # Fills neither a panel nor a vector.
 ABSENT = object()  # Leaves out a size that an architecture does not have.
 CORPUS = ["the cat sat on the mat , and a dog walked over there .\nnaïve café, 日本語 🙈 12 34"] * 4
+GEMMA3 = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 9}
+GEMMA3["sliding_window_pattern"] = 2
+SMOLLM3 = {"no_rope_layer_interval": 2, "pad_token_id": 0}
+
+
+def phi3(original=32):
+    """LongRoPE on two thirds of a head of 12."""
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.7}
+    rope |= {"short_factor": [1, 1.1, 1.2, 1.5], "long_factor": [1, 2.5, 6, 20]}
+    return {
+        "rope_parameters": rope,
+        "original_max_position_embeddings": original,
+        "pad_token_id": 0,
+    }
 
 
 def byte_level_tokenizer():
@@ -58,7 +73,7 @@ def save_model(
         sizes |= {"intermediate_size": 90, "num_key_value_heads": 2}
     tokens = {"bos_token_id": 1, "eos_token_id": 2}
     values = {k: v for k, v in (sizes | tokens | options).items() if v is not ABSENT}
-    config = transformers.AutoConfig.for_model(model_type, **values)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide faults.

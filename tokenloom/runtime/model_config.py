@@ -86,7 +86,7 @@ class TextConfig:
     def _batch_dependent_from(self) -> list[int]:
         """Lengths past which transformers computes a row by the longest row of its batch."""
         limits = [self.get("floor_scale")] if self.get("attn_temperature_tuning") else []
-        for rope in _scalings(self.stated):
+        for rope in () if self.get("model_type") == "phi3" else _scalings(self.stated):  # Native.
             if _kind(rope) == "longrope":
                 stated = [each[_ORIGINAL] for each in (self.stated, rope) if _ORIGINAL in each]
                 limits += stated or [self.get(_ORIGINAL)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.mel import MelBank, mel_decades
+from tokenloom_model.cache.layout import CacheLayout
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Draw
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
@@ -31,6 +33,8 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class CacheShape:
+    """Of one block."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -52,8 +56,48 @@ class FlatBatch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], consecutive within a sequence
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
-    block_table: Tensor  # [sequences, most blocks]
+    block_table: Tensor  # [sequences, most blocks], in the order of the model's `CacheLayout`
     wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
+    rotary_rows: Tensor | None = None  # [tokens], of the rotary table, if not the positions
+
+
+class Group(NamedTuple):
+    """A layer's columns of the block table: every `stride`-th, from `first` on."""
+
+    first: int = 0
+    stride: int = 1
+
+    def of(self, batch: FlatBatch) -> Tensor:
+        return batch.block_table[:, self.first :: self.stride]
+
+
+ONLY_GROUP = Group()
+
+
+class StepLimits(NamedTuple):
+    tokens: int
+    sequences: int
+    context: int
+
+
+class KvCache(NamedTuple):
+    blocks: Tensor
+    layers: dict[Any, Any]  # What `prepare_attention` gave for each of a model's attention layers.
+
+
+class TextModel(Protocol):
+    """What a runner needs of a model."""
+
+    @property
+    def layout(self) -> CacheLayout: ...
+
+    def new_cache(self, blocks: int) -> KvCache: ...
+
+    def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+        """Returns [wanted tokens, width]."""
+
+    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
+        """With `best`, only each row's so many largest logits need be right, and still largest."""
 
 
 Forward = Callable[[FlatBatch], Tensor]
@@ -76,6 +120,8 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     exact: bool  # Whether a row's result is independent of the rest of the batch.
     device = CPU
     dtype = torch.float32  # Of the cache, and of the linear layers' inputs.
+    keeps_16_bits = False  # Whether 16-bit weights take no more than that in float32.
+    maps_exports = False  # Whether it has `restore_linear`.
     has_rough = False  # Whether the layers have int8 copies, for `roughly`.
 
     @property
@@ -87,14 +133,27 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """The bytes that can still be claimed on the device."""
         return available_memory()
 
+    def memory_for_cache(self, trial: Callable[[], object]) -> int:
+        """`trial` runs a full step on a small cache, for a back end that must see what it takes."""
+        return self.available_memory()
+
+    @abstractmethod
+    def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner: ...
+
     @abstractmethod
     def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
     ) -> LinearT:
-        """Takes an [outputs, inputs] weight of any strides, on any device.
+        """Stacks [outputs, inputs] matrices of any float type and strides, on any device.
 
         The first half of a gated layer's outputs is activated and then scales the second half.
         """
+
+    def restore_linear(
+        self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
+    ) -> LinearT:
+        """A layer on the arrays that an export of this precision holds. Copies nothing."""
+        raise NotImplementedError
 
     def prepare_screen(self, head: LinearT) -> None:
         """Readies a layer, which has no bias or gate, for `head`."""
@@ -114,16 +173,18 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
         return forward
 
-    @abstractmethod
     def block_bytes(self, shape: CacheShape) -> int:
-        """The memory that one cache block takes over all layers."""
+        """The memory that one cache block takes."""
+        return self.new_cache(shape, 1).nbytes
 
     @abstractmethod
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         """Returns [blocks, layers, ...], in memory that is claimed only as blocks are written."""
 
     @abstractmethod
-    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> AttentionT:
+    def prepare_attention(
+        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
+    ) -> AttentionT:
         """Binds an attention layer to its part of the cache."""
 
     @abstractmethod
@@ -133,6 +194,14 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def add_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> None:
         """Adds the table's rows `ids` to those of x, in place."""
         x += table.index_select(0, ids)
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        """In place."""
+        x += y
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        """In place."""
+        x *= factor
 
     def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
         return x.index_select(0, ids)
@@ -169,14 +238,18 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """RMS-normalises in place the leading heads of `qkv`, one per row of `weights`."""
 
     @abstractmethod
-    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
-        """Rotates in place the leading `heads` heads. A row of `table` is cosines, then sines."""
+    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
+        """Rotates in place the leading `heads` heads, each token's by its row of `table`.
+
+        A row is cosines, then sines. If it is shorter than a head, the head's end is left alone.
+        """
 
     @abstractmethod
     def attention(self, qkv: Tensor, layer: AttentionT, batch: FlatBatch) -> Tensor:
         """Writes the whole batch's keys and values to the cache, and then attends causally.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]; the result has `heads` heads.
+        Blocks that lie before the window of a sequence's first token may be `NO_BLOCK`.
         """
 
     @abstractmethod

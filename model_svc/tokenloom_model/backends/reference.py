@@ -9,9 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_model.backends.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
+from tokenloom_model.backends.ops import (
+    ONLY_GROUP,
+    Activation,
+    AttentionSpec,
+    CacheShape,
+    FlatBatch,
+    Group,
+    Ops,
+    StepLimits,
+    TextModel,
+)
 from tokenloom_model.backends.reference_sampling import draw_token
 from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.cache.table import NO_BLOCK
+from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Draw
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -34,6 +47,7 @@ class Linear:
 class Attention:
     spec: AttentionSpec
     cache: Tensor  # [blocks, BLOCK_SIZE, keys and values, kv_heads, head_dim]
+    group: Group
 
 
 class ReferenceOps(Ops[Linear, Attention]):
@@ -41,19 +55,21 @@ class ReferenceOps(Ops[Linear, Attention]):
     family = "reference"
     exact = False  # Torch picks the order of a sum by the shape of the batch.
 
-    def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
-    ) -> Linear:
-        return Linear(weight.clone(memory_format=torch.contiguous_format), bias, gated)
+    def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
+        return PagedRunner(model, self, blocks)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return self.new_cache(shape, 1).nbytes
+    def prepare_linear(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+    ) -> Linear:
+        return Linear(torch.cat([part.float() for part in parts]).contiguous(), bias, gated)
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
-    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+    def prepare_attention(
+        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
+    ) -> Attention:
+        return Attention(spec, cache[:, layer], group)
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return table.weight[ids]
@@ -83,9 +99,9 @@ class ReferenceOps(Ops[Linear, Attention]):
         heads = qkv[:, : weights.numel()].view(-1, *weights.shape)  # [tokens, heads, head_dim]
         heads.copy_(self.rms_norm(heads, weights, eps))
 
-    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
-        x = qkv.view(len(qkv), -1, table.shape[1])[:, :heads]  # [tokens, heads, head_dim]
-        cos, sin = table[positions].unsqueeze(1).chunk(2, dim=2)
+    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
+        x = qkv.view(len(qkv), -1, head_dim)[:, :heads, : table.shape[1]]
+        cos, sin = table[rows].unsqueeze(1).chunk(2, dim=2)
         a, b = x.chunk(2, dim=2)
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
 
@@ -96,7 +112,7 @@ class ReferenceOps(Ops[Linear, Attention]):
 
     def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
         pairs = kv.reshape(-1, 2, layer.spec.kv_heads, layer.spec.head_dim)
-        for span, blocks in _sequences(batch):
+        for span, blocks in _sequences(batch, layer):
             positions = batch.positions[span]
             layer.cache[blocks[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = pairs[span]
 
@@ -131,19 +147,20 @@ class ReferenceOps(Ops[Linear, Attention]):
         return torch.tensor(tokens, dtype=torch.int32)
 
 
-def _sequences(batch: FlatBatch) -> Iterable[tuple[slice, Tensor]]:
+def _sequences(batch: FlatBatch, layer: Attention) -> Iterable[tuple[slice, Tensor]]:
     """Each sequence's tokens and its blocks."""
     spans = [slice(start, end) for start, end in pairwise(batch.starts.tolist())]
-    return zip(spans, batch.block_table, strict=True)
+    return zip(spans, layer.group.of(batch), strict=True)
 
 
 def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tensor) -> Tensor:
     spec = layer.spec
     queries = queries.reshape(-1, spec.heads, spec.head_dim)
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    for span, blocks in _sequences(batch):
+    for span, blocks in _sequences(batch, layer):
         past = torch.arange(int(last_seen[span][-1]) + 1, device=queries.device)
         cached = layer.cache[blocks[past // BLOCK_SIZE], past % BLOCK_SIZE]
+        cached[blocks[past // BLOCK_SIZE] == NO_BLOCK] = 0
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, dim=2).unbind(1)
         age = last_seen[span, None] - past  # [queries, past]
         hidden = (age < 0) | (age >= (spec.window or len(past)))

@@ -74,13 +74,15 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def take_found(self, key: bytes) -> int | None:
-        """An unused block with all that it holds, for one sequence to go on writing in."""
-        if (block := self.find(key)) is None or block not in self._unused:
-            return None
-        self._evict(block)
-        self._references[self._freed.pop()] = 1
-        return block
+    def take_found(self, keys: list[bytes]) -> list[int]:
+        """Unused blocks with all that they hold, for one sequence to write on in. All or none."""
+        blocks = [block for key in keys if (block := self._block_of.get(key, -1)) in self._unused]
+        if len(blocks) < len(keys):
+            return []
+        for block in blocks:
+            self._evict(block)
+            self._references[self._freed.pop()] = 1
+        return blocks
 
     def share(self, blocks: Iterable[int], owner: Owner = None) -> None:
         """An owner adopts those of them that only bulk rows had used."""

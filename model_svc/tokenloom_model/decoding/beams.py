@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
 from tokenloom_model.scheduling.queries import Choice, Query
 from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
-from tokenloom_model.scheduling.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,8 @@ class BeamRow(Row):
         self._sent = 0
 
     @property
-    def peak_blocks(self) -> int:
-        shared = len(self.prompt.tokens) // BLOCK_SIZE
-        each = blocks_for(len(self.prompt.tokens) + self._rules.max_new_tokens)
-        return shared + self.width * (each - shared)
+    def max_length(self) -> int:
+        return len(self.prompt.tokens) + self._rules.max_new_tokens
 
     def query(self, sequence: Sequence) -> Query:
         # Enough that a full set of beams goes on even if every ending token is among them.

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from tokenloom_model.cache.pool import blocks_for
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
 from tokenloom_model.scheduling.queries import Choice, Draw, Query
 from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
-from tokenloom_model.scheduling.sequence import Sequence
 
 GREEDY = Draw()
 
@@ -26,14 +25,16 @@ class SingleRow(Row):
         self.greedy = not draw.temperature
 
     @property
-    def peak_blocks(self) -> int:
-        return blocks_for(len(self.prompt.tokens) + self._rules.max_new_tokens)
+    def max_length(self) -> int:
+        return len(self.prompt.tokens) + self._rules.max_new_tokens
 
     @property
     def draft_room(self) -> int:
         """How many draft tokens could be of use. A step yields one more than it accepts."""
-        generated = len(self.sequences[0].tokens) - len(self.prompt.tokens)
-        return max(0, self._rules.max_new_tokens - generated - 1)
+        sequence, longest = self.sequences[0], self.max_length - 1
+        if not sequence.rescaled:  # Past that length, all its keys are made again.
+            longest = min(longest, sequence.layout.rescale_after or longest)
+        return max(0, longest - len(sequence.tokens))
 
     def ends_at(self, token: int) -> bool:
         """A draft must stop short of such a token."""

@@ -6,12 +6,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tokenloom.runtime.control_tokens import SpeechTokens
+from tokenloom_model.cache.clip import Clip
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import NO_TOKEN
-from tokenloom_model.scheduling.clips import Clip
-from tokenloom_model.scheduling.probes import Alignment, Finding, Probe, Stretch, Survey
-from tokenloom_model.scheduling.queries import Choice, Edits, Query
+from tokenloom_model.scheduling.queries import (
+    Alignment,
+    Choice,
+    Edits,
+    Finding,
+    Probe,
+    Query,
+    Stretch,
+    Survey,
+)
 from tokenloom_model.scheduling.rows import Failure, Heard, Prompt, PromptRead, Row, Update
-from tokenloom_model.scheduling.sequence import Sequence
 
 _LIKELIEST = 5  # How many languages a stretch reports, besides the row's own.
 
@@ -48,7 +56,6 @@ class SpeechRow(Row):
         self._decode = decode
         self._decoder = decode(self.prompt)
         self.width = self._decoder.width
-        self._peak_blocks = self._decoder.peak_blocks + len(self.clip.keys)
         self._opening = opening(prompt.tokens, speech)
         self._detecting = listening.detect_language
         self._surveying = listening.survey_languages
@@ -63,8 +70,8 @@ class SpeechRow(Row):
         self._listen_to([speech.start] if self._detecting else self._opening)
 
     @property
-    def peak_blocks(self) -> int:
-        return self._peak_blocks
+    def max_length(self) -> int:
+        return self._decoder.max_length
 
     def query(self, sequence: Sequence) -> Query | None:
         if self._held:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom_model.backends.cpu.weights import Linear
-from tokenloom_model.weights.base import Join, Weights
+from tokenloom_model.weights.base import LinearSpec, Weights
 from tokenloom_model.weights.export import PART, layer_size
 
 
@@ -19,12 +19,12 @@ class RecordedWeights(Weights):
         tensor = self._given[name] = self._source.tensor(name, *shape)
         return tensor
 
-    def linear(self, name: str, inputs: int, outputs: int, join: Join, gated: bool = False) -> Any:
-        layer = self._given[name] = self._source.linear(name, inputs, outputs, join, gated)
+    def linear(self, spec: LinearSpec) -> Any:
+        layer = self._given[spec.name] = self._source.linear(spec)
         return layer
 
     def embedding_and_head(
-        self, name: str, shape: tuple[int, int], tied: bool, head_name: str = "lm_head"
+        self, name: str, shape: tuple[int, int], tied: bool, head_name: str
     ) -> tuple[Any, Any]:
         embedding, head = self._source.embedding_and_head(name, shape, tied, head_name)
         self._given[name] = embedding

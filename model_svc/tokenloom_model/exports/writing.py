@@ -20,11 +20,10 @@ from tokenloom_model.backends.ops import NUMERICS_VERSION
 from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
-from tokenloom_model.loading import ARCHITECTURES, is_native, open_weights, read_config
-from tokenloom_model.models.whisper.config import is_whisper, read_whisper_config
-from tokenloom_model.models.whisper.model import Whisper
+from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
 from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
+from tokenloom_model.weights.base import Scope
 from tokenloom_model.weights.export import REPEATED, ExportedWeights
 
 
@@ -37,16 +36,13 @@ def check(folder: Path, precision: str) -> str:
             f"the export {folder} is in {own}, so its weights are rounded already; "
             f"for {precision}, export the model it was made from"
         )
-    if is_whisper(folder):
-        read_whisper_config(folder)
-    elif is_native(folder):
-        read_config(folder)
-        read_sampling_defaults(folder)
-    else:
+    if not (family := family_of(folder)):
         raise FatalError(
             f"model_type {read_json(folder / CONFIG).get('model_type')!r} cannot be exported; "
-            f"only the native models can: {', '.join(ARCHITECTURES)} and whisper"
+            f"only the native models can: {', '.join(FAMILIES)}"
         )
+    family.read_config(folder)
+    read_sampling_defaults(folder)
     if not runnable_builds():
         raise FatalError("exporting needs the native CPU kernels; reinstall with a C++ compiler")
     read_bans(folder, read_card(folder))
@@ -90,11 +86,10 @@ def _pack(
     ops = CpuOps(runnable_builds()[-1], available_cores(), precision)
     source = open_weights(folder, ops, on_read)
     weights = RecordedWeights(source)
-    if is_whisper(folder):
-        Whisper(config := read_whisper_config(folder), weights, ops)
-    else:
-        config = read_config(folder)
-        config.choice("model_type", ARCHITECTURES)(config, weights, ops)
+    family = family_of(folder)
+    assert family
+    family(config := family.read_config(folder), Scope(weights, ops))
+    if is_native_text(folder):
         ops.prepare_rough()
     config.report_unknown()
     identity, numerics = weights.finish(), NUMERICS_VERSION

@@ -1,7 +1,9 @@
-"""Rotary position tables, built in float64 and rounded once so that every machine agrees."""
+"""Rotary position embedding. Its tables are built in float64 and rounded once, so that every
+machine agrees.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import scaled_context
 from tokenloom.runtime.resources import available_memory
+from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
 from tokenloom_model.config import Config
 
 _ROWS_AT_ONCE = 4096
@@ -82,30 +85,86 @@ _SCALINGS: dict[str, Scaling] = {
 }
 
 
-def rotary_table(config: Config, head_dim: int, context: int) -> Tensor:
-    """[positions, head_dim]: each one's cosines and then its sines. Scaling may pass `context`."""
+def _longrope(settings: Config, frequencies: Floats, context: int) -> tuple[Floats, float]:
+    """Gives two rows of frequencies: for sequences within the original length, and longer ones."""
+    original = settings.size("original_max_position_embeddings")
+    factors = []
+    for name in ("short_factor", "long_factor"):
+        factors.append(settings.get(name, list[float]()))
+        positive = [type(each) in (int, float) and each > 0 for each in factors[-1]]
+        if positive != [True] * len(frequencies):
+            raise settings.refusal(name, f"but must be {len(frequencies)} positive numbers")
+    factor = max(settings.number("factor", context / original), 1)
+    amplitude = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
+    return frequencies / np.array(factors), settings.number("attention_factor", amplitude)
+
+
+# Phi-3's older configs have other names for LongRoPE.
+PHI3_SCALINGS = {"default": _plain} | dict.fromkeys(("longrope", "su", "yarn"), _longrope)
+
+
+def rope_settings(config: Config, theta: float = 10_000.0) -> Config:
+    """The rotary settings of a model that has one table, wherever its config keeps them."""
     key = "rope_scaling" if config.optional("rope_scaling", dict) else "rope_parameters"
-    values: dict[str, Any] = dict(config.optional(key, dict) or {})
-    values.setdefault("rope_type", values.pop("type", "default"))
+    values = {"rope_theta": config.number("rope_theta", theta)}
+    values |= {k: v for k, v in (config.optional(key, dict) or {}).items() if v is not None}
     if original := config.optional("original_max_position_embeddings", int):
         values["original_max_position_embeddings"] = original
-    settings = Config(values, prefix=f"{key}.")
-    theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0))
-    if theta <= 1:
-        raise FatalError(f"config.json: rope_theta is {theta:g}, but must be above 1")
-    positions = scaled_context(config.values, context)
-    if positions * head_dim * 4 > available_memory() // 4:
-        cause = key if positions > context else "max_position_embeddings"
-        raise config.refusal(cause, "too large a rotary table for the memory")
-    scaling = settings.choice("rope_type", _SCALINGS)
-    plain = np.array([theta ** (-pair / head_dim) for pair in range(0, head_dim, 2)])
-    frequencies, amplitude = scaling(settings, plain, context)
-    for name in settings.unread():
-        if (name, values[name]) != ("partial_rotary_factor", 1):
-            raise settings.refusal(name, "which is not implemented")
+    return Config(values, prefix=f"{key}.")
 
-    table = np.empty((positions, head_dim), np.float32)
-    for start in range(0, positions, _ROWS_AT_ONCE):
-        angles = np.outer(np.arange(start, min(start + _ROWS_AT_ONCE, positions)), frequencies)
-        table[start : start + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * amplitude
+
+class Rotary:
+    def __init__(
+        self,
+        ops: Ops[Any, Any],
+        config: Config,
+        settings: Config,
+        dim: int,
+        scalings: Mapping[str, Scaling] = _SCALINGS,
+    ):
+        """Turns the leading `dim` values of each head."""
+        context = config.size("max_position_embeddings")
+        positions = scaled_context(config.values, context)
+        if positions * dim * 4 > available_memory() // 4:
+            cause = settings.prefix[:-1] if positions > context else "max_position_embeddings"
+            raise config.refusal(cause, "too large a rotary table for the memory")
+        frequencies, amplitude = _frequencies(settings, dim, context, scalings)
+        # With LongRoPE, the rows for a short sequence come first. See `CacheLayout`.
+        self.rescale_after: int | None = None
+        spans = [(positions, frequencies)]
+        if frequencies.ndim == 2:
+            self.rescale_after = min(settings.used["original_max_position_embeddings"], positions)
+            spans = [(self.rescale_after, frequencies[0]), (positions, frequencies[1])]
+        self._ops = ops
+        self._table = _table(spans, amplitude).to(ops.device)
+
+    def __call__(self, qkv: Tensor, spec: AttentionSpec, batch: FlatBatch) -> None:
+        """Turns the queries and keys in place."""
+        rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+        self._ops.rotary(qkv, spec.heads + spec.kv_heads, spec.head_dim, rows, self._table)
+
+
+def _frequencies(
+    settings: Config, dim: int, context: int, scalings: Mapping[str, Scaling]
+) -> tuple[Floats, float]:
+    if (theta := settings.number("rope_theta")) <= 1:
+        raise FatalError(f"config.json: rope_theta is {theta:g}, but must be above 1")
+    scaling = settings.choice("rope_type", scalings, settings.get("type", "default"))
+    plain = np.array([theta ** (-pair / dim) for pair in range(0, dim, 2)])
+    scaled = scaling(settings, plain, context)
+    for name in settings.unread():
+        if (name, settings.values[name]) != ("partial_rotary_factor", 1):
+            raise settings.refusal(name, "which is not implemented")
+    return scaled
+
+
+def _table(spans: list[tuple[int, Floats]], amplitude: float) -> Tensor:
+    """A row for each position of each span: its cosines and then its sines."""
+    table = np.empty((sum(count for count, _ in spans), 2 * len(spans[0][1])), np.float32)
+    row = 0
+    for count, frequencies in spans:
+        for start in range(0, count, _ROWS_AT_ONCE):
+            angles = np.outer(np.arange(start, min(start + _ROWS_AT_ONCE, count)), frequencies)
+            table[row : row + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * amplitude
+            row += len(angles)
     return torch.from_numpy(table)

@@ -1,32 +1,121 @@
-"""What a runner needs of a model."""
+"""What every native model has, and the forward pass of those that generate text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
+from tokenloom.runtime.model_config import class_defaults, read_stated
+from tokenloom_model.backends.ops import CacheShape, FlatBatch, Group, KvCache, Ops
+from tokenloom_model.cache.layout import CacheLayout
+from tokenloom_model.config import Config
+from tokenloom_model.layers.attention import Attention
+from tokenloom_model.layers.block import Block
+from tokenloom_model.layers.linear import Vocabulary
+from tokenloom_model.layers.norm import Norm
+from tokenloom_model.weights.base import Scope
 
 
-class CausalModel(ABC):
-    attention_specs: list[AttentionSpec]  # One per layer.
+def sizes(*, width: int, inner: int, layers: int, heads: int, context: int) -> dict[str, Any]:
+    """Under the names that most configs give them."""
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": context,
+    }
+
+
+class Model(ABC):
+    # What transformers' class takes for sizes that config.json leaves out.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    # Options that this family reads or ignores and others refuse.
+    implemented: ClassVar[tuple[str, ...]] = ()
+    harmless: ClassVar[tuple[str, ...]] = ()  # Patterns of options that change no answer.
+    # How the names in `architectures` may end, and what such a model is.
+    classes: ClassVar[tuple[str, ...]] = ("ForCausalLM", "Model")
+    purpose: ClassVar[str] = "text generation"
+
+    ops: Ops[Any, Any]
+    vocabulary: Vocabulary
+    final_norm: Norm
+    rescale_after: int | None = None  # As in `CacheLayout`.
+
+    @abstractmethod
+    def __init__(self, config: Config, at: Scope): ...
+
+    @classmethod
+    def runs(cls, stated: Mapping[str, Any]) -> bool:
+        """If not, the checkpoint runs through its class in transformers."""
+        return True
+
+    @classmethod
+    def options(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        """config.json as the constructor reads it."""
+        return {**cls.defaults, **stated}
+
+    @classmethod
+    def read_config(cls, folder: Path) -> Config:
+        """Refuses what the small files rule out."""
+        options = cls.options(read_stated(folder))
+        vocab_size = class_defaults(options["model_type"]).get("vocab_size")
+        config = Config({"vocab_size": vocab_size} | options, harmless=cls.harmless)
+        config.get("model_type", "")
+        config.refuse_unimplemented(*cls.implemented)
+        names: list[object] = config.get("architectures", [])
+        if not all(str(name).endswith(cls.classes) for name in names):
+            raise config.refusal("architectures", f"which is not a {cls.purpose} model")
+        return config
+
+    @property
+    @abstractmethod
+    def attention_layers(self) -> Sequence[Attention]: ...
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        return CacheLayout.of([layer.cache for layer in self.attention_layers], self.rescale_after)
 
     @property
     def cache_shape(self) -> CacheShape:
-        first = self.attention_specs[0]
-        return CacheShape(len(self.attention_specs), first.kv_heads, first.head_dim)
+        (heads,) = {(layer.spec.kv_heads, layer.spec.head_dim) for layer in self.attention_layers}
+        return CacheShape(self.layout.layers_per_block, *heads)
 
-    @abstractmethod
-    def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
-        """Returns [wanted tokens, width]. `attention` is `attention_specs`, bound to a cache.
+    def new_cache(self, blocks: int) -> KvCache:
+        cache, groups = (
+            KvCache(self.ops.new_cache(self.cache_shape, blocks), {}),
+            self.layout.groups,
+        )
+        for layer, slot in zip(self.attention_layers, self.layout.slots, strict=True):
+            group = Group(slot.group, len(groups))
+            cache.layers[layer] = self.ops.prepare_attention(
+                layer.spec, cache.blocks, slot.layer, group
+            )
+        return cache
 
-        The last layer needs only keys and values from the tokens that are not wanted.
-        """
-
-    @abstractmethod
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        """The final norm and the head, for only the rows of `forward` that are wanted.
+        return self.vocabulary.logits(self.final_norm(hidden), best)
 
-        With `best`, only that many of each row's largest logits need be right, and still largest.
-        """
+
+class CausalModel(Model):
+    blocks: Sequence[Block]
+
+    @property
+    def attention_layers(self) -> Sequence[Attention]:
+        return [block.attention for block in self.blocks]
+
+    def embed(self, batch: FlatBatch) -> Tensor:
+        return self.vocabulary.embed(batch.token_ids)
+
+    def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+        x = self.embed(batch)  # [tokens, width]
+        for block in self.blocks:
+            heads = block.attend(x, batch, cache)
+            # Of the tokens that are not wanted, the last block needs only keys and values.
+            if block is self.blocks[-1] and batch.wanted is not None:
+                x, heads = (self.ops.take_rows(each, batch.wanted) for each in (x, heads))
+            x = block.finish(x, heads)
+        return x

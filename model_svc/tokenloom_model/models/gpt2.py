@@ -1,89 +1,68 @@
-"""GPT-2."""
+"""GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
+from tokenloom_model.backends.ops import AttentionSpec, FlatBatch
 from tokenloom_model.config import Config
+from tokenloom_model.layers.attention import SelfAttention
+from tokenloom_model.layers.block import Block
+from tokenloom_model.layers.linear import Linear, Vocabulary
+from tokenloom_model.layers.mlp import Mlp
+from tokenloom_model.layers.norm import LayerNorm
 from tokenloom_model.models.base import CausalModel
-from tokenloom_model.weights.base import Take, Weights
+from tokenloom_model.weights.base import Scope, Stored
 
-Norm = tuple[Tensor, Tensor, float]  # Weight, bias, epsilon.
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Any
-    attention_out: Any
-    mlp_norm: Norm
-    up: Any
-    down: Any
+# transformers also takes the sizes under the usual names, and lets those win.
+_NAMES = {"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 
 
 class Gpt2(CausalModel):
-    def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
+    @classmethod
+    def options(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        renamed = {own: stated[usual] for usual, own in _NAMES.items() if usual in stated}
+        return {name: value for name, value in stated.items() if name not in _NAMES} | renamed
+
+    def __init__(self, config: Config, at: Scope):
         width, heads = config.size("n_embd", 768), config.size("n_head", 12)
         if width % heads:
             raise config.refusal("n_head", f"which does not divide n_embd, {width}")
-        inner = config.size("n_inner", 4 * width)
-        eps = config.get("layer_norm_epsilon", 1e-5)
-        head_dim = width // heads
-        scale = head_dim**-0.5 if config.get("scale_attn_weights", True) else 1.0
+        inner, eps = config.size("n_inner", 4 * width), config.get("layer_norm_epsilon", 1e-5)
+        activation = config.activation("activation_function", "gelu_new")
+        scale = (width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
         by_layer = config.get("scale_attn_by_inverse_layer_idx", False)
-        self.attention_specs = [
-            AttentionSpec(heads, heads, head_dim, scale / (index + 1) if by_layer else scale)
-            for index in range(config.size("n_layer", 12))
-        ]
-        self._ops = ops
-        self._activation = config.activation("activation_function", "gelu_new")
 
-        def norm(name: str) -> Norm:
-            weight, bias = (weights.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
-            return weight, bias, eps
+        def linear(at: Scope, inputs: int, outputs: int) -> Linear:
+            return Linear(at, inputs, outputs, bias=True, stored=Stored.COLUMNS)
 
-        def linear(name: str, inputs: int, outputs: int) -> Any:
-            def join(take: Take) -> tuple[Tensor, Tensor]:
-                weight = take(f"{name}.weight", inputs, outputs)  # Stored transposed.
-                return weight.T, take(f"{name}.bias", outputs)
-
-            return weights.linear(name, inputs, outputs, join)
-
-        self._embedding, self._head = weights.embedding_and_head(
-            "wte", (config.size("vocab_size"), width), config.get("tie_word_embeddings", True)
-        )
-        ops.prepare_screen(self._head)
-        context = config.size("max_position_embeddings", config.size("n_positions", 1024))
-        self._positions = weights.tensor("wpe.weight", context, width)
-        self._layers = [
-            Layer(
-                norm(f"h.{index}.ln_1"),
-                linear(f"h.{index}.attn.c_attn", width, 3 * width),
-                linear(f"h.{index}.attn.c_proj", width, width),
-                norm(f"h.{index}.ln_2"),
-                linear(f"h.{index}.mlp.c_fc", width, inner),
-                linear(f"h.{index}.mlp.c_proj", inner, width),
+        def block(at: Scope, index: int) -> Block:
+            spec = AttentionSpec(
+                heads, heads, width // heads, scale / (index + 1) if by_layer else scale
             )
-            for index in range(len(self.attention_specs))
-        ]
-        self._final_norm = norm("ln_f")
+            qkv, out = (
+                linear(at / "attn.c_attn", width, 3 * width),
+                linear(at / "attn.c_proj", width, width),
+            )
+            up, down = (
+                linear(at / "mlp.c_fc", width, inner),
+                linear(at / "mlp.c_proj", inner, width),
+            )
+            return Block(
+                LayerNorm(at / "ln_1", width, eps),
+                SelfAttention(at.ops, spec, qkv, out),
+                LayerNorm(at / "ln_2", width, eps),
+                Mlp(up, activation, down),
+            )
 
-    def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
-        ops = self._ops
-        x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
-        ops.add_rows(x, self._positions, batch.positions)
-        for layer, cached in zip(self._layers, attention, strict=True):
-            qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
-            mixed = ops.attention(qkv, cached, batch)
-            if layer is self._layers[-1] and batch.wanted is not None:
-                x, mixed = ops.take_rows(x, batch.wanted), ops.take_rows(mixed, batch.wanted)
-            x = ops.linear(mixed, layer.attention_out, residual=x)
-            inner = ops.linear(ops.layer_norm(x, *layer.mlp_norm), layer.up, self._activation)
-            x = ops.linear(inner, layer.down, residual=x)
+        self.ops, tied = at.ops, config.get("tie_word_embeddings", True)
+        self.vocabulary = Vocabulary(at / "wte", config.size("vocab_size"), width, tied=tied)
+        context = config.size("max_position_embeddings", config.size("n_positions", 1024))
+        self._positions = at.tensor("wpe.weight", context, width)
+        self.blocks = [block(at / "h" / n, n) for n in range(config.size("n_layer", 12))]
+        self.final_norm = LayerNorm(at / "ln_f", width, eps)
+
+    def embed(self, batch: FlatBatch) -> Tensor:
+        x = super().embed(batch)
+        self.ops.add_rows(x, self._positions, batch.positions)
         return x
-
-    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        return self._ops.head(self._ops.layer_norm(hidden, *self._final_norm), self._head, best)

@@ -1,101 +1,92 @@
-"""The Llama family: Llama and SmolLM2, Mistral, Qwen2 and Qwen3."""
+"""Llama and SmolLM2, and the families that differ from it in options: Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
-from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
 from tokenloom_model.config import Config
-from tokenloom_model.layers.rotary import rotary_table
-from tokenloom_model.models.base import CausalModel
-from tokenloom_model.models.llama_shape import read_shape
-from tokenloom_model.weights.base import Take, Weights
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Any
-    head_norms: Tensor | None  # [heads + kv_heads, head_dim]
-    attention_out: Any
-    mlp_norm: Tensor
-    gate_and_up: Any
-    down: Any
+from tokenloom_model.layers.attention import SelfAttention
+from tokenloom_model.layers.block import Block
+from tokenloom_model.layers.linear import Vocabulary
+from tokenloom_model.layers.mlp import Mlp
+from tokenloom_model.layers.norm import QkNorm, RmsNorm
+from tokenloom_model.layers.rotary import Rotary, rope_settings
+from tokenloom_model.models.base import CausalModel, sizes
+from tokenloom_model.weights.base import Scope
 
 
 class Llama(CausalModel):
-    def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
-        shape = read_shape(config)
-        width, dim = shape.width, shape.head_dim
-        self.attention_specs = [
-            AttentionSpec(shape.heads, shape.kv_heads, dim, dim**-0.5, window)
-            for window in shape.windows
-        ]
-        self._ops = ops
-        self._eps = config.get("rms_norm_eps", 1e-6)
-        self._activation = config.activation("hidden_act", "silu")
-        self._rotated_heads = shape.heads + shape.kv_heads
-        context = config.size("max_position_embeddings")
-        self._rotary = rotary_table(config, dim, context).to(ops.device)
+    defaults = sizes(width=4096, inner=11008, layers=32, heads=32, context=2048)
+    kv_heads: ClassVar[int | None] = None  # If the key is absent. Null means all heads.
 
-        def linear(at: str, inputs: int, bias: bool, gated: bool = False, **parts: int) -> Any:
-            """Joins the named projections, each with that many outputs, into one."""
+    @classmethod
+    def options(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        options = super().options(stated)
+        if cls.kv_heads and type(heads := options["num_attention_heads"]) is int:
+            options.setdefault("num_key_value_heads", min(cls.kv_heads, heads))
+        return options
 
-            def join(take: Take) -> tuple[Tensor, Tensor | None]:
-                rows = [take(f"{at}.{p}_proj.weight", n, inputs) for p, n in parts.items()]
-                biases = [take(f"{at}.{p}_proj.bias", n) for p, n in parts.items() if bias]
-                return torch.cat(rows), torch.cat(biases) if bias else None
+    def __init__(self, config: Config, at: Scope):
+        family = config.get("model_type", "")
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        spec = config.attention(128 if family == "qwen3" else 0)
+        eps, activation = config.get("rms_norm_eps", 1e-6), config.activation("hidden_act", "silu")
+        bias = config.get("attention_bias", False) and family in ("llama", "qwen3")
+        mlp_bias = config.get("mlp_bias", False) and family == "llama"
+        windows = self.windows(config)
+        rotary = Rotary(at.ops, config, rope_settings(config), spec.head_dim)
 
-            outputs = sum(parts.values()) // (2 if gated else 1)
-            return weights.linear(f"{at}.{'_'.join(parts)}_proj", inputs, outputs, join, gated)
-
-        def head_norms(at: str) -> Tensor:
-            query = weights.tensor(f"{at}.q_norm.weight", dim).expand(shape.heads, dim)
-            key = weights.tensor(f"{at}.k_norm.weight", dim).expand(shape.kv_heads, dim)
-            return torch.cat([query, key])
-
-        def layer(at: str) -> Layer:
-            attention, mlp = f"{at}.self_attn", f"{at}.mlp"
-            queries, keys = shape.heads * dim, shape.kv_heads * dim
-            return Layer(
-                weights.tensor(f"{at}.input_layernorm.weight", width),
-                linear(attention, width, shape.qkv_bias, False, q=queries, k=keys, v=keys),
-                head_norms(attention) if shape.head_norms else None,
-                linear(attention, queries, shape.out_bias, False, o=width),
-                weights.tensor(f"{at}.post_attention_layernorm.weight", width),
-                linear(mlp, width, shape.mlp_bias, True, gate=shape.inner, up=shape.inner),
-                linear(mlp, shape.inner, shape.mlp_bias, False, down=width),
+        def block(at: Scope, window: int | None) -> Block:
+            attention = SelfAttention.separate(
+                *(at / "self_attn", width, replace(spec, window=window), rotary),
+                qkv_bias=bias or family == "qwen2",
+                out_bias=bias,
+                qk_norm=QkNorm(at / "self_attn", spec, eps) if family == "qwen3" else None,
+            )
+            return Block(
+                RmsNorm(at / "input_layernorm", width, eps),
+                attention,
+                RmsNorm(at / "post_attention_layernorm", width, eps),
+                Mlp.gated(at / "mlp", width, inner, activation, bias=mlp_bias),
             )
 
-        self._embedding, self._head = weights.embedding_and_head(
-            "embed_tokens",
-            (config.size("vocab_size"), width),
-            config.get("tie_word_embeddings", False),
+        self.ops, tied = at.ops, config.get("tie_word_embeddings", False)
+        self.vocabulary = Vocabulary(
+            at / "embed_tokens", config.size("vocab_size"), width, tied=tied
         )
-        ops.prepare_screen(self._head)
-        self._layers = [layer(f"layers.{index}") for index in range(len(shape.windows))]
-        self._final_norm = weights.tensor("norm.weight", width)
+        self.blocks = [block(at / "layers" / n, window) for n, window in enumerate(windows)]
+        self.final_norm = RmsNorm(at / "norm", width, eps)
 
-    def forward(self, batch: FlatBatch, attention: Sequence[Any]) -> Tensor:
-        ops, eps = self._ops, self._eps
-        x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
-        for layer, cached in zip(self._layers, attention, strict=True):
-            qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, eps), layer.qkv)
-            if layer.head_norms is not None:
-                ops.head_norm(qkv, layer.head_norms, eps)
-            ops.rotary(qkv, self._rotated_heads, batch.positions, self._rotary)
-            mixed = ops.attention(qkv, cached, batch)
-            if layer is self._layers[-1] and batch.wanted is not None:
-                x, mixed = ops.take_rows(x, batch.wanted), ops.take_rows(mixed, batch.wanted)
-            x = ops.linear(mixed, layer.attention_out, residual=x)
-            normed = ops.rms_norm(x, layer.mlp_norm, eps)
-            inner = ops.linear(normed, layer.gate_and_up, self._activation)
-            x = ops.linear(inner, layer.down, residual=x)
-        return x
+    @staticmethod
+    def windows(config: Config) -> list[int | None]:
+        if "sliding_window" in config and config.optional("sliding_window", int) is not None:
+            raise config.refusal("sliding_window", "which model_type llama does not implement")
+        return config.windows(None, [False] * config.size("num_hidden_layers"))
 
-    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        normed = self._ops.rms_norm(hidden, self._final_norm, self._eps)
-        return self._ops.head(normed, self._head, best)
+
+class Mistral(Llama):
+    defaults = sizes(width=4096, inner=14336, layers=32, heads=32, context=131_072)
+    kv_heads = 8
+
+    @staticmethod
+    def windows(config: Config) -> list[int | None]:
+        window = _window(config)
+        windows = config.windows(window, [window is not None] * config.size("num_hidden_layers"))
+        if set(windows) != {window}:
+            raise config.refusal("layer_types", "which model_type mistral does not implement")
+        return windows
+
+
+class Qwen(Llama):
+    defaults = sizes(width=4096, inner=22016, layers=32, heads=32, context=32_768)
+    kv_heads = 32
+
+    @staticmethod
+    def windows(config: Config) -> list[int | None]:
+        window, first = _window(config), config.get("max_window_layers", 28)
+        window = window if config.get("use_sliding_window", False) else None
+        layers = range(config.size("num_hidden_layers"))
+        return config.windows(window, [window is not None and n >= first for n in layers])
+
+
+def _window(config: Config) -> int | None:
+    return config.optional("sliding_window", int) if "sliding_window" in config else 4096

@@ -1,1 +1,1 @@
-"""What carries out a plan."""
+"""What carries out a step."""

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenloom_model.cache.pool import BLOCK_SIZE
-from tokenloom_model.decoding.rules import Rules
-from tokenloom_model.decoding.single import GREEDY, SingleRow
+from tokenloom_model.decoding.single import GREEDY
 from tokenloom_model.scheduling.costs import Load, StepCost, log_error
-from tokenloom_model.scheduling.plan import Chunk, Plan, Runner
-from tokenloom_model.scheduling.queries import Query, Reading
-from tokenloom_model.scheduling.rows import Prompt
+from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
+from tokenloom_model.scheduling.queries import Choice, Query, Reading
 
 _TRIALS = 3
 _TRIAL_SECONDS = 0.25  # Once the trials have taken this long, no more are begun.
@@ -25,34 +23,37 @@ class Clock:
     pace: float = 1.0  # How much slower the machine is than when the costs were first measured.
 
 
-class MeteredRunner:
+class MeteredRunner(Runner):
     def __init__(self, runner: Runner, cost: StepCost, clock: Clock, sets_pace: bool = False):
         self.cost = cost
         self._runner = runner
         self._clock = clock
         self._sets_pace = sets_pace
 
-    def run(self, plan: Plan) -> list[Reading]:
+    def run(self, step: Step) -> list[Reading]:
         start = self._clock.now()
-        readings = self._runner.run(plan)
-        seconds, load = (self._clock.now() - start) / self._clock.pace, Load.of(plan.chunks)
+        readings = self._runner.run(step)
+        seconds, load = (self._clock.now() - start) / self._clock.pace, Load.of(step.chunks)
         if self._sets_pace:
             self._clock.pace *= math.exp(_PACE_GAIN * log_error(seconds, self.cost.seconds(load)))
         self.cost.learn(load, seconds)
         return readings
 
+    def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
+        return self._runner.answer_drafts(queries)
 
-def measure(runner: Runner, clock: Clock, context: int, key_share: float) -> StepCost:
-    """Times steps of one token and of a block of them. It overwrites the cache's first block."""
+
+def measure(
+    runner: Runner, clock: Clock, context: int, key_share: float, groups: int = 1
+) -> StepCost:
+    """Times steps of one token and of a block of them. It overwrites the cache's first blocks."""
     many = min(BLOCK_SIZE, context)
-    row = SingleRow(Prompt([0] * many), Rules(1))
-    sequence = row.sequences[0]
-    sequence.blocks = [0]
+    prompt, blocks = [0] * many, list(range(groups))
 
     def seconds(tokens: int) -> float:
-        plan = Plan(chunks=[Chunk(row, sequence, n, n + 1, Query(GREEDY)) for n in range(tokens)])
+        step = Step([Chunk(prompt, n, n + 1, blocks, Query(GREEDY)) for n in range(tokens)])
         start = clock.now()
-        runner.run(plan)
+        runner.run(step)
         return max(clock.now() - start, 1e-6)
 
     deadline = clock.now() + _TRIAL_SECONDS

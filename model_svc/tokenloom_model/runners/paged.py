@@ -1,41 +1,40 @@
-"""Runs a plan as one flat batch through a native model and its paged cache."""
+"""Runs a step as one flat batch through a native model and its paged cache."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from tokenloom_model.backends.ops import Ops
-from tokenloom_model.models.base import CausalModel
-from tokenloom_model.runners.bound import BoundDecoder
-from tokenloom_model.runners.chunks import flatten, tails
-from tokenloom_model.scheduling.plan import Plan, Runner
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.backends.ops import KvCache, Ops, TextModel
+from tokenloom_model.runners.chunks import ChunkReader, flatten, tails, through
+from tokenloom_model.scheduling.plan import DraftQuery, Runner, Step
+from tokenloom_model.scheduling.queries import Choice, Reading
 
 
-class _Pass:
-    def __init__(self, model: CausalModel, ops: Ops[Any, Any], bound: BoundDecoder):
-        self._ops = ops
-        self._bound = bound
-        self._forward = ops.compile(partial(model.forward, attention=bound.attention))
+class PagedRunner(Runner):
+    def __init__(
+        self, model: TextModel, ops: Ops[Any, Any], blocks: int, drafts_on: KvCache | None = None
+    ):
+        """With `drafts_on`, it runs the int8 copy on that cache: what it writes must be redone."""
+        self.speculates = ops.exact  # Otherwise a step's shape would show in the answers.
+        self._model, self._device = model, ops.device
+        self._cache = drafts_on or model.new_cache(blocks)
+        self._weights = ops.roughly if drafts_on else nullcontext
+        self._reader = ChunkReader(ops)
+        self._forward = ops.compile(partial(model.forward, cache=self._cache))
+        if ops.has_rough and not drafts_on:
+            self.int8_draft = PagedRunner(model, ops, blocks, self._cache)
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[Reading]:
-        self._bound.copy_blocks(plan)
-        kept = tails(plan.chunks)
-        hidden = self._forward(flatten(plan.chunks, self._bound.device, kept))
-        return self._bound.read(plan, hidden, kept)
+    def run(self, step: Step) -> list[Reading]:
+        for source, target in step.copies:
+            self._cache.blocks[target] = self._cache.blocks[source]
+        kept = tails(step.chunks)
+        with self._weights():
+            hidden = self._forward(flatten(step.chunks, self._device, kept))
+            return self._reader.read(step.chunks, through(self._model.logits, hidden), kept)
 
-
-class _RoughPass(_Pass):
-    def run(self, plan: Plan) -> list[Reading]:
-        with self._ops.roughly():
-            return super().run(plan)
-
-
-class PagedRunner(_Pass):
-    """`rough` runs the model's int8 copy on the same cache, so what it writes must be redone."""
-
-    def __init__(self, model: CausalModel, ops: Ops[Any, Any], blocks: int):
-        super().__init__(model, ops, BoundDecoder(model, ops, blocks))
-        self.rough: Runner | None = _RoughPass(model, ops, self._bound) if ops.has_rough else None
+    @torch.inference_mode()
+    def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
+        return self._reader.answer_drafts(queries)

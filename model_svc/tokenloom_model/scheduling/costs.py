@@ -27,7 +27,7 @@ class Load(NamedTuple):
             tokens += length
             keys += chunk.end
             pairs += (length - 1) * chunk.end
-            if chunk.sequence.unscored:
+            if chunk.scored:
                 read += min(len(chunk.scored), length)
             elif chunk.query:
                 read += 1 + chunk.drafted

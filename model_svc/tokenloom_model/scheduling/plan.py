@@ -1,67 +1,94 @@
-"""One step's work, as the scheduler hands it to a runner."""
+"""One step's work: the plain data that a runner is given, and whose work each part of it is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
-from tokenloom_model.scheduling.clips import Encoding
-from tokenloom_model.scheduling.probes import Probe
-from tokenloom_model.scheduling.queries import Choice, Query, Reading
+from tokenloom_model.cache.clip import Audio
+from tokenloom_model.cache.sequence import Sequence
+from tokenloom_model.scheduling.queries import Choice, Probe, Query, Reading
 from tokenloom_model.scheduling.rows import Row
-from tokenloom_model.scheduling.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Compute `sequence.tokens[start:end]`. The sequence already has the blocks for them."""
+class Chunk(NamedTuple):
+    """Compute `tokens[start:end]`. The list may grow meanwhile; nothing else here changes."""
 
-    row: Row
-    sequence: Sequence
+    tokens: list[int]
     start: int
     end: int
-    query: Query | None  # For the logits of the last of them that is not a draft.
+    blocks: list[int]  # Enough for those tokens, in the order of the model's `CacheLayout`.
+    query: Query | None = None  # For the logits of the last of them that is not a draft.
+    rotary_offset: int = 0  # From a token's position to its row of the rotary table.
     decoding: bool = False  # It is one token, and earlier steps computed all those before it.
-    drafted: int = 0  # How many of its last tokens are guesses. Only a speculator adds any.
+    drafted: int = 0  # How many of its last tokens are guesses.
+    may_edit: bool = True  # Whether the query for a guess may have edits if `query` has none.
+    scored: range = range(0)  # Tokens to score, each by the logits of the position before it.
+    alternatives: int = 0  # For each scored token.
+    audio: Audio | None = None  # What its cross-attention sees.
+    probe: Probe | None = None
 
-    @property
-    def scored(self) -> range:
-        """The tokens to score. Each is scored by the logits of the position before it."""
-        unscored = self.sequence.unscored
-        return range(unscored.start, min(unscored.stop, self.end + 1))
+    @classmethod
+    def of(cls, row: Row, sequence: Sequence, end: int, query: Query | None) -> "Chunk":
+        """The sequence's next tokens."""
+        unscored, tokens = sequence.unscored, sequence.tokens
+        return cls(
+            *(tokens, sequence.computed, end, sequence.blocks.copy(), query),
+            rotary_offset=(sequence.layout.rescale_after or 0) if sequence.rescaled else 0,
+            decoding=sequence.decoding,
+            may_edit=row.may_edit,
+            scored=range(unscored.start, min(unscored.stop, end + 1)),
+            alternatives=row.prompt.alternatives,
+            audio=row.clip.audio if row.clip else None,
+            probe=row.probe(sequence) if end == len(tokens) else None,
+        )
 
-    @property
-    def probe(self) -> Probe | None:
-        return self.row.probe(self.sequence) if self.end == len(self.sequence.tokens) else None
 
-    def next_query(self, choices: list[Choice]) -> Query | None:
-        """What to read next, if the last of the choices so far is the token that was drafted."""
-        tokens, length = self.sequence.tokens, self.end - self.drafted + len(choices)
-        if choices and length <= self.end and choices[-1].token == tokens[length - 1]:
-            return self.row.query(Sequence(tokens[:length]))
-        return None
+class Encoding(NamedTuple):
+    """Take a clip's `encoded` from `start` to `end`. Only one clip at a time is under way."""
+
+    audio: Audio
+    start: int
+    end: int
+
+
+@dataclass
+class Step:
+    """A chunk may attend to blocks that an earlier chunk of the same step fills."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Block to block, done first.
+    encodings: list[Encoding] = field(default_factory=list)  # In order. No chunk depends on them.
 
 
 @dataclass
 class Plan:
-    """A chunk may attend to blocks that an earlier chunk of the same plan fills."""
-
-    copies: list[tuple[int, int]] = field(default_factory=list)  # Block to block, done first.
-    chunks: list[Chunk] = field(default_factory=list)
-    encodings: list[Encoding] = field(default_factory=list)  # In order. No chunk depends on them.
+    step: Step = field(default_factory=Step)
+    owners: list[tuple[Row, Sequence]] = field(default_factory=list)  # One for each chunk.
 
 
-class Runner(Protocol):
-    def run(self, plan: Plan) -> list[Reading]:
-        """Returns a reading for each chunk."""
+class DraftQuery(NamedTuple):
+    """Asks about the logits that follow one of a chunk's guesses."""
+
+    chunk: int
+    guess: int
+    query: Query
 
 
-class DeviceRunner(ABC):
-    """A runner that leaves the host free while a device works."""
-
-    def run(self, plan: Plan) -> list[Reading]:
-        return self.start(plan)()
+class Runner(ABC):
+    overlaps = False  # Whether `start` returns while a device does the work.
+    speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
+    int8_draft: "Runner | None" = None  # The model's int8 copy, on the same cache.
 
     @abstractmethod
-    def start(self, plan: Plan) -> Callable[[], list[Reading]]:
-        """Sets a device to work on the plan, and returns what waits for the readings."""
+    def run(self, step: Step) -> list[Reading]:
+        """Returns a reading for each chunk."""
+
+    def start(self, step: Step) -> Callable[[], list[Reading]]:
+        """Returns what waits for the readings."""
+        readings = self.run(step)
+        return lambda: readings
+
+    def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
+        """From the logits of the last step."""
+        raise NotImplementedError

@@ -1,10 +1,8 @@
-"""What a row asks of the logits, and what a runner reads from them."""
+"""What a row asks about its logits and its clip, and what a runner answers."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from tokenloom_model.scheduling.probes import Finding
 
 
 class Draw(NamedTuple):
@@ -53,6 +51,38 @@ class Choice(NamedTuple):
     token: int
     logprob: Logprob | None = None
     score: float = 0.0  # A candidate's edited log-probability.
+
+
+class Stretch(NamedTuple):
+    """The language of a clip's positions from `start` to `end`, heard alone."""
+
+    start: int
+    end: int
+    languages: dict[int, float]  # By token: probabilities among the languages.
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Asks for the clip's stretches."""
+
+    start_token: int
+    languages: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Alignment:
+    """Asks at which of the clip's positions each of a sequence's tokens after the prompt ends."""
+
+    prompt_length: int
+
+
+Probe = Survey | Alignment
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    stretches: tuple[Stretch, ...] = ()
+    token_ends: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)

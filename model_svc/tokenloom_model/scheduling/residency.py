@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Container, Hashable
 
-from tokenloom_model.cache.pool import BlockPool, blocks_for
-from tokenloom_model.scheduling import placement
-from tokenloom_model.scheduling.clips import EncoderQueue
+from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.cache.table import blocks_to_start
+from tokenloom_model.scheduling.encoder_queue import EncoderQueue
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.tiers import Tier
 
@@ -49,14 +49,14 @@ class Residency:
         tier.running[row] = tier.waiting.pop(row)
         self._promised[row] = None
         if row.clip:
-            placement.place_clip(self._pool, row.clip, row.cache_owner)
+            row.clip.place(self._pool, row.cache_owner)
             if row.clip.pending:
                 self._encoder.add(row.clip, row.caller, tier.standings[row].flow)
         return True
 
     def settle(self, row: Row) -> None:
         """Call it after giving a row blocks."""
-        if row in self._promised and not _blocks_to_come(row):
+        if row in self._promised and not row.blocks_to_come:
             del self._promised[row]
 
     def make_room(self, needed: int, row: Row, planned: Container[Row]) -> bool:
@@ -76,24 +76,23 @@ class Residency:
 
     def release(self, row: Row) -> None:
         self._promised.pop(row, None)
-        placement.free(self._pool, row.sequences)
+        for table in row.tables:
+            table.release(self._pool)
         if row.clip:
             self._encoder.discard(row.clip)
-            placement.free_clip(self._pool, row.clip)
 
     def _shortfall(self, row: Row) -> int:
         """What was promised to bulk rows does not hold an interactive one back."""
         bulk = row in self._bulk
         owed = (each for each in self._promised if bulk or each in self._interactive)
-        free = self._pool.available - sum(map(_blocks_to_come, owed))
-        return placement.blocks_to_start(self._pool, row) - free
+        free = self._pool.available - sum(each.blocks_to_come for each in owed)
+        return blocks_to_start(self._pool, row.tables) - free
 
     def _freed_by(self, rows: list[Row]) -> int:
         """What they were promised, and the blocks that no other row shares."""
-        held = Counter(block for row in rows for s in row.sequences for block in s.blocks)
-        held.update(block for row in rows if row.clip for block in row.clip.blocks)
+        held = Counter(block for row in rows for table in row.tables for block in table.held)
         theirs = sum(self._pool.references(block) == count for block, count in held.items())
-        return theirs + sum(_blocks_to_come(row) for row in rows if row in self._promised)
+        return theirs + sum(row.blocks_to_come for row in rows if row in self._promised)
 
     def _evictable(self, row: Row) -> list[Row]:
         tier = self.tier(row)
@@ -106,7 +105,3 @@ class Residency:
         self.release(row)
         tier.waiting[row] = tier.running.pop(row)
         self.preemptions += 1
-
-
-def _blocks_to_come(row: Row) -> int:
-    return sum(blocks_for(len(s.tokens)) - len(s.blocks) for s in row.sequences)

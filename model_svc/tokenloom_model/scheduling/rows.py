@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tokenloom_model.cache.pool import Owner
-from tokenloom_model.scheduling.clips import Clip
-from tokenloom_model.scheduling.probes import Finding, Probe, Stretch
-from tokenloom_model.scheduling.queries import Choice, Logprob, Query
-from tokenloom_model.scheduling.sequence import Sequence
+from tokenloom_model.cache.clip import Clip
+from tokenloom_model.cache.pool import BLOCK_SIZE, Owner, blocks_for
+from tokenloom_model.cache.sequence import Sequence
+from tokenloom_model.cache.table import BlockTable
+from tokenloom_model.scheduling.queries import Choice, Finding, Logprob, Probe, Query, Stretch
 
 
 class Finish(Enum):
@@ -90,9 +90,21 @@ class Row(ABC):
         self.prompt_reported = False
 
     @property
+    def tables(self) -> list[BlockTable]:
+        return [*self.sequences, self.clip] if self.clip else [*self.sequences]
+
+    @property
     def pending(self) -> int:
         """The work, in tokens, that it has waiting."""
-        return sum(s.pending for s in self.sequences) + (self.clip.pending if self.clip else 0)
+        return sum(table.pending for table in self.tables)
+
+    @property
+    def blocks_to_come(self) -> int:
+        return sum(table.blocks_to_come for table in self.tables)
+
+    @property
+    def cross_blocks(self) -> int:
+        return len(self.clip.keys) if self.clip else 0
 
     @property
     def decoding(self) -> bool:
@@ -110,8 +122,14 @@ class Row(ABC):
 
     @property
     @abstractmethod
+    def max_length(self) -> int:
+        """Of a sequence, with its prompt."""
+
+    @property
     def peak_blocks(self) -> int:
-        """The most cache blocks that it can need at once."""
+        """The most that it can need at once for one group of layers that keep every token."""
+        shared = len(self.prompt.tokens) // BLOCK_SIZE
+        return shared + self.width * (blocks_for(self.max_length) - shared) + self.cross_blocks
 
     @abstractmethod
     def query(self, sequence: Sequence) -> Query | None:

@@ -1,24 +1,25 @@
 """Continuous batching: rows join at any step, and leave the moment they finish."""
 
+from bisect import bisect_right
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tokenloom_model.cache.pool import BlockPool, blocks_for
-from tokenloom_model.scheduling import placement
-from tokenloom_model.scheduling.clips import EncoderQueue
+from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.scheduling.costs import StepCost
+from tokenloom_model.scheduling.encoder_queue import EncoderQueue
 from tokenloom_model.scheduling.pacing import encoder_limit, prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
 from tokenloom_model.scheduling.queries import Reading
 from tokenloom_model.scheduling.ranking import Standing
 from tokenloom_model.scheduling.residency import Residency
 from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
-from tokenloom_model.scheduling.sequence import Sequence
 from tokenloom_model.scheduling.tiers import StarvationWatch, Tier
 
 
 @dataclass(slots=True)
-class _Step:
+class _Budget:
     """A plan in the making, and what is left of its budget."""
 
     places: int
@@ -38,17 +39,23 @@ class Scheduler:
     """Interactive rows rank above bulk ones, and each tier is in the order of `ranking`."""
 
     def __init__(
-        self, blocks: BlockPool, step_tokens: int, max_sequences: int, cost: StepCost | None = None
+        self,
+        blocks: BlockPool,
+        step_tokens: int,
+        max_sequences: int,
+        cost: StepCost | None = None,
+        layout: CacheLayout = ONE_GROUP,
     ):
-        """With a `cost`, prompts are read slowly enough that other rows' tokens keep coming."""
+        """With a `cost`, prefill goes slowly enough that other rows' tokens keep coming."""
         self.blocks = blocks
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self._cost = cost
-        self._interactive = Tier(max_sequences, blocks.size)
-        self._bulk = Tier(max_sequences, blocks.size)
+        self._layout = replace(layout, step_tokens=step_tokens)
+        self._interactive = Tier(max_sequences, blocks.size // len(layout.groups))
+        self._bulk = Tier(max_sequences, blocks.size // len(layout.groups))
         self._tiers = self._interactive, self._bulk
-        self._encoder = EncoderQueue()
+        self._encoder = EncoderQueue(blocks)
         self._residency = Residency(blocks, *self._tiers, self._encoder)
         self._paused: set[Row] = set()  # They hold blocks, but had no place in the last step.
         self._watch = StarvationWatch()
@@ -78,7 +85,7 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether the next step could start every waiting interactive row and one more."""
-        yielded = sum(len(s.blocks) for row in self._bulk.running for s in row.sequences)
+        yielded = sum(len(s.held) for row in self._bulk.running for s in row.sequences)
         return self._fits([self._interactive], self.blocks.available + yielded)
 
     @property
@@ -86,9 +93,26 @@ class Scheduler:
         """Whether it could start every waiting row and one more, or has no bulk row to promote."""
         return not self._bulk or self._fits([*self._tiers], self.blocks.available)
 
+    def tokens_in(self, blocks: int) -> int:
+        """How many tokens so many blocks hold for every layer."""
+        return blocks // len(self._layout.groups) * BLOCK_SIZE
+
+    def longest_sequence(self, context: int) -> int:
+        """That the cache can hold. Windows let it pass `tokens_in`, as far as the context."""
+        lengths = range(1, max(context, self.tokens_in(self.blocks.size)) + 1)
+        return bisect_right(lengths, self.blocks.size, key=self._layout.most_blocks)
+
+    def peak_blocks(self, row: Row) -> int:
+        return self._layout_for(row)[0]
+
+    def can_run(self, row: Row) -> bool:
+        return row.width <= self.max_sequences and self.peak_blocks(row) <= self.blocks.size
+
     def add(self, row: Row) -> None:
-        assert row.peak_blocks <= self.blocks.size
-        assert row.width <= self.max_sequences
+        assert self.can_run(row)
+        for sequence in row.sequences:
+            sequence.layout = self._layout_for(row)[1]
+            sequence.rescale(self.blocks)
         (self._bulk if row.bulk else self._interactive).add(row)
 
     def remove(self, row: Row) -> None:
@@ -101,47 +125,55 @@ class Scheduler:
         self._promote()
         self._interactive.rank(self.max_sequences)
         self._bulk.rank(max(0, self.max_sequences - self._interactive.width))
-        step = _Step(self.max_sequences, self.step_tokens, self.step_tokens)
+        budget = _Budget(self.max_sequences, self.step_tokens, self.step_tokens)
         if self._cost:
-            step.prompt_tokens = prompt_limit(self._cost, *self._tiers, self.step_tokens)
+            budget.prompt_tokens = prompt_limit(self._cost, *self._tiers, self.step_tokens)
         for tier in self._tiers:
-            self._schedule_tier(tier, step)
+            self._schedule_tier(tier, budget)
         self._paused = {
             row
             for tier in self._tiers
             for row in tier.running
-            if row not in step.rows and not tier.standings[row].places
+            if row not in budget.rows and not tier.standings[row].places
         }
-        plan = step.plan
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
         if self._encoder:
             running = (row for tier in self._tiers for row in tier.running)
-            limit = encoder_limit(step.rows, running, self.step_tokens)
-            plan.encodings = self._encoder.take(min(step.tokens, limit))
-        for encoding in plan.encodings:
-            if not encoding.clip.pending:
-                placement.publish_clip(self.blocks, encoding.clip)
-        return plan
+            limit = encoder_limit(budget.rows, running, self.step_tokens)
+            budget.plan.step.encodings = self._encoder.take(min(budget.tokens, limit))
+        return budget.plan
 
     def commit(self, plan: Plan, readings: list[Reading]) -> list[Event]:
         events: list[Event] = []
-        for chunk, reading in zip(plan.chunks, readings, strict=True):
-            if not chunk.row.finished:
-                events += self._commit(chunk, reading)
+        for (row, sequence), chunk, reading in zip(
+            plan.owners, plan.step.chunks, readings, strict=True
+        ):
+            if not row.finished:
+                events += self._commit(row, sequence, chunk.end, reading)
         return events
+
+    def _layout_for(self, row: Row) -> tuple[int, CacheLayout]:
+        """The one under which the row's peak is lower, with that peak.
+
+        Beams that free old blocks may each have to compute the prompt again after a preemption.
+        Those that keep them can count on sharing it.
+        """
+        freeing = row.width * self._layout.most_blocks(row.max_length) + row.cross_blocks
+        keeping = row.peak_blocks * len(self._layout.groups)
+        if freeing <= keeping:
+            return freeing, self._layout
+        return keeping, self._layout.without_windows
 
     def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
         if sum(map(len, tiers)) >= self.max_sequences:
             return False  # So the rest never looks at more rows than can run.
         rows = [row for tier in tiers for row in tier]
         waiting = [row for tier in tiers for row in tier.waiting]
-        blocks = sum(blocks_for(s.pending) for row in waiting for s in row.sequences)
-        clips = [row.clip for row in waiting if row.clip]
         return (
             sum(row.width for row in rows) < self.max_sequences
             and sum(row.pending for row in rows if row.ready) < self.step_tokens
-            and blocks + sum(len(clip.keys) for clip in clips) < available_blocks
-            and self._encoder.has_room(len(clips))
+            and sum(row.blocks_to_come for row in waiting) < available_blocks
+            and self._encoder.has_room(sum(not row.ready for row in waiting))
         )
 
     def _promote(self) -> None:
@@ -153,87 +185,91 @@ class Scheduler:
             self._interactive.add(row, running=row in self._bulk.running)
             self._bulk.remove(row)
 
-    def _schedule_tier(self, tier: Tier, step: _Step) -> None:
+    def _schedule_tier(self, tier: Tier, budget: _Budget) -> None:
         """The rows that are sure of a place go first, and any other takes what they leave."""
-        step.short_of_blocks.clear()
-        self._admit_leaders(tier, step)
-        reading, set_aside = [], 0
+        budget.short_of_blocks.clear()
+        self._admit_leaders(tier, budget)
+        prefilling, set_aside = [], 0
         for row in tier.placed:
             if row not in tier.running or not row.decoding:
-                reading.append(row)
+                prefilling.append(row)
                 if row in tier.running and row.ready:
                     # Rows that rank lower must not decode its whole share of the step away.
-                    set_aside = min(set_aside + row.pending, step.for_prompts // 2)
+                    set_aside = min(set_aside + row.pending, budget.for_prompts // 2)
             else:
-                self._schedule(row, step, min(tier.standings[row].places, step.tokens - set_aside))
-        self._read_prompts(tier, reading, step)
+                self._schedule(
+                    row, budget, min(tier.standings[row].places, budget.tokens - set_aside)
+                )
+        self._prefill(tier, prefilling, budget)
         if set_aside or len(tier.placed) < tier.width:
             for row in tier.standings:
-                if not (step.places and step.tokens):
+                if not (budget.places and budget.tokens):
                     break
                 if row in tier.running:
-                    self._schedule(row, step, step.places)
+                    self._schedule(row, budget, budget.places)
 
-    def _admit_leaders(self, tier: Tier, step: _Step) -> None:
+    def _admit_leaders(self, tier: Tier, budget: _Budget) -> None:
         """Admits each flow's next row before any row is planned, since it may need their blocks."""
         seen: set[Hashable] = self._residency.flows_under_way(tier)
         for row in tier.placed if tier.waiting else ():
             if row in tier.waiting and (flow := tier.standings[row].flow) not in seen:
                 seen.add(flow)
-                if self._admit(tier, row, step) and row.ready:
+                if self._admit(tier, row, budget) and row.ready:
                     for sequence in row.sequences:
-                        placement.reuse_prefix(self.blocks, sequence, row.cache_owner)
+                        sequence.reuse_prefix(self.blocks, row.cache_owner)
 
-    def _read_prompts(self, tier: Tier, rows: list[Row], step: _Step) -> None:
+    def _prefill(self, tier: Tier, rows: list[Row], budget: _Budget) -> None:
         """Callers take turns at the step's budget, so that no long prompt holds up another's."""
         senders = {row: (row.caller, tier.standings[row].flow) for row in rows}
         tier.turns.begin_round(senders.values())
         for row in sorted(rows, key=lambda row: tier.turns.order(*senders[row])):
-            if not step.for_prompts:
+            if not budget.for_prompts:
                 break
-            if row in tier.running or self._admit(tier, row, step):
-                self._schedule(row, step, tier.standings[row].places)
-                if row in step.rows:
+            if row in tier.running or self._admit(tier, row, budget):
+                self._schedule(row, budget, tier.standings[row].places)
+                if row in budget.rows:
                     tier.turns.serve(*senders[row])
 
-    def _admit(self, tier: Tier, row: Row, step: _Step) -> bool:
+    def _admit(self, tier: Tier, row: Row, budget: _Budget) -> bool:
         standing = tier.standings[row]
-        if not all(map(standing.may_pass, step.short_of_blocks)):
+        if not all(map(standing.may_pass, budget.short_of_blocks)):
             return False
-        if not (admitted := self._residency.admit(row, step.rows)):
-            step.short_of_blocks.append(standing)
+        if not (admitted := self._residency.admit(row, budget.rows)):
+            budget.short_of_blocks.append(standing)
         return admitted
 
-    def _schedule(self, row: Row, step: _Step, places: int) -> None:
+    def _schedule(self, row: Row, budget: _Budget, places: int) -> None:
         """Adds as much of the row as places, budget and blocks allow."""
         for sequence in row.sequences if row.ready else ():
             decoding = sequence.decoding
-            allowed = step.tokens if decoding else step.for_prompts
-            if places <= 0 or not (allowed and sequence.pending) or sequence in step.sequences:
+            allowed = budget.tokens if decoding else budget.for_prompts
+            if places <= 0 or not (allowed and sequence.pending) or sequence in budget.sequences:
                 continue
             if not decoding:
-                placement.reuse_prefix(self.blocks, sequence, row.cache_owner)
+                sequence.reuse_prefix(self.blocks, row.cache_owner)
             start = sequence.computed
             end = start + min(sequence.pending, allowed)
-            needed = placement.blocks_to_extend(self.blocks, sequence, end)
-            if not self._residency.make_room(needed, row, step.rows):
+            needed = sequence.blocks_to_extend(self.blocks, end)
+            if not self._residency.make_room(needed, row, budget.rows):
                 return
             if row.cached_tokens is None:
                 row.cached_tokens = start
-            placement.extend(self.blocks, sequence, end, step.plan, row.cache_owner)
+            budget.plan.step.copies += sequence.extend(self.blocks, end, row.cache_owner)
             query = row.query(sequence) if end == len(sequence.tokens) else None
-            step.plan.chunks.append(Chunk(row, sequence, start, end, query, decoding))
-            step.rows.add(row)
-            step.sequences.add(sequence)
+            chunk = Chunk.of(row, sequence, end, query)
+            # A prefix hit can leave one token to compute, which is still prefill.
+            budget.plan.step.chunks.append(chunk if decoding else chunk._replace(decoding=False))
+            budget.plan.owners.append((row, sequence))
+            budget.rows.add(row)
+            budget.sequences.add(sequence)
             places -= 1
-            step.places -= 1
-            step.tokens -= end - start
-            step.prompt_tokens -= 0 if decoding else end - start
+            budget.places -= 1
+            budget.tokens -= end - start
+            budget.prompt_tokens -= 0 if decoding else end - start
         self._residency.settle(row)
 
-    def _commit(self, chunk: Chunk, reading: Reading) -> list[Event]:
-        row, sequence = chunk.row, chunk.sequence
-        sequence.computed = chunk.end
+    def _commit(self, row: Row, sequence: Sequence, end: int, reading: Reading) -> list[Event]:
+        sequence.advance(self.blocks, end)
         sequence.unscored = sequence.unscored[len(reading.scored) :]
         row.prompt_logprobs += reading.scored
         if sequence.pending:
@@ -248,14 +284,18 @@ class Scheduler:
         before = row.sequences
         outcome = row.advance(sequence, reading.choices)
         if reading.accepted:
-            placement.accept(self.blocks, sequence, reading.accepted, row.cache_owner)
+            sequence.accept(self.blocks, reading.accepted, row.cache_owner)
         if row.sequences is not before:
             for fork in row.sequences:
-                self.blocks.share(fork.blocks)
-            placement.free(self.blocks, before)
+                self.blocks.share(fork.held)
+            for parent in before:
+                parent.release(self.blocks)
         row.finished |= isinstance(outcome, Failure)
         if row.finished:
             if row.sequences == [sequence] and not (row.bulk or isinstance(outcome, Failure)):
-                placement.keep_tail(self.blocks, sequence)
+                sequence.keep_tail(self.blocks)
             self.remove(row)
+        elif self._layout.rescale_after:
+            for each in row.sequences:
+                each.rescale(self.blocks)
         return [*events, outcome] if isinstance(outcome, Failure) else [*events, *outcome]

@@ -16,11 +16,11 @@ from tokenloom_model.serving.compiling import Compiler, Outcomes, Unready
 from tokenloom_model.serving.link import Link
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.telemetry import Telemetry
-from tokenloom_model.startup import LoadedModel
+from tokenloom_model.startup import ServedModel
 
 
 class Claims:
-    def __init__(self, model: LoadedModel, engine: EngineLoop):
+    def __init__(self, model: ServedModel, engine: EngineLoop):
         self.telemetry = Telemetry(model)
         self.batches = 0  # How many it has claimed.
         self.unanswered: set[Row] = set()  # The rows that have had no event yet.

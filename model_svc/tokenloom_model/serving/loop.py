@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable
 
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.plan import DeviceRunner
 from tokenloom_model.scheduling.rows import Event, Row
 from tokenloom_model.serving.headroom import Headroom
 
@@ -59,7 +58,7 @@ class EngineLoop:
         hold up the launch rather than overlap the work.
         """
         scheduler = self._engine.scheduler
-        overlaps = isinstance(self._engine.runner, DeviceRunner)
+        overlaps = self._engine.runner.overlaps
         unsent: list[list[Event]] = []
         headroom = Headroom()
 

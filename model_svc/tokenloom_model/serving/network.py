@@ -19,7 +19,7 @@ from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
 from tokenloom_model.serving.room import keep_reporting
 from tokenloom_model.serving.settings import ServingSettings
-from tokenloom_model.startup import LoadedModel
+from tokenloom_model.startup import ServedModel
 
 _RETRY_SECONDS = 0.5
 _POP_SECONDS = 2.0
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Network:
-    def __init__(self, model: LoadedModel, engine: EngineLoop, settings: ServingSettings):
+    def __init__(self, model: ServedModel, engine: EngineLoop, settings: ServingSettings):
         self.stop = Stop()
         self._hello = wire.hello(model)
         self._engine = engine

@@ -7,10 +7,10 @@ from functools import partial
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import worker_pb2
+from tokenloom_model.cache.clip import CLIP_SAMPLES
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.speech import Listening, SpeechRow, opening
 from tokenloom_model.decoding.speech_rules import SpeechRules
-from tokenloom_model.scheduling.clips import CLIP_SAMPLES
 from tokenloom_model.scheduling.rows import Heard, Prompt, Row
 
 

@@ -7,10 +7,9 @@ from tokenloom.runtime.release import release
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
 from tokenloom.v1.status_pb2 import WorkerLoad
-from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
-from tokenloom_model.speculation.speculator import DraftCounts, Speculator
-from tokenloom_model.startup import LoadedModel
+from tokenloom_model.speculation.speculator import DraftCounts
+from tokenloom_model.startup import ServedModel
 
 _PROMPT = Counter("prompt_tokens_total", "Prompt tokens read, cached ones included.", MODEL)
 _GENERATED = Counter("generation_tokens_total", "Tokens generated.", MODEL)
@@ -30,11 +29,11 @@ _GAUGES = (
 
 
 class Telemetry:
-    def __init__(self, model: LoadedModel):
+    def __init__(self, model: ServedModel):
         self._model = model
         self._scheduler = model.engine.scheduler
-        runner = model.engine.runner
-        self._drafts = runner.counts if isinstance(runner, Speculator) else DraftCounts()
+        speculator = model.engine.speculator
+        self._drafts = speculator.counts if speculator else DraftCounts()
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._spans: dict[Row, tracing.Span] = {}
         self._sought = self._found = 0  # Prompt tokens, in the prefix cache.
@@ -61,8 +60,8 @@ class Telemetry:
             running=running,
             waiting=waiting,
             kv_cache_usage=1 - blocks.available / blocks.size,
-            kv_cache_tokens=blocks.size * BLOCK_SIZE,
-            prefix_cache_tokens=blocks.unused * BLOCK_SIZE,
+            kv_cache_tokens=self._scheduler.tokens_in(blocks.size),
+            prefix_cache_tokens=self._scheduler.tokens_in(blocks.unused),
             prefix_cache_hit_rate=self._found / self._sought if self._sought else None,
         )
 

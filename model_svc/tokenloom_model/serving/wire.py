@@ -15,7 +15,7 @@ from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.scheduling.queries import Draw, Logprob
 from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Update
 from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
-from tokenloom_model.startup import LoadedModel
+from tokenloom_model.startup import ServedModel
 
 _MAX_BIAS = 100
 _FINISH_REASONS = {
@@ -26,7 +26,7 @@ _FINISH_REASONS = {
 }
 
 
-def hello(model: LoadedModel) -> worker_pb2.Hello:
+def hello(model: ServedModel) -> worker_pb2.Hello:
     return worker_pb2.Hello(
         model=model.name,
         fingerprint=model.fingerprint,
@@ -36,7 +36,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
         exact=model.exact,
         sampling_defaults=worker_pb2.SamplingDefaults(**vars(model.sampling_defaults)),
         context_length=model.card.context_length,
-        cache_tokens=model.engine.scheduler.blocks.size * BLOCK_SIZE,
+        cache_tokens=model.engine.scheduler.longest_sequence(model.card.context_length),
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
         logit_bias=True,
@@ -48,7 +48,7 @@ def hello(model: LoadedModel) -> worker_pb2.Hello:
 def read_row(
     message: worker_pb2.Row,
     tokens: list[int],
-    model: LoadedModel,
+    model: ServedModel,
     constraint: Constraint | None = None,
 ) -> Row:
     """Raises RequestError for a row that this worker could never finish."""
@@ -77,9 +77,8 @@ def read_row(
     row.bulk, row.caller = message.bulk, message.caller
     row.request = message.group or message.request
 
-    scheduler = model.engine.scheduler
     # The gateway checks this, but only against the workers that it knew at the time.
-    if row.width > scheduler.max_sequences or row.peak_blocks > scheduler.blocks.size:
+    if not model.engine.scheduler.can_run(row):
         raise invalid("the request exceeds the worker's KV cache or --max-sequences; ask for less")
     return row
 
@@ -95,7 +94,7 @@ def _decode(message: worker_pb2.Row, rules: Rules, prompt: Prompt) -> Row:
     return SingleRow(prompt, rules, draw, message.generated)
 
 
-def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: LoadedModel) -> None:
+def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: ServedModel) -> None:
     """The gateway has validated the row, but the kernels index memory by these numbers."""
     length = len(tokens) + message.max_new_tokens
     if not tokens or length > model.card.context_length:

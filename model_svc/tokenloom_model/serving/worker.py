@@ -14,7 +14,7 @@ from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.serving.network import Network
 from tokenloom_model.serving.settings import ServingSettings
-from tokenloom_model.startup import LoadedModel
+from tokenloom_model.startup import ServedModel
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class _DrainedError(Exception):
 
 
 def run_worker(
-    model: LoadedModel,
+    model: ServedModel,
     open_queue: Callable[[], Consumer],
     settings: ServingSettings,
     heartbeat: Callable[[], None] = lambda: None,

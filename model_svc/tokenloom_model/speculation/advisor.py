@@ -39,9 +39,9 @@ class Advisor:
 
     def advise(self, plan: Plan) -> Advice:
         rows = {
-            index: chunk.row
-            for index, chunk in enumerate(plan.chunks)
-            if chunk.decoding and isinstance(chunk.row, SingleRow) and chunk.row.draft_room
+            index: row
+            for index, (row, _) in enumerate(plan.owners)
+            if plan.step.chunks[index].decoding and isinstance(row, SingleRow) and row.draft_room
         }
         self._follow(list(rows.values()))
         if not rows:
@@ -79,9 +79,9 @@ class Advisor:
 
     def _terms(self, plan: Plan) -> Terms:
         """Prompts must be read some time, so they count only by making drafts dearer."""
-        whole = decoding = Load.of(plan.chunks)
-        if not all(chunk.decoding for chunk in plan.chunks):
-            decoding = Load.of(chunk for chunk in plan.chunks if chunk.decoding)
+        whole = decoding = Load.of(plan.step.chunks)
+        if not all(chunk.decoding for chunk in plan.step.chunks):
+            decoding = Load.of(chunk for chunk in plan.step.chunks if chunk.decoding)
         certain = int(decoding.read + decoding.unread)
         context = decoding.keys / certain
         prompts = self._cost.seconds(whole) - self._cost.seconds(decoding)

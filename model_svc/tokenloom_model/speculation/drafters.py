@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.cache.layout import CacheLayout
+from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.metered import MeteredRunner
-from tokenloom_model.scheduling.plan import Chunk, Plan
-from tokenloom_model.scheduling.queries import Query
+from tokenloom_model.scheduling.plan import Chunk, Step
+from tokenloom_model.scheduling.queries import Choice, Query
 from tokenloom_model.scheduling.rows import Row
-from tokenloom_model.scheduling.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,17 @@ class Draft:
     sequence: Sequence
     known: int  # How many of the tokens are not guesses.
     length: int  # The most guesses to make.
+
+    @property
+    def guesses(self) -> int:
+        return len(self.sequence.tokens) - self.known
+
+    def next_query(self, choices: list[Choice]) -> Query | None:
+        """What to ask next, if the last of the choices so far is the token that was guessed."""
+        tokens, length = self.sequence.tokens, self.known + len(choices)
+        if choices and length <= len(tokens) and choices[-1].token == tokens[length - 1]:
+            return self.row.query(Sequence(tokens[:length]))
+        return None
 
 
 class Drafter(ABC):
@@ -49,11 +61,11 @@ class Drafter(ABC):
         """Each draft comes with its tokens' place in this model's cache."""
         while places:
             chunks = [
-                Chunk(draft.row, place, place.computed, len(place.tokens), _query(draft))
+                Chunk.of(draft.row, place, len(place.tokens), _query(draft))
                 for draft, place in places
             ]
             going_on = []
-            readings = self._runner.run(Plan(chunks=chunks))
+            readings = self._runner.run(Step(chunks))
             for (draft, place), reading in zip(places, readings, strict=True):
                 place.computed = len(place.tokens)
                 if reading.choices and not draft.row.ends_at(token := reading.choices[0].token):
@@ -64,7 +76,7 @@ class Drafter(ABC):
 
 
 def _query(draft: Draft) -> Query:
-    if len(draft.sequence.tokens) == draft.known:
+    if not draft.guesses:
         return replace(draft.query, alternatives=None)
     return draft.row.draft_query(draft.sequence.tokens)
 
@@ -96,15 +108,15 @@ class _Mirror:
 class DraftModel(Drafter):
     """Has a cache of its own, which is brought up to date only for rows that it drafts for."""
 
-    def __init__(self, runner: MeteredRunner, blocks: int, context: int):
+    def __init__(self, runner: MeteredRunner, blocks: int, context: int, layout: CacheLayout):
         super().__init__(runner)
         self._pool = BlockPool(blocks)
-        self._context = context
+        self._layout = layout.without_windows  # A wrong guess takes a sequence back.
+        self._context = min(context, layout.rescale_after or context)
         self._mirrors: dict[Row, _Mirror] = {}
 
     def reach(self, row: SingleRow) -> int:
-        held = len(mirror.place.blocks) if (mirror := self._mirrors.get(row)) else 0
-        room = min(self._context, (held + self._pool.available) * BLOCK_SIZE)
+        room = min(self._context, self._place(row, []).room(self._pool))
         # The last guess is never computed, so it needs no place.
         return max(0, room + 1 - len(row.sequences[0].tokens))
 
@@ -115,23 +127,26 @@ class DraftModel(Drafter):
         places, behind = [], []
         for draft in drafts:
             needed = draft.known + draft.length - 1
-            if not (place := self._place(draft, blocks_for(needed))):
+            if (place := self._place(draft.row, draft.sequence.tokens)).room(self._pool) < needed:
                 continue
+            place.grow(self._pool, needed)
+            place.computed = self._valid(draft.row)
+            self._mirrors[draft.row] = _Mirror(place, draft.known)
             lag = draft.known - 1 - place.computed
             if lag <= catch_up:
                 places.append((draft, place))
             elif catch_up:
                 end = place.computed + catch_up
-                behind.append(Chunk(draft.row, place, place.computed, end, None))
+                behind.append(Chunk.of(draft.row, place, end, None))
                 place.computed = end
             catch_up = max(0, catch_up - lag)
         if behind:
-            self._runner.run(Plan(chunks=behind))
+            self._runner.run(Step(behind))
         self._guess(places)
 
     def keep_only(self, rows: Container[Row]) -> None:
         for row in [row for row in self._mirrors if row not in rows]:
-            self._pool.release(self._mirrors.pop(row).place.blocks)
+            self._mirrors.pop(row).place.release(self._pool)
 
     def _valid(self, row: Row) -> int:
         """How many of the row's tokens before the last are in the cache."""
@@ -144,12 +159,7 @@ class DraftModel(Drafter):
             valid += 1
         return valid
 
-    def _place(self, draft: Draft, blocks: int) -> Sequence | None:
-        mirror = self._mirrors.get(draft.row)
-        held = mirror.place.blocks if mirror else []
-        if blocks - len(held) > self._pool.available:
-            return None
-        held += [self._pool.take() for _ in range(blocks - len(held))]
-        place = Sequence(draft.sequence.tokens, computed=self._valid(draft.row), blocks=held)
-        self._mirrors[draft.row] = _Mirror(place, draft.known)
-        return place
+    def _place(self, row: Row, tokens: list[int]) -> Sequence:
+        """The tokens on the blocks that the row has here."""
+        blocks = mirror.place.blocks if (mirror := self._mirrors.get(row)) else []
+        return Sequence(tokens, blocks=blocks, layout=self._layout)

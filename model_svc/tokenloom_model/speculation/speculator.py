@@ -1,12 +1,11 @@
-"""A runner that adds draft tokens to a plan, and reports those that the model agrees with."""
+"""Adds draft tokens to a plan, and reports those that the model agrees with."""
 
 from dataclasses import dataclass
 
-from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.plan import Chunk, Plan, Runner
+from tokenloom_model.scheduling.plan import DraftQuery, Plan, Runner, Step
 from tokenloom_model.scheduling.queries import Reading
-from tokenloom_model.scheduling.sequence import Sequence
 from tokenloom_model.speculation.advisor import Advisor
 from tokenloom_model.speculation.drafters import Draft
 
@@ -21,61 +20,74 @@ class DraftCounts:
 class Speculator:
     """Drafts borrow only blocks that the plan has left available, and publish none."""
 
-    def __init__(self, runner: Runner, pool: BlockPool, advisor: Advisor):
+    def __init__(self, pool: BlockPool, advisor: Advisor):
         self.counts = DraftCounts()
-        self._runner = runner
         self._pool = pool
         self._advisor = advisor
 
-    def run(self, plan: Plan) -> list[Reading]:
+    def run(self, plan: Plan, runner: Runner) -> list[Reading]:
         advice = self._advisor.advise(plan)
         drafts: dict[int, Draft] = {}
         for index, guesses in advice.looked_up.items():
-            if draft := self._open(plan.chunks[index], len(guesses)):
+            if draft := self._open(plan, index, len(guesses)):
                 draft.sequence.tokens += guesses[: draft.length]
                 drafts[index] = draft
         ordered = {
             index: draft
             for index, length in advice.ordered.items()
-            if (draft := self._open(plan.chunks[index], length))
+            if (draft := self._open(plan, index, length))
         }
         if ordered:
             assert self._advisor.drafter
             self._advisor.drafter.write(list(ordered.values()), advice.catch_up)
         drafts |= ordered
-        if not drafts:
-            return self._runner.run(plan)
 
-        chunks = plan.chunks.copy()
+        chunks = plan.step.chunks.copy()
         for index, draft in drafts.items():
-            start, end = chunks[index].start, len(draft.sequence.tokens)
-            chunks[index] = Chunk(
-                draft.row, draft.sequence, start, end, draft.query, drafted=end - draft.known
+            tokens, blocks = draft.sequence.tokens, draft.sequence.blocks.copy()
+            chunks[index] = chunks[index]._replace(
+                tokens=tokens, end=len(tokens), blocks=blocks, drafted=draft.guesses, decoding=False
             )
-        readings = self._runner.run(Plan(plan.copies, chunks))
+        readings = runner.run(Step(chunks, plan.step.copies))
+        _verify(drafts, readings, runner)
         for index, draft in drafts.items():
             self._close(draft, readings[index].accepted)
         for index, draft in ordered.items():
-            self._advisor.judge(draft.row, chunks[index].drafted, readings[index].accepted)
+            self._advisor.judge(draft.row, draft.guesses, readings[index].accepted)
         return readings
 
-    def _open(self, chunk: Chunk, length: int) -> Draft | None:
-        row, blocks = chunk.row, chunk.sequence.blocks.copy()
+    def _open(self, plan: Plan, index: int, length: int) -> Draft | None:
+        (row, sequence), chunk = plan.owners[index], plan.step.chunks[index]
         assert isinstance(row, SingleRow)
         assert chunk.query
-        length = min(length, (len(blocks) + self._pool.available) * BLOCK_SIZE - chunk.end)
-        if not length:
+        if not (length := min(length, sequence.room(self._pool) - chunk.end)):
             return None
-        blocks += [self._pool.take() for _ in range(blocks_for(chunk.end + length) - len(blocks))]
-        copy = Sequence(chunk.sequence.tokens.copy(), computed=chunk.start, blocks=blocks)
+        copy = sequence.for_guesses()
+        copy.grow(self._pool, chunk.end + length)
         return Draft(row, chunk.query, copy, chunk.end, length)
 
     def _close(self, draft: Draft, accepted: int) -> None:
         """The row keeps the blocks that hold accepted tokens."""
-        kept = blocks_for(draft.known + accepted)
-        draft.row.sequences[0].blocks = draft.sequence.blocks[:kept]
-        self._pool.release(draft.sequence.blocks[kept:])
-        drafted = len(draft.sequence.tokens) - draft.known
-        self.counts.drafts += drafted > 0
-        self.counts.tokens += drafted
+        draft.sequence.shrink(self._pool, draft.known + accepted)
+        draft.row.sequences[0].blocks = draft.sequence.blocks
+        self.counts.drafts += draft.guesses > 0
+        self.counts.tokens += draft.guesses
         self.counts.accepted += accepted
+
+
+def _verify(drafts: dict[int, Draft], readings: list[Reading], runner: Runner) -> None:
+    """A position is sampled only once the guess before it has held. So a row is asked just what
+    it would be asked with no draft, and nothing is spent on sampling after a wrong guess.
+    """
+    while queries := [
+        DraftQuery(index, readings[index].accepted, query)
+        for index, draft in drafts.items()
+        if (query := draft.next_query(readings[index].choices))
+    ]:
+        held = {}
+        for (index, _, _), choices in zip(queries, runner.answer_drafts(queries), strict=True):
+            if choices:  # If there is none, the next step meets the same failure and reports it.
+                readings[index].choices += choices
+                readings[index].accepted += 1
+                held[index] = drafts[index]
+        drafts = held

@@ -1,40 +1,83 @@
-"""Where a model's constructor gets its tensors and layers: from a checkpoint, or from an export."""
+"""Where layers get their tensors: the interface that each stored format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tokenloom_model.backends.ops import Ops
 
-class Take(Protocol):
-    def __call__(self, name: str, *shape: int) -> Tensor:
-        """One of a checkpoint's tensors, in float32."""
+OnRead = Callable[[int, int], None]  # Is told how much has been read, and how much there is.
 
 
-# Makes a layer's [outputs, inputs] weight and its bias from a checkpoint's tensors.
-Join = Callable[[Take], tuple[Tensor, Tensor | None]]
+class Stored(Enum):
+    """How a checkpoint lays a linear layer's matrix out."""
+
+    ROWS = auto()  # [outputs, inputs]
+    COLUMNS = auto()  # [inputs, outputs]
+    THREE_TAPS = auto()  # [outputs, inputs / 3, 3]: a convolution, over frames laid end to end
+
+
+class Projection(NamedTuple):
+    name: str  # Of its tensors, without `.weight` and `.bias`.
+    outputs: int
+    bias: bool
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """One or more of a checkpoint's projections, stacked into one layer."""
+
+    name: str
+    inputs: int
+    parts: tuple[Projection, ...]
+    gated: bool = False
+    stored: Stored = Stored.ROWS
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts) // (2 if self.gated else 1)
 
 
 class Weights(ABC):
     """Exports are keyed by the names asked for here, so a name can never change."""
 
     values: int  # How many the checkpoint has.
+    stored_bytes: int | None = None  # Set: a back end may hold them in the type they are stored in.
+    mapped_bytes = 0  # The system counts a mapped file as free memory, but a worker needs it.
 
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float32 tensor on the device, never to be written."""
 
     @abstractmethod
-    def linear(self, name: str, inputs: int, outputs: int, join: Join, gated: bool = False) -> Any:
-        """The back end's layer. If it is gated, `join` gives twice `outputs` rows."""
+    def linear(self, spec: LinearSpec) -> Any:
+        """The back end's layer."""
 
     @abstractmethod
     def embedding_and_head(
-        self, name: str, shape: tuple[int, int], tied: bool, head_name: str = "lm_head"
+        self, name: str, shape: tuple[int, int], tied: bool, head_name: str
     ) -> tuple[Any, Any]:
         """Two layers of [vocabulary, width], which are one object if their values are the same."""
 
     @abstractmethod
     def finish(self) -> str:
         """Refuses tensors left over, and returns a hash of the checkpoint's values."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place among a model's names, as in `at / "layers" / 0`, and the back end to load for."""
+
+    weights: Weights
+    ops: Ops[Any, Any]
+    name: str = ""
+
+    def __truediv__(self, child: str | int) -> "Scope":
+        return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
+
+    def tensor(self, child: str, *shape: int) -> Tensor:
+        return self.weights.tensor((self / child).name, *shape)

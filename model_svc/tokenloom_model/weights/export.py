@@ -1,7 +1,6 @@
-"""Gives a model's constructor the layers of an export."""
+"""Reads an export: layers as the CPU's kernels hold them."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +12,16 @@ from tokenloom.runtime.manifest import (
     AGAIN,
     MANIFEST,
     PACKED_WEIGHTS,
-    Manifest,
-    is_export,
     read_manifest,
 )
-from tokenloom_model.backends.cpu.ops import CpuOps
 from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.weights.array_file import ArrayFile
-from tokenloom_model.weights.base import Join, Weights
+from tokenloom_model.weights.base import LinearSpec, OnRead, Weights
 
 PART = ":"  # Between a layer's name and that of one of its arrays.
 # Fields of the manifest that the weights' file repeats, so that no edit can mislabel its numbers.
 REPEATED = ("precision", "identity", "values", "numerics")
-
-
-def mapped_bytes(folder: Path, ops: Ops[Any, Any]) -> int:
-    """The system counts a mapped file as free memory, but a worker cannot do without it."""
-    if not (is_export(folder) and _in_place(manifest := read_manifest(folder), ops)):
-        return 0
-    return manifest.weights_bytes
-
-
-def _in_place(manifest: Manifest, ops: Ops[Any, Any]) -> bool:
-    return isinstance(ops, CpuOps) and ops.precision == manifest.precision
 
 
 def layer_size(inputs: int, outputs: int, gated: bool) -> str:
@@ -47,7 +32,7 @@ def layer_size(inputs: int, outputs: int, gated: bool) -> str:
 class ExportedWeights(Weights):
     """The CPU kernels use them in place. Other back ends unpack them and make their own."""
 
-    def __init__(self, folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]):
+    def __init__(self, folder: Path, ops: Ops[Any, Any], on_read: OnRead):
         self.manifest = manifest = read_manifest(folder)
         if manifest.precision not in ("float32", ops.precision):
             raise FatalError(
@@ -55,7 +40,8 @@ class ExportedWeights(Weights):
                 f"so it cannot run in a {ops.precision} worker"
             )
         self.values = manifest.values
-        self.in_place = _in_place(manifest, ops)
+        self.in_place = ops.maps_exports and ops.precision == manifest.precision
+        self.mapped_bytes = manifest.weights_bytes if self.in_place else 0
         self._ops = ops
         self._on_read = on_read
         self._path = folder / PACKED_WEIGHTS
@@ -96,11 +82,11 @@ class ExportedWeights(Weights):
             raise self._unlike_config(f"{name} is not a float32 tensor of shape {list(shape)}")
         return tensor if self.in_place else tensor.to(self._ops.device, copy=True)
 
-    def linear(self, name: str, inputs: int, outputs: int, join: Join, gated: bool = False) -> Any:
-        return self._layer(name, inputs, outputs, gated)
+    def linear(self, spec: LinearSpec) -> Any:
+        return self._layer(spec.name, spec.inputs, spec.outputs, spec.gated)
 
     def embedding_and_head(
-        self, name: str, shape: tuple[int, int], tied: bool, head_name: str = "lm_head"
+        self, name: str, shape: tuple[int, int], tied: bool, head_name: str
     ) -> tuple[Any, Any]:
         embedding = self._layer(name, shape[1], shape[0], False)
         if head_name not in self._unread:
@@ -122,13 +108,13 @@ class ExportedWeights(Weights):
         if (size := self._metadata.get(name)) != (needed := layer_size(inputs, outputs, gated)):
             raise self._unlike_config(f"in {name}, the size is {size}, not {needed}")
         try:
-            if self.in_place and isinstance(ops, CpuOps):
+            if self.in_place:
                 return ops.restore_linear(inputs, outputs, gated, arrays)
             weight, bias = Linear(inputs, outputs, gated, arrays).dense()
         except ValueError as error:
             raise self._unlike_config(f"in {name}, {error}") from error
         bias = None if bias is None else bias.to(ops.device, copy=True)
-        return ops.prepare_linear(weight, bias, gated)
+        return ops.prepare_linear([weight], bias, gated)
 
     def _take(self, name: str) -> dict[str, Tensor]:
         if name not in self._unread:

@@ -25,7 +25,7 @@ def span(start, end, blocks):
 
 @pytest.mark.parametrize("precision", DTYPES)
 def test_a_row_has_the_same_bits_in_any_tile_and_at_any_place(precision):
-    layer = interpreted(precision).prepare_linear(torch.randn(38, 150), torch.randn(38), True)
+    layer = interpreted(precision).prepare_linear([torch.randn(38, 150)], torch.randn(38), True)
     x, residual = torch.randn(20, 150), torch.randn(20, 19)
     first, *others = (linear.linear(x, layer, Activation.SILU, residual, tile) for tile in TILES)
     assert all(torch.equal(first, other) for other in others)
@@ -61,7 +61,7 @@ def test_the_cublas_switch_computes_the_same_layer(gated, precision):
     x, weight, bias = torch.randn(35, 20), torch.randn(74, 20), torch.randn(74)
     residual = torch.randn(35, 37 if gated else 74)
     exact, inexact = (
-        ops.linear(x, ops.prepare_linear(weight, bias, gated), Activation.GELU, residual)
+        ops.linear(x, ops.prepare_linear([weight], bias, gated), Activation.GELU, residual)
         for ops in (interpreted(precision), interpreted(precision, cublas=True))
     )
     torch.testing.assert_close(inexact, exact, atol=1e-4, rtol=1e-5)

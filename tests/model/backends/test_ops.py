@@ -57,7 +57,7 @@ def agree(request):
 @pytest.mark.one_in(5)
 def test_linear_of_any_shape(agree, rows, inputs, outputs):
     def linear(ops):
-        layer = ops.prepare_linear(torch.randn(inputs, outputs).T, torch.randn(outputs))
+        layer = ops.prepare_linear([torch.randn(inputs, outputs).T], torch.randn(outputs))
         return ops.linear(torch.randn(rows, inputs), layer, residual=torch.randn(rows, outputs))
 
     agree(linear)
@@ -68,7 +68,9 @@ def test_linear_of_any_shape(agree, rows, inputs, outputs):
 @in_every_precision
 def test_gated_linear(agree, activation, bias):
     def linear(ops):
-        layer = ops.prepare_linear(torch.randn(74, 20) / 4, torch.randn(74) if bias else None, True)
+        layer = ops.prepare_linear(
+            [torch.randn(74, 20) / 4], torch.randn(74) if bias else None, True
+        )
         return ops.linear(torch.randn(5, 20), layer, activation)
 
     agree(linear)
@@ -79,13 +81,13 @@ def test_gated_linear(agree, activation, bias):
 def test_activations_over_the_whole_range(agree, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -3e3, -90, 90, 3e3, 1e30])])
     identity = torch.ones(1, 1)
-    agree(lambda ops: ops.linear(x[:, None], ops.prepare_linear(identity), activation), 1e-6)
+    agree(lambda ops: ops.linear(x[:, None], ops.prepare_linear([identity]), activation), 1e-6)
 
 
 @in_float32
 def test_embedding_reads_back_the_weight(agree):
     weight, ids = torch.randn(70, 19), ints([0, 69, 31, 32, 0])
-    assert torch.equal(agree(lambda ops: ops.embed(ops.prepare_linear(weight), ids)), weight[ids])
+    assert torch.equal(agree(lambda ops: ops.embed(ops.prepare_linear([weight]), ids)), weight[ids])
 
 
 @pytest.mark.parametrize("width", [2, 16, 77, 768])
@@ -106,7 +108,8 @@ def test_head_norm_and_rotary_leave_the_values_alone(agree, dim):
     def turn(ops):
         qkv = original.clone()
         ops.head_norm(qkv, torch.randn(4, dim), 1e-6)
-        ops.rotary(qkv, 4, ints([7, 0, 3]), torch.randn(8, dim))
+        ops.rotary(qkv, 4, dim, ints([7, 0, 3]), torch.randn(8, dim))
+        ops.rotary(qkv, 4, dim, ints([1, 1, 2]), torch.randn(8, max(dim - 4, 2)))
         return qkv
 
     assert torch.equal(agree(turn)[:, 4 * dim :], original[:, 4 * dim :])

@@ -1,10 +1,12 @@
 """Weights in 16 and 8 bits: lossless where promised, close elsewhere, and alike on every build."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from tests.support.engines import NATIVE
-from tokenloom_model.backends.cpu.weights import Linear, pack
+from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.ops import Activation
 from tokenloom_model.backends.select import open_backend
 
@@ -31,10 +33,12 @@ def test_weights_that_fit_16_bits_are_held_so_and_give_the_bits_of_float32(dtype
     weight = (torch.randn(outputs, inputs) * torch.logspace(-7, 1, inputs)).to(dtype).float()
     x, ids = torch.randn(max(ROWS), inputs), torch.arange(outputs, dtype=torch.int32)
     for ops in builds("float32"):
-        small = ops.prepare_linear(weight)
-        large = Linear(
-            inputs, outputs, False, pack(weight, None, False, torch.float32, torch.zeros)
-        )
+        small = ops.prepare_linear([weight])
+        with mock.patch(
+            "tokenloom_model.backends.cpu.ops.smallest_type", return_value=torch.float32
+        ):
+            large = ops.prepare_linear([weight])
+        assert large.arrays["panels"].dtype == torch.float32
         assert small.arrays["panels"].dtype == dtype
         assert torch.equal(ops.embed(small, ids), weight)
         for rows in ROWS:
@@ -45,7 +49,7 @@ def test_weights_that_fit_16_bits_are_held_so_and_give_the_bits_of_float32(dtype
 def test_one_value_that_does_not_fit_keeps_a_layer_in_float32(odd_one):
     weight = torch.ones(3000, 200)
     weight[-1, -1] = odd_one
-    assert open_backend("auto", 1).prepare_linear(weight).arrays["panels"].dtype == torch.float32
+    assert open_backend("auto", 1).prepare_linear([weight]).arrays["panels"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
@@ -56,11 +60,11 @@ def test_a_low_precision_is_close_and_exact_in_its_own_terms(precision, inputs, 
     bias, x = torch.randn(len(weight)), torch.randn(max(ROWS), inputs)
     residual = torch.randn(len(x), outputs) / 100
     reference = open_backend("reference", 1)
-    layer = reference.prepare_linear(weight, bias, gated)
+    layer = reference.prepare_linear([weight], bias, gated)
     expected = reference.linear(x, layer, Activation.SILU, residual)
     by_family = {}
     for ops in builds(precision):
-        layer = ops.prepare_linear(weight, bias, gated)
+        layer = ops.prepare_linear([weight], bias, gated)
         whole = ops.linear(x, layer, Activation.SILU, residual)
         assert 0 < error(whole, expected) < 0.015 or outputs == 1
         assert torch.equal(whole, by_family.setdefault(ops.family, whole))
@@ -73,14 +77,14 @@ def test_int8_keeps_a_huge_input_whose_weights_are_alike():
     weight, x = torch.randn(96, 256), torch.randn(9, 256)
     weight[:, 7], x[:, 7] = 0.5 + torch.randn(96) / 1000, 300
     ops = open_backend("auto", 2, "int8")
-    result, expected = ops.linear(x, ops.prepare_linear(weight)), x @ weight.T
+    result, expected = ops.linear(x, ops.prepare_linear([weight])), x @ weight.T
     assert error(result - 150, expected - 150) < 0.01
 
 
 def test_int8_sums_do_not_overflow():
     weight = torch.ones(2, 4096) * torch.tensor([[1.0], [-1.0]])
     for ops in builds("int8"):
-        result = ops.linear(torch.ones(1, 4096), ops.prepare_linear(weight))
+        result = ops.linear(torch.ones(1, 4096), ops.prepare_linear([weight]))
         torch.testing.assert_close(result, torch.tensor([[4096.0, -4096.0]]))
 
 
@@ -89,7 +93,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_in_int8(value):
     x = torch.randn(3, 50)
     x[1, 20], x[2] = value, 0
     for ops in builds("int8"):
-        result = ops.linear(x, ops.prepare_linear(torch.randn(40, 50)))
+        result = ops.linear(x, ops.prepare_linear([torch.randn(40, 50)]))
         assert result.isfinite().sum(1).tolist() == [40, 0, 40]
         assert not result[2].any()
 
@@ -101,7 +105,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_in_int8(value):
 def test_a_layer_gives_its_weights_back(precision, tolerance, gated):
     weight, bias = torch.randn(74, 150), torch.randn(74)
     ops = open_backend("auto", 1, precision)
-    layer = ops.prepare_linear(weight, bias, gated)
+    layer = ops.prepare_linear([weight], bias, gated)
     dense, same_bias = layer.dense()
     assert error(dense, weight) <= tolerance
     assert torch.equal(same_bias, bias)
@@ -120,7 +124,7 @@ def test_a_layer_gives_its_weights_back(precision, tolerance, gated):
     ],
 )
 def test_arrays_of_another_layer_are_refused(change, words):
-    arrays = open_backend("auto", 1, "int8").prepare_linear(torch.randn(40, 50)).arrays | change
+    arrays = open_backend("auto", 1, "int8").prepare_linear([torch.randn(40, 50)]).arrays | change
     with pytest.raises(ValueError, match=words):
         Linear(50, 40, False, {name: each for name, each in arrays.items() if each is not None})
 
@@ -128,11 +132,11 @@ def test_arrays_of_another_layer_are_refused(change, words):
 def test_the_rough_copy_is_the_int8_layer():
     weight, x = torch.randn(40, 50), torch.randn(3, 50)
     ops, int8 = open_backend("auto", 1), open_backend("auto", 1, "int8")
-    layer = ops.prepare_linear(weight)
+    layer = ops.prepare_linear([weight])
     before = ops.linear(x, layer)
     ops.prepare_rough()
     with ops.roughly():
-        assert torch.equal(ops.linear(x, layer), int8.linear(x, int8.prepare_linear(weight)))
+        assert torch.equal(ops.linear(x, layer), int8.linear(x, int8.prepare_linear([weight])))
     assert torch.equal(ops.linear(x, layer), before)
 
 
@@ -140,6 +144,6 @@ def test_the_rough_copy_is_the_int8_layer():
 def test_there_is_no_rough_copy_where_it_would_add_over_30_percent(monkeypatch, dtype, kept):
     monkeypatch.setattr("tokenloom_model.backends.cpu.ops._RUNTIME_BYTES", 0)
     ops = open_backend("auto", 1)
-    layer = ops.prepare_linear(torch.randn(64, 64).to(dtype).float())
+    layer = ops.prepare_linear([torch.randn(64, 64).to(dtype).float()])
     ops.prepare_rough()
     assert ops.has_rough == ("int8" in layer.arrays) == kept

@@ -17,7 +17,7 @@ def ops(request):
 
 
 def screened(ops, weight):
-    layer = ops.prepare_linear(weight)
+    layer = ops.prepare_linear([weight])
     ops.prepare_screen(layer)
     return layer
 
@@ -55,7 +55,7 @@ def test_an_input_along_a_tokens_rounding_error_meets_the_bound(ops):
     """It is underestimated by all that the bound allows, and a rival is overestimated."""
     weight = torch.randn(VOCABULARY, WIDTH)
     int8 = open_backend("auto", 1, "int8")
-    rounded, _ = int8.prepare_linear(weight).dense()
+    rounded, _ = int8.prepare_linear([weight]).dense()
     layer, pairs = screened(ops, weight), torch.arange(200).view(100, 2) * 15
     rows = []
     for first, second in pairs:
@@ -63,7 +63,7 @@ def test_an_input_along_a_tokens_rounding_error_meets_the_bound(ops):
         x = (weight[first] + weight[second]) + 150 * (apart - rounded[first] + rounded[second])
         rows.append(x - apart * (x @ apart - 1e-3) / (apart @ apart))  # The first just wins.
     x = torch.stack(rows)
-    estimates = int8.linear(x, int8.prepare_linear(weight))
+    estimates = int8.linear(x, int8.prepare_linear([weight]))
     assert (estimates.argmax(1) != ops.linear(x, layer).argmax(1)).sum() > 80
     check(ops, layer, x, 1)
 

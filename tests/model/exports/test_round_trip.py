@@ -24,6 +24,8 @@ from tokenloom_model.exports import writing
 from tokenloom_model.loading import load_model
 from tokenloom_model.weights import export as weights
 
+NEWER = {"gemma3_text": tiny.GEMMA3, "phi3": tiny.phi3(original=10), "smollm3": tiny.SMOLLM3}
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
@@ -36,13 +38,13 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("precision", EXPORT_PRECISIONS)
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "qwen2", "qwen3", "whisper"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "qwen2", "qwen3", "whisper", *NEWER])
 def test_an_export_answers_as_its_source_did(tmp_path, model_type, precision):
     folder = tmp_path / "source"
     if model_type == "whisper":
         save_whisper(folder, encoder_layers=1, decoder_layers=1)
     else:
-        tiny.save_model(folder, model_type, shard="100KB")
+        tiny.save_model(folder, model_type, shard="100KB", **NEWER.get(model_type, {}))
     expected = behaviour(start(folder, precision))
     exported = export(folder, tmp_path / "export", precision)
     shutil.rmtree(folder)
@@ -113,6 +115,13 @@ def test_weights_must_fit_in_memory_as_they_are_held(source, tmp_path, monkeypat
         load_model(folder, open_backend("auto", 1, "int8"))
     with pytest.raises(FatalError, match="MiB in float32 and only"):
         load_model(source, open_backend("auto", 1))
+
+
+def test_16_bit_weights_need_only_their_own_size_in_float32(tmp_path, monkeypatch):
+    tiny.save_model(tmp_path).bfloat16().save_pretrained(tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(CpuOps, "available_memory", lambda self: size)
+    assert load_model(tmp_path, open_backend("auto", 1)).weight_bytes > size
 
 
 def test_an_export_can_be_the_draft_model(source, tmp_path):

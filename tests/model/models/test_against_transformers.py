@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -6,6 +8,7 @@ from tests.support import tiny
 from tests.support.engines import BACKENDS, Bench, random_prompts
 from tests.support.processes import DISTILGPT2, GPT2, SMOLLM2
 from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom.runtime.model_config import TextConfig
 
 
 def rope(kind, **settings):
@@ -43,6 +46,20 @@ CONFIGS = {
         "qwen3",
         {**WINDOW, "attention_bias": True, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "gemma3": ("gemma3_text", tiny.GEMMA3 | {"num_hidden_layers": 5}),
+    "gemma3-scaled-untied": (
+        "gemma3_text",
+        tiny.GEMMA3
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}
+        | {"attention_bias": True, "tie_word_embeddings": False},
+    ),
+    "smollm3": ("smollm3", tiny.SMOLLM3),
+    "smollm3-window": (
+        "smollm3",
+        tiny.SMOLLM3 | WINDOW | {"attention_bias": True, "mlp_bias": True},
+    ),
+    "phi3-window": ("phi3", {"sliding_window": 9, "pad_token_id": 0}),
+    "phi3-longrope": ("phi3", tiny.phi3(original=32) | {"tie_word_embeddings": True}),
 }
 
 
@@ -63,6 +80,66 @@ def test_tiny_random_models(name, tmp_path, caplog):
     assert ("shard" in options) == (tmp_path / "model.safetensors.index.json").exists()
     for backend in ("reference", BACKENDS[-1]):
         assert_agrees(Bench(tmp_path, backend), model, [1, 20, 70], 2e-4)
+    assert "not options" not in caplog.text
+
+
+def test_longrope_computes_a_sequence_again_as_it_outgrows_the_original_length(tmp_path):
+    model, bench = tiny.save_model(tmp_path, "phi3", **tiny.phi3(original=32)), Bench(tmp_path)
+    (prompt,) = random_prompts([28], tiny.VOCAB_SIZE)
+    ((tokens, logits),) = bench.greedy([prompt], 10)
+    with torch.no_grad():
+        expected = [model(torch.tensor([prompt + tokens[:n]])).logits[0, -1] for n in range(10)]
+    torch.testing.assert_close(logits, torch.stack(expected), atol=2e-4, rtol=0)
+    for received in (3, 4, 5, 6):  # As another worker would go on.
+        ((_, resumed),) = bench.greedy([prompt + tokens[:received]], 10 - received)
+        assert torch.equal(resumed, logits[received:])
+
+
+def published(model_type, **settings):
+    return {"model_type": model_type, "torch_dtype": "bfloat16", "use_cache": True} | settings
+
+
+# The settings that these checkpoints are published with, less the sizes in SHRUNK. Phi's factors
+# are made up.
+SHRUNK = {"vocab_size": tiny.VOCAB_SIZE, "intermediate_size": 32, "pad_token_id": 0}
+GEMMA3_1B = {"cache_implementation": "hybrid", "attn_logit_softcapping": None, "head_dim": 256}
+GEMMA3_1B |= {"final_logit_softcapping": None, "hidden_activation": "gelu_pytorch_tanh"}
+GEMMA3_1B |= {"hidden_size": 1152, "num_attention_heads": 4, "num_key_value_heads": 1}
+GEMMA3_1B |= {"query_pre_attn_scalar": 256, "rope_local_base_freq": 10000, "rope_scaling": None}
+GEMMA3_1B |= {"rope_theta": 1000000, "sliding_window": 512, "sliding_window_pattern": 6}
+PHI4_MINI = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
+PHI4_MINI |= dict.fromkeys(("attention_bias", "lm_head_bias", "mlp_bias"), False)
+PHI4_MINI |= {"full_attn_mod": 1, "interpolate_factor": 1, "embd_pdrop": 0.0, "hidden_size": 3072}
+PHI4_MINI |= {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75}
+PHI4_MINI |= {"original_max_position_embeddings": 4096, "rope_theta": 10000.0}
+PHI4_MINI |= {"sliding_window": 262144, "tie_word_embeddings": True}
+PHI4_MINI["rope_scaling"] = {"type": "longrope", "short_factor": [1.0] * 48}
+PHI4_MINI["rope_scaling"]["long_factor"] = [1.1**pair for pair in range(48)]
+SMOLLM3_3B = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
+SMOLLM3_3B |= {"max_window_layers": 28, "no_rope_layer_interval": 4, "pretraining_tp": 2}
+SMOLLM3_3B |= {"no_rope_layers": [1, 1, 1, 0], "rope_theta": 5000000.0, "rope_scaling": None}
+SMOLLM3_3B |= {"sliding_window": None, "use_sliding_window": False, "tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "layers", "context"),
+    [
+        (published("gemma3_text", **GEMMA3_1B), 6, 32_768),
+        (published("phi3", **PHI4_MINI), 1, 131_072),
+        (published("smollm3", **SMOLLM3_3B), 4, 65_536),
+    ],
+    ids=["gemma-3-1b", "phi-4-mini", "smollm3-3b"],
+)
+def test_published_settings_give_the_whole_context(tmp_path, caplog, config, layers, context):
+    config = config | SHRUNK | {"num_hidden_layers": layers, "max_position_embeddings": context}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    kind, options = transformers.AutoModelForCausalLM, {"trust_remote_code": False}
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path, **options)
+    model = kind.from_config(theirs, dtype=torch.float32, **options).eval()
+    model.save_pretrained(tmp_path)
+    path.write_text(json.dumps(config))
+    assert TextConfig(tmp_path).context_length == context
+    assert_agrees(Bench(tmp_path), model, [20], 1e-3)
     assert "not options" not in caplog.text
 
 

@@ -5,10 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
-from tests.support.engines import NATIVE, Bench
+from tests.support.engines import NATIVE
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model import startup
+from tokenloom_model import cache_size, startup
+from tokenloom_model.backends.select import open_backend
+from tokenloom_model.loading import load_model
 from tokenloom_model.settings import WorkerSettings
+
+
+def load(folder):
+    return load_model(folder, open_backend("auto", 1))
 
 
 @pytest.fixture
@@ -45,12 +51,12 @@ def folder(tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(folder, changes, named):
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(FatalError, match=named):
-        Bench(folder)
+        load(folder)
 
 
 def test_an_option_that_transformers_does_not_know_either_is_reported(folder, caplog):
     tiny.edit_json(folder / "config.json", my_own_note=3)
-    Bench(folder)
+    load(folder)
     assert "my_own_note" in caplog.text
 
 
@@ -58,21 +64,21 @@ def test_pickled_weights_are_refused(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     with pytest.raises(FatalError, match="pickled"):
-        Bench(folder)
+        load(folder)
 
 
 def test_a_truncated_file_is_named(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(FatalError, match=r"cannot read .*model\.safetensors"):
-        Bench(folder)
+        load(folder)
 
 
 def test_a_config_saved_with_a_byte_order_mark_loads(folder):
-    before = Bench(folder).identity
+    before = load(folder).identity
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig")
-    assert Bench(folder).identity == before
+    assert load(folder).identity == before
 
 
 def test_the_fingerprint_follows_only_what_decides_answers(folder, tmp_path, monkeypatch):
@@ -108,7 +114,7 @@ def test_the_fingerprint_follows_only_what_decides_answers(folder, tmp_path, mon
 
 def test_the_cache_is_sized_from_the_memory_available():
     def blocks(available, **settings):
-        return startup.cache_blocks(WorkerSettings(**settings), 1000, 160, available)
+        return cache_size.cache_blocks(WorkerSettings(**settings), 1000, 160, available)
 
     assert blocks(100_000) == 50
     assert blocks(100_000, memory_fraction=0.25) == 25
@@ -122,7 +128,7 @@ def test_the_cache_is_sized_from_the_memory_available():
 
 def test_the_prefix_cache_keeps_in_proportion_to_the_weights_unless_told():
     def blocks(**settings):
-        return startup.unused_blocks(WorkerSettings(**settings), 1 << 20, 400 << 20)
+        return cache_size.unused_blocks(WorkerSettings(**settings), 1 << 20, 400 << 20)
 
     assert blocks() == 300
     assert blocks(kv_cache_tokens=16_000) == 1000

@@ -2,14 +2,13 @@ import pytest
 import torch
 
 from tokenloom_model.backends.reference import ReferenceOps
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.runners.chunks import read_chunks
-from tokenloom_model.runners.readout import Readout
-from tokenloom_model.scheduling.plan import Chunk
+from tokenloom_model.runners.chunks import ChunkReader
+from tokenloom_model.scheduling.plan import Chunk, DraftQuery
 from tokenloom_model.scheduling.queries import Draw, Edits, Query
 from tokenloom_model.scheduling.rows import Prompt
-from tokenloom_model.scheduling.sequence import Sequence
 
 
 @pytest.mark.parametrize(
@@ -25,26 +24,30 @@ from tokenloom_model.scheduling.sequence import Sequence
     ],
 )
 def test_the_head_is_told_when_only_the_best_logits_are_read(second, expected):
-    row = SingleRow(Prompt([1]), Rules(1))
-    chunks = [Chunk(row, row.sequences[0], 0, 1, query) for query in (Query(Draw()), second)]
+    chunks = [Chunk([1], 0, 1, [0], query) for query in (Query(Draw()), second)]
     told = []
 
     def logits_of(rows, best):
         told.append(best)
         return torch.zeros(len(rows), 100)
 
-    read_chunks(Readout(ReferenceOps()), chunks, logits_of)
+    ChunkReader(ReferenceOps()).read(chunks, logits_of)
     assert told == [expected]
 
 
 @pytest.mark.parametrize(("ngram", "expected"), [(0, [1, 1, 1]), (2, None)])
 def test_a_draft_needs_all_logits_if_a_later_token_may_be_edited(ngram, expected):
     row = SingleRow(Prompt([1, 2]), Rules(9, no_repeat_ngram_size=ngram))
-    chunk = Chunk(row, Sequence([1, 2, 1, 2]), 1, 4, row.query(row.sequences[0]), drafted=2)
+    chunk = Chunk(
+        [1, 2, 1, 2], 1, 4, [0], row.query(row.sequences[0]), drafted=2, may_edit=row.may_edit
+    )
 
     def logits_of(rows, best):
         assert (rows, best) == ([0, 1, 2], expected)
         return torch.tensor([[0.0, 9, 0, 0], [0, 0, 9, 5], [9, 0, 0, 0]])
 
-    (reading,) = read_chunks(Readout(ReferenceOps()), [chunk], logits_of)
-    assert [choice.token for choice in reading.choices] == ([1, 3] if ngram else [1, 2, 0])
+    reader = ChunkReader(ReferenceOps())
+    (reading,) = reader.read([chunk], logits_of)
+    queries = [DraftQuery(0, n, row.query(Sequence(chunk.tokens[: 3 + n]))) for n in range(2)]
+    answers = [reading.choices, *reader.answer_drafts(queries)]
+    assert [choice.token for (choice,) in answers] == ([1, 3, 0] if ngram else [1, 2, 0])

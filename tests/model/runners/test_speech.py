@@ -18,8 +18,9 @@ from tests.support.tiny import edit_json
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, expected_ends, features
 from tokenloom.runtime.manifest import EXPORT_PRECISIONS
-from tokenloom_model.models.whisper.alignment import AlignmentSpec, read_alignment
-from tokenloom_model.runners.aligner import first_columns
+from tokenloom_model.models.whisper.aligner import first_columns
+from tokenloom_model.models.whisper.config import AlignmentSpec, read_alignment
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.scheduling.queries import Draw
 from tokenloom_model.scheduling.rows import PromptRead
 
@@ -246,6 +247,6 @@ def test_alignment_settings_that_do_not_fit_are_named_and_replaced(
     (tmp_path / "config.json").write_text(json.dumps(config | {"median_filter_width": width}))
     (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": heads}))
     with caplog.at_level(logging.WARNING):
-        assert read_alignment(tmp_path) == spec
+        assert read_alignment(tmp_path, Whisper.read_config(tmp_path)) == spec
     assert warning in caplog.text
     assert bool(warning) == bool(caplog.text)

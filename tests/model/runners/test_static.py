@@ -8,19 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import tiny
-from tests.support.engines import Bench, random_prompts
+from tests.support.engines import Bench, native_model, random_prompts
 from tests.support.formats import matcher, tiny_matchers
 from tests.support.interpreter import interpreted
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
 from tokenloom_model.backends.cuda import edits
 from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.cuda.runner.buffers import Mirror
-from tokenloom_model.backends.cuda.runner.runner import StaticRunner, StepLimits
-from tokenloom_model.backends.ops import AttentionSpec
+from tokenloom_model.backends.cuda.runner.runner import StaticRunner
+from tokenloom_model.backends.ops import CPU, KvCache, StepLimits
+from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.engine import Engine
-from tokenloom_model.loading import load_model
-from tokenloom_model.models.base import CausalModel
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 # Padding's rows hold whatever the memory held, which NumPy may find fault with.
@@ -28,16 +27,16 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 SHORT, LONG = random_prompts([3, 18], tiny.VOCAB_SIZE)
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
 SMALL = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+TWO_LAYERS = SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 1}
 
 
-def static_engine(model, ops, tokens=32, sequences=8, blocks=16, capture=graphs.capture, **limits):
-    runner = StaticRunner(model, ops, blocks, StepLimits(tokens, sequences, 256, **limits), capture)
-    return Engine(Scheduler(BlockPool(blocks), tokens, sequences), runner)
+def static_engine(model, tokens=32, sequences=8, blocks=16, **options):
+    runner = StaticRunner(model, CPU, blocks, StepLimits(tokens, sequences, 256), **options)
+    return Engine(Scheduler(BlockPool(blocks), tokens, sequences, layout=model.layout), runner)
 
 
 def engine_for(folder, precision="float32", **settings):
-    ops = interpreted(precision)
-    return static_engine(load_model(folder, ops).model, ops, **settings)
+    return static_engine(native_model(folder, interpreted(precision)), **settings)
 
 
 def answers(engine, rows):
@@ -63,6 +62,9 @@ def leaves(value):
             2e-2,
         ),
         ("mistral", SMALL | {"sliding_window": 9, "num_key_value_heads": 1}, "bfloat16", 1e-1),
+        ("gemma3_text", TWO_LAYERS | tiny.GEMMA3 | {"sliding_window": 2}, "bfloat16", 1e-1),
+        ("smollm3", TWO_LAYERS | tiny.SMOLLM3, "float16", 2e-2),
+        ("phi3", SMALL | tiny.phi3(original=17) | {"num_key_value_heads": 1}, "float32", 1e-4),
     ],
 )
 def test_a_tiny_model_agrees_with_transformers(tmp_path, model_type, options, precision, tolerance):
@@ -174,15 +176,20 @@ def test_the_ladder_ends_at_the_step_budget(most, sizes):
     assert graphs.ladder(most) == sizes
 
 
-class Spy(CausalModel):
+class Spy:
     """Computes nothing, and keeps each batch as the device would see it."""
 
     def __init__(self):
-        self.attention_specs, self.batches = [AttentionSpec(1, 1, 1, 1.0)], []
+        self.layout, self.batches = ONE_GROUP, []
 
-    def forward(self, batch, attention):
+    def new_cache(self, blocks):
+        return KvCache(torch.zeros(blocks, 1), {})
+
+    def forward(self, batch, cache):
         fields = vars(batch).copy()
         assert fields.pop("wanted") is None
+        if (rows := fields.pop("rotary_rows")) is not None:
+            assert torch.equal(rows, batch.positions)
         self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in fields.items()})
         return torch.zeros(len(batch.token_ids), 1)
 
@@ -192,7 +199,7 @@ class Spy(CausalModel):
 
 def test_any_plan_reaches_the_model_padded_and_at_fixed_addresses():
     model = Spy()
-    engine = static_engine(model, interpreted(), tokens=100, sequences=24, blocks=300)
+    engine = static_engine(model, tokens=100, sequences=24, blocks=300)
     arrivals = [[250, 1, 90], [2] * 40, [17], [1], [131, 5], [3]]
     addresses, sizes = set(), set()
     while arrivals or not engine.scheduler.idle:
@@ -200,15 +207,15 @@ def test_any_plan_reaches_the_model_padded_and_at_fixed_addresses():
             for prompt in random_prompts(arrivals.pop(), 400, seed=len(arrivals)):
                 engine.scheduler.add(greedy(prompt, 0))
         plan = engine.scheduler.plan()
-        readings = engine.runner.run(plan)
+        readings = engine.runner.run(plan.step)
         (ids, positions, starts, table), where = zip(*model.batches[-1].values(), strict=True)
-        for index, chunk in enumerate(plan.chunks):
+        for index, chunk in enumerate(plan.step.chunks):
             own = slice(starts[index], starts[index + 1])
-            assert ids[own] == chunk.sequence.tokens[chunk.start : chunk.end]
+            assert ids[own] == chunk.tokens[chunk.start : chunk.end]
             assert positions[own] == list(range(chunk.start, chunk.end))
-            assert table[index][: blocks_for(chunk.end)] == chunk.sequence.blocks
-        total = starts[len(plan.chunks)]
-        assert set(starts[len(plan.chunks) :]) == {total}
+            assert table[index][: blocks_for(chunk.end)] == chunk.blocks
+        total = starts[len(plan.step.chunks)]
+        assert set(starts[len(plan.step.chunks) :]) == {total}
         assert not any(ids[total:] + positions[total:])
         assert len(ids) == min(size for size in graphs.ladder(100) if size >= total)
         addresses.add(where)

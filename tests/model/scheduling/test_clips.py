@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from tests.support.fake_runner import FakeRunner, fake_engine
 from tests.support.rows import answer, beams, drain, greedy, sent_by, updates
+from tokenloom_model.cache.clip import SAMPLE_RATE, Clip
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.clips import SAMPLE_RATE, Clip
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 POSITIONS, CLIP_BLOCKS = 40, 3
@@ -18,27 +18,27 @@ class FakeListener(FakeRunner):
     def __init__(self, blocks):
         super().__init__(blocks)
         self.work = []  # For each step.
-        self.encoded = []  # Clips, as they are finished.
+        self.encoded = []  # The identity of each clip's samples, in order of finishing.
         self._under_way = None
 
-    def run(self, plan):
-        readings = super().run(plan)
-        for chunk in plan.chunks:
-            clip = chunk.row.clip
-            assert [self.cache[block] for block in clip.blocks] == self._contents(clip)
-        for encoding in plan.encodings:
-            clip = encoding.clip
-            assert encoding.start == 0 or self._under_way == (clip, encoding.start)
-            self._under_way = clip, encoding.end
-            if encoding.end == POSITIONS:
-                self.encoded.append(clip)
-                for block, contents in zip(clip.blocks, self._contents(clip), strict=True):
+    def run(self, step):
+        readings = super().run(step)
+        for chunk in step.chunks:
+            assert [self.cache[block] for block in chunk.audio.blocks] == self._contents(
+                chunk.audio
+            )
+        for audio, start, end in step.encodings:
+            assert start == 0 or self._under_way == (audio, start)
+            self._under_way = audio, end
+            if end == POSITIONS:
+                self.encoded.append(id(audio.samples))
+                for block, contents in zip(audio.blocks, self._contents(audio), strict=True):
                     self.cache[block] = contents
-        self.work.append(sum(each.end - each.start for each in (*plan.chunks, *plan.encodings)))
+        self.work.append(sum(each.end - each.start for each in (*step.chunks, *step.encodings)))
         return readings
 
-    def _contents(self, clip):
-        return [[(len(clip.samples), index)] * BLOCK_SIZE for index in range(CLIP_BLOCKS)]
+    def _contents(self, audio):
+        return [[(len(audio.samples), index)] * BLOCK_SIZE for index in range(CLIP_BLOCKS)]
 
 
 def listening(blocks=256, step_tokens=16, max_sequences=64, max_unused=None):
@@ -141,7 +141,7 @@ def test_a_clip_waits_for_at_most_two_of_a_request_with_many(newcomer):
         engine.step()
     before = len(engine.runner.encoded)
     drain(engine, *sent_by(newcomer, late := hearing(30, greedy([1], 1))))
-    assert engine.runner.encoded.index(late.clip) - before <= 2
+    assert engine.runner.encoded.index(id(late.clip.samples)) - before <= 2
 
 
 def test_a_stream_of_short_clips_cannot_starve_a_long_one():
@@ -154,7 +154,7 @@ def test_a_stream_of_short_clips_cannot_starve_a_long_one():
             engine.scheduler.add(hearing(arrivals / 1000, greedy([1], 1)))
         engine.step()
         assert arrivals < 100
-    assert engine.runner.encoded.index(long.clip) > 15
+    assert engine.runner.encoded.index(id(long.clip.samples)) > 15
 
 
 def test_only_the_same_audio_in_the_same_scope_is_found_in_the_cache():
@@ -165,5 +165,10 @@ def test_only_the_same_audio_in_the_same_scope_is_found_in_the_cache():
     ]
     for row in rows:
         drain(engine, row)
-    assert [row.clip in engine.runner.encoded for row in rows] == [True, False, True, True]
+    assert [id(row.clip.samples) in engine.runner.encoded for row in rows] == [
+        True,
+        False,
+        True,
+        True,
+    ]
     assert [row.cached_tokens for row in rows] == [0, 32, 0, 0]

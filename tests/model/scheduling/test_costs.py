@@ -17,7 +17,8 @@ def truth(load):
 def test_a_load_counts_what_is_computed_read_and_attended_to():
     def chunk(row, start, end, **more):
         sequence = row.sequences[0]
-        return Chunk(row, sequence, start, end, row.query(sequence) if more else None, **more)
+        sequence.computed = start
+        return Chunk.of(row, sequence, end, row.query(sequence) if more else None)._replace(**more)
 
     chunks = [
         chunk(greedy([1] * 40, 9), 10, 30),

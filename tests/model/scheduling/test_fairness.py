@@ -100,7 +100,7 @@ def test_a_row_that_yields_its_place_keeps_its_blocks():
     for row in sent_by("b", *(greedy([index], 20) for index in range(16))):
         engine.scheduler.add(row)
     engine.step()
-    assert Counter(row.caller for row, _, _ in engine.runner.plans[-1]) == {b"a": 8, b"b": 8}
+    assert Counter(row.caller for row, _, _ in engine.scheduler.plans[-1]) == {b"a": 8, b"b": 8}
     assert engine.scheduler.counts == (16, 16)
     drain(engine)
     assert (engine.runner.computed, engine.scheduler.preemptions) == (16 * 79 + 16 * 20, 0)
@@ -144,7 +144,7 @@ def test_no_caller_that_wants_more_has_two_places_fewer_than_another(demands, pl
             engine.scheduler.add(row)
         engine.step()
     engine.step()
-    held = Counter(int(row.caller) for row, _, _ in engine.runner.plans[-1])
+    held = Counter(int(row.caller) for row, _, _ in engine.scheduler.plans[-1])
     assert held.total() == min(places, sum(wanted for wanted, _ in demands))
     for caller, (wanted, _) in enumerate(demands):
         assert held[caller] == wanted or held[caller] >= max(held.values()) - 1
@@ -159,7 +159,7 @@ def test_two_requests_whose_prompts_do_not_fit_together_do_not_evict_each_other_
     for _ in range(delay):
         engine.step()
     drain(engine, *b)
-    assert len(engine.runner.plans) < 2 * 80
+    assert len(engine.scheduler.plans) < 2 * 80
     assert engine.runner.computed < 3.2 * 500 + 12 * 54
 
 

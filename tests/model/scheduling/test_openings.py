@@ -49,4 +49,4 @@ def test_every_row_that_is_asked_for_runs_in_the_next_step(holdings, places, ask
     for row in (sent := rows(str(asker), own.places if own else found.new_caller)):
         engine.scheduler.add(row)
     engine.step()
-    assert set(sent) <= {row for row, _, _ in engine.runner.plans[-1]}
+    assert set(sent) <= {row for row, _, _ in engine.scheduler.plans[-1]}

@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_runner import continuation, fake_engine
+from tests.support.fake_runner import LAYOUTS, continuation, fake_engine
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
+from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.scheduling.queries import Choice, Reading
 from tokenloom_model.scheduling.rows import Failure, Finish
 
@@ -41,19 +42,27 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     st.lists(requests, max_size=10),
     st.integers(0, 8),
     st.integers(1, 90),
     st.integers(4, 12),
     st.sampled_from([None, 0, 2]),
+    st.just(ONE_GROUP) | st.sampled_from(LAYOUTS),
 )
-def test_any_traffic_gives_each_row_its_own_answer(traffic, spare, step_tokens, sequences, cache):
+def test_any_traffic_gives_each_row_its_own_answer(
+    traffic, spare, step_tokens, sequences, cache, layout
+):
     rows = [make() for make, _, _ in traffic]
-    blocks = max((row.peak_blocks for row in rows), default=1) + spare
+    sizer = fake_engine(step_tokens=step_tokens, layout=layout).scheduler
+    blocks = max(map(sizer.peak_blocks, rows), default=len(layout.groups)) + spare
     engine = fake_engine(
-        blocks=blocks, step_tokens=step_tokens, max_sequences=sequences, max_unused=cache
+        blocks=blocks,
+        step_tokens=step_tokens,
+        max_sequences=sequences,
+        max_unused=cache,
+        layout=layout,
     )
     events, step = [], 0
     while step <= 30 or not engine.scheduler.idle:
@@ -70,7 +79,7 @@ def test_any_traffic_gives_each_row_its_own_answer(traffic, spare, step_tokens, 
         assert row.finished or patience is not None
         if row.finished:
             assert answer(events, row) == answer(drain(fake_engine(alone := make())), alone)
-    for plan in engine.runner.plans:
+    for plan in engine.scheduler.plans:
         assert len(plan) <= sequences
         assert sum(end - start for _, start, end in plan) <= step_tokens
     assert engine.scheduler.blocks.available == blocks
@@ -92,7 +101,7 @@ def test_a_long_prompt_is_chunked_and_never_stalls_a_running_row():
     engine.step()
     engine.scheduler.add(long)
     drain(engine)
-    assert engine.runner.plans[1:4] == [
+    assert engine.scheduler.plans[1:4] == [
         [(running, 1, 2), (long, 0, 15)],
         [(running, 2, 3), (long, 15, 30)],
         [(running, 3, 4), (long, 30, 40)],
@@ -104,8 +113,8 @@ def test_when_blocks_run_out_the_newest_row_is_recomputed():
     engine = fake_engine(old, new, blocks=2)
     drain(engine)
     assert engine.scheduler.preemptions == 1
-    assert engine.runner.plans[1] == [(old, 16, 17)]
-    assert engine.runner.plans[10] == [(new, 0, 11)]
+    assert engine.scheduler.plans[1] == [(old, 16, 17)]
+    assert engine.scheduler.plans[10] == [(new, 0, 11)]
 
 
 def test_any_end_token_ends_a_row():
@@ -120,7 +129,7 @@ def test_broken_logits_fail_only_their_row():
     scheduler = fake_engine(broken, sound).scheduler
     events = scheduler.commit(scheduler.plan(), [Reading(), Reading([Choice(7)])])
     assert [event.row for event in events if isinstance(event, Failure)] == [broken]
-    assert [chunk.row for chunk in scheduler.plan().chunks] == [sound]
+    assert [row for row, _ in scheduler.plan().owners] == [sound]
 
 
 def test_there_is_no_room_while_rows_wait_beyond_the_next_step():

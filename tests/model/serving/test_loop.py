@@ -4,7 +4,7 @@ from tests.support.fake_runner import fake_engine
 from tests.support.rows import bulk, greedy, updates
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.plan import DeviceRunner
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.serving import loop as loop_module
 from tokenloom_model.serving.loop import EngineLoop
 
@@ -62,7 +62,9 @@ def test_rows_not_yet_seen_by_the_engine_count_against_its_room(engine):
     assert not loop.has_room
 
 
-class Device(DeviceRunner):
+class Device(Runner):
+    overlaps, run = True, None
+
     def __init__(self, runner, log):
         self._runner, self._log = runner, log
 

@@ -76,7 +76,7 @@ def test_a_draft_model_catches_up_on_a_long_prompt_a_little_at_a_time():
     machine = Machine()
     engine = machine.engine(Cacheless(novel), Cacheless(novel), SMALL)
     machine.seconds_for(engine, greedy(list(range(300)), 400))
-    assert engine.runner.counts.accepted > 250
+    assert engine.speculator.counts.accepted > 250
     assert max(machine.drafter.sizes) < 40
 
 

@@ -29,9 +29,13 @@ def benches(request, tmp_path_factory):
 
 
 def drafting(bench, drafter=None, blocks=64, **limits):
+    layout = bench.model.layout
+    blocks *= len(layout.groups)
     runner = PagedRunner(bench.model, bench.ops, blocks)
     small = (PagedRunner(drafter.model, drafter.ops, 64), (64, 256)) if drafter else ()
-    return Machine().engine(runner, *small, pool=BlockPool(blocks), seconds=FREE_DRAFTS, **limits)
+    return Machine().engine(
+        runner, *small, pool=BlockPool(blocks), seconds=FREE_DRAFTS, layout=layout, **limits
+    )
 
 
 def ruled(prompt, draw, generated=(), **rules):
@@ -75,7 +79,7 @@ def answers(engine, rows):
 def test_every_kind_of_row_keeps_its_bits(benches, drafter, limits):
     engine = drafting(benches[0], None if drafter is None else benches[drafter], **limits)
     assert answers(engine, every_kind_of_row()) == answers(benches[0].engine(), every_kind_of_row())
-    counts = engine.runner.counts
+    counts = engine.speculator.counts
     assert counts.accepted
     assert (counts.accepted == counts.tokens) == (drafter == 0 and not limits)
     assert engine.scheduler.preemptions or not limits
@@ -84,7 +88,7 @@ def test_every_kind_of_row_keeps_its_bits(benches, drafter, limits):
 def test_drafts_are_drawn_by_the_rows_own_noise_and_rules(benches):
     for row in (*unconstrained_rows(), *constrained_rows()):
         drain(engine := drafting(benches[0], benches[0]), row)
-        assert engine.runner.counts.accepted > 0.8 * engine.runner.counts.tokens
+        assert engine.speculator.counts.accepted > 0.8 * engine.speculator.counts.tokens
 
 
 def test_a_retry_goes_on_from_any_token(benches):
@@ -122,7 +126,7 @@ class GivingUp:
 def test_a_constraint_never_sees_a_wrong_guess(benches):
     row = greedy(PROMPTS[0], 60, constraint=(constraint := GivingUp(99)))
     drain(engine := drafting(*benches), row)
-    assert engine.runner.counts.accepted < engine.runner.counts.tokens
+    assert engine.speculator.counts.accepted < engine.speculator.counts.tokens
     generated = row.sequences[0].tokens[len(PROMPTS[0]) :]
     assert all(shown == generated[: len(shown)] for shown in constraint.shown)
 
@@ -134,4 +138,4 @@ def test_a_failure_inside_a_draft_comes_after_the_same_tokens(benches):
         return [choice for each in updates(events) for choice in each.choices], events[-1].message
 
     assert outcome(engine := drafting(benches[0], benches[0])) == outcome(benches[0].engine())
-    assert engine.runner.counts.accepted == 3
+    assert engine.speculator.counts.accepted == 3

@@ -3,9 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_runner import FakeRunner, continuation, next_token
+from tests.support.fake_runner import LAYOUTS, FakeRunner, continuation, fake_engine, next_token
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
 from tests.support.simulation import Machine, Rough, mistaken
+from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.rows import Finish, PromptRead
 
@@ -18,15 +19,26 @@ def stammering(tokens):
     return tokens[-3] if len(tokens) > 3 and chance % 8 else chance % 5
 
 
-def drafting(source, wrong=0.0, pick=next_token, blocks=64, cache=None, small=(64, 999), **limits):
-    exact, guess = FakeRunner(blocks, pick), mistaken(pick, wrong)
+def drafting(
+    source,
+    wrong=0.0,
+    pick=next_token,
+    blocks=64,
+    cache=None,
+    small=(64, 999),
+    layout=ONE_GROUP,
+    **limits,
+):
+    exact, guess = FakeRunner(blocks, pick, layout), mistaken(pick, wrong)
     drafter = {
         "lookup": (),
         "own copy": (Rough(exact, guess),),
-        "draft model": (FakeRunner(small[0], guess), small),
+        "draft model": (FakeRunner(small[0], guess, layout), small),
     }[source]
     pool = BlockPool(blocks, max_unused=cache)
-    return exact, Machine().engine(exact, *drafter, pool=pool, seconds=FREE_DRAFTS, **limits)
+    return exact, Machine().engine(
+        exact, *drafter, pool=pool, seconds=FREE_DRAFTS, layout=layout, **limits
+    )
 
 
 def plain_answer(row, pick):
@@ -45,8 +57,9 @@ makers = st.one_of(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=350)
 @given(
+    layout=st.just(ONE_GROUP) | st.sampled_from(LAYOUTS),
     traffic=st.lists(
         st.tuples(makers, st.integers(0, 12), st.none() | st.integers(0, 8)), min_size=1, max_size=7
     ),
@@ -58,12 +71,13 @@ makers = st.one_of(
     small=st.tuples(st.integers(1, 12), st.integers(1, 120)),
 )
 def test_any_drafts_leave_each_row_its_own_answer(
-    traffic, source, wrong, spare, step_tokens, cache, small
+    layout, traffic, source, wrong, spare, step_tokens, cache, small
 ):
     rows = [make() for make, _, _ in traffic]
-    blocks = max(row.peak_blocks for row in rows) + spare
+    sizer = fake_engine(step_tokens=step_tokens, layout=layout).scheduler
+    blocks = max(map(sizer.peak_blocks, rows)) + spare
     exact, engine = drafting(
-        source, wrong, stammering, blocks, cache, small, step_tokens=step_tokens
+        source, wrong, stammering, blocks, cache, small, layout, step_tokens=step_tokens
     )
     events, step = [], 0
     while step <= 12 or not engine.scheduler.idle:
@@ -82,7 +96,7 @@ def test_any_drafts_leave_each_row_its_own_answer(
             assert answer(events, row) == plain_answer(make(), stammering)
     # Whatever these rows find in the prefix cache is checked as they read it.
     drain(engine, *(greedy(r.sequences[0].tokens, 0) for r in rows if r.width == 1))
-    assert all(sum(end - start for _, start, end in plan) <= step_tokens for plan in exact.plans)
+    assert all(sum(c.end - c.start for c in step.chunks) <= step_tokens for step in exact.steps)
     assert engine.scheduler.blocks.available == blocks
 
 
@@ -91,7 +105,7 @@ def test_a_steps_accepted_tokens_are_one_update():
     events = updates(drain(engine, greedy([1], 20)))
     assert [(e.position, len(e.choices)) for e in events] == [(0, 1), (1, 9), (10, 9), (19, 1)]
     assert [c.token for e in events for c in e.choices] == continuation([1], 20)
-    counts = engine.runner.counts
+    counts = engine.speculator.counts
     assert (counts.drafts, counts.tokens, counts.accepted) == (2, 16, 16)
 
 
@@ -115,7 +129,9 @@ def test_a_draft_stops_at_the_blocks_that_are_left():
     engine.scheduler.add(new)
     for _ in range(5):
         engine.step()
-    assert [plan[0] for plan in exact.plans[1:]] == [(old, n, BLOCK_SIZE) for n in range(12, 16)]
+    assert [(c.tokens[0], c.start, c.end) for step in exact.steps[1:] for c in step.chunks[:1]] == [
+        (1, n, BLOCK_SIZE) for n in range(12, 16)
+    ]
     assert engine.scheduler.preemptions == 0
 
 
@@ -123,7 +139,7 @@ def test_a_draft_model_stops_at_the_end_of_its_own_context():
     exact, small = FakeRunner(64), FakeRunner(64)
     engine = Machine().engine(exact, small, (64, 25), seconds=FREE_DRAFTS)
     drain(engine, row := greedy([1] * 10, 40))
-    assert max(end for plan in small.plans for _, _, end in plan) == 25
+    assert max(chunk.end for step in small.steps for chunk in step.chunks) == 25
     assert row.sequences[0].tokens[10:] == continuation([1] * 10, 40)
 
 
@@ -131,6 +147,6 @@ def test_a_draft_model_reads_each_accepted_token_once_and_frees_rows_that_are_go
     exact, small = FakeRunner(64), FakeRunner(4)
     engine = Machine().engine(exact, small, (4, 999), seconds=FREE_DRAFTS)
     for start in range(3):
-        small.plans.clear()
+        small.steps.clear()
         drain(engine, greedy([start] * 20, 40))
         assert 50 < small.computed < 60

@@ -10,7 +10,6 @@ from tokenloom.cli.fetching import fetch_draft
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model import startup
 from tokenloom_model.settings import WorkerSettings
-from tokenloom_model.speculation.speculator import Speculator
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +26,13 @@ def test_no_way_of_drafting_changes_the_fingerprint_or_an_answer(tiny_model, tmp
     (prompt,), outcomes = random_prompts([5], tiny.VOCAB_SIZE), []
     for settings in ({"speculation": "off"}, {}, {"draft_model": str(tmp_path)}):
         model, row = load(tiny_model, **settings), sampled(prompt, 40, temperature=0.3)
-        assert isinstance(model.engine.runner, Speculator) == ("speculation" not in settings)
+        assert bool(model.engine.speculator) == ("speculation" not in settings)
         outcomes.append((model.fingerprint, answer(drain(model.engine, row), row)))
     assert outcomes[1:] == outcomes[:1] * 2
 
 
 def test_a_back_end_that_is_not_exact_does_not_speculate(tiny_model):
-    assert not isinstance(load(tiny_model, backend="reference").engine.runner, Speculator)
+    assert not load(tiny_model, backend="reference").engine.speculator
     with pytest.raises(FatalError, match=r"--draft-model needs .* not the reference back end"):
         load(tiny_model, backend="reference", draft_model=str(tiny_model))
 

@@ -11,18 +11,31 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.cpu import library, memory
-from tokenloom_model.backends.cpu.replay import Recording, Replay
-from tokenloom_model.backends.cpu.weights import Linear, int8_arrays, pack, round_up, smallest_type
+from tokenloom_model.backends.cpu.replay import KernelsOnly, Recording, Replay
+from tokenloom_model.backends.cpu.weights import (
+    Linear,
+    empty_panels,
+    int8_arrays,
+    round_up,
+    row_addresses,
+    smallest_type,
+)
 from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
 from tokenloom_model.backends.ops import (
+    ONLY_GROUP,
     Activation,
     AttentionSpec,
     CacheShape,
     FlatBatch,
     Forward,
+    Group,
     Ops,
+    StepLimits,
+    TextModel,
 )
 from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.runners.paged import PagedRunner
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Draw
 
 _LANES = 16  # kLanes in simd.h
@@ -31,10 +44,10 @@ _ROUGH_SHARE = 0.29  # The most that int8 copies may add to the two, leaving som
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, cache: Tensor):
+    def __init__(self, spec: AttentionSpec, cache: Tensor, group: Group):
         self._cache = cache
         self._struct = library.AttentionStruct(
-            *(cache.data_ptr(), cache.stride(0)),
+            *(cache.data_ptr(), cache.stride(0), *group),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
         )
         self.outputs = spec.heads * spec.head_dim
@@ -44,7 +57,7 @@ class Attention:
 class CpuOps(Ops[Linear, Attention]):
     """Use an instance from one thread at a time."""
 
-    exact = True
+    exact = keeps_16_bits = maps_exports = True
 
     def __init__(self, build: str, threads: int, precision: str = "float32", screen: bool = True):
         self.name = f"cpu-{build}"
@@ -66,23 +79,27 @@ class CpuOps(Ops[Linear, Attention]):
     def precision(self) -> str:
         return self._precision
 
+    def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
+        return PagedRunner(model, self, blocks)
+
     def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        shape = weight.shape[1], len(weight) // 2 if gated else len(weight), gated
+        dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(parts)
+        parts = [part.to(dtype).contiguous() for part in parts]
+        shape = parts[0].shape[1], sum(map(len, parts)) // (2 if gated else 1), gated
+        zeros = torch.zeros if self._precision == "int8" else self._arena.zeros
+        layer = Linear(*shape, empty_panels(*shape, bias, dtype, zeros))
+        rows = row_addresses(parts, gated)
+        self._kernels.tl_pack(self._team, layer.address, rows.data_ptr())
         if self._precision == "int8":
-            exact = Linear(*shape, pack(weight, bias, gated, torch.float32, torch.zeros))
-            self._add_copy(exact)
-            arrays = {name: each for name, each in exact.arrays.items() if name != "panels"}
-        else:
-            dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(weight)
-            arrays = pack(weight, bias, gated, dtype, self._arena.zeros)
-        return self.restore_linear(*shape, arrays)
+            self._add_copy(layer)
+            del layer.arrays["panels"]
+        return self.restore_linear(*shape, layer.arrays)
 
     def restore_linear(
         self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
     ) -> Linear:
-        """A layer on the `arrays` of one that was prepared at this precision. Copies nothing."""
         layer = Linear(inputs, outputs, gated, arrays, self._rounds_inputs)
         self._layers.add(layer)
         return layer
@@ -113,7 +130,8 @@ class CpuOps(Ops[Linear, Attention]):
     def _record(self, forward: Forward, recording: Recording, batch: FlatBatch) -> Tensor:
         kernels, self._kernels, self._empty = self._kernels, recording, recording.empty
         try:
-            return forward(batch)
+            with KernelsOnly():
+                return forward(batch)
         finally:
             self._kernels, self._empty = kernels, torch.empty
 
@@ -122,15 +140,14 @@ class CpuOps(Ops[Linear, Attention]):
             layer.extend(int8_arrays(layer, self._arena.zeros))
             self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return self.new_cache(shape, 1).nbytes
-
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
         return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats)
 
-    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+    def prepare_attention(
+        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
+    ) -> Attention:
+        return Attention(spec, cache[:, layer], group)
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         count = ids.shape[0]
@@ -142,6 +159,12 @@ class CpuOps(Ops[Linear, Attention]):
         self._kernels.tl_add_rows(
             self._team, x.data_ptr(), *x.shape, table.data_ptr(), ids.data_ptr()
         )
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        self._kernels.tl_add(self._team, x.data_ptr(), *x.shape, y.data_ptr())
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._kernels.tl_scale(self._team, x.data_ptr(), *x.shape, factor)
 
     def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
         out = self._empty(rows := ids.shape[0], x.shape[1])
@@ -209,10 +232,10 @@ class CpuOps(Ops[Linear, Attention]):
             self._team, qkv.data_ptr(), *qkv.shape, *weights.shape, weights.data_ptr(), eps
         )
 
-    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
+    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
         self._kernels.tl_rotary(
             *(self._team, qkv.data_ptr(), *qkv.shape),
-            *(heads, table.shape[1], positions.data_ptr(), table.data_ptr()),
+            *(heads, head_dim, table.shape[1], rows.data_ptr(), table.data_ptr()),
         )
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:

@@ -10,16 +10,32 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tokenloom_model.backends.cpu.library import KERNELS
 from tokenloom_model.backends.ops import FlatBatch
 
 _CALL_WORDS = 12  # `Call` in replay.h.
 _SIZES = "TSWR"  # The library's codes, and R for a T that counts only the wanted rows.
+
+
+class KernelsOnly(TorchFunctionMode):
+    """Torch's own operations are not recorded, so a replay would silently leave them out."""
+
+    _HARMLESS = frozenset({"__get__", "__len__", "data_ptr", "empty", "view"})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in self._HARMLESS:
+            raise NotImplementedError(
+                f"a model's forward pass calls torch's {func.__name__}, which the CPU cannot "
+                "replay; compute through the back end's operations"
+            )
+        return func(*args, **kwargs or {})
 
 
 class Recording:
@@ -80,7 +96,8 @@ class Replay:
         return self._result[: values[_SIZES.index("R")]]
 
     def _prepare(self, tokens: int) -> None:
-        shapes = (tokens + 1,), (tokens + 1,), (2,), (1, 1), (tokens,)  # So that T is not R.
+        # One token is not wanted, so that T is not R.
+        shapes = (tokens + 1,), (tokens + 1,), (2,), (1, 1), (tokens,), (tokens + 1,)
         batch = FlatBatch(*(torch.zeros(shape, dtype=torch.int32) for shape in shapes))
         recording = Recording(self._kernels, batch)
         self._result = self._record(recording, batch)
@@ -93,6 +110,14 @@ class Replay:
 def _values(batch: FlatBatch) -> list[int]:
     """The sizes, and then the addresses."""
     assert batch.wanted is not None
-    tensors = batch.token_ids, batch.positions, batch.starts, batch.block_table, batch.wanted
+    rotary_rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+    tensors = (
+        batch.token_ids,
+        batch.positions,
+        batch.starts,
+        batch.block_table,
+        batch.wanted,
+        rotary_rows,
+    )
     sizes = *batch.token_ids.shape, *batch.block_table.shape, *batch.wanted.shape
     return [*sizes, *(tensor.data_ptr() for tensor in tensors)]

@@ -1,7 +1,7 @@
 """A linear layer's weights in the layouts of panels.h. Exported models hold these arrays."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import torch
@@ -48,7 +48,7 @@ class Linear:
     ):
         """Raises ValueError if the arrays are not those of such a layer."""
         self.inputs, self.outputs, self.gated = inputs, outputs, gated
-        self.rows = 2 * round_up(outputs, _GATES) if gated else round_up(outputs, PANEL)
+        self.rows = _padded_rows(outputs, gated)
         self.arrays: dict[str, Tensor] = {}
         self._rounds_inputs = rounds_inputs
         self._struct, self._copy = LinearStruct(), LinearStruct()
@@ -102,32 +102,33 @@ class Linear:
                 raise ValueError(f"{name} is {found or 'missing'}, not {expected.get(name)}")
 
 
-def smallest_type(weight: Tensor) -> torch.dtype:
+def smallest_type(parts: Sequence[Tensor]) -> torch.dtype:
     """The 16-bit type that holds every value exactly, if there is one."""
-    parts = torch.split(weight, max(1, _CHECKED_AT_ONCE // weight.shape[1]))
+    rows = max(1, _CHECKED_AT_ONCE // parts[0].shape[1])
+    pieces = [piece for part in parts for piece in torch.split(part, rows)]
+
+    def fits(piece: Tensor, dtype: torch.dtype) -> bool:
+        # An infinity leaves a NaN. The kernels read float16 as if it had neither.
+        return piece.dtype == dtype == torch.bfloat16 or not (piece.to(dtype) - piece).any()
+
     for dtype in (torch.bfloat16, torch.float16):
-        if all(not (part.to(dtype) - part).any() for part in parts):  # An infinity leaves a NaN.
+        if all(fits(piece, dtype) for piece in pieces):
             return dtype
     return torch.float32
 
 
-def pack(
-    weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, zeros: Zeros
+def empty_panels(
+    inputs: int, outputs: int, gated: bool, bias: Tensor | None, dtype: torch.dtype, zeros: Zeros
 ) -> dict[str, Tensor]:
-    if gated:
-        weight = _pair_gates(weight)
-        bias = None if bias is None else _pair_gates(bias).flatten()
-    rows, inputs = weight.shape
-    panels = zeros(*_panels_shape(round_up(rows, PANEL), inputs, dtype), dtype=dtype)
-    if inputs % _DEPTH_UNIT:
-        weight = functional.pad(weight, (0, -inputs % _DEPTH_UNIT))
-    whole, rest = divmod(rows, PANEL)
-    target = _by_output(panels)
-    target[:whole] = weight[: whole * PANEL].reshape(target[:whole].shape)
-    target[whole:, :rest] = weight[whole * PANEL :].reshape(target[whole:, :rest].shape)
-    if bias is None:
-        return {"panels": panels}
-    return {"panels": panels, "bias": functional.pad(bias, (0, -rows % PANEL)).contiguous()}
+    """A layer's arrays, with panels for the kernels to fill."""
+    panels = zeros(*_panels_shape(_padded_rows(outputs, gated), inputs, dtype), dtype=dtype)
+    return {"panels": panels} | ({} if bias is None else {"bias": _by_panel(bias, gated)})
+
+
+def row_addresses(parts: Sequence[Tensor], gated: bool) -> Tensor:
+    """Where each column of each panel is stored, or 0 for padding."""
+    rows = [part.data_ptr() + torch.arange(len(part)) * part[0].nbytes for part in parts]
+    return _by_panel(torch.cat(rows), gated)
 
 
 def int8_arrays(layer: Linear, zeros: Zeros) -> dict[str, Tensor]:
@@ -159,8 +160,13 @@ def _by_output(panels: Tensor) -> Tensor:
     return panels.transpose(1, 2)
 
 
-def _pair_gates(rows: Tensor) -> Tensor:
-    """Reorders [gates; values] so that each panel has 16 gates and then their 16 values."""
-    halves = rows.reshape(2, len(rows) // 2, -1)
-    halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % _GATES))
-    return halves.reshape(2, -1, _GATES, halves.shape[2]).transpose(0, 1).flatten(0, 2)
+def _padded_rows(outputs: int, gated: bool) -> int:
+    return 2 * round_up(outputs, _GATES) if gated else round_up(outputs, PANEL)
+
+
+def _by_panel(values: Tensor, gated: bool) -> Tensor:
+    """Pads one value for each output. A gated panel has 16 gates and then their 16 values."""
+    if not gated:
+        return functional.pad(values, (0, -len(values) % PANEL)).contiguous()
+    halves = functional.pad(values.view(2, -1), (0, -(len(values) // 2) % _GATES))
+    return halves.view(2, -1, _GATES).transpose(0, 1).flatten()

@@ -82,7 +82,7 @@ def _attend(
         )
         slot = block.to(tl.int64) * block_stride + (kv_head * BLOCK + past % BLOCK) * dim
         keys_at = cache + slot[:, None] + column  # [tile_keys, dim_span]
-        written = (past < known)[:, None] & (column < dim)
+        written = ((past < known) & (block >= 0))[:, None] & (column < dim)  # Nor freed.
         keys = tl.load(keys_at, written, 0.0)
         values = tl.load(keys_at + kv_heads * BLOCK * dim, written, 0.0)
 
@@ -113,7 +113,7 @@ def attend(
     launch(
         _attend,
         (len(queries), spec.kv_heads),
-        *(queries, cache, out, *batch_arguments(batch)),
+        *(queries, cache, out, *batch_arguments(batch, layer)),
         *(float(spec.scale), queries.stride(0), cache.stride(0), spec.kv_heads, group),
         *(spec.head_dim, None if length else spec.window, length),
         *(max(span(group), _LEAST), tile_keys, dim_span),

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_model.backends.cuda.launch import kernel, launch, span, tiles
-from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch, Group
 from tokenloom_model.cache.pool import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -22,14 +22,15 @@ BATCH_ARGUMENTS = ("positions", "starts", "table", "sequences", "table_row", "ta
 class Attention:
     spec: AttentionSpec
     cache: Tensor  # [blocks, the keys' heads and then the values', BLOCK_SIZE, head_dim]
+    group: Group
 
 
 def block_shape(shape: CacheShape) -> tuple[int, ...]:
     return shape.layers, 2 * shape.kv_heads, BLOCK_SIZE, shape.head_dim
 
 
-def batch_arguments(batch: FlatBatch) -> tuple[Tensor | int, ...]:
-    table = batch.block_table
+def batch_arguments(batch: FlatBatch, layer: Attention) -> tuple[Tensor | int, ...]:
+    table = layer.group.of(batch)
     return batch.positions, batch.starts, table, len(table), *table.stride()
 
 
@@ -78,7 +79,7 @@ def write(kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
     launch(
         _write,
         (len(kv),),
-        *(kv, layer.cache, *batch_arguments(batch)),
+        *(kv, layer.cache, *batch_arguments(batch, layer)),
         *(kv.stride(0), layer.cache.stride(0), heads, dim, span(heads), span(dim)),
     )
 

@@ -4,6 +4,7 @@ Each output is one chain of products along the inputs, in one program. The input
 between programs, so a tile's size decides which program takes a sum but not its order.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,13 +40,18 @@ class Linear:
 
 
 def pack(
-    weight: Tensor, bias: Tensor | None, gated: bool, device: torch.device, dtype: torch.dtype
+    parts: Sequence[Tensor],
+    bias: Tensor | None,
+    gated: bool,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Linear:
     def placed(rows: Tensor, dtype: torch.dtype) -> Tensor:
         if gated:
             rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
         return torch.empty(rows.shape, dtype=dtype, device=device).copy_(rows)
 
+    weight = torch.cat([part.to(device, dtype) for part in parts])
     return Linear(
         placed(weight, dtype), None if bias is None else placed(bias, torch.float32), gated
     )

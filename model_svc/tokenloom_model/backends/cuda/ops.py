@@ -1,7 +1,7 @@
 """The operations on Triton kernels. GPUs of one architecture give the same bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,19 @@ from tokenloom_model.backends.cuda import logits as rowwise
 from tokenloom_model.backends.cuda.attention import attend
 from tokenloom_model.backends.cuda.cache import Attention
 from tokenloom_model.backends.cuda.linear import Linear
-from tokenloom_model.backends.ops import Activation, AttentionSpec, CacheShape, FlatBatch, Ops
+from tokenloom_model.backends.cuda.runner.runner import StaticRunner
+from tokenloom_model.backends.ops import (
+    ONLY_GROUP,
+    Activation,
+    AttentionSpec,
+    CacheShape,
+    FlatBatch,
+    Group,
+    Ops,
+    StepLimits,
+    TextModel,
+)
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Draw, Edits
 
 
@@ -38,10 +50,17 @@ class CudaOps(Ops[Linear, Attention]):
         on_gpu = self.device.type == "cuda"
         return memory.free_bytes(self.device) if on_gpu else super().available_memory()
 
+    def memory_for_cache(self, trial: Callable[[], object]) -> int:
+        on_gpu = self.device.type == "cuda"
+        return memory.free_at_peak(self.device, trial) if on_gpu else self.available_memory()
+
+    def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
+        return StaticRunner(model, self.device, blocks, limits)
+
     def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        return linear.pack(weight, bias, gated, self.device, self.dtype)
+        return linear.pack(parts, bias, gated, self.device, self.dtype)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
@@ -49,8 +68,10 @@ class CudaOps(Ops[Linear, Attention]):
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, *paged.block_shape(shape), dtype=self.dtype, device=self.device)
 
-    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+    def prepare_attention(
+        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
+    ) -> Attention:
+        return Attention(spec, cache[:, layer], group)
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return linear.embed(table, ids)
@@ -81,8 +102,8 @@ class CudaOps(Ops[Linear, Attention]):
     def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         norms.norm(qkv, weights, None, eps, qkv)
 
-    def rotary(self, qkv: Tensor, heads: int, positions: Tensor, table: Tensor) -> None:
-        norms.rotary(qkv, heads, positions, table)
+    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
+        norms.rotary(qkv, heads, head_dim, rows, table)
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
         paged.write(qkv[:, layer.spec.heads * layer.spec.head_dim :], layer, batch)
@@ -101,7 +122,7 @@ class CudaOps(Ops[Linear, Attention]):
     ) -> Tensor:
         spec = layer.spec
         keys = layer.cache[blocks, head * spec.kv_heads // spec.heads].flatten(0, 1)
-        scores = self.linear(queries.to(self.dtype), self.prepare_linear(keys[:length]))
+        scores = self.linear(queries.to(self.dtype), self.prepare_linear([keys[:length]]))
         return self.log_softmax(scores.mul_(spec.scale)).exp_()
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:

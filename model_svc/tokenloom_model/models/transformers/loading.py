@@ -1,7 +1,6 @@
 """From a model folder to a transformers model that has passed its trial."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import transformers
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import TextConfig, read_stated
 from tokenloom_model.backends.ops import Ops
-from tokenloom_model.loading import refuse_if_too_large
+from tokenloom_model.loaded import LoadedModel, refuse_if_too_large
 from tokenloom_model.models.transformers.architecture import (
     Architecture,
     read_architecture,
@@ -21,7 +20,6 @@ from tokenloom_model.models.transformers.model import FallbackModel
 from tokenloom_model.models.transformers.runner import FallbackRunner
 from tokenloom_model.models.transformers.trial import try_out
 from tokenloom_model.models.transformers.weights import load_module
-from tokenloom_model.runners.runnable import Runnable
 
 BACKEND = "transformers"
 
@@ -40,7 +38,7 @@ def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
 
 def load_fallback(
     folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]
-) -> Runnable:
+) -> LoadedModel:
     """`ops` gives the device and the precision, and picks the tokens from the logits."""
     architecture = check_fallback(folder, ops)
     vocab_size = TextConfig(folder).vocab_size
@@ -52,8 +50,9 @@ def load_fallback(
     with refusing(f"{architecture.name} cannot run here in a padded, cached batch"):
         model = FallbackModel(module, ops.device, ops.dtype)
         try_out(model, architecture.name, vocab_size)
-    return Runnable(
-        new_runner=partial(FallbackRunner, model, ops),
+    return LoadedModel(
+        ops=ops,
+        new_runner=lambda blocks, limits: FallbackRunner(model, ops, blocks),
         identity=identity,
         weight_bytes=architecture.values * ops.dtype.itemsize,
         block_bytes=model.block_bytes,

@@ -1,4 +1,4 @@
-"""Lays a plan's chunks out as the left-padded batches that a transformers model takes."""
+"""Lays a step's chunks out as the left-padded batches that a transformers model takes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,8 +55,8 @@ def pad(chunks: list[Chunk], device: torch.device) -> PaddedBatch:
     positions = offsets.clip(min=0)
     tokens, slots = [], []
     for chunk, row in zip(chunks, positions, strict=True):
-        tokens.append([chunk.sequence.tokens[position] for position in row[-window:]])
-        blocks = np.array(chunk.sequence.blocks)
+        tokens.append([chunk.tokens[position] for position in row[-window:]])
+        blocks = np.array(chunk.blocks)
         slots.append(blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE)
     new = np.nonzero(offsets[:, -window:] >= starts)
     parts = (tokens, positions[:, -window:], offsets >= 0, slots, new)

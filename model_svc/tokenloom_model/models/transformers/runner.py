@@ -1,4 +1,4 @@
-"""Runs a plan as a few left-padded passes through a transformers model."""
+"""Runs a step as a few left-padded passes through a transformers model."""
 
 from typing import Any
 
@@ -8,23 +8,22 @@ from torch import Tensor
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.models.transformers.model import FallbackModel
 from tokenloom_model.models.transformers.padding import passes
-from tokenloom_model.runners.chunks import read_chunks
-from tokenloom_model.runners.readout import Readout
-from tokenloom_model.scheduling.plan import Chunk, Plan
+from tokenloom_model.runners.chunks import ChunkReader
+from tokenloom_model.scheduling.plan import Chunk, Runner, Step
 from tokenloom_model.scheduling.queries import Reading
 
 
-class FallbackRunner:
+class FallbackRunner(Runner):
     def __init__(self, model: FallbackModel, ops: Ops[Any, Any], blocks: int):
         self._model = model
-        self._readout = Readout(ops)
+        self._reader = ChunkReader(ops)
         self._cache = model.new_cache(blocks)
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[Reading]:
-        for source, target in plan.copies:
+    def run(self, step: Step) -> list[Reading]:
+        for source, target in step.copies:
             self._cache.copy(source, target)
-        return [reading for chunks in passes(plan.chunks) for reading in self._run_pass(chunks)]
+        return [reading for chunks in passes(step.chunks) for reading in self._run_pass(chunks)]
 
     def _run_pass(self, chunks: list[Chunk]) -> list[Reading]:
         # The head runs only from the first position that some chunk reads.
@@ -36,4 +35,4 @@ class FallbackRunner:
             rows, columns = zip(*(places[token] for token in tokens), strict=True)
             return logits[list(rows), list(columns)].float()
 
-        return read_chunks(self._readout, chunks, logits_of)
+        return self._reader.read(chunks, logits_of)

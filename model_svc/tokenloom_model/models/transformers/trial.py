@@ -6,11 +6,8 @@ A class may ignore position ids, look ahead, or keep a state of its own, and no 
 import torch
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.decoding.rules import Rules
-from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.models.transformers.model import FallbackModel
 from tokenloom_model.scheduling.plan import Chunk
-from tokenloom_model.scheduling.rows import Prompt
 
 # Each pass as (sequence, start, end): one sequence joins late, and the two swap places.
 _PASSES = ([(0, 0, 6)], [(0, 6, 9), (1, 0, 2)], [(1, 2, 3), (0, 9, 10)])
@@ -26,13 +23,10 @@ def try_out(model: FallbackModel, name: str, vocab_size: int) -> None:
     if not all(logits.softmax(1).isfinite().all() for logits in alone):
         raise FatalError(f"{name} gives logits that are not finite in {model.dtype}")
 
-    rows = [SingleRow(Prompt(prompt), Rules(0)) for prompt in prompts]
-    for block, row in enumerate(rows):
-        row.sequences[0].blocks = [block]
-    cache = model.new_cache(len(rows))
+    cache = model.new_cache(len(prompts))
     tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
     for spans in _PASSES:
-        chunks = [Chunk(rows[i], rows[i].sequences[0], start, end, None) for i, start, end in spans]
+        chunks = [Chunk(prompts[i], start, end, [i]) for i, start, end in spans]
         for (i, _, end), got in zip(spans, model.logits(chunks, cache, 1), strict=True):
             expected = alone[i][end - 1]
             usable = expected > torch.finfo(model.dtype).min  # Some classes rule tokens out.

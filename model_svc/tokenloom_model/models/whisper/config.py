@@ -1,26 +1,24 @@
-"""Builds the Whisper that a folder describes."""
+"""What a Whisper's files say besides its sizes: its spectrogram, and its alignment heads."""
 
-from collections.abc import Callable
+import logging
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.model_config import read_stated
-from tokenloom.runtime.model_files import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, read_json
-from tokenloom_model.backends.mel import HOP, WINDOW
-from tokenloom_model.backends.ops import Ops
-from tokenloom_model.config import Config
-from tokenloom_model.loading import build_model, with_class_sizes
-from tokenloom_model.models.whisper.model import Whisper
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS, CLIP_SAMPLES, SAMPLE_RATE
-
-_CLASSES = ("WhisperForConditionalGeneration", "WhisperModel")
-# Options for training or other heads, and those that generation_config.json decides.
-_HARMLESS = (
-    *("*_layerdrop", "init_std", "mask_*", "apply_spec_augment", "num_hidden_layers"),
-    *("classifier_proj_size", "use_weighted_layer_sum", "median_filter_width"),
-    *("*suppress_tokens", "forced_decoder_ids"),
+from tokenloom.runtime.model_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    read_json,
 )
+from tokenloom_model.backends.mel import HOP, WINDOW
+from tokenloom_model.cache.clip import CLIP_SAMPLES, SAMPLE_RATE
+from tokenloom_model.config import Config
+
+_log = logging.getLogger(__name__)
+_MEDIAN_WIDTH = 7
 # The settings of transformers' feature extractor that the spectrogram has built in.
 _FEATURES = {
     "sampling_rate": SAMPLE_RATE,
@@ -33,26 +31,7 @@ _FEATURES = {
 }
 
 
-def is_whisper(folder: Path) -> bool:
-    return read_stated(folder).get("model_type") == "whisper"
-
-
-def read_whisper_config(folder: Path) -> Config:
-    config = Config(with_class_sizes(read_stated(folder)), harmless=_HARMLESS)
-    config.refuse_unimplemented("is_encoder_decoder")
-    classes: list[object] = config.get("architectures", [])
-    if not all(name in _CLASSES for name in classes):
-        raise config.refusal("architectures", "which is not a transcription model")
-    if config.get("scale_embedding", False):
-        raise config.refusal("scale_embedding", "which is not implemented")
-    if config.size("max_source_positions", CLIP_POSITIONS) != CLIP_POSITIONS:
-        raise config.refusal("max_source_positions", f"but must be {CLIP_POSITIONS}, for 30 s")
-    config.get("model_type", "")
-    _refuse_other_features(folder)
-    return config
-
-
-def _refuse_other_features(folder: Path) -> None:
+def refuse_other_features(folder: Path) -> None:
     """A model that was trained on another spectrogram would answer wrongly, with no sign of it."""
     settings = read_json(path := folder / PROCESSOR_CONFIG, optional=True).get("feature_extractor")
     if not isinstance(settings, dict):
@@ -65,7 +44,40 @@ def _refuse_other_features(folder: Path) -> None:
             )
 
 
-def load_whisper(
-    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None] = lambda done, total: None
-) -> tuple[Whisper, str, int]:
-    return build_model(Whisper, read_whisper_config(folder), folder, ops, on_read)
+@dataclass(frozen=True)
+class AlignmentSpec:
+    heads: tuple[tuple[int, int], ...]  # Each a decoder layer and one of its heads.
+    median_width: int
+
+
+def read_alignment(folder: Path, config: Config) -> AlignmentSpec:
+    """Only word times depend on these settings, so a bad one is replaced rather than refused."""
+    layers, heads = config.size("decoder_layers", 4), config.size("decoder_attention_heads", 6)
+    listed = read_json(folder / GENERATION_CONFIG, optional=True).get("alignment_heads")
+    if listed is not None and not _are_heads(listed, layers, heads):
+        _log.warning(
+            "%s: alignment_heads is %.80r, which is not a list of [layer, head] within %d layers "
+            "of %d heads; word times will come from all heads of the decoder's later half",
+            *(GENERATION_CONFIG, listed, layers, heads),
+        )
+        listed = None
+    width = config.values.get("median_filter_width")
+    if width is not None and not (type(width) is int and 0 < width < 1000 and width % 2):
+        _log.warning(
+            "%s: median_filter_width is %.80r, which is not an odd number from 1 to 999; "
+            "word times will use %d",
+            *(CONFIG, width, _MEDIAN_WIDTH),
+        )
+        width = None
+    pairs = listed or product(range(layers // 2, layers), range(heads))
+    return AlignmentSpec(tuple((layer, head) for layer, head in pairs), width or _MEDIAN_WIDTH)
+
+
+def _are_heads(listed: object, layers: int, heads: int) -> bool:
+    return isinstance(listed, list) and all(
+        isinstance(pair, list)
+        and [type(each) for each in pair] == [int, int]
+        and 0 <= pair[0] < layers
+        and 0 <= pair[1] < heads
+        for pair in listed
+    )

@@ -1,32 +1,59 @@
 """Whisper's encoder, in pieces that a runner can spread over several steps."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_model.backends.ops import Activation, FlatBatch, Ops
+from tokenloom_model.backends.ops import Activation, FlatBatch, KvCache
+from tokenloom_model.cache.clip import CLIP_POSITIONS
 from tokenloom_model.config import Config
-from tokenloom_model.models.whisper.layers import LayerReader
+from tokenloom_model.layers.attention import CrossAttention
+from tokenloom_model.layers.linear import Linear
+from tokenloom_model.layers.mlp import Mlp
+from tokenloom_model.layers.norm import LayerNorm
+from tokenloom_model.models.whisper.layers import Half
 from tokenloom_model.models.whisper.log_mel import LogMel, frames_with_sound
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS
-from tokenloom_model.weights.base import Weights
+from tokenloom_model.weights.base import Scope, Stored
+
+
+class EncoderBlock(NamedTuple):
+    attention_norm: LayerNorm
+    attention: CrossAttention
+    mlp_norm: LayerNorm
+    mlp: Mlp
+
+    def write_keys(self, x: Tensor, batch: FlatBatch, cache: KvCache) -> None:
+        """Takes every position, before any is taken through the block."""
+        self.attention.write(self.attention_norm(x), batch, cache)
+
+    def __call__(self, x: Tensor, batch: FlatBatch, cache: KvCache) -> Tensor:
+        """Takes any run of positions."""
+        queries = self.attention.query(self.attention_norm(x))
+        x = self.attention.out(self.attention(queries, batch, cache, CLIP_POSITIONS), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class WhisperEncoder:
-    def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
-        read = LayerReader("encoder", config, weights, ops)
-        mels = config.size("num_mel_bins", 80)
-        self.attention_spec = read.attention_spec
-        self.depth = len(read.layers)
-        self._ops = ops
-        self._log_mel = LogMel(mels, ops)
-        self._convolutions = read.convolution("conv1", mels), read.convolution("conv2", read.width)
-        self._positions = read.positions(CLIP_POSITIONS)
-        self._attention = [read.split_attention(f"{at}.self_attn") for at in read.layers]
-        self._feed_forward = [read.feed_forward(at) for at in read.layers]
-        self._final_norm = read.norm("layer_norm")
+    def __init__(self, config: Config, at: Scope):
+        half, mels = Half(config, at), config.size("num_mel_bins", 80)
+        self._log_mel = LogMel(mels, at.ops)
+        self._convolutions = [
+            Linear(at / name, 3 * channels, half.width, bias=True, stored=Stored.THREE_TAPS)
+            for name, channels in (("conv1", mels), ("conv2", half.width))
+        ]
+        self._positions = half.positions(CLIP_POSITIONS)
+        self.blocks = [
+            EncoderBlock(
+                half.norm(layer / "self_attn_layer_norm"),
+                half.unmasked_attention(layer / "self_attn"),
+                half.norm(layer / "final_layer_norm"),
+                half.mlp(layer),
+            )
+            for layer in half.layers
+        ]
+        self.final_norm = half.norm(at / "layer_norm")
 
     def embed(self, samples: bytes) -> Tensor:
         """Returns [positions, width].
@@ -34,28 +61,13 @@ class WhisperEncoder:
         The convolutions give the same at each position that sees only padding, except the last. So
         they take just enough of the padding for one of each, and the first is repeated.
         """
-        ops, (first, second) = self._ops, self._convolutions
+        first, second = self._convolutions
         count = min((frames_with_sound(samples) + 1) // 2 + 3, CLIP_POSITIONS)
-        x = ops.linear(_neighbours(self._log_mel(samples)[: 2 * count], 1), first, Activation.GELU)
+        x = first(_neighbours(self._log_mel(samples)[: 2 * count], 1), Activation.GELU)
         zeros = self._positions.new_zeros(count, self._positions.shape[1])  # They keep it float32.
-        x = ops.linear(_neighbours(x, 2), second, Activation.GELU, residual=zeros)
+        x = second(_neighbours(x, 2), Activation.GELU, residual=zeros)
         padding = x[-2].expand(CLIP_POSITIONS - count, -1)
         return torch.cat([x[:-1], padding, x[-1:]]).add_(self._positions)
-
-    def write_keys(self, layer: int, x: Tensor, cached: Any, batch: FlatBatch) -> None:
-        """Takes every position, before `forward` takes any through this layer."""
-        ops, attention = self._ops, self._attention[layer]
-        ops.write_cache(ops.linear(ops.layer_norm(x, *attention.norm), attention.kv), cached, batch)
-
-    def forward(self, layer: int, x: Tensor, cached: Any, batch: FlatBatch) -> Tensor:
-        """Takes any run of positions through one layer."""
-        ops, attention = self._ops, self._attention[layer]
-        queries = ops.linear(ops.layer_norm(x, *attention.norm), attention.query)
-        mixed = ops.full_attention(queries, cached, batch, CLIP_POSITIONS)
-        return self._feed_forward[layer](ops.linear(mixed, attention.out, residual=x))
-
-    def output(self, x: Tensor) -> Tensor:
-        return self._ops.layer_norm(x, *self._final_norm)
 
 
 def _neighbours(frames: Tensor, stride: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tokenloom_model.backends.mel import FLOOR, HALF, HOP, TABLE_SCALE, WINDOW, MelBank
 from tokenloom_model.backends.ops import Ops
-from tokenloom_model.scheduling.clips import CLIP_SAMPLES, SAMPLE_RATE
+from tokenloom_model.cache.clip import CLIP_SAMPLES, SAMPLE_RATE
 
 _FRAMES = CLIP_SAMPLES // HOP
 _RANGE = 8.0  # In decades of power.

@@ -1,93 +1,106 @@
 """Whisper: a decoder that also attends to what its encoder made of a clip."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from tokenloom_model.backends.ops import CacheShape, FlatBatch, Ops
+from tokenloom_model.backends.ops import FlatBatch, KvCache
+from tokenloom_model.cache.clip import CLIP_POSITIONS
 from tokenloom_model.config import Config
+from tokenloom_model.layers.attention import Attention, CrossAttention, SelfAttention
+from tokenloom_model.layers.linear import Vocabulary
+from tokenloom_model.layers.mlp import Mlp
+from tokenloom_model.layers.norm import LayerNorm
+from tokenloom_model.models.base import Model
+from tokenloom_model.models.whisper.config import refuse_other_features
 from tokenloom_model.models.whisper.encoder import WhisperEncoder
-from tokenloom_model.models.whisper.layers import FeedForward, LayerReader, Norm, SplitAttention
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS
-from tokenloom_model.weights.base import Weights
+from tokenloom_model.models.whisper.layers import Half
+from tokenloom_model.weights.base import Scope
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Any
-    attention_out: Any
-    cross: SplitAttention
-    feed_forward: FeedForward
+class DecoderBlock(NamedTuple):
+    attention_norm: LayerNorm
+    attention: SelfAttention
+    cross_norm: LayerNorm
+    cross: CrossAttention
+    mlp_norm: LayerNorm
+    mlp: Mlp
 
 
-class Memory(NamedTuple):
-    """What cross-attention sees: the first `length` positions of each sequence's blocks."""
+class Whisper(Model):
+    implemented = ("is_encoder_decoder",)
+    # Options for training or other heads, and those that generation_config.json decides.
+    harmless = (
+        *("*_layerdrop", "init_std", "mask_*", "apply_spec_augment", "num_hidden_layers"),
+        *("classifier_proj_size", "use_weighted_layer_sum", "median_filter_width"),
+        *("*suppress_tokens", "forced_decoder_ids"),
+    )
+    classes = ("WhisperForConditionalGeneration", "WhisperModel")
+    purpose = "transcription"
 
-    attention: Sequence[Any]
-    batch: FlatBatch  # The decoder's tokens, with the blocks of the clips that they attend to.
-    length: int = CLIP_POSITIONS
+    @classmethod
+    def read_config(cls, folder: Path) -> Config:
+        config = super().read_config(folder)
+        if config.get("scale_embedding", False):
+            raise config.refusal("scale_embedding", "which is not implemented")
+        if config.size("max_source_positions", CLIP_POSITIONS) != CLIP_POSITIONS:
+            raise config.refusal("max_source_positions", f"but must be {CLIP_POSITIONS}, for 30 s")
+        refuse_other_features(folder)
+        return config
 
-
-class Whisper:
-    """A clip's keys and values have the shape of the decoder's own, so one cache holds both."""
-
-    def __init__(self, config: Config, weights: Weights, ops: Ops[Any, Any]):
-        self.encoder = WhisperEncoder(config, weights, ops)
-        read = LayerReader("decoder", config, weights, ops)
-        spec = read.attention_spec
-        self.attention_specs = [spec] * len(read.layers)
-        self.cache_shape = CacheShape(len(read.layers), spec.kv_heads, spec.head_dim)
-        self._ops = ops
-        self._embedding, self._head = weights.embedding_and_head(
-            "decoder.embed_tokens",
-            (config.size("vocab_size"), read.width),
-            config.get("tie_word_embeddings", True),
-            "proj_out",
+    def __init__(self, config: Config, at: Scope):
+        self.ops = at.ops
+        self.encoder = WhisperEncoder(config, at / "encoder")
+        half = Half(config, at := at / "decoder")
+        self.vocabulary = Vocabulary(
+            *(at / "embed_tokens", config.size("vocab_size"), half.width),
+            tied=config.get("tie_word_embeddings", True),
+            head="proj_out",
+            screened=False,  # Its rules edit the logits at every step, so all are needed.
         )
-        self._positions = read.positions(config.size("max_target_positions", 448))
-        self._layers = [
-            Layer(
-                read.norm(f"{at}.self_attn_layer_norm"),
-                read.projections(f"{at}.self_attn", "q", "k", "v"),
-                read.projections(f"{at}.self_attn", "out"),
-                read.split_attention(f"{at}.encoder_attn"),
-                read.feed_forward(at),
+        self._positions = half.positions(config.size("max_target_positions", 448))
+        self.blocks = [
+            DecoderBlock(
+                half.norm(layer / "self_attn_layer_norm"),
+                SelfAttention(
+                    at.ops,
+                    half.spec,
+                    half.projections(layer / "self_attn", "q", "k", "v"),
+                    half.projections(layer / "self_attn", "out"),
+                ),
+                half.norm(layer / "encoder_attn_layer_norm"),
+                half.unmasked_attention(layer / "encoder_attn"),
+                half.norm(layer / "final_layer_norm"),
+                half.mlp(layer),
             )
-            for at in read.layers
+            for layer in half.layers
         ]
-        self._final_norm = read.norm("layer_norm")
+        self.final_norm = half.norm(at / "layer_norm")
 
-    def write_clip(self, encoded: Tensor, attention: Sequence[Any], batch: FlatBatch) -> None:
-        """Caches each layer's keys and values for a run of the encoder's output."""
-        for layer, cached in zip(self._layers, attention, strict=True):
-            self._ops.write_cache(self._ops.linear(encoded, layer.cross.kv), cached, batch)
+    @property
+    def attention_layers(self) -> Sequence[Attention]:
+        return [layer for block in self.blocks for layer in (block.attention, block.cross)]
+
+    def write_clip(self, encoded: Tensor, batch: FlatBatch, cache: KvCache) -> None:
+        """Caches each block's keys and values for a run of the encoder's output."""
+        for block in self.blocks:
+            block.cross.write(encoded, batch, cache)
 
     def forward(
-        self, batch: FlatBatch, attention: Sequence[Any], memory: Memory
+        self, batch: FlatBatch, cache: KvCache, clips: FlatBatch, length: int = CLIP_POSITIONS
     ) -> tuple[Tensor, list[Tensor]]:
-        """Returns [tokens, width], and each layer's queries of the memory."""
-        ops, queries = self._ops, []
-        x = ops.embed(self._embedding, batch.token_ids)  # [tokens, width]
-        x += self._positions.index_select(0, batch.positions)
-        for layer, cached, clip in zip(self._layers, attention, memory.attention, strict=True):
-            qkv = ops.linear(ops.layer_norm(x, *layer.attention_norm), layer.qkv)
-            x = ops.linear(ops.attention(qkv, cached, batch), layer.attention_out, residual=x)
-            queries.append(ops.linear(ops.layer_norm(x, *layer.cross.norm), layer.cross.query))
-            heard = ops.full_attention(queries[-1], clip, memory.batch, memory.length)
-            x = layer.feed_forward(ops.linear(heard, layer.cross.out, residual=x))
+        """Returns [tokens, width], and each block's cross-attention queries.
+
+        `clips` is the same tokens with their clips' blocks, of which `length` positions are seen.
+        """
+        x, queries = self.vocabulary.embed(batch.token_ids), []  # [tokens, width]
+        self.ops.add_rows(x, self._positions, batch.positions)
+        for block in self.blocks:
+            heads = block.attention(block.attention_norm(x), batch, cache)
+            x = block.attention.out(heads, residual=x)
+            queries.append(block.cross.query(block.cross_norm(x)))
+            x = block.cross.out(block.cross(queries[-1], clips, cache, length), residual=x)
+            x = block.mlp(block.mlp_norm(x), residual=x)
         return x, queries
-
-    def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
-        return self.logits_by(self._head, hidden)
-
-    def head_for(self, tokens: Sequence[int]) -> Any:
-        """A head that gives only these tokens' logits."""
-        ids = torch.tensor(tokens, dtype=torch.int32, device=self._ops.device)
-        return self._ops.prepare_linear(self._ops.embed(self._head, ids))
-
-    def logits_by(self, head: Any, hidden: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.layer_norm(hidden, *self._final_norm), head)

@@ -9,7 +9,7 @@ from tests.support.tiny import ABSENT
 from tokenloom_model.backends.select import open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
-from tokenloom_model.models.transformers.loading import load_fallback
+from tokenloom_model.loading import load_model
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 NO_GROUPS = {"num_key_value_heads": ABSENT}
@@ -21,7 +21,7 @@ ARCHITECTURES = {
     "mpt": NO_GROUPS | {"max_position_embeddings": ABSENT},  # ALiBi, from the distance.
     "falcon": NO_GROUPS,  # One key head.
     "phi": {},
-    "phi3": {"sliding_window": 7, "pad_token_id": 0},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 7, "final_logit_softcapping": 2.0},
     "gemma2": {"head_dim": 16, "sliding_window": 7, "attn_logit_softcapping": 0.5},
     "mixtral": {"num_local_experts": 3, "intermediate_size": 96},
     "deepseek_v3": {  # Keys and values of different sizes.
@@ -38,11 +38,13 @@ ARCHITECTURES = {
 def load(folder, dtype=torch.float32):
     ops = open_backend(NATIVE[-1], 1)
     ops.dtype = dtype
-    return load_fallback(folder, ops, lambda done, total: None)
+    model = load_model(folder, ops)
+    assert model.backend == "transformers"
+    return model
 
 
 def engine_for(model, blocks=64, step_tokens=41):
-    return Engine(Scheduler(BlockPool(blocks), step_tokens, 16), model.new_runner(blocks))
+    return Engine(Scheduler(BlockPool(blocks), step_tokens, 16), model.new_runner(blocks, None))
 
 
 def tokens_and_logprobs(events, row):

@@ -6,7 +6,7 @@ from tokenloom_model.scheduling.plan import Chunk
 
 
 def chunks(spans):
-    return [Chunk(None, None, start, start + size, None) for start, size in spans]
+    return [Chunk([], start, start + size, []) for start, size in spans]
 
 
 @given(st.lists(st.tuples(st.integers(0, 40_000), st.integers(1, 256)), min_size=1))

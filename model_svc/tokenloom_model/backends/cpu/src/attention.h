@@ -15,12 +15,15 @@ constexpr int kMaxGroups = 4;
 // One layer. Per block and key-value head: keys [padded_dim][kBlock], values [kBlock][padded_dim].
 struct Attention {
   float* cache;
-  int64_t block_stride, heads, kv_heads, head_dim;
+  int64_t block_stride;
+  int64_t group, groups;  // A block table has an entry for each group, for each kBlock positions.
+  int64_t heads, kv_heads, head_dim;
   int64_t window;  // How many positions a query sees, itself included; 0 for all.
   double scale;
 
   int64_t padded_dim() const { return round_up(head_dim, kLanes); }
   int64_t qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
+  int64_t block(const int32_t* table, int64_t index) const { return table[index * groups + group]; }
   float* keys(int64_t block, int64_t head) const {
     return cache + block * block_stride + head * 2 * kBlock * padded_dim();
   }
@@ -66,7 +69,7 @@ static void score(const Attention& layer, const QueryTile& tile) {
   for (int64_t block = tile.begin / kBlock; block <= last; block += Blocks) {
     const float* keys[Blocks];
     UNROLL for (int b = 0; b < Blocks; b++) {
-      keys[b] = layer.keys(tile.blocks[std::min(block + b, last)], tile.kv_head);
+      keys[b] = layer.keys(layer.block(tile.blocks, std::min(block + b, last)), tile.kv_head);
     }
     Vec acc[Q][Vecs] = {};
     _Pragma("GCC unroll 4") for (int64_t d = 0; d < layer.head_dim; d++) {
@@ -147,7 +150,7 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
   };
   const float* weights = tile.scores;
   for (int64_t start = tile.origin(); start < tile.end; start += kBlock, weights += kBlock) {
-    const float* rows = layer.values(tile.blocks[start / kBlock], tile.kv_head) + d;
+    const float* rows = layer.values(layer.block(tile.blocks, start / kBlock), tile.kv_head) + d;
     const int64_t from = std::max(tile.begin, start) - start, to = tile.end - start;
     if (Q == kTileQueries && from == 0 && to >= kBlock) {
       _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i++) add(rows + i * dim, weights + i);
@@ -201,7 +204,7 @@ static void write_cache(Team& team, const Attention& layer, const Batch& batch, 
   team.for_rows(tokens, layer.kv_heads * dim * kBlock, [&](int64_t token) {
     const int64_t sequence = run_of(batch.starts, batch.sequences, token);
     const int64_t position = batch.positions[token], slot = position % kBlock;
-    const int64_t block = batch.blocks[sequence * batch.table_width + position / kBlock];
+    const int64_t block = layer.block(batch.blocks + sequence * batch.table_width, position / kBlock);
     for (int64_t head = 0; head < layer.kv_heads; head++) {
       const float* key = kv + token * stride + head * dim;
       float* keys = layer.keys(block, head);

@@ -14,7 +14,7 @@ static void fetch_span(const Attention& layer, const QueryTile& tile, bool value
                        int64_t length, int part, int parts) {
   const int64_t lines = layer.padded_dim();  // Per block.
   for (int64_t at = begin; at < std::min(begin + kSpanTokens, length); at += kBlock) {
-    const int64_t block = tile.blocks[at / kBlock], head = tile.kv_head;
+    const int64_t block = layer.block(tile.blocks, at / kBlock), head = tile.kv_head;
     const float* from = values ? layer.values(block, head) : layer.keys(block, head);
     for (int64_t line = part; line < lines; line += parts) prefetch(from + line * kLanes);
   }

@@ -45,6 +45,18 @@ EXPORT void tl_add_rows(Team* team, float* x, int64_t rows, int64_t n, const flo
   });
 }
 
+EXPORT void tl_add(Team* team, float* x, int64_t rows, int64_t n, const float* y) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    for (int64_t i = r * n; i < (r + 1) * n; i++) x[i] += y[i];
+  });
+}
+
+EXPORT void tl_scale(Team* team, float* x, int64_t rows, int64_t n, float factor) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    for (int64_t i = r * n; i < (r + 1) * n; i++) x[i] *= factor;
+  });
+}
+
 EXPORT void tl_take_rows(Team* team, const float* x, int64_t n, const int32_t* ids, int64_t rows,
                          float* out) {
   team->for_rows(rows, n, [&](int64_t r) { std::copy_n(x + ids[r] * n, n, out + r * n); });
@@ -54,6 +66,13 @@ EXPORT void tl_mel_decades(Team* team, const double* cos, const double* sin, con
                            const float* weights, int64_t width, int64_t mels,
                            const int16_t* signal, int64_t frames, float* out) {
   mel_decades(*team, MelBank{cos, sin, bins, weights, width, mels}, signal, frames, out);
+}
+
+EXPORT void tl_pack(Team* team, const Linear* layer, const char* const* rows) {
+  team->run(layer->panel_count(), [&](int64_t p, Scratch&) {
+    const auto pack = layer->form == kFloat16 ? pack_panel<uint16_t> : pack_panel<uint32_t>;
+    pack(rows + p * kPanel, layer->inputs * (layer->form == kFloat32 ? 4 : 2), layer->panel(p));
+  });
 }
 
 EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
@@ -93,10 +112,10 @@ EXPORT void tl_head_norm(Team* team, float* qkv, int64_t rows, int64_t width, in
 }
 
 EXPORT void tl_rotary(Team* team, float* qkv, int64_t rows, int64_t width, int64_t heads,
-                      int64_t dim, const int32_t* positions, const float* table) {
+                      int64_t dim, int64_t turned, const int32_t* angles, const float* table) {
   team->for_rows(rows, width, [&](int64_t r) {
     for (int64_t h = 0; h < heads; h++) {
-      rotate(qkv + r * width + h * dim, dim / 2, table + positions[r] * dim);
+      rotate(qkv + r * width + h * dim, turned / 2, table + angles[r] * turned);
     }
   });
 }
@@ -166,6 +185,8 @@ EXPORT void tl_replay(const Call* calls, int64_t count) {
 
 REPLAYABLE(tl_embed)
 REPLAYABLE(tl_add_rows)
+REPLAYABLE(tl_add)
+REPLAYABLE(tl_scale)
 REPLAYABLE(tl_take_rows)
 REPLAYABLE(tl_linear)
 REPLAYABLE(tl_layer_norm)

@@ -43,6 +43,23 @@ struct Linear {
   float* panel_scales(int64_t index) const { return scales + index * groups() * kPanel; }
 };
 
+// Fills a panel of zeros from its outputs' rows, which are of its type and null for padding. A Unit
+// is what stays together: one weight, or a pair in bfloat16.
+template <class Unit>
+static void pack_panel(const char* const* rows, int64_t row_bytes, char* panel) {
+  constexpr int64_t kLine = 64;  // A line of each row at a time, so that both sides stay cached.
+  for (int64_t at = 0; at < row_bytes; at += kLine) {
+    Unit* target = reinterpret_cast<Unit*>(panel + at * kPanel);
+    for (int column = 0; column < kPanel; column++) {
+      if (!rows[column]) continue;
+      Unit line[kLine / sizeof(Unit)] = {};
+      if (at + kLine <= row_bytes) memcpy(line, rows[column] + at, kLine);
+      else memcpy(line, rows[column] + at, row_bytes - at);
+      for (size_t i = 0; i < kLine / sizeof(Unit); i++) target[i * kPanel + column] = line[i];
+    }
+  }
+}
+
 // Each of these reads the weights of input k for a register of outputs, from `column` on.
 
 struct Float32Weights {

@@ -6,7 +6,6 @@ import torch
 
 # Takes nothing and returns nothing: all that varies lies in buffers on the device.
 Work = Callable[[], None]
-Capture = Callable[[list[Work], torch.device], list[Work]]
 
 
 def ladder(most: int) -> list[int]:

@@ -57,8 +57,8 @@ def list_reads(chunks: Sequence[Chunk]) -> tuple[list[Read], list[Reading]]:
     for each in placed:
         chunk = each.chunk
         for position in chunk.scored:
-            query = Query(0, alternatives=chunk.row.prompt.alternatives)
-            target = chunk.sequence.tokens[position]
+            query = Query(0, alternatives=chunk.alternatives)
+            target = chunk.tokens[position]
             reads.append(Read(each.row_of(position - 1), each.reading, query, target))
         if chunk.query:
             reads.append(Read(each.end - 1, each.reading, chunk.query))

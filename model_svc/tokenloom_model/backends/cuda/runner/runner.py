@@ -1,4 +1,4 @@
-"""Runs a plan as one transfer to the device, two graphs, and one transfer back.
+"""Runs a step as one transfer to the device, two graphs, and one transfer back.
 
 The first graph is the forward pass, padded to a size of the ladder. The second is the head and the
 readout, padded likewise to cover the rows that are read. Lengths are only ever data.
@@ -6,9 +6,7 @@ readout, padded likewise to cover the rows that are read. Lengths are only ever 
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -17,70 +15,65 @@ from tokenloom_model.backends.cuda.cache import copy_blocks
 from tokenloom_model.backends.cuda.runner import graphs, reads
 from tokenloom_model.backends.cuda.runner.buffers import Inputs, Mirror
 from tokenloom_model.backends.cuda.runner.reads import ENTRY_WORDS, Order, Packed, Read
-from tokenloom_model.backends.ops import FlatBatch, Ops
+from tokenloom_model.backends.ops import FlatBatch, StepLimits, TextModel
 from tokenloom_model.cache.pool import blocks_for
-from tokenloom_model.models.base import CausalModel
 from tokenloom_model.runners.chunks import flatten
-from tokenloom_model.scheduling.plan import DeviceRunner, Plan
+from tokenloom_model.scheduling.plan import Runner, Step
 from tokenloom_model.scheduling.queries import Reading
 
-
-@dataclass(frozen=True)
-class StepLimits:
-    tokens: int
-    sequences: int
-    context: int
-    # Room for edits, and for results, beyond the most that one read can take. A step that needs
-    # more reads its logits in several rounds.
-    spare_words: int = 1 << 21
+# Room for edits, and for results, beyond the most that one read can take. A step that needs more
+# reads its logits in several rounds.
+_SPARE_WORDS = 1 << 21
+_BY_TOKEN = ("token_ids", "positions", "rotary_rows")
 
 
-class StaticRunner(DeviceRunner):
+class StaticRunner(Runner):
+    overlaps = True
+
     def __init__(
         self,
-        model: CausalModel,
-        ops: Ops[Any, Any],  # The CUDA back end.
+        model: TextModel,
+        device: torch.device,
         blocks: int,
         limits: StepLimits,
-        capture: graphs.Capture = graphs.capture,
+        spare_words: int = _SPARE_WORDS,
     ):
         self._model, self._limits = model, limits
-        self._cache = ops.new_cache(model.cache_shape, blocks)
-        self._attention = [
-            ops.prepare_attention(spec, self._cache, layer)
-            for layer, spec in enumerate(model.attention_specs)
-        ]
-        zeros = torch.zeros(2, dtype=torch.int32, device=ops.device)
-        padding = FlatBatch(zeros[:1], zeros[:1], zeros, zeros[:1, None])
-        hidden = model.forward(padding, self._attention)
+        self._cache, groups = model.new_cache(blocks), len(model.layout.groups)
+        zeros = torch.zeros(2, dtype=torch.int32, device=device)
+        padding = FlatBatch(zeros[:1], zeros[:1], zeros, zeros[:1, None].repeat(1, groups))
+        hidden = model.forward(padding, self._cache)
         self._vocab_size = model.logits(hidden).shape[1]
         self._hidden = hidden.new_zeros((limits.tokens, hidden.shape[1]))
 
         tokens, sequences = limits.tokens, min(limits.sequences, limits.tokens)
-        self._most_blocks = blocks_for(limits.context)
+        self._most_blocks = blocks_for(limits.context) * groups
         self._inputs = Inputs(
-            {"token_ids": (tokens,), "positions": (tokens,), "starts": (sequences + 1,)}
-            | {"copy_count": (1,), "copies": (sequences, 2)}
+            dict.fromkeys(_BY_TOKEN, (tokens,))
+            | {"starts": (sequences + 1,), "copy_count": (1,), "copies": (sequences * groups, 2)}
             | reads.shapes(tokens),
             # The block table, column by column so that unused columns are not sent; then edits.
-            self._most_blocks * sequences + edits.most_words(self._vocab_size) + limits.spare_words,
-            ops.device,
+            self._most_blocks * sequences + edits.most_words(self._vocab_size) + spare_words,
+            device,
         )
-        self._room = 2 * self._vocab_size + limits.spare_words // ENTRY_WORDS
-        self._results = Mirror(self._room * ENTRY_WORDS, ops.device)
+        self._room = 2 * self._vocab_size + spare_words // ENTRY_WORDS
+        self._results = Mirror(self._room * ENTRY_WORDS, device)
 
         # The inputs are all zeros, which is a step of nothing but padding.
         self._sizes = graphs.ladder(tokens)
         works: list[graphs.Work] = [
             partial(work, size) for size in self._sizes for work in (self._forward, self._read)
         ]
-        replays = capture(works[::-1], ops.device)[::-1]
+        replays = graphs.capture(works[::-1], device)[::-1]
         self._forwards, self._readouts = replays[::2], replays[1::2]
 
-    def start(self, plan: Plan) -> Callable[[], list[Reading]]:
-        rung = bisect_left(self._sizes, sum(chunk.end - chunk.start for chunk in plan.chunks))
-        words = self._stage(plan, self._sizes[rung])
-        wanted, readings = reads.list_reads(plan.chunks)
+    def run(self, step: Step) -> list[Reading]:
+        return self.start(step)()
+
+    def start(self, step: Step) -> Callable[[], list[Reading]]:
+        rung = bisect_left(self._sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
+        words = self._stage(step, self._sizes[rung])
+        wanted, readings = reads.list_reads(step.chunks)
         packed = self._send(wanted, words)
         self._forwards[rung]()
         self._fetch(packed)
@@ -96,19 +89,22 @@ class StaticRunner(DeviceRunner):
             assert packed.orders, "any one read fits the buffers"
             self._fetch(packed)
 
-    def _stage(self, plan: Plan, size: int) -> int:
+    def _stage(self, step: Step, size: int) -> int:
         """Writes the forward pass's inputs, and returns how many words are then in use."""
-        host, batch = self._inputs.host, flatten(plan.chunks)
-        for name, values in (("token_ids", batch.token_ids), ("positions", batch.positions)):
+        host, batch = self._inputs.host, flatten(step.chunks)
+        rotary_rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+        for name, values in zip(
+            _BY_TOKEN, (batch.token_ids, batch.positions, rotary_rows), strict=True
+        ):
             host[name][: len(values)] = values.numpy()
             host[name][len(values) : size] = 0
         table = batch.block_table.numpy()
         count, columns = table.shape
         host["starts"][: count + 1] = batch.starts.numpy()
         host["starts"][count + 1 :] = host["starts"][count]
-        host["copy_count"][0] = len(plan.copies)
-        if plan.copies:
-            host["copies"][: len(plan.copies)] = plan.copies
+        host["copy_count"][0] = len(step.copies)
+        if step.copies:
+            host["copies"][: len(step.copies)] = step.copies
         assert columns <= self._most_blocks
         sequences = min(size, self._limits.sequences)
         host["tail"][: columns * sequences].reshape(columns, sequences)[:, :count] = table.T
@@ -126,13 +122,14 @@ class StaticRunner(DeviceRunner):
 
     def _forward(self, size: int) -> None:
         device, sequences = self._inputs.device, min(size, self._limits.sequences)
-        copy_blocks(self._cache, device["copy_count"], device["copies"])
+        copy_blocks(self._cache.blocks, device["copy_count"], device["copies"])
         table = device["tail"][: self._most_blocks * sequences].view(-1, sequences).T
         batch = FlatBatch(
             *(device["token_ids"][:size], device["positions"][:size]),
             *(device["starts"][: sequences + 1], table),
+            rotary_rows=device["rotary_rows"][:size],
         )
-        self._hidden[:size] = self._model.forward(batch, self._attention)
+        self._hidden[:size] = self._model.forward(batch, self._cache)
 
     def _read(self, size: int) -> None:
         orders = Order(*self._inputs.device["orders"][:, :size])

@@ -1,19 +1,19 @@
 """Token times: dynamic time warping over the alignment heads' cross-attention."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_model.backends.ops import CacheShape, Ops
+from tokenloom_model.backends.ops import CacheShape, KvCache
+from tokenloom_model.cache.clip import CLIP_POSITIONS, Audio
 from tokenloom_model.cache.pool import BLOCK_SIZE
-from tokenloom_model.models.whisper.alignment import AlignmentSpec
+from tokenloom_model.models.whisper.config import AlignmentSpec
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.clips import CLIP_POSITIONS, Clip
-from tokenloom_model.scheduling.plan import Chunk, Plan
+from tokenloom_model.scheduling.plan import Chunk
 
 _FIXED_POINT = 2.0**24
 
@@ -23,35 +23,26 @@ class Aligner:
     with the keys and values. The decoder then need not run a second time.
     """
 
-    def __init__(
-        self,
-        spec: AlignmentSpec,
-        shape: CacheShape,
-        ops: Ops[Any, Any],
-        attention: Sequence[Any],
-        blocks: int,
-    ):
-        self._spec, self._ops, self._attention = spec, ops, attention
-        self._heads = indices([layer * shape.kv_heads + h for layer, h in spec.heads], ops.device)
-        size = blocks, BLOCK_SIZE, len(spec.heads), shape.head_dim
-        self._blocks = torch.empty(size, device=ops.device)
-        self._queries = self._blocks.flatten(0, 1)  # [slots, heads, head_dim]
+    def __init__(self, model: Whisper, spec: AlignmentSpec, cache: KvCache):
+        self._spec, self._ops, shape = spec, model.ops, model.cache_shape
+        self._attention = [cache.layers[block.cross] for block in model.blocks]
+        heads = [layer * shape.kv_heads + head for layer, head in spec.heads]
+        self._heads = indices(heads, model.ops.device)
+        size = len(cache.blocks), BLOCK_SIZE, len(heads), shape.head_dim
+        self.blocks = torch.empty(size, device=model.ops.device)
+        self._queries = self.blocks.flatten(0, 1)  # [slots, heads, head_dim]
 
     @staticmethod
     def block_bytes(spec: AlignmentSpec, shape: CacheShape) -> int:
         return BLOCK_SIZE * len(spec.heads) * shape.head_dim * torch.float32.itemsize
 
-    def copy_blocks(self, plan: Plan) -> None:
-        for source, target in plan.copies:
-            self._blocks[target] = self._blocks[source]
-
     def keep(self, chunks: Sequence[Chunk], queries: list[Tensor]) -> None:
         """Takes each layer's cross-attention queries for the chunks' tokens."""
-        slots = [at for c in chunks for at in _slots(c.sequence.blocks, range(c.start, c.end))]
+        slots = [at for c in chunks for at in _slots(c.blocks, range(c.start, c.end))]
         heads = torch.cat(queries, 1).view(len(slots), -1, self._queries.shape[2])
         self._queries[indices(slots, self._ops.device)] = heads.index_select(1, self._heads)
 
-    def token_ends(self, clip: Clip, blocks: list[int], output: range) -> tuple[int, ...]:
+    def token_ends(self, clip: Audio, blocks: list[int], output: range) -> tuple[int, ...]:
         """The query at a token looks at what follows it, so its first position is the token's end.
 
         As in transformers, the last token's query is not used: it ends with the one before it.

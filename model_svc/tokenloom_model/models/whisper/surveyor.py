@@ -1,19 +1,17 @@
 """The language of each stretch of a clip, from the keys and values that are already cached."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
 import torch
 
-from tokenloom_model.backends.ops import FlatBatch, Ops
+from tokenloom_model.backends.ops import FlatBatch, KvCache
+from tokenloom_model.cache.clip import CLIP_BLOCKS, CLIP_POSITIONS, POSITION_SAMPLES, Audio
 from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
-from tokenloom_model.models.whisper.model import Memory, Whisper
+from tokenloom_model.layers.attention import shared_cache
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.clips import CLIP_BLOCKS, CLIP_POSITIONS, POSITION_SAMPLES, Clip
-from tokenloom_model.scheduling.probes import Stretch, Survey
+from tokenloom_model.scheduling.queries import Stretch, Survey
 
 _BLOCKS, _HOP_BLOCKS = 12, 6
 _LENGTH = _BLOCKS * BLOCK_SIZE
@@ -22,14 +20,13 @@ _LENGTH = _BLOCKS * BLOCK_SIZE
 class Surveyor:
     """Each stretch is a sequence of the start token alone, which attends to a few of the blocks."""
 
-    def __init__(self, model: Whisper, ops: Ops[Any, Any], attention: Sequence[Any]):
-        self._model, self._ops, self._clip_attention = model, ops, attention
-        scratch = ops.new_cache(replace(model.cache_shape, layers=1), CLIP_BLOCKS // _HOP_BLOCKS)
+    def __init__(self, model: Whisper, cache: KvCache):
+        self._model, self._ops = model, model.ops
         # No later token reads these keys, so the layers take turns.
-        self._attention = [ops.prepare_attention(s, scratch, 0) for s in model.attention_specs]
-        self._head_for = cache(model.head_for)
+        own = shared_cache([block.attention for block in model.blocks], CLIP_BLOCKS // _HOP_BLOCKS)
+        self._cache = KvCache(own.blocks, cache.layers | own.layers)
 
-    def stretches(self, clip: Clip, survey: Survey) -> tuple[Stretch, ...]:
+    def stretches(self, clip: Audio, survey: Survey) -> tuple[Stretch, ...]:
         if not (firsts := _first_blocks(clip)):
             return ()
         device, count = self._ops.device, len(firsts)
@@ -41,9 +38,8 @@ class Surveyor:
         )
         blocks = [block for first in firsts for block in clip.blocks[first : first + _BLOCKS]]
         slices = replace(batch, block_table=indices(blocks, device).view(count, _BLOCKS))
-        memory = Memory(self._clip_attention, slices, _LENGTH)
-        hidden, _ = self._model.forward(batch, self._attention, memory)
-        logits = self._model.logits_by(self._head_for(survey.languages), hidden)
+        hidden, _ = self._model.forward(batch, self._cache, slices, _LENGTH)
+        logits = self._model.vocabulary.logits_of(self._model.final_norm(hidden), survey.languages)
         return tuple(
             Stretch(
                 first * BLOCK_SIZE,
@@ -54,7 +50,7 @@ class Surveyor:
         )
 
 
-def _first_blocks(clip: Clip) -> list[int]:
+def _first_blocks(clip: Audio) -> list[int]:
     """The last stretch ends with the block in which the samples do, or else the last full one."""
     positions = len(clip.samples) / 2 / POSITION_SAMPLES
     if positions < _LENGTH:

@@ -1,0 +1,102 @@
+"""The kinds of cache that a layer can declare, and how a model's layers share one pool of blocks.
+
+Layers of one kind form groups of one size. A block holds 16 tokens for each layer of one group, so
+any block can serve any group. A sequence lists its blocks by position and then by group.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
+
+_MOST_GROUPS = 8  # More would leave fewer slots empty, and lengthen every block table.
+
+
+@dataclass(frozen=True)
+class Full:
+    """The keys and values of every token so far."""
+
+    def first_block(self, position: int) -> int:
+        """The index of the oldest block that the token at this position attends to."""
+        return 0
+
+    def most_blocks(self, tokens: int, step_tokens: int) -> int:
+        """How many a sequence of this length holds at once."""
+        return blocks_for(tokens)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Those of the last `size` tokens."""
+
+    size: int
+
+    def first_block(self, position: int) -> int:
+        return max(0, position + 1 - self.size) // BLOCK_SIZE
+
+    def most_blocks(self, tokens: int, step_tokens: int) -> int:
+        return min(blocks_for(tokens), blocks_for(self.size - 1 + step_tokens) + 1)
+
+
+@dataclass(frozen=True)
+class Cross:
+    """Those of an encoder's output. They lie in a table of their own: the row's `Clip`."""
+
+
+CacheKind = Full | Window | Cross
+
+
+class Slot(NamedTuple):
+    """Where a layer's keys and values lie."""
+
+    group: int
+    layer: int  # Within a block.
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: tuple[Full | Window, ...] = (Full(),)
+    slots: tuple[Slot, ...] = ()  # One for each layer.
+    # Set: a sequence that grows past this length needs other keys for all its tokens (LongRoPE).
+    rescale_after: int | None = None
+    step_tokens: int = 2**31  # The most that a sequence grows by before it frees old blocks.
+
+    @classmethod
+    def of(cls, kinds: Sequence[CacheKind], rescale_after: int | None = None) -> "CacheLayout":
+        counts = Counter(kind for kind in kinds if not isinstance(kind, Cross))
+
+        def cost(size: int) -> tuple[bool, int, int, int]:
+            """An empty slot costs most in a full group, which grows with the sequence."""
+            groups = sum(-(-count // size) for count in counts.values())
+            return groups > _MOST_GROUPS, -counts[Full()] % size, groups * size, groups
+
+        size = min(range(1, max(counts.values()) + 1), key=cost)
+        groups = [kind for kind, count in counts.items() for _ in range(0, count, size)]
+        slots, seen = [], Counter[CacheKind]()
+        for kind in kinds:
+            if isinstance(kind, Cross):
+                slots.append(Slot(0, seen[kind]))
+            else:
+                slots.append(Slot(groups.index(kind) + seen[kind] // size, seen[kind] % size))
+            seen[kind] += 1
+        return cls(tuple(groups), tuple(slots), rescale_after)
+
+    @property
+    def layers_per_block(self) -> int:
+        return 1 + max(slot.layer for slot in self.slots)
+
+    @property
+    def without_windows(self) -> "CacheLayout":
+        """The same places, for a sequence that frees none of them before it ends."""
+        return replace(self, groups=(Full(),) * len(self.groups))
+
+    def most_blocks(self, tokens: int) -> int:
+        return sum(kind.most_blocks(tokens, self.step_tokens) for kind in self.groups)
+
+    def rescales(self, tokens: int) -> bool:
+        return self.rescale_after is not None and tokens > self.rescale_after
+
+
+ONE_GROUP = CacheLayout()

@@ -1,0 +1,43 @@
+"""What the scheduler needs to know of anything that holds blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from tokenloom_model.cache.pool import BlockPool
+
+NO_BLOCK = -1  # In place of a block that has left its window.
+
+
+class BlockTable(ABC):
+    blocks: list[int]
+
+    @property
+    def held(self) -> list[int]:
+        return [block for block in self.blocks if block != NO_BLOCK]
+
+    @property
+    @abstractmethod
+    def pending(self) -> int:
+        """The work, in tokens, that it has waiting."""
+
+    @property
+    @abstractmethod
+    def blocks_to_come(self) -> int:
+        """How many more it will hold to get that work done."""
+
+    @abstractmethod
+    def shareable_keys(self, pool: BlockPool) -> list[bytes]:
+        """The names of those of its blocks that another table may fill for it."""
+
+    @abstractmethod
+    def release(self, pool: BlockPool) -> None:
+        """Gives up its blocks, and with them all its progress."""
+
+
+def blocks_to_start(pool: BlockPool, tables: Iterable[BlockTable]) -> int:
+    """How many available blocks it takes to fill tables that hold none yet."""
+    own, shareable = 0, set()
+    for table in tables:
+        shareable.update(keys := table.shareable_keys(pool))
+        own += table.blocks_to_come - len(keys)
+    return own + sum(not pool.references(pool.find(key)) for key in shareable)

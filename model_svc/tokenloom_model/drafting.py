@@ -1,0 +1,94 @@
+"""Gives an engine its cost model and its speculation, with the model that --draft-model names."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.manifest import is_export, read_manifest
+from tokenloom.runtime.model_config import TextConfig
+from tokenloom.runtime.tokenizer_loading import load_tokenizer
+from tokenloom_model.backends.ops import Ops, StepLimits
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.engine import Engine
+from tokenloom_model.loaded import LoadedModel
+from tokenloom_model.loading import check_model, is_native_text, load_model
+from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
+from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+from tokenloom_model.speculation.advisor import Advisor
+from tokenloom_model.speculation.drafters import Drafter, DraftModel, OwnCopy
+from tokenloom_model.speculation.speculator import Speculator
+from tokenloom_model.weights.base import OnRead
+
+_CACHE_TOKENS = 8192  # A draft model pays only while few rows run.
+_MEMORY_SHARE = 0.1  # Of what is available, the most that its cache takes.
+_INT8_SHARE = 0.25  # The int8 copy's bytes, against the model's.
+
+
+def check_draft(folder: Path, draft: Path, precision: str) -> None:
+    """Refuses a pair that their small files rule out."""
+    for each, role in ((folder, "the served model"), (draft, "the draft model")):
+        if not is_native_text(each):
+            raise FatalError(
+                f"--draft-model needs text models of a native architecture, and {role} in {each} "
+                "is not one"
+            )
+    check_model(draft, WorkerSettings())
+    precision = "float32" if precision == AUTO_PRECISION else precision  # Drafts run on the CPU.
+    if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
+        raise FatalError(
+            f"--draft-model runs in the worker's precision, {precision}, and the export {draft} "
+            f"is in {own}; use the model that it was made from"
+        )
+    served, drafting = (TextConfig(each).vocab_size for each in (folder, draft))
+    if served != drafting:
+        problem = f"has {drafting} tokens and the served model has {served}"
+    elif load_tokenizer(folder).get_vocab() != load_tokenizer(draft).get_vocab():
+        problem = "has other tokens, or gives them other ids"
+    else:
+        return
+    raise FatalError(f"--draft-model needs the served model's vocabulary, and the draft {problem}")
+
+
+class SmallModel:
+    def __init__(self, folder: Path, ops: Ops[Any, Any], on_read: OnRead):
+        if ops.device.type != "cpu" or not ops.exact:
+            raise FatalError(
+                f"--draft-model needs the native CPU kernels, not the {ops.name} back end"
+            )
+        self.model = model = load_model(folder, ops, on_read)
+        self.context = TextConfig(folder).context_length
+        affordable = int(ops.available_memory() * _MEMORY_SHARE) // model.span_bytes
+        self.blocks = max(1, min(blocks_for(_CACHE_TOKENS), affordable)) * len(model.layout.groups)
+        self.reserved_bytes = self.blocks * model.block_bytes + model.mapped_bytes
+
+
+def timed_engine(
+    model: LoadedModel,
+    runner: Runner,
+    pool: BlockPool,
+    limits: StepLimits,
+    settings: WorkerSettings,
+    small: SmallModel | None,
+) -> Engine:
+    """The runner is warm, and its cache holds nothing yet."""
+    clock = Clock(time.perf_counter)
+
+    def metered(each: Runner, of: LoadedModel, context: int, share: float = 1.0) -> MeteredRunner:
+        key_share = of.span_bytes / BLOCK_SIZE / (of.weight_bytes * share)
+        cost = measure(each, clock, context, key_share, len(of.layout.groups))
+        return MeteredRunner(each, cost, clock, sets_pace=each is runner)
+
+    exact = metered(runner, model, limits.context)
+    scheduler = Scheduler(pool, limits.tokens, limits.sequences, exact.cost, model.layout)
+    if settings.speculation == "off":
+        return Engine(scheduler, exact)
+    drafter: Drafter | None = None
+    if small:
+        timed = metered(small.model.new_runner(small.blocks, limits), small.model, small.context)
+        drafter = DraftModel(timed, small.blocks, small.context, small.model.layout)
+    elif runner.int8_draft:
+        drafter = OwnCopy(metered(runner.int8_draft, model, limits.context, _INT8_SHARE))
+    return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, limits.tokens, drafter)))

@@ -1,0 +1,44 @@
+"""A model of any kind on its device, as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tokenloom.runtime.errors import FatalError
+from tokenloom_model.backends.ops import Ops, StepLimits
+from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
+from tokenloom_model.scheduling.plan import Runner
+
+NewRunner = Callable[[int, StepLimits], Runner]  # Takes the number of cache blocks.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    ops: Ops[Any, Any]
+    new_runner: NewRunner
+    identity: str  # Differs whenever the weights or the options do.
+    weight_bytes: int
+    block_bytes: int
+    backend: str  # As ListModels reports it.
+    family: str  # Workers of one family compute alike.
+    exact: bool
+    layout: CacheLayout = ONE_GROUP
+    mapped_bytes: int = 0  # As in `Weights`.
+
+    @property
+    def span_bytes(self) -> int:
+        """The cache that a block's length of tokens takes over all layers."""
+        return self.block_bytes * len(self.layout.groups)
+
+
+def refuse_if_too_large(values: int, ops: Ops[Any, Any], stored_bytes: int | None = None) -> None:
+    needed = values * getattr(torch, ops.precision).itemsize
+    if stored_bytes and ops.keeps_16_bits:
+        needed = min(needed, stored_bytes)
+    if needed > (available := ops.available_memory()):
+        raise FatalError(
+            f"the weights take {needed >> 20} MiB in {ops.precision} "
+            f"and only {available >> 20} MiB of memory is available"
+        )
