@@ -21,7 +21,7 @@ from benchmarks.precisions import precisions
 from benchmarks.serving import gaps, overhead, workers
 from benchmarks.sharing import conversations, fairness
 from benchmarks.sizes import QUICK, Sizes
-from benchmarks.start_up import start_up
+from benchmarks.start_up import loading, start_up
 from benchmarks.structured import structured
 from benchmarks.transcription import recording, transcription
 from benchmarks.workload import THREADS
@@ -38,6 +38,7 @@ GROUPS = {
     ],
 }
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}
+SECTIONS["loading"] = [loading]  # In no group, since it downloads 3.4 GB.
 
 
 def processor() -> str:

@@ -10,10 +10,18 @@ from benchmarks.bench import Bench, folder, prose
 from benchmarks.comparison import heading, row, spread
 from benchmarks.memory import peak_mib
 from benchmarks.service import Service
-from benchmarks.workload import MODEL, Job
+from benchmarks.workload import MODEL, THREADS, Job
 from tests.support import processes
 
 REQUESTS = 10
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_ONE_TOKEN = f"""
+import sys, torch, transformers
+torch.set_num_threads({THREADS})
+ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])("Hello", return_tensors="pt")
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])
+model.generate(**ids, max_new_tokens=1)
+"""
 
 
 def _measure(bench: Bench, name: str, model: str, *flags: str) -> None:
@@ -62,3 +70,26 @@ def start_up(bench: Bench) -> None:
     code = "import time; t = time.time(); from tokenloom import Client; print(time.time() - t)"
     imported = float(subprocess.check_output([sys.executable, "-c", code]))
     print(f"\n{' '.join(notes)} Importing the client takes {imported:.2f} s.")
+
+
+def loading(bench: Bench) -> None:
+    """Every time counts from the start of a process, with the files in the page cache."""
+    path, ours, peaks = str(folder(LARGE_MODEL)), [], []
+    theirs: dict[str, list[float]] = {"float32": [], "bfloat16": []}
+    for _ in range(bench.rounds):
+        with Service(path, *bench.worker_flags) as service:
+            service.launch()
+            ours.append(service.start_seconds)
+            held = service.worker_process.memory_info().rss >> 20
+            peaks.append(int(peak_mib(service.worker_process).split()[0]) / held)
+        for dtype, seconds in theirs.items():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", _ONE_TOKEN, path, dtype], check=True)
+            seconds.append(time.perf_counter() - start)
+    heading(
+        f"{LARGE_MODEL}: seconds from the checkpoint to SERVING, or to transformers' first token",
+        *("Tokenloom", "transformers, float32", "transformers, bfloat16"),
+        *("the worker's memory", "its peak, against that"),
+    )
+    seconds = (spread(each, ".1f") for each in (ours, *theirs.values()))
+    row(*seconds, f"{held} MiB", f"{max(peaks):.2f}x")

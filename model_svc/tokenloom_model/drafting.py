@@ -18,7 +18,7 @@ from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import Drafter, DraftModel, OwnCopy
+from tokenloom_model.speculation.drafters import Drafter, DraftModel, Int8Drafter
 from tokenloom_model.speculation.speculator import Speculator
 from tokenloom_model.weights.base import OnRead
 
@@ -90,5 +90,5 @@ def timed_engine(
         timed = metered(small.model.new_runner(small.blocks, limits), small.model, small.context)
         drafter = DraftModel(timed, small.blocks, small.context, small.model.layout)
     elif runner.int8_draft:
-        drafter = OwnCopy(metered(runner.int8_draft, model, limits.context, _INT8_SHARE))
+        drafter = Int8Drafter(metered(runner.int8_draft, model, limits.context, _INT8_SHARE))
     return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, limits.tokens, drafter)))

@@ -87,7 +87,7 @@ def load(
     if settings.draft_model:
         small = SmallModel(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
     elif settings.speculation == "auto" and is_native_text(folder):
-        ops.prepare_rough()
+        ops.prepare_int8_draft()
     keep_freed_memory()
 
     settings = settings.sized_by(default_sizes(folder, ops))

@@ -8,7 +8,7 @@ from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.scheduling.queries import Choice, Reading
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import DraftModel, OwnCopy
+from tokenloom_model.speculation.drafters import DraftModel, Int8Drafter
 from tokenloom_model.speculation.speculator import Speculator
 
 
@@ -50,7 +50,7 @@ class Cacheless:
         return pick_after_guesses(self.pick, self._step, queries)
 
 
-class Rough(FakeRunner):
+class Int8Copy(FakeRunner):
     """Needs the exact keys of a row's prefix, and leaves wrong ones where it computes."""
 
     def __init__(self, exact, pick):
@@ -61,8 +61,8 @@ class Rough(FakeRunner):
         for chunk in step.chunks:
             for block, slot, position, key in self.places(chunk):
                 if position >= chunk.start:
-                    block[slot] = ("rough", key)
-                assert block[slot] in (key, ("rough", key))
+                    block[slot] = ("int8", key)
+                assert block[slot] in (key, ("int8", key))
         return [Reading([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
 
 
@@ -114,7 +114,9 @@ class Machine:
         )
         if drafter:
             self.drafter, metered = self.metered(drafter, seconds[1])
-            drafter = DraftModel(metered, *draft_cache, layout) if draft_cache else OwnCopy(metered)
+            drafter = (
+                DraftModel(metered, *draft_cache, layout) if draft_cache else Int8Drafter(metered)
+            )
         if not speculate:
             return Engine(scheduler, exact)
         return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, step_tokens, drafter)))

@@ -122,7 +122,7 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     dtype = torch.float32  # Of the cache, and of the linear layers' inputs.
     keeps_16_bits = False  # Whether 16-bit weights take no more than that in float32.
     maps_exports = False  # Whether it has `restore_linear`.
-    has_rough = False  # Whether the layers have int8 copies, for `roughly`.
+    has_int8_draft = False  # Whether the layers have int8 copies, for `in_int8`.
 
     @property
     def precision(self) -> str:
@@ -158,18 +158,18 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def prepare_screen(self, head: LinearT) -> None:
         """Readies a layer, which has no bias or gate, for `head`."""
 
-    def prepare_rough(self) -> None:
-        """Gives the layers so far int8 copies and sets `has_rough`, if the back end sees fit."""
+    def prepare_int8_draft(self) -> None:
+        """Gives the layers so far int8 copies and sets `has_int8_draft`, if the back end sees fit."""
 
-    def roughly(self) -> AbstractContextManager[None]:
-        """Meanwhile the linear layers are their int8 copies, if `has_rough`."""
+    def in_int8(self) -> AbstractContextManager[None]:
+        """Meanwhile the linear layers are their int8 copies, if `has_int8_draft`."""
         return nullcontext()
 
     def compile(self, forward: Forward) -> Forward:
         """Takes a function that computes through this back end alone, and may give a faster one.
 
         Its batches must say what is `wanted`, and a result is valid until the next call. Call it
-        always inside `roughly`, or never.
+        always inside `in_int8`, or never.
         """
         return forward
 

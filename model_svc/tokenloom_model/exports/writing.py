@@ -90,7 +90,7 @@ def _pack(
     assert family
     family(config := family.read_config(folder), Scope(weights, ops))
     if is_native_text(folder):
-        ops.prepare_rough()
+        ops.prepare_int8_draft()
     config.report_unknown()
     identity, numerics = weights.finish(), NUMERICS_VERSION
     if isinstance(source, ExportedWeights):

@@ -20,10 +20,10 @@ class PagedRunner(Runner):
         self.speculates = ops.exact  # Otherwise a step's shape would show in the answers.
         self._model, self._device = model, ops.device
         self._cache = drafts_on or model.new_cache(blocks)
-        self._weights = ops.roughly if drafts_on else nullcontext
+        self._weights = ops.in_int8 if drafts_on else nullcontext
         self._reader = ChunkReader(ops)
         self._forward = ops.compile(partial(model.forward, cache=self._cache))
-        if ops.has_rough and not drafts_on:
+        if ops.has_int8_draft and not drafts_on:
             self.int8_draft = PagedRunner(model, ops, blocks, self._cache)
 
     @torch.inference_mode()

@@ -129,21 +129,21 @@ def test_arrays_of_another_layer_are_refused(change, words):
         Linear(50, 40, False, {name: each for name, each in arrays.items() if each is not None})
 
 
-def test_the_rough_copy_is_the_int8_layer():
+def test_the_int8_draft_is_the_int8_layer():
     weight, x = torch.randn(40, 50), torch.randn(3, 50)
     ops, int8 = open_backend("auto", 1), open_backend("auto", 1, "int8")
     layer = ops.prepare_linear([weight])
     before = ops.linear(x, layer)
-    ops.prepare_rough()
-    with ops.roughly():
+    ops.prepare_int8_draft()
+    with ops.in_int8():
         assert torch.equal(ops.linear(x, layer), int8.linear(x, int8.prepare_linear([weight])))
     assert torch.equal(ops.linear(x, layer), before)
 
 
 @pytest.mark.parametrize(("dtype", "kept"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_there_is_no_rough_copy_where_it_would_add_over_30_percent(monkeypatch, dtype, kept):
+def test_there_is_no_int8_draft_where_it_would_add_over_30_percent(monkeypatch, dtype, kept):
     monkeypatch.setattr("tokenloom_model.backends.cpu.ops._RUNTIME_BYTES", 0)
     ops = open_backend("auto", 1)
     layer = ops.prepare_linear([torch.randn(64, 64).to(dtype).float()])
-    ops.prepare_rough()
-    assert ops.has_rough == ("int8" in layer.arrays) == kept
+    ops.prepare_int8_draft()
+    assert ops.has_int8_draft == ("int8" in layer.arrays) == kept

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.fake_runner import LAYOUTS, FakeRunner, continuation, fake_engine, next_token
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
-from tests.support.simulation import Machine, Rough, mistaken
+from tests.support.simulation import Machine, Int8Copy, mistaken
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.rows import Finish, PromptRead
@@ -32,7 +32,7 @@ def drafting(
     exact, guess = FakeRunner(blocks, pick, layout), mistaken(pick, wrong)
     drafter = {
         "lookup": (),
-        "own copy": (Rough(exact, guess),),
+        "own copy": (Int8Copy(exact, guess),),
         "draft model": (FakeRunner(small[0], guess, layout), small),
     }[source]
     pool = BlockPool(blocks, max_unused=cache)

@@ -40,7 +40,7 @@ from tokenloom_model.scheduling.queries import Draw
 
 _LANES = 16  # kLanes in simd.h
 _RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
-_ROUGH_SHARE = 0.29  # The most that int8 copies may add to the two, leaving some for their scales.
+_DRAFT_SHARE = 0.29  # The most that int8 copies may add to the two, leaving some for their scales.
 
 
 class Attention:
@@ -68,7 +68,7 @@ class CpuOps(Ops[Linear, Attention]):
         self.family = "cpu-bf16" if self._rounds_inputs else "cpu"
         self._screen = screen and precision != "int8" and not self._rounds_inputs
         self._layers: weakref.WeakSet[Linear] = weakref.WeakSet()
-        self._rough = False
+        self._in_int8 = False
         self._empty: Callable[..., Tensor] = torch.empty
         self._team = self._kernels.tl_start_team(threads)
         self._arena = memory.Arena()
@@ -108,24 +108,24 @@ class CpuOps(Ops[Linear, Attention]):
         if self._screen:
             self._add_copy(head)
 
-    def prepare_rough(self) -> None:
+    def prepare_int8_draft(self) -> None:
         held = sum(each.nbytes for layer in self._layers for each in layer.arrays.values())
         added = sum(layer.inputs * layer.rows for layer in self._layers if not layer.copy_address)
-        if self._precision != "int8" and added <= _ROUGH_SHARE * (held + _RUNTIME_BYTES):
+        if self._precision != "int8" and added <= _DRAFT_SHARE * (held + _RUNTIME_BYTES):
             for layer in self._layers:
                 self._add_copy(layer)
-            self.has_rough = True
+            self.has_int8_draft = True
 
     def compile(self, forward: Forward) -> Forward:
         return Replay(self._kernels, partial(self._record, forward))
 
     @contextlib.contextmanager
-    def roughly(self) -> Iterator[None]:
-        self._rough = self.has_rough
+    def in_int8(self) -> Iterator[None]:
+        self._in_int8 = self.has_int8_draft
         try:
             yield
         finally:
-            self._rough = False
+            self._in_int8 = False
 
     def _record(self, forward: Forward, recording: Recording, batch: FlatBatch) -> Tensor:
         kernels, self._kernels, self._empty = self._kernels, recording, recording.empty
@@ -184,7 +184,7 @@ class CpuOps(Ops[Linear, Attention]):
         return out
 
     def head(self, x: Tensor, layer: Linear, best: Sequence[int] | None = None) -> Tensor:
-        if best is None or self._rough or not (self._screen and layer.copy_address):
+        if best is None or self._in_int8 or not (self._screen and layer.copy_address):
             return self.linear(x, layer)
         rows = x.shape[0]
         assert len(best) == rows
@@ -205,7 +205,7 @@ class CpuOps(Ops[Linear, Attention]):
     ) -> Tensor:
         rows = x.shape[0]
         out = self._empty(rows, layer.outputs)
-        address = layer.copy_address if self._rough else layer.address
+        address = layer.copy_address if self._in_int8 else layer.address
         added = None if residual is None else residual.data_ptr()
         self._kernels.tl_linear(
             self._team, address, x.data_ptr(), rows, activation, added, out.data_ptr()
