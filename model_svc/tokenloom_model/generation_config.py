@@ -77,8 +77,6 @@ class SamplingDefaults:
 
 def read_sampling_defaults(folder: Path) -> SamplingDefaults:
     """Also refuses the settings that would change answers and are not implemented."""
-    if read_json(folder / CONFIG).get("model_type") == "whisper":  # Its card holds its settings.
-        return SamplingDefaults()
     path, settings = _read(folder)
 
     def refusal(name: str, why: str) -> FatalError:

@@ -28,10 +28,12 @@ from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.loading import (
     check_model,
     default_sizes,
+    family_of,
     is_native_text,
     load_model,
     open_device_for,
 )
+from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
@@ -65,7 +67,7 @@ def check(folder: Path, settings: WorkerSettings) -> None:
     settings = with_precision_of(folder, settings)
     check_model(folder, settings)
     read_bans(folder, read_card(folder))
-    read_sampling_defaults(folder)
+    _sampling_defaults(folder)
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
 
@@ -76,7 +78,7 @@ def load(
 ) -> ServedModel:
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
-    sampling_defaults = read_sampling_defaults(folder)
+    sampling_defaults = _sampling_defaults(folder)
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     ops = open_device_for(folder, settings, threads)
@@ -128,6 +130,11 @@ def load(
         sampling_defaults=sampling_defaults,
         bans=bans,
     )
+
+
+def _sampling_defaults(folder: Path) -> SamplingDefaults:
+    """Whisper's generation settings are its control tokens, which its card holds."""
+    return SamplingDefaults() if family_of(folder) is Whisper else read_sampling_defaults(folder)
 
 
 def _new_pool(

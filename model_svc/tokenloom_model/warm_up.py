@@ -19,7 +19,7 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 
 _NEW_TOKENS = 3
 _SHORT_STEP = 16
-_MOST_SECONDS = 1.0  # A CPU that needs longer for a full step loses little by first use.
+_MOST_SECONDS = 3.0  # A CPU that needs longer for a full step loses little by first use.
 
 
 def warm_up(model: LoadedModel, runner: Runner, card: ModelCard, blocks: int, tokens: int) -> float:

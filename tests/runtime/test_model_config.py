@@ -47,8 +47,9 @@ def test_values_left_to_the_class_are_those_that_transformers_fills_in(tmp_path,
 def test_limits_left_to_the_class_still_end_the_context(tmp_path):
     assert read(tmp_path, model_type="llama4", text_config={}).context_length == 8192
     rope = {"type": "yarn", "long_factor": [2.0], "short_factor": [1.0]}
-    phi = read(tmp_path, model_type="phi3", max_position_embeddings=131072, rope_scaling=rope)
-    assert phi.context_length == 4096
+    long = {"max_position_embeddings": 131072, "rope_scaling": rope}
+    assert read(tmp_path, model_type="phi4_multimodal", **long).context_length == 4096
+    assert read(tmp_path, model_type="phi3", **long).context_length == 131072  # It is native.
 
 
 def test_a_value_that_neither_the_file_nor_a_known_class_gives_is_named(tmp_path):

@@ -159,7 +159,7 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """Readies a layer, which has no bias or gate, for `head`."""
 
     def prepare_int8_draft(self) -> None:
-        """Gives the layers so far int8 copies and sets `has_int8_draft`, if the back end sees fit."""
+        """Gives the layers so far int8 copies, if the back end sees fit."""
 
     def in_int8(self) -> AbstractContextManager[None]:
         """Meanwhile the linear layers are their int8 copies, if `has_int8_draft`."""

@@ -42,7 +42,8 @@ def check(folder: Path, precision: str) -> str:
             f"only the native models can: {', '.join(FAMILIES)}"
         )
     family.read_config(folder)
-    read_sampling_defaults(folder)
+    if is_native_text(folder):
+        read_sampling_defaults(folder)
     if not runnable_builds():
         raise FatalError("exporting needs the native CPU kernels; reinstall with a C++ compiler")
     read_bans(folder, read_card(folder))

@@ -148,7 +148,7 @@ def test_the_largest_edits_fit_the_room_kept_for_them():
     assert len(edits.pack_edits(largest)) <= edits.most_words(50)
 
 
-def test_what_is_captured_never_reads_a_tensor_on_the_host(folder):
+def test_what_is_captured_never_reads_a_tensor_on_the_host(folder, monkeypatch):
     """A value read there would be frozen into the graph, or would fail its capture."""
     used = set()
 
@@ -163,7 +163,8 @@ def test_what_is_captured_never_reads_a_tensor_on_the_host(folder):
                 work()
         return works
 
-    engine_for(folder, tokens=1, capture=capture)
+    monkeypatch.setattr(graphs, "capture", capture)
+    engine_for(folder, tokens=1)
     assert "index_select" in used
     assert not used & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal"}
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.fake_runner import LAYOUTS, FakeRunner, continuation, fake_engine, next_token
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
-from tests.support.simulation import Machine, Int8Copy, mistaken
+from tests.support.simulation import Int8Copy, Machine, mistaken
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.scheduling.rows import Finish, PromptRead

@@ -23,7 +23,7 @@ def agreeing_tiles(device: torch.device, dtype: torch.dtype) -> list[Tile]:
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, 48, 512, generator=generator)
     x = (x * torch.randn(x.shape, generator=generator).exp()).to(device)
-    layer = pack(weight, None, False, device, dtype)
+    layer = pack([weight], None, False, device, dtype)
     expected = linear(x, layer, Activation.IDENTITY, None, TILES[0])
     agreeing = [TILES[0]]
     for tile in TILES[1:]:
