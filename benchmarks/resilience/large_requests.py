@@ -17,7 +17,7 @@ from tests.support.processes import Deployment, free_port
 from tokenloom import Client
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import limits
+from tokenloom_gateway.admission import limits
 
 MIB = 1 << 20
 Shape = tuple[str, str, bytes]  # Its name, an HTTP path or a gRPC method, and its bytes.

@@ -19,24 +19,24 @@ from tokenloom.runtime.tasks import running
 from tokenloom.runtime.tickets import vouching_on_this_host
 from tokenloom.runtime.trust import ANYONE, Trust, digest, new_secret
 from tokenloom.v1 import generation_pb2, transcription_pb2, worker_pb2_grpc
-from tokenloom_gateway.access import Access
-from tokenloom_gateway.api.registration import register
-from tokenloom_gateway.api.service import GenerationService
+from tokenloom_gateway.admission.callers import Access
+from tokenloom_gateway.admission.gate import Gate
+from tokenloom_gateway.api import status
+from tokenloom_gateway.api.generation import GenerationService
+from tokenloom_gateway.api.parsing import register
 from tokenloom_gateway.api.transcription import TranscriptionService
-from tokenloom_gateway.audio.recording import Recorder
-from tokenloom_gateway.audio.spool import Spool
-from tokenloom_gateway.catalog import Catalog
+from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.own_workers import OwnWorkers
 from tokenloom_gateway.dispatch.registry import Registry
+from tokenloom_gateway.dispatch.tokenizers import Tokenizers
 from tokenloom_gateway.dispatch.worker_service import WorkerService
-from tokenloom_gateway.gate import Gate
-from tokenloom_gateway.generation import Generator
-from tokenloom_gateway.scoring import Scorer
+from tokenloom_gateway.generation.generator import Generator
+from tokenloom_gateway.generation.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_gateway.telemetry import overview
-from tokenloom_gateway.text.directory import Tokenizers
-from tokenloom_gateway.transcription import Transcriber
+from tokenloom_gateway.speech.audio.recording import Recorder
+from tokenloom_gateway.speech.audio.spool import Spool
+from tokenloom_gateway.speech.transcriber import Transcriber
 
 if TYPE_CHECKING:
     from tokenloom_gateway.http.server import HttpServer
@@ -149,11 +149,11 @@ async def serving(
     recorder = Recorder(spool, settings.max_audio_hours)
     transcriber = Transcriber(catalog, dispatcher, recorder, settings.max_backlog)
     register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
-    register(public, overview.SERVICE, overview.Overview(gate, catalog, dispatcher))
+    register(public, status.SERVICE, status.Overview(gate, catalog, dispatcher))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
-    health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name, overview.SERVICE.full_name])
+    health = Health([_SERVICE.full_name, _SPEECH_SERVICE.full_name, status.SERVICE.full_name])
     health.add_to(public)
     await health.set(ready=False)
     http = None

@@ -13,8 +13,8 @@ from tests.support.processes import free_port
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.health import Health
 from tokenloom.tls import Tls
-from tokenloom_gateway.callers import Callers
-from tokenloom_gateway.gate import Gate
+from tokenloom_gateway.admission.callers import Callers
+from tokenloom_gateway.admission.gate import Gate
 from tokenloom_gateway.http.server import HttpServer
 from tokenloom_gateway.settings import GatewaySettings
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom_gateway import limits
+from tokenloom_gateway.admission import limits
 from tokenloom_gateway.http.body import Census
 from tokenloom_gateway.http.json_writing import json_array, json_array_of, json_object
 from tokenloom_gateway.http.parameters import checked_json

@@ -21,7 +21,8 @@ from tests.support.formats import (
 from tests.support.walks import allowed, walk
 from tokenloom.runtime.grammars import GrammarError
 from tokenloom.runtime.matching import allows
-from tokenloom_gateway.text.detokenizer import Detokenizer, Vocabulary
+from tokenloom_gateway.dispatch.vocabulary import Vocabulary
+from tokenloom_gateway.generation.outputs import Detokenizer
 
 TOKENIZERS = {"bytes": tiny.byte_level_tokenizer(), "pieces": tiny.sentencepiece_tokenizer()}
 BYTES = TOKENIZERS["bytes"]

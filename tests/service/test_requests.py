@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tests.support import tiny
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import limits
+from tokenloom_gateway.admission import limits
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 

@@ -8,7 +8,7 @@ import jsonschema
 
 from tokenloom.runtime.grammars import Grammars
 from tokenloom.runtime.matching import Matcher, Matchers
-from tokenloom_gateway.formats.translation import regex_grammar, schema_grammar
+from tokenloom_gateway.structured.translation import regex_grammar, schema_grammar
 
 END = 2  # Of the tiny models.
 WORD = {"type": "string", "maxLength": 6}

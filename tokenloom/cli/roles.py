@@ -43,7 +43,7 @@ _log = logging.getLogger(__name__)
 @telemetry_flags.flags
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
-    from tokenloom_gateway.access import Access
+    from tokenloom_gateway.admission.callers import Access
     from tokenloom_gateway.app import serving
 
     reporter = telemetry_flags.start("gateway", flags)

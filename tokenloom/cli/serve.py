@@ -45,7 +45,7 @@ _log = logging.getLogger(__name__)
 @telemetry_flags.flags
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
-    from tokenloom_gateway.access import Access
+    from tokenloom_gateway.admission.callers import Access
 
     telemetry_flags.start("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)

@@ -12,10 +12,9 @@ import grpc
 from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom.v1.generation_pb2 import ExchangeRequest, ExchangeResponse, GenerateRequest
-from tokenloom_gateway import limits, validation
-from tokenloom_gateway.dispatch import punctuality
-from tokenloom_gateway.gate import stopping
-from tokenloom_gateway.generation import Deltas
+from tokenloom_gateway.admission import capacity, limits, validation
+from tokenloom_gateway.admission.gate import stopping
+from tokenloom_gateway.generation.generator import Deltas
 from tokenloom_gateway.telemetry import calls
 
 _LONGEST_ECHOED_ID = 4096  # A longer one fails the stream, since refusals wait in memory.
@@ -87,7 +86,7 @@ class Exchange:
         if seconds < 0:
             raise invalid(f"timeout is {seconds:g} s; it must not be negative")
         calls.join_trace(request.traceparent)
-        punctuality.allow(timeout := seconds if request.HasField("timeout") else None)
+        capacity.allow(timeout := seconds if request.HasField("timeout") else None)
         async with (
             asyncio.timeout(timeout),
             contextlib.aclosing(self._generate(request.generate)) as deltas,

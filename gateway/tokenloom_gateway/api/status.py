@@ -1,67 +1,65 @@
-"""Takes a gRPC call through the gate, and gives it the status of a RequestError raised inside."""
+"""The state of a gateway at this moment, as gauges and as the answer to GetStatus."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections import Counter as Tally
+from collections.abc import Callable
 
-import grpc
-from google.protobuf.message import Message
+from tokenloom.runtime.release import release
+from tokenloom.runtime.telemetry.metrics import MODEL, Gauge, Labels
+from tokenloom.v1 import status_pb2 as pb
+from tokenloom.v1.status_pb2_grpc import StatusServiceServicer
+from tokenloom_gateway.admission.gate import Gate
+from tokenloom_gateway.api.calls import Context, call
+from tokenloom_gateway.dispatch.catalog import Catalog
+from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 
-from tokenloom.runtime.errors import RequestError
-from tokenloom_gateway import validation
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.dispatch import punctuality
-from tokenloom_gateway.gate import Gate
-from tokenloom_gateway.telemetry import calls
-
-Context = grpc.aio.ServicerContext[Any, Any]
-
-_HEADERS_SECONDS = 1.0
+SERVICE = pb.DESCRIPTOR.services_by_name["StatusService"]
 
 
-@contextlib.asynccontextmanager
-async def call(
-    gate: Gate, context: Context, request: Message | None = None
-) -> AsyncIterator[Caller]:
-    headers = {name: value for name, value in context.invocation_metadata() or ()}  # noqa: C416
-    punctuality.allow(context.time_remaining())
-    this = calls.Call(str(headers.get("traceparent", "")))
-    context.set_trailing_metadata(trailers := ((calls.ID_HEADER, this.id),))
-    try:
-        with calls.observed(this):
-            authorization = str(headers.get("authorization", ""))
-            async with gate.admitted(authorization, context.peer()) as caller:
-                if request:
-                    validation.check_known_fields(request)
-                yield caller
-    except RequestError as error:
-        # Every gRPC library's retry policy obeys this trailer. Below zero means not to retry.
-        wait = -1 if error.retry_after is None else round(error.retry_after * 1000)
-        pushback = ("grpc-retry-pushback-ms", str(wait))
-        await context.abort(error.code, str(error), (*trailers, pushback))
+class Overview(StatusServiceServicer):
+    def __init__(self, gate: Gate, catalog: Catalog, dispatcher: Dispatcher):
+        self._gate = gate
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        feeder = dispatcher.feeder
+        Gauge("open_calls", "Calls that are open.", read=lambda: {(): len(gate)})
+        Gauge("queue_up", "1 if the queue can be reached.", read=lambda: {(): feeder.reachable})
+        for name, meaning, count in (
+            ("num_requests_waiting", "Rows that are not running yet.", self._waiting),
+            ("queue_depth", "Rows in the backlog or in Redis.", dispatcher.waits.by_model),
+            ("workers", "Model workers that take work from this gateway.", self._workers),
+        ):
+            Gauge(name, meaning, MODEL, read=self._for_every_model(count))
 
+    async def GetStatus(
+        self, request: pb.GetStatusRequest, context: Context
+    ) -> pb.GetStatusResponse:
+        async with call(self._gate, context, request):
+            status = pb.GetStatusResponse(
+                release=release(),
+                open_calls=len(self._gate) - 1,
+                queue_reachable=self._dispatcher.feeder.reachable,
+            )
+            waiting = self._waiting()
+            for name in self._catalog.names():
+                model = status.models.add(name=name, queued=waiting[name])
+                for worker in self._dispatcher.registry.of_model(name):
+                    model.workers.add(
+                        fingerprint=worker.hello.fingerprint,
+                        backend=worker.hello.backend,
+                        precision=worker.hello.precision,
+                        load=worker.load,
+                    )
+            return status
 
-def writer(gate: Gate, context: Context) -> Callable[[Message], Awaitable[None]]:
-    """Writes a stream's messages, but does not wait for a caller that has stopped reading."""
-    begun = False
+    def _waiting(self) -> Tally[str]:
+        """With the requests for a model that has no worker, so that it can be scaled from none."""
+        return self._dispatcher.waits.by_model() + Tally(dict(self._catalog.without_worker))
 
-    async def write(message: Message) -> None:
-        nonlocal begun
-        if not begun:
-            # Apart, since gRPC can send no status after giving up a write that has the headers.
-            await _send_headers(context)
-            begun = True
-        await gate.delivered(context.write(message))
+    def _workers(self) -> Tally[str]:
+        return Tally(worker.hello.model for worker in self._dispatcher.registry)
 
-    return write
-
-
-async def _send_headers(context: Context) -> None:
-    """A cancellation waits for this, or gRPC would try to send them again with the status."""
-    sending = asyncio.ensure_future(context.send_initial_metadata(()))
-    try:
-        await asyncio.shield(sending)
-    except asyncio.CancelledError:
-        await asyncio.wait([sending], timeout=_HEADERS_SECONDS)
-        raise
+    def _for_every_model(self, count: Callable[[], Tally[str]]) -> Callable[[], dict[Labels, int]]:
+        return lambda: (
+            {(name,): 0 for name in self._catalog.names()}
+            | {(name,): value for name, value in count().items()}
+        )

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Callable
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom.v1.transcription_pb2_grpc import TranscriptionServiceServicer
-from tokenloom_gateway import validation
-from tokenloom_gateway.api.status import Context, call, writer
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.gate import Gate
+from tokenloom_gateway.admission import validation
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.gate import Gate
+from tokenloom_gateway.api.calls import Context, call, writer
+from tokenloom_gateway.speech.transcriber import Audio, Transcriber, next_in_time
 from tokenloom_gateway.speech.transcript import Deltas
-from tokenloom_gateway.transcription import Audio, Transcriber, next_in_time
 
 Requests = AsyncIterator[pb.TranscribeRequest]
 

@@ -9,7 +9,7 @@ import grpc
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2, worker_pb2
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.telemetry import requests
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.turns import Turns
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.turns import Turns
 
 T = TypeVar("T", bound=Hashable)
 _RETRIES = Caller("")

@@ -8,9 +8,9 @@ import grpc
 from tokenloom.runtime.errors import RequestError, unavailable
 from tokenloom.runtime.queue import Producer
 from tokenloom.v1 import worker_pb2
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError
-from tokenloom_gateway.dispatch.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.lane import Lane
 from tokenloom_gateway.dispatch.own_workers import OwnWorkers

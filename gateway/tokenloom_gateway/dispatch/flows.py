@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 
 from tokenloom.v1.worker_pb2 import Openings
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt, Group
 
 Flow = Group | str  # A request of several rows, or a connection's requests of one.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from tokenloom.runtime.queue import Producer, QueueError, list_name
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt, Job
 from tokenloom_gateway.dispatch.line import Line
 from tokenloom_gateway.dispatch.offers import Offers

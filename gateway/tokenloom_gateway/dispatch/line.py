@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tokenloom.runtime.queue import Producer
+from tokenloom_gateway.admission.capacity import Pace
 from tokenloom_gateway.dispatch.attempts import Attempt, Job
 from tokenloom_gateway.dispatch.backlog import Backlog
 from tokenloom_gateway.dispatch.batches import BATCH_ROWS, Packer, Pushed
 from tokenloom_gateway.dispatch.flows import Flows
-from tokenloom_gateway.dispatch.punctuality import Pace
 
 _FEW_ROWS = 8  # A request with more takes turns with its caller's others, as a connection would.
 

@@ -9,21 +9,21 @@ from typing import Any
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import limits, outputs
-from tokenloom_gateway.answer_size import AnswerSize
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.catalog import Route
-from tokenloom_gateway.decoding import output_count
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.limits import AnswerSize
+from tokenloom_gateway.admission.sampling import output_count
+from tokenloom_gateway.admission.slices import give_way, in_slices
 from tokenloom_gateway.dispatch.attempts import Group
-from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.dispatch.catalog import Route
+from tokenloom_gateway.dispatch.vocabulary import Vocabulary
+from tokenloom_gateway.generation import outputs
+from tokenloom_gateway.generation.generator import Generator, run_list
 from tokenloom_gateway.http.json_writing import Pieces, json_array_of, json_object
 from tokenloom_gateway.http.logprobs import TokenNames
 from tokenloom_gateway.http.order import Choice, Order, Prompt, Streaming
 from tokenloom_gateway.http.reply import Reply
-from tokenloom_gateway.lists import run_list
-from tokenloom_gateway.slices import give_way, in_slices
 from tokenloom_gateway.telemetry import calls
-from tokenloom_gateway.text.detokenizer import Vocabulary
 
 _FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",

@@ -1,16 +1,16 @@
 """Puts the HTTP port together from the parts that the gRPC port uses."""
 
 from tokenloom.runtime.health import Health
-from tokenloom_gateway.audio.spool import Spool
-from tokenloom_gateway.catalog import Catalog
-from tokenloom_gateway.gate import Gate
-from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.admission.gate import Gate
+from tokenloom_gateway.dispatch.catalog import Catalog
+from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http.audio import AudioRoutes
 from tokenloom_gateway.http.server import HttpServer
 from tokenloom_gateway.http.text import TextRoutes
 from tokenloom_gateway.http.uploads import Uploads
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_gateway.transcription import Transcriber
+from tokenloom_gateway.speech.audio.spool import Spool
+from tokenloom_gateway.speech.transcriber import Transcriber
 
 
 def http_server(

@@ -15,15 +15,15 @@ from tokenloom.client.cues import RANGES, CueLimits
 from tokenloom.client.transcripts import UnreliableRanges, read_transcription
 from tokenloom.runtime.errors import quoted
 from tokenloom.v1 import transcription_pb2 as pb
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.http.errors import HttpError, bad_value, in_terms_of, unsupported
 from tokenloom_gateway.http.json_writing import to_json
 from tokenloom_gateway.http.parameters import Parameters
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
 from tokenloom_gateway.http.uploads import Form, Uploads
+from tokenloom_gateway.speech.transcriber import Transcriber
 from tokenloom_gateway.speech.transcript import Deltas
-from tokenloom_gateway.transcription import Transcriber
 
 _PLAIN, _TIMED = ("json", "text"), ("verbose_json", *subtitles.FORMATS)
 _NOT_TEXT = ("stream", "temperature", "num_beams", "no_speech_threshold", *RANGES)

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from tokenloom_gateway import limits
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.slices import give_way, in_thread
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.parameters import Parameters, shown
 from tokenloom_gateway.http.reply import in_time
-from tokenloom_gateway.slices import give_way, in_thread
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20  # The most text that a call may have, even with all of it escaped.

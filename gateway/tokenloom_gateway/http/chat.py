@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import limits
-from tokenloom_gateway.decoding import output_count
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.sampling import output_count
 from tokenloom_gateway.http import decoding, logprobs
 from tokenloom_gateway.http.errors import bad_value, unsupported
 from tokenloom_gateway.http.json_writing import json_array, json_object

@@ -6,15 +6,15 @@ from itertools import chain, islice
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway import limits
-from tokenloom_gateway.decoding import check_settings, output_count
-from tokenloom_gateway.formats.requests import check_format
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.sampling import output_count
+from tokenloom_gateway.admission.validation import check_format, check_settings
+from tokenloom_gateway.generation.outputs import Detokenizer
 from tokenloom_gateway.http import decoding, logprobs
 from tokenloom_gateway.http.errors import bad_value
 from tokenloom_gateway.http.json_writing import json_array, json_object
 from tokenloom_gateway.http.order import Order, Prompt, Streaming
 from tokenloom_gateway.http.parameters import Parameters, checked, checked_ids, shown
-from tokenloom_gateway.text.detokenizer import Detokenizer
 
 _DEFAULT_TOKENS = 16
 PARAMETER_OF = decoding.PARAMETER_OF | {

@@ -1,8 +1,8 @@
 """The parameters that completions and chats share, as the fields of a GenerateRequest."""
 
 from tokenloom.v1.generation_pb2 import GenerateRequest
-from tokenloom_gateway import limits
-from tokenloom_gateway.decoding import is_only_scored
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.sampling import is_only_scored
 from tokenloom_gateway.http.errors import bad_value
 from tokenloom_gateway.http.parameters import (
     Parameters,

@@ -6,7 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway.text.detokenizer import Detokenizer, Vocabulary
+from tokenloom_gateway.dispatch.vocabulary import Vocabulary
+from tokenloom_gateway.generation.outputs import Detokenizer
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.
 Scored = tuple[int, float]

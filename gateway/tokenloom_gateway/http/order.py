@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.dispatch.vocabulary import Vocabulary
 from tokenloom_gateway.http.logprobs import TokenNames
 from tokenloom_gateway.http.parameters import Parameters
-from tokenloom_gateway.text.detokenizer import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom_gateway.gate import Gate
+from tokenloom_gateway.admission.gate import Gate
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.json_writing import to_json
 

@@ -14,8 +14,8 @@ from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError, RequestError, quoted
 from tokenloom.runtime.health import Health
 from tokenloom.tls import Tls
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.gate import Gate, stopping
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.gate import Gate, stopping
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.settings import GatewaySettings

@@ -6,9 +6,10 @@ from typing import Any
 from aiohttp import web
 
 from tokenloom.runtime.errors import quoted
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.catalog import Catalog
-from tokenloom_gateway.generation import Generator
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.limits import MAX_CALL_TOKENS
+from tokenloom_gateway.dispatch.catalog import Catalog
+from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http import chat, completions
 from tokenloom_gateway.http.answering import Answer
 from tokenloom_gateway.http.body import read_json
@@ -17,7 +18,6 @@ from tokenloom_gateway.http.order import Order
 from tokenloom_gateway.http.parameters import Parameters
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
-from tokenloom_gateway.limits import MAX_CALL_TOKENS
 
 
 class TextRoutes:

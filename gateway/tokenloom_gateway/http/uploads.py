@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from aiohttp import BodyPartReader, web
 
-from tokenloom_gateway import limits
-from tokenloom_gateway.allowance import Allowance
-from tokenloom_gateway.audio.spool import Spool, SpoolFile
-from tokenloom_gateway.audio.thread import CallThread
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.allowance import Allowance
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.http.errors import HttpError, bad_value, missing
 from tokenloom_gateway.http.reply import in_time
+from tokenloom_gateway.speech.audio.spool import Spool, SpoolFile
+from tokenloom_gateway.speech.audio.thread import CallThread
 
 _FILE = "file"
 _CHUNK_BYTES = 1 << 18

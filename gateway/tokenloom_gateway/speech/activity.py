@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom_gateway import slices
-from tokenloom_gateway.audio.samples import RATE, Samples
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission import slices
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.speech.audio.samples import RATE, Samples
 from tokenloom_gateway.speech.silero import FRAME, Detector, Floats
 
 BLOCK = 128 * FRAME  # The most to listen to in one turn: a few milliseconds of work.

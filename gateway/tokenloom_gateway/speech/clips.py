@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tokenloom_gateway.audio.samples import Samples
 from tokenloom_gateway.speech import activity
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import Samples
 from tokenloom_gateway.speech.silero import FRAME, Floats
 
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
-from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Heard
 

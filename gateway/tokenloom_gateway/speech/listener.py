@@ -12,13 +12,13 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom.v1.worker_pb2 import Audio, Beams, Row, Sampling, SpeechReport
-from tokenloom_gateway.audio.samples import RATE, Samples
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.catalog import Catalog
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
+from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.speech import settings
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE, Samples
 
 STEP = RATE // 50  # The model's unit of time.
 _RETRY_SECONDS = 0.1

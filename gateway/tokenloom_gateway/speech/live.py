@@ -7,10 +7,10 @@ makes for fewer guesses and not for a growing delay.
 import numpy as np
 
 from tokenloom.v1.transcription_pb2 import TranscribeResponse
-from tokenloom_gateway.audio.feed import Feed
-from tokenloom_gateway.audio.samples import RATE, Samples
 from tokenloom_gateway.speech import activity, fallback, windows
 from tokenloom_gateway.speech.activity import BLOCK, Activity, Span
+from tokenloom_gateway.speech.audio.feed import Feed
+from tokenloom_gateway.speech.audio.samples import RATE, Samples
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Ask
 from tokenloom_gateway.speech.segments import Segment

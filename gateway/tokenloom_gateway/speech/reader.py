@@ -10,8 +10,8 @@ from functools import reduce
 from itertools import groupby
 
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
-from tokenloom_gateway.audio.samples import RATE
-from tokenloom_gateway.speech import coverage, fallback, languages, retakes, segments, settings
+from tokenloom_gateway.speech import coverage, fallback, languages, segments, settings
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Ask, Heard, Listener
 from tokenloom_gateway.speech.segments import Segment
@@ -108,7 +108,7 @@ class Reader:
             # Where small holes have held nothing, the speaker hesitates or the room is noisy.
             if hole.end <= done or (self._found_nothing and clip.speech_in(hole) < _LARGE_HOLE):
                 continue
-            inside, part, parts = retakes.around(clip, found, hole)
+            inside, part, parts = coverage.around(clip, found, hole)
             if self._spend(parts):
                 again = await self._read_again(parts, language)
                 if coverage.is_fuller(part, again, found[inside]):

@@ -1,19 +1,20 @@
 """Goes through a whole recording. Its windows are cut by the speech alone, so many run at once."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from tokenloom.runtime.errors import invalid
-from tokenloom_gateway.audio.recording import Recording
-from tokenloom_gateway.audio.samples import RATE
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.speech import windows
 from tokenloom_gateway.speech.activity import BLOCK, Activity
+from tokenloom_gateway.speech.audio.recording import Recording
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import Heard
-from tokenloom_gateway.speech.lookahead import Lookahead
 from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.silero import FRAME
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
@@ -23,6 +24,25 @@ _LEAD_IN = 64 * FRAME  # For the voice-activity model to get used to the room.
 _BEAMS = 5  # For a long file, as in Whisper's own command. A clip is greedy, as in transformers.
 _MOST_UNDER_WAY = 16
 _MOST_UNSENT = 64  # One slow window does not hold up those after it, but a slow reader does.
+
+
+class Lookahead:
+    def __init__(self, windows: int):
+        self._free = windows
+        self._sequences: Counter[str] = Counter()  # By caller.
+
+    def has_room(self, caller: Caller, sequences: int) -> bool:
+        """They fill only what a key's limit leaves, and never have its next request refused."""
+        return self._free > 0 and self._sequences[caller.name] + sequences <= caller.room
+
+    def lend(self, caller: Caller, sequences: int, until: asyncio.Future[Any]) -> None:
+        def give_back(_: object) -> None:
+            self._free += 1
+            self._sequences -= Counter({caller.name: sequences})
+
+        self._free -= 1
+        self._sequences[caller.name] += sequences
+        until.add_done_callback(give_back)
 
 
 @dataclass(eq=False)

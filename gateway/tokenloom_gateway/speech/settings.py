@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from tokenloom.runtime.errors import invalid, quoted
 from tokenloom.v1.tokenizer_pb2 import EncodeItem, SpeechControls
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
-from tokenloom_gateway import limits, validation
-from tokenloom_gateway.audio.decoding import check_pcm
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission import limits, validation
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 from tokenloom_gateway.speech import silero
-from tokenloom_gateway.text.directory import ModelTokenizer
+from tokenloom_gateway.speech.audio.decoding import check_pcm
 
 _NO_SPEECH_THRESHOLD = 0.6
 _LATEST_START = 1e9

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
-from tokenloom_gateway.audio.samples import Samples
+from tokenloom_gateway.speech.audio.samples import Samples
 
 Floats = NDArray[np.float64]
 

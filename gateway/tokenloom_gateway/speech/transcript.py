@@ -7,10 +7,10 @@ import grpc
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import transcription_pb2 as pb
-from tokenloom_gateway.audio.samples import RATE
-from tokenloom_gateway.callers import Caller
+from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.speech import fallback, settings
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.listener import Ask, Heard, Listener
 from tokenloom_gateway.speech.reader import Reader
 from tokenloom_gateway.speech.segments import Segment

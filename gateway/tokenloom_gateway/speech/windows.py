@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech import activity
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.silero import FRAME, Floats
 
 WINDOW = 30 * RATE

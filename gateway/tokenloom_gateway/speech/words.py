@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR", "KHMER", "TIBETAN")
 _OPENING = ("Ps", "Pi")  # Unicode's categories of brackets and quotation marks.

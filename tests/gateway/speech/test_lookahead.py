@@ -1,7 +1,7 @@
 import asyncio
 
-from tokenloom_gateway.callers import Caller
-from tokenloom_gateway.speech.lookahead import Lookahead
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.speech.recorded import Lookahead
 
 
 async def test_windows_ahead_fill_what_a_key_and_the_gateway_leave_and_block_no_request():

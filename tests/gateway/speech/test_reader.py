@@ -7,8 +7,8 @@ import pytest
 
 from tokenloom.v1.tokenizer_pb2 import SpeechControls
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
-from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.clips import Clip
 from tokenloom_gateway.speech.listener import STEP, Ask, Heard
 from tokenloom_gateway.speech.reader import Reader

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tokenloom_gateway.audio.samples import RATE
 from tokenloom_gateway.speech import activity, live, windows
 from tokenloom_gateway.speech.activity import Span
+from tokenloom_gateway.speech.audio.samples import RATE
 from tokenloom_gateway.speech.silero import FRAME
 from tokenloom_gateway.speech.windows import MARGIN, WINDOW
 

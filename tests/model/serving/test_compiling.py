@@ -4,7 +4,7 @@ import threading
 from tests.support import tiny
 from tests.support.formats import tiny_matchers
 from tokenloom.runtime.matching import Matcher
-from tokenloom_gateway.formats.translation import regex_grammar
+from tokenloom_gateway.structured.translation import regex_grammar
 from tokenloom_model.serving.compiling import Compiler, Unready
 
 TOKENIZER = tiny.byte_level_tokenizer()

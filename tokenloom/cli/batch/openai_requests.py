@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenloom.cli.batch.rows import BadRowError, plain_name
 from tokenloom.runtime.errors import quoted
-from tokenloom_gateway.limits import MAX_SEQUENCES
+from tokenloom_gateway.admission.limits import MAX_SEQUENCES
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 _COMPLETION_TOKENS = 16  # OpenAI's default. A chat has none.

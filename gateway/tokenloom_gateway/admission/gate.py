@@ -1,0 +1,68 @@
+"""What every public call passes through: its key, the bound on open calls, and the drain."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
+
+import grpc
+
+from tokenloom.runtime.errors import RequestError, overloaded
+from tokenloom.runtime.tasks import Signal
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.allowance import Allowance
+from tokenloom_gateway.admission.callers import CALLER_NAME, Caller, Callers
+
+
+def stopping() -> RequestError:
+    problem = "this gateway is stopping; send or resume the request on another"
+    return RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=0)
+
+
+class Gate:
+    def __init__(self, callers: Callers, write_timeout: float):
+        self.draining = asyncio.Event()
+        self._callers = callers
+        self._write_timeout = write_timeout
+        self._open: set[asyncio.Timeout] = set()
+        self._calls = Allowance(limits.MAX_OPEN_CALLS, "open calls")
+        self._closed = Signal()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @contextlib.asynccontextmanager
+    async def admitted(self, authorization: str, peer: str) -> AsyncIterator[Caller]:
+        """Raises RequestError at the start, or in the middle if `cut_off` comes first."""
+        caller = self._callers.identify(authorization, peer)
+        CALLER_NAME.set(caller.name)
+        try:
+            async with asyncio.timeout(None) as cut:
+                self._open.add(cut)
+                with caller.calling(), self._calls.claim(caller.name, 1):
+                    yield caller
+        except TimeoutError:
+            if cut.expired():
+                raise stopping() from None
+            raise
+        finally:
+            self._open.discard(cut)
+            self._closed.notify()
+
+    async def delivered(self, write: Awaitable[object]) -> None:
+        """Waits for a write to the caller, but not for a caller that has stopped reading."""
+        try:
+            async with asyncio.timeout(self._write_timeout):
+                await write
+        except TimeoutError:
+            problem = f"cancelled: the caller has read nothing for {self._write_timeout:g} s"
+            raise overloaded(problem, retry_after=0) from None
+
+    async def emptied(self) -> None:
+        while self._open:
+            await self._closed.wait()
+
+    async def cut_off(self) -> None:
+        for cut in self._open:
+            if not cut.expired():
+                cut.reschedule(0)
+        await self.emptied()

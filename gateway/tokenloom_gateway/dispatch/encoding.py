@@ -1,0 +1,132 @@
+"""Batches calls to the tokenizer worker with no timer: what arrives during one call is the next."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import grpc
+
+from tokenloom.runtime.errors import RequestError, invalid
+from tokenloom.runtime.padding import Ids, unpadded
+from tokenloom.runtime.tasks import all_of
+from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
+from tokenloom_gateway.admission.allowance import Allowance
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.turns import Turns
+from tokenloom_gateway.telemetry import requests
+
+# Rows times the longest text. This bounds the padded matrix and the time that a call takes.
+_BATCH_BYTES = 256 << 10
+_BATCH_TEXTS = 256
+# Longer texts and lists have lines of their own, and never hold up one of a far smaller size.
+_LINE_BYTES = (16 << 10, _BATCH_BYTES)
+# What may wait in each line.
+MAX_WAITING_TEXTS = 16_384
+MAX_WAITING_BYTES = 64 << 20
+
+Call = Callable[[list[EncodeItem]], Awaitable[EncodeResponse]]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: Ids  # Empty, if there are more than the item's limit.
+    full_length: int  # Before `keep_last`.
+    counted: bool  # If not, the text has at least `full_length` tokens.
+    chat: ChatReport | None
+
+    @property
+    def described_length(self) -> str:
+        return f"{'' if self.counted else 'over '}{self.full_length}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Waiter:
+    item: EncodeItem
+    size: int
+    future: asyncio.Future[Encoded]
+
+
+class _Line:
+    def __init__(self, call: Call):
+        self._call = call
+        self._waiters = Turns[_Waiter]()
+        self._texts = Allowance(MAX_WAITING_TEXTS, "texts that wait for the tokenizer worker")
+        self._bytes = Allowance(MAX_WAITING_BYTES, "bytes that wait for the tokenizer worker")
+        self._task: asyncio.Task[None] | None = None
+
+    async def encode(
+        self, items: list[EncodeItem], sizes: list[int], caller: Caller
+    ) -> list[Encoded]:
+        with self._texts.claim(caller.name, len(items)), self._bytes.claim(caller.name, sum(sizes)):
+            futures = [asyncio.get_running_loop().create_future() for _ in items]
+            for waiter in (waiters := list(map(_Waiter, items, sizes, futures))):
+                self._waiters.add(waiter, caller)
+            if not self._task or self._task.done():
+                self._task = asyncio.create_task(self._drain())
+            try:
+                return [await futures[0]] if len(futures) == 1 else await all_of(futures)
+            finally:
+                for waiter in waiters:
+                    self._waiters.discard(waiter)
+
+    def _next_batch(self) -> list[_Waiter]:
+        batch: list[_Waiter] = []
+        width = 0
+        while self._waiters and len(batch) < _BATCH_TEXTS:
+            width = max(width, self._waiters.peek().size)
+            if batch and width * (len(batch) + 1) > _BATCH_BYTES:
+                break
+            if not (waiter := self._waiters.pop()).future.cancelled():
+                batch.append(waiter)
+        return batch
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            try:
+                response = await self._call([waiter.item for waiter in batch])
+                for index, (waiter, ids) in enumerate(
+                    zip(batch, unpadded(response.ids), strict=True)
+                ):
+                    if not waiter.future.done():
+                        _settle(waiter, ids, response, index)
+            except Exception as error:
+                # The rest have waited through the same failure, and need not each wait again.
+                batch += (self._waiters.pop() for _ in range(len(self._waiters)))
+                for waiter in batch:
+                    if not waiter.future.done():
+                        waiter.future.set_exception(error)
+
+
+def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> None:
+    item, chat = waiter.item, response.chats.get(index)
+    if index in response.refusals:
+        waiter.future.set_exception(invalid(f"chat: {response.refusals[index]}"))
+    elif item.HasField("chat") and chat is None and _needs_report(item):
+        problem = "the tokenizer worker is of an earlier release, and would misread this chat"
+        waiter.future.set_exception(RequestError(grpc.StatusCode.UNAVAILABLE, problem, 1.0))
+    else:
+        length, counted = response.full_lengths[index], index not in response.uncounted
+        waiter.future.set_result(Encoded(ids, length, counted, chat))
+
+
+def _needs_report(item: EncodeItem) -> bool:
+    """Whether a worker that gives none would have passed over a part of the chat."""
+    chat = item.chat
+    named = any(message.name for message in chat.messages)
+    return bool(item.keep_last or chat.template_args_json or chat.continue_final_message or named)
+
+
+class BatchingEncoder:
+    def __init__(self, call: Call):
+        self._lines = [_Line(call) for _ in range(len(_LINE_BYTES) + 1)]
+
+    async def encode(self, item: EncodeItem, caller: Caller) -> Encoded:
+        return (await self.encode_all([item], caller))[0]
+
+    async def encode_all(self, items: list[EncodeItem], caller: Caller) -> list[Encoded]:
+        sizes = [item.ByteSize() for item in items]
+        if items and (traceparent := requests.current().span.traceparent):
+            items[0].traceparent = traceparent
+        line = self._lines[bisect_left(_LINE_BYTES, sum(sizes))]
+        return await line.encode(items, sizes, caller)

@@ -1,1 +1,0 @@
-"""Structured output: a request's json_schema or regex, checked and made a grammar."""

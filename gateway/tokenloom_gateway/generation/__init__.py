@@ -1,0 +1,1 @@
+"""Generating and scoring text: from a request to rows, and from their tokens to text."""

@@ -1,0 +1,127 @@
+"""The output pipeline: detokenizes an output as its tokens arrive, and ends it at a stop string."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.dispatch.vocabulary import BYTE_TOKEN, REPLACEMENT, Vocabulary
+
+_CHARACTER_BYTES = 4
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()):
+        self._vocabulary = vocabulary
+        self._restart(vocabulary.anchor(prompt))
+
+    def _restart(self, window: list[int]) -> None:
+        self._window = window  # The last settled token, then those whose text may still change.
+        self._sent = len(self._vocabulary.decode(window))  # Characters of the window's text.
+
+    def push(self, ids: Iterable[int]) -> str:
+        """Returns the text that no later token can change."""
+        return "".join(self._push(token) for token in ids)
+
+    def _push(self, token: int) -> str:
+        if (spelling := self._vocabulary.spelling(token)) is None:
+            return ""
+        self._window.append(token)
+        if BYTE_TOKEN.fullmatch(spelling):
+            return ""  # A run of fallback bytes is decoded as one: a bad byte later spoils all.
+        text = self._vocabulary.decode(self._window)
+        settled = text.removesuffix(REPLACEMENT)  # That may be the start of a character.
+        piece = settled[self._sent :]
+        if settled == text:
+            self._restart([token])
+        elif len(self._window) > 2 * _CHARACTER_BYTES:
+            # A long run of bytes that are no text. Only its last character can still change.
+            self._restart(self._window[-_CHARACTER_BYTES:])
+            self._sent -= 1
+        else:
+            self._sent += len(piece)
+        return piece
+
+    def unsettled(self) -> str:
+        """The whole characters that are held back."""
+        return self.rest().rstrip(REPLACEMENT)
+
+    def rest(self) -> str:
+        """What is held back, as it reads if no more tokens come."""
+        return self._vocabulary.decode(self._window)[self._sent :]
+
+
+class StopMatcher:
+    def __init__(self, stops: Sequence[str]):
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str, unsettled: str = "") -> str:
+        """Returns the text that is safe to send. Of several matches the earliest wins.
+
+        `unsettled` follows `text` and will be pushed again; a match that it completes counts now.
+        """
+        held = self._held + text
+        starts = [at for stop in self._stops if (at := (held + unsettled).find(stop)) >= 0]
+        if starts:
+            self.stopped, self._held = True, ""
+            return (held + unsettled)[: min(starts)]
+        safe = next((at for at in range(len(held)) if self._could_begin(held[at:])), len(held))
+        self._held = held[safe:]
+        return held[:safe]
+
+    def rest(self) -> str:
+        return self._held
+
+    def _could_begin(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+class Joined:
+    """The parts of one output, gathered as they come: each would take far more memory apart."""
+
+    def __init__(self, whole: pb.Output):
+        self._whole = whole
+        self._text = io.StringIO(newline="")
+
+    def add(self, part: pb.Output) -> None:
+        self._whole.MergeFrom(part)
+        self._text.write(part.text)
+
+    def finish(self) -> pb.Output:
+        self._whole.text = self._text.getvalue()
+        return self._whole
+
+
+class OutputText:
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]):
+        self._detokenizer = detokenizer
+        self._stops = StopMatcher(stops) if stops else None
+        self.finished = False
+
+    def fill(self, output: pb.Output) -> None:
+        """Sets the text. At a stop string it also drops the tokens that came after."""
+        ended_by_token = output.finish_reason in (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP)
+        tokens = output.token_ids[: -1 if ended_by_token else None]
+        if self._stops:
+            self._fill_until_stop(output, tokens, self._stops)
+        else:
+            output.text = self._detokenizer.push(tokens)
+            output.text += self._detokenizer.rest() if output.finish_reason else ""
+        self.finished = bool(output.finish_reason)
+
+    def _fill_until_stop(self, output: pb.Output, tokens: list[int], stops: StopMatcher) -> None:
+        """Goes token by token, so that the result does not depend on how they were grouped."""
+        pieces = []
+        for count, token in enumerate(tokens, 1):
+            settled = self._detokenizer.push([token])
+            pieces.append(stops.push(settled, self._detokenizer.unsettled()))
+            if stops.stopped:
+                del output.token_ids[count:], output.logprobs[count:], output.alternatives[count:]
+                break
+        else:
+            if output.finish_reason:
+                pieces += stops.push(self._detokenizer.rest()), stops.rest()
+        if stops.stopped:
+            output.finish_reason = pb.FINISH_REASON_STOP
+        output.text = "".join(pieces)

@@ -1,0 +1,1 @@
+"""Structured output: JSON schemas and regexes, as grammars for llguidance."""

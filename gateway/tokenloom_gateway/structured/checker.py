@@ -1,0 +1,67 @@
+"""A process that compiles formats as a worker will, so that no worker meets one that is unfit.
+
+A thread would not do: a schema can make llguidance overflow its stack or run for minutes.
+"""
+
+import contextlib
+import pickle
+import resource
+import signal
+import sys
+import threading
+
+from tokenloom.runtime.grammars import GrammarError, Grammars
+from tokenloom.runtime.matching import Matcher, Matchers, allows
+from tokenloom_gateway.structured.checkers import Question, Verdict
+from tokenloom_gateway.structured.translation import regex_grammar, schema_grammar
+
+_MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 1 << 20  # Less than any thread of a worker has.
+_TRANSLATIONS = {"json_schema": schema_grammar, "regex": regex_grammar}
+
+
+def judge(question: Question, grammars: Grammars) -> Verdict:
+    try:
+        matcher = Matcher(Matchers(grammars), _TRANSLATIONS[question.field](question.source))
+        matcher.prepare()
+    except GrammarError as error:
+        return Verdict(refusal=f"{question.field} cannot be used: {error}")
+    for index, tokens in question.received.items():
+        kept = matcher.accepted(tokens)
+        if kept == len(tokens) - 1 and tokens[-1] in grammars.end_tokens:
+            kept += allows(matcher.mask(tokens[:-1]), tokens[-1])
+        if kept < len(tokens):
+            return Verdict(
+                refusal=f"received for index {index} breaks the {question.field} at token {kept} "
+                f"(id {tokens[kept]}); give the tokens that this request streamed"
+            )
+    return Verdict(matcher.grammar)
+
+
+def _indexed(question: Question) -> Grammars:
+    """Neither the vocabulary's time nor earlier formats' memory may count against a format."""
+    grammars = Grammars(lambda: question.definition, question.vocab_size, question.end_tokens, 1)
+    with contextlib.suppress(GrammarError):
+        grammars.compiled(regex_grammar("."))
+    return grammars
+
+
+def _serve() -> None:
+    by_hash: dict[str, Grammars] = {}
+    with contextlib.suppress(EOFError, BrokenPipeError):  # The gateway is gone.
+        while question := pickle.load(sys.stdin.buffer):
+            if question.definition:
+                by_hash[question.tokenizer_hash] = _indexed(question)
+            signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal is fatal.
+            verdict = judge(question, by_hash[question.tokenizer_hash])
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pickle.dump(verdict, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # There is a lower limit already.
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve).start()

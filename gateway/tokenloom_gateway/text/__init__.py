@@ -1,1 +1,0 @@
-"""Text to token ids, through the tokenizer worker, and token ids back to text."""
