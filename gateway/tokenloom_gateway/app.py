@@ -27,8 +27,6 @@ from tokenloom_gateway.api.parsing import register
 from tokenloom_gateway.api.transcription import TranscriptionService
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
-from tokenloom_gateway.dispatch.own_workers import OwnWorkers
-from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.tokenizers import Tokenizers
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.generation.generator import Generator
@@ -45,7 +43,7 @@ _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"]
 _SPEECH_SERVICE = transcription_pb2.DESCRIPTOR.services_by_name["TranscriptionService"]
 _NOTICE_SECONDS = 1.0  # For balancers to see that it is not ready, before it refuses anything.
 _FLUSH_SECONDS = 1.0  # For the last statuses to reach their callers.
-_FIRST_ADVERTISED_SECONDS = 5.0  # The feeder renews it.
+_FIRST_ADVERTISED_SECONDS = 5.0  # The dispatcher renews it.
 _log = logging.getLogger(__name__)
 
 
@@ -53,8 +51,7 @@ _log = logging.getLogger(__name__)
 class Gateway:
     address: str
     worker_address: str
-    registry: Registry
-    own_workers: OwnWorkers
+    dispatcher: Dispatcher
     _settings: GatewaySettings
     _tokenizers: Tokenizers
     _health: Health
@@ -65,24 +62,24 @@ class Gateway:
     async def become_ready(self, models: frozenset[str] = frozenset()) -> None:
         """Reports SERVING once the tokenizer worker has answered and each model has a worker."""
         await self._tokenizers.listed.wait()
-        while not all(map(self.registry.of_model, models)):
-            await self.registry.changed.wait()
+        while not all(map(self.dispatcher.registry.of_model, models)):
+            await self.dispatcher.registry.changed.wait()
         await self._health.set(ready=True)
 
     async def answer_for_children(self, models: frozenset[str]) -> None:
         """Fails readiness while a role is missing. Liveness holds, since it is being restarted."""
         while True:
-            served = all(map(self.registry.of_model, models))
+            served = all(map(self.dispatcher.registry.of_model, models))
             await self._health.set(ready=served and not self._tokenizers.replicas.restarting)
-            await self.registry.changed.wait()
+            await self.dispatcher.registry.changed.wait()
 
     def tokenizer_lost(self) -> None:
         self._tokenizers.replicas.await_restart()
-        self.registry.changed.notify()
+        self.dispatcher.registry.changed.notify()
 
     async def tokenizer_ready(self, address: str, notice_seconds: float) -> None:
         await self._tokenizers.replicas.restarted(address, notice_seconds)
-        self.registry.changed.notify()
+        self.dispatcher.registry.changed.notify()
 
     async def drain(self, stop: Stop) -> None:
         """Open calls finish, or at the deadline are told to resume on another gateway."""
@@ -142,14 +139,14 @@ async def serving(
         tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
     )
     dispatcher = Dispatcher(queue, worker_address, settings)
-    catalog = Catalog(tokenizers, dispatcher.registry, dispatcher.own_workers, settings)
+    catalog = Catalog(tokenizers, dispatcher, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
     register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
     recorder = Recorder(spool, settings.max_audio_hours)
     transcriber = Transcriber(catalog, dispatcher, recorder, settings.max_backlog)
     register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
-    register(public, status.SERVICE, status.Overview(gate, catalog, dispatcher))
+    register(public, status.SERVICE, status.StatusService(gate, catalog, dispatcher))
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(
         WorkerService(dispatcher, settings.worker_timeout), internal
     )
@@ -158,10 +155,13 @@ async def serving(
     await health.set(ready=False)
     http = None
     if settings.http_port is not None:
-        from tokenloom_gateway.http import assembly  # Its library is needed for nothing else.
+        # Only now, since aiohttp and pydantic are needed for nothing else.
+        from tokenloom_gateway.http import audio, server, text, uploads
 
-        http = assembly.http_server(settings, gate, health, catalog, generator, transcriber, spool)
-    with contextlib.suppress(QueueError):  # Now, or the first calls to and fro would be refused.
+        routes = text.TextRoutes(catalog, generator, settings.max_backlog).table
+        routes |= audio.AudioRoutes(transcriber, uploads.Uploads(spool)).table
+        http = server.HttpServer(settings, gate, health, routes)
+    with contextlib.suppress(QueueError):  # Now, or the first internal calls would be refused.
         await queue.advertise(worker_address, _FIRST_ADVERTISED_SECONDS)
     await internal.start()
     await public.start()
@@ -170,13 +170,12 @@ async def serving(
             vouching_on_this_host(ticket),
             health.on_own_port(settings.host, settings.health_port),
             http.listening(access.tls) if http else contextlib.nullcontext(),
-            running(tokenizers.keep_listed(), dispatcher.feeder.run(), dispatcher.waker.run()),
+            running(tokenizers.keep_listed(), dispatcher.run()),
         ):
             yield Gateway(
                 rpc.join_address(settings.host, port),
                 worker_address,
-                dispatcher.registry,
-                dispatcher.own_workers,
+                dispatcher,
                 settings,
                 tokenizers,
                 health,
@@ -188,4 +187,4 @@ async def serving(
         await public.stop(grace=None)
         await internal.stop(grace=None)
         await tokenizers.close()
-        await dispatcher.feeder.withdraw()
+        await dispatcher.close()

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway.http import chat, completions
-from tokenloom_gateway.http.parameters import Parameters
 
 USER = {"role": "user", "content": "a"}
 BODIES = {"completions": {"prompt": "a"}, "chat/completions": {"messages": [USER]}}
@@ -179,6 +178,6 @@ NAMES = [
 def test_any_value_is_read_or_refused(name, value):
     for read, body in zip((completions.read_order, chat.read_order), BODIES.values(), strict=True):
         try:
-            assert read(Parameters(body | {name: value})).requests
+            assert read(body | {name: value}).requests
         except RequestError as error:
             assert name in str(error) or "num_sequences" in str(error)  # noqa: PT017

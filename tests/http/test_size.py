@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway.admission import limits
-from tokenloom_gateway.http.body import Census
-from tokenloom_gateway.http.json_writing import json_array, json_array_of, json_object
-from tokenloom_gateway.http.parameters import checked_json
+from tokenloom_gateway.http.body import ValueCounter
+from tokenloom_gateway.http.fields import checked_json
+from tokenloom_gateway.http.reply import json_array, json_array_of, json_object
 
 TEXT = st.text('a,[{"\\é')
 VALUES = st.recursive(
@@ -33,11 +33,11 @@ def counts(value):
 
 
 @given(VALUES, st.integers(1, 9))
-def test_a_census_passes_over_strings_however_the_body_is_cut(value, size):
-    body, census = json.dumps(value).encode(), Census()
+def test_counting_passes_over_strings_however_the_body_is_cut(value, size):
+    body, counter = json.dumps(value).encode(), ValueCounter()
     for start in range(0, len(body), size):
-        census.add(body[start : start + size])
-    assert (census.values, census.fields) == counts(value)
+        counter.add(body[start : start + size])
+    assert (counter.values, counter.fields) == counts(value)
 
 
 @given(st.lists(VALUES, max_size=40), st.dictionaries(st.sampled_from("xy"), VALUES))

@@ -126,9 +126,9 @@ async def _keep_tokenizer(tokenizer: Supervisor, gateway: "Gateway", silence: fl
 
 async def _keep_worker(model: str, worker: Supervisor, gateway: "Gateway", silence: float) -> None:
     async def on_ready(child: Child) -> None:
-        gateway.own_workers.fingerprints[model] = child.identity
+        gateway.dispatcher.supervised[model] = child.identity
         child.tell(gateway.worker_address)
 
     await worker.keep_running(
-        silence, on_ready, at_work=lambda: not gateway.own_workers.awaited(model)
+        silence, on_ready, at_work=lambda: not gateway.dispatcher.awaits_restart(model)
     )

@@ -110,8 +110,9 @@ class Hello(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
-    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     OWN_LIST_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
@@ -123,14 +124,22 @@ class Hello(_message.Message):
     cache_tokens: _builtins.int
     max_sequences: _builtins.int
     block_tokens: _builtins.int
-    logit_bias: _builtins.bool
-    """It applies a row's logit_bias. A worker that does not would ignore it."""
     own_list: _builtins.str
     """A list in the queue that it pops even when it is full. See Room."""
     speech: _builtins.bool
     """The model transcribes, so every row must have audio."""
     @_builtins.property
     def sampling_defaults(self) -> Global___SamplingDefaults: ...
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A row goes only to a worker that has its task and its features. Release 0.1.0 lists neither.
+        Of "generate", "score" and "transcribe".
+        """
+
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The fields of Row added since 0.1.0, such as "audio.align"."""
+
     def __init__(
         self,
         *,
@@ -145,13 +154,14 @@ class Hello(_message.Message):
         max_sequences: _builtins.int = ...,
         block_tokens: _builtins.int = ...,
         sampling_defaults: Global___SamplingDefaults | None = ...,
-        logit_bias: _builtins.bool = ...,
         own_list: _builtins.str = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
         speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "fingerprint", b"fingerprint", "logit_bias", b"logit_bias", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -663,7 +673,9 @@ Global___Batch: _TypeAlias = Batch  # noqa: Y015
 
 @_typing.final
 class Row(_message.Message):
-    """Already validated, with no default left to apply."""
+    """Already validated, with no default left to apply. A worker rejects one with an unknown field.
+    A field with the name of one in GenerateRequest is copied from it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -8,8 +8,9 @@ from contextvars import ContextVar
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid, overloaded
+from tokenloom.runtime.errors import RequestError, overloaded
 from tokenloom.v1.worker_pb2 import Hello, Row
+from tokenloom_gateway.admission.errors import FieldError, bad_field
 
 _LEAST_ROWS = 32  # With fewer ahead, or finished, an estimate is mostly noise.
 _MARGIN = 1.25
@@ -17,10 +18,10 @@ _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 def is_full(waiting: int, own: Callable[[], int], rows: int, room: int) -> bool:
-    """`own` counts the rows that wait and are like these: of one caller, priority and size.
+    """`own` counts the waiting rows with the same caller, priority and size of request.
 
-    A reserve as large as the room lies beyond it, for those that did not fill it. Nobody may hold
-    more rows than half of what is left of that, so some is left for the next.
+    Beyond `room` is a reserve of the same size, for callers that did not fill it. Each may use
+    half of what is left of the reserve, so that some remains for the next.
     """
     return waiting > 0 and waiting + rows > room and 2 * (own() + rows) > 2 * room - waiting
 
@@ -40,34 +41,33 @@ def check_backlog(waiting: int, own: Callable[[], int], rows: int, bulk: bool, l
 def check_fits(row: Row, prompt_tokens: int, worker: Hello) -> None:
     beams = row.beams.width or 1
     if beams > worker.max_sequences:
-        raise invalid(
-            f"num_beams is {beams} and a worker runs at most {worker.max_sequences} sequences; "
-            "lower it"
-        )
+        most = f"a worker runs at most {worker.max_sequences} sequences"
+        raise bad_field("num_beams", f"is {beams} and {most}; lower it")
     # Beams share the prompt's whole blocks, and may each need their own for the rest.
     shared = prompt_tokens // worker.block_tokens
     each = -(-(prompt_tokens + row.max_new_tokens) // worker.block_tokens)
     needed = (shared + beams * (each - shared)) * worker.block_tokens
     if needed > worker.cache_tokens:
         what = f"an input of {prompt_tokens} tokens"
-        what += f" with max_new_tokens {row.max_new_tokens}" if row.max_new_tokens else ""
+        what += f" with {{field}} {row.max_new_tokens}" if row.max_new_tokens else ""
         what += f" and num_beams {beams}" if beams > 1 else ""
-        raise invalid(
+        raise FieldError(
+            "max_new_tokens",
             f"{what} can need {needed} tokens of KV cache, and a worker has only "
-            f"{worker.cache_tokens}; ask for less, or raise its --kv-cache-tokens"
+            f"{worker.cache_tokens}; ask for less, or raise its --kv-cache-tokens",
         )
 
 
-def allow(seconds: float | None) -> None:
+def set_deadline(seconds: float | None) -> None:
     """Says how long the caller will wait for what this task, and any that it starts, submits."""
     if seconds is not None:
         _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
 
 
-class Pace:
-    """How fast a line's rows have been finished since it was last empty.
+class Throughput:
+    """How fast a backlog's rows have finished since it was last empty.
 
-    Claims would flatter it, since an idle worker takes many rows at once.
+    It counts finished rows because claims come in bursts and would overstate it.
     """
 
     def __init__(self) -> None:
@@ -85,7 +85,10 @@ class Pace:
             self._times.append(time.monotonic())
 
     def check(self, ahead: int, running: int) -> None:
-        """A row waits for those ahead, then runs for as long as the running take to turn over."""
+        """Refuses a row that would finish too late, after the rows ahead and those running.
+
+        Under overload such rows would each start just before their deadline, and none would finish.
+        """
         if min(ahead, finished := len(self._times) - 1) < _LEAST_ROWS:
             return
         now = time.monotonic()

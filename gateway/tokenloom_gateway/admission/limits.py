@@ -4,6 +4,7 @@ from collections.abc import Sequence, Sized
 
 from tokenloom.runtime.errors import invalid, overloaded
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.admission.errors import bad_field
 
 MAX_TEXT_BYTES = 2 << 20  # One prompt or text.
 MAX_CALL_TEXT_BYTES = 8 << 20  # All the texts of one call.
@@ -36,7 +37,7 @@ MAX_WINDOWS = 16_384  # In one Score.
 
 def at_most(field: str, amount: int, unit: str, limit: int) -> None:
     if amount > limit:
-        raise invalid(f"{field} has {amount} {unit}; the limit is {limit}")
+        raise bad_field(field, f"has {amount} {unit}; the limit is {limit}")
 
 
 def check_items(field: str, items: Sized) -> None:

@@ -1,4 +1,4 @@
-"""Long work for one request, done so that the event loop goes on serving the others."""
+"""Runs one request's long work in short time slices, so that the event loop serves the rest."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tokenloom.runtime.padding import Ids
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Places, Turns
+from tokenloom_gateway.admission.turns import FairQueue, FairSemaphore
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.001
@@ -16,14 +16,14 @@ _MOST_A_PASS = 32
 _IDS_A_STEP = 1 << 14
 
 
-class _Turnstile:
-    """In each pass of the loop, lets through work that takes half as long as all the rest.
+class _SliceScheduler:
+    """Gives sliced work a third of each pass of the event loop: half of what all else took.
 
     So a quiet gateway answers within a slice or two, and a saturated one starves no long work.
     """
 
     def __init__(self) -> None:
-        self._waiting = Turns[asyncio.Future[None]]()
+        self._waiting = FairQueue[asyncio.Future[None]]()
         self._turning: asyncio.AbstractEventLoop | None = None
         self._opened = 0.0
 
@@ -59,13 +59,13 @@ class _Turnstile:
 
 
 # One of each for the whole process, since there is one interpreter lock to share.
-_TURNSTILE = _Turnstile()
-_THREAD, _THREAD_PLACE = ThreadPoolExecutor(1, "long-work"), Places(1)
+_SCHEDULER = _SliceScheduler()
+_THREAD, _THREAD_LOCK = ThreadPoolExecutor(1, "long-work"), FairSemaphore(1)
 
 
 async def give_way(caller: Caller) -> None:
     """Call it between the slices of long work. Callers take turns at going on."""
-    await _TURNSTILE.wait(caller)
+    await _SCHEDULER.wait(caller)
 
 
 async def in_slices(steps: Iterable[T], caller: Caller) -> AsyncIterator[list[T]]:
@@ -94,5 +94,5 @@ def copy_ids(ids: Ids, field: MutableSequence[int]) -> Iterator[None]:
 
 async def in_thread(work: Callable[[], T], caller: Caller) -> T:
     """For bounded work that has no steps. It must let go of the interpreter lock as it goes."""
-    async with _THREAD_PLACE.held(caller):
+    async with _THREAD_LOCK.held(caller):
         return await asyncio.get_running_loop().run_in_executor(_THREAD, work)

@@ -9,14 +9,15 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from google.protobuf.wrappers_pb2 import StringValue
 
 from tokenloom.runtime.errors import invalid
-from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
-from tokenloom_gateway.admission import limits, sampling
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.errors import FieldError, bad_field
 from tokenloom_gateway.admission.sampling import (
     FILTERS_OFF,
     changed,
     is_only_scored,
     output_count,
+    samples,
     sequence_count,
     temperature,
     value_of,
@@ -50,7 +51,7 @@ _BEAM_DEFAULTS = {"length_penalty": 1, "early_stopping": False}
 
 
 def marked_unfit(problem: str) -> bytes:
-    """A field for a message that cannot be taken, which `check_known_fields` reports."""
+    """A field that marks a message as unparsable. `check_known_fields` reports the problem."""
     return b"\xfa\xff\xff\xff\x0f" + StringValue(value=problem).SerializeToString()[1:]
 
 
@@ -72,7 +73,7 @@ def is_bulk(priority: int) -> bool:
 
 
 def check_request(request: GenerateRequest) -> None:
-    """All that can be told without the model."""
+    """Every check that needs no model."""
     check_known_fields(request)
     check_salt(request.cache_salt)
     match request.WhichOneof("prompt"):
@@ -83,16 +84,18 @@ def check_request(request: GenerateRequest) -> None:
         case "chat":
             check_chat("chat", request.chat)
         case "token_ids" if not request.token_ids.ids:
-            raise invalid("token_ids is empty; a prompt needs at least 1 token")
+            raise bad_field("token_ids", "is empty; a prompt needs at least 1 token")
         case "token_ids":
             limits.at_most("token_ids", len(request.token_ids.ids), "ids", limits.MAX_CALL_TOKENS)
     if request.HasField("truncate_prompt_tokens") and request.truncate_prompt_tokens == 0:
-        raise invalid("truncate_prompt_tokens is 0; it must be at least 1, or absent to keep all")
-    if request.HasField("max_new_tokens") and request.min_new_tokens > request.max_new_tokens:
-        raise invalid(
-            f"min_new_tokens is {request.min_new_tokens} and max_new_tokens only "
-            f"{request.max_new_tokens}; lower the first or raise the second"
+        raise bad_field(
+            "truncate_prompt_tokens", "is 0; it must be at least 1, or absent to keep all"
         )
+    if request.HasField("max_new_tokens") and request.min_new_tokens > request.max_new_tokens:
+        template = "{field} is {} and {max_new_tokens} only {}; lower the first or raise the second"
+        raise FieldError("min_new_tokens", template, request.min_new_tokens, request.max_new_tokens)
+    check_settings(request)
+    check_received(request)
 
 
 def check_salt(cache_salt: str) -> None:
@@ -103,7 +106,7 @@ def check_chat(field: str, chat: Chat) -> None:
     limits.at_most(field, chat.ByteSize(), "bytes", limits.MAX_TEXT_BYTES)
     limits.check_items(f"{field}.messages", chat.messages)
     if not chat.messages:
-        raise invalid(f"{field}.messages is empty; a chat needs at least 1 message")
+        raise bad_field(f"{field}.messages", "is empty; a chat needs at least 1 message")
     check_known_fields(chat)
     for index, message in enumerate(chat.messages):
         check_known_fields(message)
@@ -113,33 +116,35 @@ def check_chat(field: str, chat: Chat) -> None:
 
 def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if len(ids) and (largest := np.asarray(ids).max()) >= vocab_size:
-        raise invalid(
-            f"{field} holds token id {largest}; the vocabulary has {vocab_size} tokens, "
-            f"0 to {vocab_size - 1}"
-        )
+        known = f"the vocabulary has {vocab_size} tokens, 0 to {vocab_size - 1}"
+        raise bad_field(field, f"holds token id {largest}; {known}")
 
 
-def check_format(request: GenerateRequest) -> None:
-    """All that can be told without compiling."""
+def _check_format(request: GenerateRequest) -> None:
+    """Every check that needs no compiling."""
     if not (field := request.WhichOneof("format")):
         return
     if not (source := getattr(request, field)):
-        raise invalid(f"{field} is empty; leave it absent for free text")
+        raise bad_field(field, "is empty; leave it absent for free text")
     limit = limits.MAX_REGEX_BYTES if field == "regex" else limits.MAX_SCHEMA_BYTES
     limits.at_most(field, len(source.encode()), "bytes", limit)
     for setting, reason in _CONFLICTS.items():
         if getattr(request, setting):
-            raise invalid(f"{setting} does not work with {field}, as it {reason}; remove one")
-    if request.HasField("max_new_tokens") and request.max_new_tokens == 0:
-        raise invalid(f"max_new_tokens is 0, which only scores; remove {field}")
+            template = "{field} does not work with {" + field + "}, as it {}; remove one"
+            raise FieldError(setting, template, reason)
+    if is_only_scored(request):
+        raise FieldError(
+            "max_new_tokens", "{field} is 0, which only scores; remove {" + field + "}"
+        )
 
 
 def check_prefill(request: GenerateRequest) -> None:
     """A schema holds for the new text alone, so a value that was begun would be begun again."""
     if request.HasField("json_schema") and request.chat.messages[-1].content.lstrip()[:1] in _OPENS:
-        raise invalid(
-            "continue_final_message does not work with json_schema when the last message begins "
-            "the JSON, as the answer is a whole value of its own; remove that message"
+        raise FieldError(
+            "json_schema",
+            "continue_final_message does not work with {field} when the last message begins "
+            "the JSON, as the answer is a whole value of its own; remove that message",
         )
 
 
@@ -152,51 +157,50 @@ def check_settings(request: GenerateRequest) -> None:
             allowed = (
                 f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
             )
-            raise invalid(f"{field} is {value:.10g}; it must be {allowed} ({hint})")
+            raise bad_field(field, f"is {value:.10g}; it must be {allowed} ({hint})")
     if value_of(request, "top_p", 1) == 0:
-        raise invalid(
-            "top_p is 0, which keeps no token; it must be above 0 and at most 1 "
-            "(1 turns it off, and temperature 0 is greedy)"
-        )
+        allowed = "above 0 and at most 1 (1 turns it off, and temperature 0 is greedy)"
+        raise bad_field("top_p", f"is 0, which keeps no token; it must be {allowed}")
     limits.at_most("stop", len(request.stop), "strings", limits.MAX_STOPS)
     limits.at_most("stop_token_ids", len(request.stop_token_ids), "ids", limits.MAX_STOP_TOKENS)
     limits.at_most("logit_bias", len(request.logit_bias), "tokens", limits.MAX_BIASES)
     for token, bias in sorted(request.logit_bias.items()):
         if not -100 <= bias <= 100:
-            raise invalid(f"logit_bias is {bias:g} for token {token}; it must be from -100 to 100")
+            raise bad_field(
+                "logit_bias", f"is {bias:g} for token {token}; it must be from -100 to 100"
+            )
     for index, stop in enumerate(request.stop):
         limits.at_most(f"stop[{index}]", len(stop), "characters", limits.MAX_STOP_CHARACTERS)
         if not stop:
-            raise invalid(f"stop[{index}] is empty, so it would match at once; remove it")
+            raise bad_field(f"stop[{index}]", "is empty, so it would match at once; remove it")
     if is_only_scored(request) and sequence_count(request) > 1:
-        raise invalid("max_new_tokens is 0, which only scores; remove num_beams and num_sequences")
+        template = "{field} is 0, which only scores; remove num_beams and {num_sequences}"
+        raise FieldError("max_new_tokens", template)
     if request.num_beams > 1:
         _check_beams(request)
     else:
-        _check_draws(request)
+        _check_samples(request)
+    _check_format(request)
 
 
 def _check_beams(request: GenerateRequest) -> None:
     if field := next(changed(request, {"temperature": 0} | FILTERS_OFF), None):
-        raise invalid(
-            f"{field} is {getattr(request, field):g}, which asks for sampling, and num_beams is "
-            f"{request.num_beams}; beam search does not sample, so remove one of them"
-        )
+        asks = f"is {getattr(request, field):g}, which asks for sampling"
+        fix = "beam search does not sample, so remove one of them"
+        raise bad_field(field, f"{asks}, and num_beams is {request.num_beams}; {fix}")
     if request.stop:
-        raise invalid("stop strings do not work with num_beams; use stop_token_ids instead")
+        raise bad_field("stop", "strings do not work with num_beams; use stop_token_ids instead")
     if output_count(request) > request.num_beams:
-        raise invalid(
-            f"num_sequences is {request.num_sequences} and num_beams only {request.num_beams}; "
-            "raise num_beams to at least that"
-        )
+        problem = f"is {request.num_sequences} and num_beams only {request.num_beams}"
+        raise bad_field("num_sequences", f"{problem}; raise num_beams to at least that")
 
 
 def check_beam_settings(request: GenerateRequest) -> None:
     if request.num_beams <= 1 and (field := next(changed(request, _BEAM_DEFAULTS), None)):
-        raise invalid(f"{field} applies only to beam search; set num_beams above 1, or remove it")
+        raise bad_field(field, "applies only to beam search; set num_beams above 1, or remove it")
 
 
-def _check_draws(request: GenerateRequest) -> None:
+def _check_samples(request: GenerateRequest) -> None:
     if not request.model_defaults:  # If so, the checkpoint may have beams.
         check_beam_settings(request)
     if output_count(request) > 1:
@@ -206,21 +210,18 @@ def _check_draws(request: GenerateRequest) -> None:
             (request.min_p == 1, "min_p 1", "lower min_p"),
         ):
             if certain:
-                raise invalid(
-                    f"num_sequences is {request.num_sequences}, but with {cause} they would all "
-                    f"be the same; {fix}"
-                )
+                problem = f"is {request.num_sequences}, but with {cause} they would all be the same"
+                raise bad_field("num_sequences", f"{problem}; {fix}")
 
 
-def check_received(request: pb.GenerateRequest) -> None:
-    """All that can be told without the model."""
+def check_received(request: GenerateRequest) -> None:
     if not request.received:
         return
     if not request.fingerprint:
         raise invalid("received is set without fingerprint; give the one that the stream reported")
-    if sampling.samples(request) and not request.HasField("seed"):
+    if samples(request) and not request.HasField("seed"):
         raise invalid("received is set without seed; give the one that the stream reported")
-    count, seen = sampling.output_count(request), set()
+    count, seen = output_count(request), set()
     for progress in request.received:
         check_known_fields(progress)
         if progress.index >= count:
@@ -231,5 +232,5 @@ def check_received(request: pb.GenerateRequest) -> None:
     limits.at_most("received", received_tokens(request), "tokens in all", limits.MAX_ANSWER_TOKENS)
 
 
-def received_tokens(request: pb.GenerateRequest) -> int:
+def received_tokens(request: GenerateRequest) -> int:
     return sum(len(progress.token_ids) for progress in request.received)

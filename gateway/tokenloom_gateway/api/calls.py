@@ -24,7 +24,7 @@ async def call(
     gate: Gate, context: Context, request: Message | None = None
 ) -> AsyncIterator[Caller]:
     headers = {name: value for name, value in context.invocation_metadata() or ()}  # noqa: C416
-    capacity.allow(context.time_remaining())
+    capacity.set_deadline(context.time_remaining())
     this = calls.Call(str(headers.get("traceparent", "")))
     context.set_trailing_metadata(trailers := ((calls.ID_HEADER, this.id),))
     try:

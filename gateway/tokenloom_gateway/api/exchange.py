@@ -86,7 +86,7 @@ class Exchange:
         if seconds < 0:
             raise invalid(f"timeout is {seconds:g} s; it must not be negative")
         calls.join_trace(request.traceparent)
-        capacity.allow(timeout := seconds if request.HasField("timeout") else None)
+        capacity.set_deadline(timeout := seconds if request.HasField("timeout") else None)
         async with (
             asyncio.timeout(timeout),
             contextlib.aclosing(self._generate(request.generate)) as deltas,

@@ -15,17 +15,16 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 SERVICE = pb.DESCRIPTOR.services_by_name["StatusService"]
 
 
-class Overview(StatusServiceServicer):
+class StatusService(StatusServiceServicer):
     def __init__(self, gate: Gate, catalog: Catalog, dispatcher: Dispatcher):
         self._gate = gate
         self._catalog = catalog
         self._dispatcher = dispatcher
-        feeder = dispatcher.feeder
         Gauge("open_calls", "Calls that are open.", read=lambda: {(): len(gate)})
-        Gauge("queue_up", "1 if the queue can be reached.", read=lambda: {(): feeder.reachable})
+        Gauge("queue_up", "1 if the queue can be reached.", read=lambda: {(): dispatcher.reachable})
         for name, meaning, count in (
             ("num_requests_waiting", "Rows that are not running yet.", self._waiting),
-            ("queue_depth", "Rows in the backlog or in Redis.", dispatcher.waits.by_model),
+            ("queue_depth", "Rows in the backlog or in Redis.", dispatcher.unclaimed_by_model),
             ("workers", "Model workers that take work from this gateway.", self._workers),
         ):
             Gauge(name, meaning, MODEL, read=self._for_every_model(count))
@@ -37,7 +36,7 @@ class Overview(StatusServiceServicer):
             status = pb.GetStatusResponse(
                 release=release(),
                 open_calls=len(self._gate) - 1,
-                queue_reachable=self._dispatcher.feeder.reachable,
+                queue_reachable=self._dispatcher.reachable,
             )
             waiting = self._waiting()
             for name in self._catalog.names():
@@ -53,7 +52,7 @@ class Overview(StatusServiceServicer):
 
     def _waiting(self) -> Tally[str]:
         """With the requests for a model that has no worker, so that it can be scaled from none."""
-        return self._dispatcher.waits.by_model() + Tally(dict(self._catalog.without_worker))
+        return self._dispatcher.unclaimed_by_model() + Tally(dict(self._catalog.without_worker))
 
     def _workers(self) -> Tally[str]:
         return Tally(worker.hello.model for worker in self._dispatcher.registry)

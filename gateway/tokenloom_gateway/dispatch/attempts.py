@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from tokenloom.runtime import features
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.telemetry import requests
 
-# One death says little about a row, so its first retry need not wait its turn among suspects.
+# A strike is a worker that died while running the row. One may be chance, so it takes two to make
+# the row a suspect. Suspects run one at a time.
 SUSPECT_STRIKES = 2
 FINAL_STRIKES = 3
 
@@ -23,7 +25,7 @@ def new_id() -> int:
 
 
 class StrandedError(Exception):
-    """No worker has the job's fingerprint, and no token has pinned it.
+    """No worker of the job's fingerprint can run it, and no token has pinned it to that one.
 
     The request must be prepared anew, since the next worker may need another tokenizer.
     """
@@ -48,6 +50,7 @@ class Job:
     id: int = field(default_factory=new_id)
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
+    needs: frozenset[str] = frozenset()  # Of a worker, besides what each row shows.
     strikes: int = 0  # Of its stranded attempts, for those that replace them.
     record: requests.Record = field(default_factory=requests.current)
 
@@ -57,7 +60,9 @@ class Job:
         self.group.rows += 1
         row.request, row.group, row.bulk = self.id, self.group.id, self.bulk
         row.caller, row.scope = self.caller.id, self.caller.scope(self.cache_salt)
-        return Attempt(self, row, prompt, fingerprint, wake, strikes=self.strikes)
+        row.traceparent = self.record.span.traceparent
+        needs = self.needs | features.needed_by(row)
+        return Attempt(self, row, prompt, fingerprint, needs, wake, strikes=self.strikes)
 
 
 @dataclass(eq=False)
@@ -66,9 +71,11 @@ class Attempt:
     row: worker_pb2.Row
     prompt: list[int]
     fingerprint: str
+    needs: frozenset[str]  # The task and the features that its worker must have.
     wake: asyncio.Event  # Set soon after a field below changes. Attempts may share one.
     owner: Worker | None = None
     strikes: int = 0  # Workers that died with it since its last new token.
+    wait: requests.Wait = field(init=False)
     report: worker_pb2.PromptReport | None = None
     # By output: every token so far, and what has not been taken yet.
     tokens: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -84,6 +91,7 @@ class Attempt:
     def renew(self) -> None:
         """Readies it to be pushed, under an id that no worker has seen."""
         self.row.attempt, self.owner = new_id(), None
+        self.wait = requests.Wait(self.job.record)
         self.row.suspect = self.strikes >= SUSPECT_STRIKES
         if not self.row.HasField("beams"):
             self.row.generated[:] = self.tokens.get(self.row.sampling.sequence_index, ())
@@ -129,7 +137,7 @@ def _drop_replayed(output: generation_pb2.Output, position: int, known: list[int
     del output.token_ids[:replayed], output.logprobs[:replayed], output.alternatives[:replayed]
 
 
-async def news(*attempts: Attempt) -> None:
+async def next_change(*attempts: Attempt) -> None:
     """Waits for a change in any of the attempts that share a `wake`, or raises the error of one."""
     for attempt in attempts:
         if attempt.error:

@@ -1,41 +1,204 @@
-"""Attempts that wait in the gateway: retries, then callers in turn."""
+"""The unclaimed attempts of one fingerprint and priority, here or in batches in the queue."""
 
-from collections.abc import Hashable, Iterator
-from typing import Generic, TypeVar
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from tokenloom.runtime.padding import pad_left
+from tokenloom.runtime.queue import Producer
+from tokenloom.v1 import worker_pb2
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Turns
+from tokenloom_gateway.admission.capacity import Throughput
+from tokenloom_gateway.admission.turns import FairQueue
+from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job
+from tokenloom_gateway.dispatch.registry import Worker
 
-T = TypeVar("T", bound=Hashable)
-_RETRIES = Caller("")
+BATCH_ROWS = 32
+BATCH_TOKENS = 16_384  # Padding included. A longer prompt travels alone.
+BATCH_BYTES = 2 << 20  # Of the rows, besides their prompts.
+_FEW_ROWS = 8  # A request with more takes turns with its caller's others, as a connection would.
+Flow = Group | str  # A request of several rows, or one connection's requests of one row.
 
 
-class Backlog(Generic[T]):
-    def __init__(self) -> None:
-        self._classes = self._retries, self._new = Turns[T](), Turns[T]()
+@dataclass(eq=False)
+class Batch:
+    """An entry of the queue."""
+
+    entry: bytes
+    unclaimed: set[Attempt]
+    popped: bool = False
+    missed: bool = False  # The last audit found it overdue.
+
+
+class Packer:
+    """Gathers the attempts of one batch. The first always fits."""
+
+    def __init__(self, rows: int = BATCH_ROWS, tokens: int = BATCH_TOKENS):
+        self.attempts: list[Attempt] = []
+        self._most_rows = rows
+        self._most_tokens = tokens
+        self._width = self._bytes = 0
+
+    def add(self, attempt: Attempt) -> bool:
+        """Returns whether it fitted."""
+        rows = len(self.attempts) + 1
+        width, size = max(self._width, len(attempt.prompt)), self._bytes + attempt.row.ByteSize()
+        if self.attempts and (
+            rows > self._most_rows or width * rows > self._most_tokens or size > BATCH_BYTES
+        ):
+            return False
+        self.attempts.append(attempt)
+        self._width, self._bytes = width, size
+        return True
+
+    def pack(self, gateway_address: str) -> Batch:
+        message = worker_pb2.Batch(
+            gateway=gateway_address,
+            rows=[attempt.row for attempt in self.attempts],
+            prompts=pad_left([attempt.prompt for attempt in self.attempts]),
+        )
+        return Batch(message.SerializeToString(), set(self.attempts))
+
+
+class Backlog:
+    """Feeds one shared list of the queue: retries first, then callers round robin."""
+
+    def __init__(self, list_name: str, queue: Producer, gateway_address: str):
+        self.throughput = Throughput()
+        # Attempts whose turn has come but that some worker cannot run, so that they stay off the
+        # shared list. Each has the last time at which a worker that can run it was alive.
+        self.restricted: dict[Attempt, float] = {}
+        self._list_name = list_name
+        self._queue = queue
+        self._gateway_address = gateway_address
+        self._retries: dict[Attempt, None] = {}
+        self._new = FairQueue[Attempt]()
+        self._batches: list[Batch] = []
+        self._batch_of: dict[Attempt, Batch] = {}
+        self._flow_of: dict[Attempt, Flow] = {}  # Every attempt, wherever it waits.
+        self._flows: dict[bytes, dict[Flow, dict[Attempt, None]]] = {}  # By caller.
 
     def __len__(self) -> int:
-        return sum(map(len, self._classes))
+        return len(self._flow_of)
 
-    def __iter__(self) -> Iterator[T]:
-        return iter([item for each in self._classes for item in each])
+    def __iter__(self) -> Iterator[Attempt]:
+        return iter(self._flow_of)
 
-    def add(self, item: T, caller: Caller) -> None:
-        self._new.add(item, caller)
+    def count(self, caller: Caller, several: bool) -> int:
+        """The caller's rows in requests of several rows, or of one."""
+        flows = self._flows.get(caller.id, {})
+        return sum(len(rows) for flow, rows in flows.items() if isinstance(flow, Group) == several)
 
-    def add_retry(self, item: T) -> None:
-        self._retries.add(item, _RETRIES)
+    def add(self, attempt: Attempt, retry: bool) -> None:
+        caller, group = attempt.job.caller, attempt.job.group
+        self._flow_of[attempt] = flow = group if group.rows > 1 else caller.connection
+        self._flows.setdefault(caller.id, {}).setdefault(flow, {})[attempt] = None
+        if retry:
+            self._retries[attempt] = None
+            return
+        if group.rows > _FEW_ROWS:
+            caller = replace(caller, connection=str(group.id))
+        self._new.add(attempt, caller)
+        self.throughput.filled()
 
-    def ahead_of(self, caller: Caller) -> int:
-        """At most how many would go before this caller's next."""
-        return len(self._retries) + self._new.ahead_of(caller)
+    def discard(self, attempt: Attempt, popped: bool) -> bool:
+        """`popped`: a worker claimed it from the shared list. Returns whether it was in a batch."""
+        if (flow := self._flow_of.pop(attempt, None)) is None:
+            return False
+        flows = self._flows[attempt.job.caller.id]
+        del flows[flow][attempt]
+        if not flows[flow]:
+            del flows[flow]
+        if not flows:
+            del self._flows[attempt.job.caller.id]
+        self._new.discard(attempt)
+        self._retries.pop(attempt, None)
+        self.restricted.pop(attempt, None)
+        if batch := self._batch_of.pop(attempt, None):
+            batch.unclaimed.remove(attempt)
+            batch.popped |= popped
+        if not self:
+            self.throughput.emptied()
+        return batch is not None
 
-    def peek(self) -> T:
-        return (self._retries or self._new).peek()
+    def rows_ahead(self, job: Job) -> int:
+        """Of pushed rows, only those like its own count: an offer takes it past the others."""
+        ahead = len(self._retries) + self._new.ahead_of(job.caller)
+        if job.group.rows > _FEW_ROWS:
+            return ahead + self.count(job.caller, several=True)
+        pushed = (attempt.job for attempt in self._batch_of)
+        name = job.caller.name
+        return ahead + sum(j.caller.name == name and j.group.rows <= _FEW_ROWS for j in pushed)
 
-    def pop(self) -> T:
-        return (self._retries or self._new).pop()
+    def owed(
+        self, openings: worker_pb2.Openings, eligible: Callable[[Attempt], bool]
+    ) -> Iterator[Attempt]:
+        """The attempts that a full worker would start, for their callers to have a fair share."""
+        listed = {each.caller: each for each in openings.callers}
+        given = 0
+        for caller, flows in self._flows.items():
+            own = listed.get(caller)
+            places = own.places if own else openings.new_caller
+            if not (places or (own and (own.new_request or any(own.requests.values())))):
+                continue
+            for attempts in flows.values():
+                for attempt in attempts:
+                    group = attempt.job.group.id
+                    for_request = own.requests.get(group, own.new_request) if own else 0
+                    if given >= max(places, for_request):
+                        break
+                    if eligible(attempt) and not attempt.row.suspect:
+                        given += attempt.row.beams.width or 1
+                        yield attempt
 
-    def discard(self, item: T) -> None:
-        for each in self._classes:
-            each.discard(item)
+    async def refill(self, workers: Sequence[Worker]) -> None:
+        """Keeps a batch in the list for each worker, and one more."""
+        for attempt in list(self.restricted):
+            able = [attempt.needs <= worker.abilities for worker in workers]
+            if all(able):
+                del self.restricted[attempt]
+                self._retries[attempt] = None
+            elif any(able):
+                self.restricted[attempt] = time.monotonic()
+        for batch in [batch for batch in self._batches if not batch.unclaimed]:
+            self._batches.remove(batch)
+            if not batch.popped:
+                await self._queue.remove(self._list_name, batch.entry)
+        # A burst is spread over the workers rather than handed whole to the first that pops.
+        rows = min(BATCH_ROWS, -(-(len(self._retries) + len(self._new)) // max(len(workers), 1)))
+        most = len(workers) + 1 if workers else 0
+        while len(self._batches) < most and (new := self._next_batch(rows, workers)):
+            # Recorded first: a push that seems to fail may have landed, which the audit settles.
+            await self._queue.push(self._list_name, new.entry)
+
+    async def audit(self) -> None:
+        """Takes back a batch that is unclaimed and absent from the queue at two audits in a row.
+
+        One is not enough: a worker may have popped it a moment ago.
+        """
+        for batch in list(self._batches):
+            missed = not await self._queue.holds(self._list_name, batch.entry)
+            if missed and batch.missed:
+                self._batches.remove(batch)
+                for attempt in [each for each, its in self._batch_of.items() if its is batch]:
+                    del self._batch_of[attempt]
+                    self._retries[attempt] = None
+            batch.missed = missed
+
+    def _next_batch(self, rows: int, workers: Sequence[Worker]) -> Batch | None:
+        packer, common = Packer(rows), frozenset.intersection(*(w.abilities for w in workers))
+        while self._retries or self._new:
+            attempt = next(iter(self._retries), None) or self._new.peek()
+            if not attempt.needs <= common:
+                self.restricted[attempt] = time.monotonic()
+            elif not packer.add(attempt):
+                break
+            if self._retries:
+                del self._retries[attempt]
+            else:
+                self._new.pop()
+        if not packer.attempts:
+            return None
+        self._batches.append(batch := packer.pack(self._gateway_address))
+        self._batch_of |= dict.fromkeys(packer.attempts, batch)
+        return batch

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Set
 from dataclasses import dataclass, field
 
 import grpc
@@ -14,9 +14,10 @@ from tokenloom.v1.generation_pb2 import Model
 from tokenloom.v1.worker_pb2 import SamplingDefaults
 from tokenloom_gateway.admission.callers import CALLER_NAME
 from tokenloom_gateway.admission.capacity import is_full
+from tokenloom_gateway.admission.errors import bad_field
 from tokenloom_gateway.dispatch import fingerprints
-from tokenloom_gateway.dispatch.own_workers import OwnWorkers
-from tokenloom_gateway.dispatch.registry import Registry, Worker
+from tokenloom_gateway.dispatch.dispatcher import Dispatcher
+from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer, Tokenizers
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import requests
@@ -33,36 +34,34 @@ class Route:
 
 
 class Catalog:
-    def __init__(
-        self,
-        tokenizers: Tokenizers,
-        registry: Registry,
-        own_workers: OwnWorkers,
-        settings: GatewaySettings,
-    ):
+    def __init__(self, tokenizers: Tokenizers, dispatcher: Dispatcher, settings: GatewaySettings):
         self._tokenizers = tokenizers
-        self._registry = registry
+        self._registry = dispatcher.registry
         self._settings = settings
-        self._own_workers = own_workers
+        self._dispatcher = dispatcher
         self._waiting: Counter[str] = Counter()  # By caller.
         self.without_worker: Counter[str] = Counter()  # The requests that wait, by model.
 
     def names(self) -> list[str]:
         return sorted({*self._tokenizers.hash_by_model, *(w.hello.model for w in self._registry)})
 
-    async def route(self, model: str, fingerprint: str = "", speech: bool = False) -> Route:
-        """`speech` says which kind of model the call needs."""
-        route = await self.route_to_any(await self._resolve(model, speech), fingerprint)
+    async def route(
+        self, model: str, fingerprint: str, needs: Set[str], speech: bool = False
+    ) -> Route:
+        """Prefers workers with the tasks and features in `needs`. `speech` is the kind of model."""
+        route = await self.route_to_any(await self._resolve(model, speech), fingerprint, needs)
         if speech and route.tokenizer.speech is None:
             raise invalid(f"{route.model} is a text model, and cannot transcribe")
         if not speech and route.tokenizer.speech is not None:
             raise invalid(f"{route.model} is a speech model, and can only transcribe")
         return route
 
-    async def route_to_any(self, model: str, fingerprint: str = "") -> Route:
+    async def route_to_any(
+        self, model: str, fingerprint: str = "", needs: Set[str] = frozenset()
+    ) -> Route:
         model = requests.current().model = await self._resolve(model, speech=False)
         fingerprint, defaults, _ = fingerprints.split(fingerprint)
-        if fingerprint == self._own_workers.fingerprints.get(model):
+        if fingerprint == self._dispatcher.supervised.get(model):
             await self.wait_for_worker(model)  # It may be restarting.
         workers = self._registry.of_model(model)
         if fingerprint:
@@ -78,6 +77,7 @@ class Catalog:
         if not workers:
             tokenizer_hash = self._tokenizers.hash_by_model[model]
             return Route(model, await self._tokenizers.get(tokenizer_hash), "")
+        workers = [worker for worker in workers if needs <= worker.abilities] or workers
         if len(hashes := {worker.hello.tokenizer_hash for worker in workers}) > 1:
             # In an upgrade, a model worker may be up before any tokenizer worker of its revision.
             hashes = set(filter(self._tokenizers.has, hashes)) or hashes
@@ -86,7 +86,9 @@ class Catalog:
         tokenizer = await self._tokenizers.get(hello.tokenizer_hash)
         return Route(model, tokenizer, hello.fingerprint, hello.sampling_defaults)
 
-    async def route_to_resume(self, model: str, fingerprint: str, speech: bool = False) -> Route:
+    async def route_to_resume(
+        self, model: str, fingerprint: str, needs: Set[str], speech: bool = False
+    ) -> Route:
         """Waits for the worker too: it may be restarting, or this gateway may have just started."""
         model, workers = await self._resolve(model, speech), fingerprints.split(fingerprint).workers
         if not self._registry.of_fingerprint(workers):
@@ -101,7 +103,7 @@ class Catalog:
                     f"{model} runs on a back end ({worker.hello.backend}) that is not exact, so "
                     "a stream cannot be resumed; send the request anew"
                 )
-        return await self.route(model, fingerprint, speech)
+        return await self.route(model, fingerprint, needs, speech)
 
     async def wait_for_worker(self, model: str) -> None:
         role = f"model worker for {model}"
@@ -114,7 +116,7 @@ class Catalog:
                             await self._registry.changed.wait()
                 except RequestError as error:
                     timed_out = error.code is grpc.StatusCode.UNAVAILABLE
-                    if not (timed_out and self._own_workers.can_join(model)):
+                    if not (timed_out and self._dispatcher.can_rejoin(model)):
                         raise
         finally:
             self.without_worker[model] -= 1
@@ -170,7 +172,9 @@ class Catalog:
             if ((await self._tokenizers.get(listed[name])).speech is not None) == speech
         ] or sorted(listed)
         if len(names) != 1:
-            raise invalid(f"model is empty, but this gateway serves several: {', '.join(names)}")
+            raise bad_field(
+                "model", f"is empty, but this gateway serves several: {', '.join(names)}"
+            )
         return names[0]
 
 

@@ -1,37 +1,63 @@
 """Owns every attempt from its submission to its one terminal event."""
 
+import asyncio
 import contextlib
+import logging
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import grpc
 
 from tokenloom.runtime.errors import RequestError, unavailable
-from tokenloom.runtime.queue import Producer
+from tokenloom.runtime.queue import Producer, QueueError
+from tokenloom.runtime.queue.outage import Outage
+from tokenloom.runtime.tasks import running
 from tokenloom.v1 import worker_pb2
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError
 from tokenloom_gateway.dispatch.feeder import Feeder
-from tokenloom_gateway.dispatch.lane import Lane
-from tokenloom_gateway.dispatch.own_workers import OwnWorkers
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.dispatch.waker import Waker
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_gateway.telemetry import waits
+from tokenloom_gateway.telemetry import requests
+
+_AUDIT_SECONDS = 1.0
+_ADVERTISED_SECONDS = 10.0
+_REPUSH_SECONDS = 4 * _AUDIT_SECONDS  # A lost batch has been pushed again by then.
+_log = logging.getLogger(__name__)
 
 
 class Dispatcher:
     def __init__(self, queue: Producer, address: str, settings: GatewaySettings):
         self.registry = Registry()
-        self.feeder = Feeder(
-            queue, address, self.registry, settings.queue_timeout, self._give_up, self.rebalance
-        )
-        self.own_workers = OwnWorkers(self.feeder, self.registry)
-        self.waits = waits.Waits()
-        self.waker = Waker()
-        self._lanes = self.feeder.lanes
-        self._max_backlog = settings.max_backlog
+        self.feeders: dict[str, Feeder] = {}  # By fingerprint.
+        # By model, the fingerprints of workers that this process restarts. Such a worker comes
+        # back or the process ends, so waiting for it is not bound by the queue timeout.
+        self.supervised: dict[str, str] = {}
+        self._queue = queue
+        self._address = address
+        self._settings = settings
+        self._waker = Waker()
+        self._outage = Outage()
         self._attempts: dict[int, Attempt] = {}
+        self._new_fingerprints: asyncio.Queue[worker_pb2.Hello] = asyncio.Queue()
+
+    @property
+    def reachable(self) -> bool:
+        return self._outage.error is None
+
+    def can_rejoin(self, model: str) -> bool:
+        """A restarted worker finds its gateway through the queue."""
+        return model in self.supervised and self.reachable
+
+    def awaits_restart(self, model: str) -> bool:
+        return self.can_rejoin(model) and not self.registry.of_fingerprint(self.supervised[model])
+
+    def unclaimed_by_model(self) -> Counter[str]:
+        attempts = list(self._attempts.values())  # A copy, since the metrics' thread calls this.
+        return Counter(attempt.job.record.model for attempt in attempts if not attempt.owner)
 
     # Requests call these.
 
@@ -55,17 +81,24 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(first.fingerprint)
         if not (workers or first.job.pinned):
             raise StrandedError
-        for worker in workers:  # Any of them may pop it.
+        able = [worker for worker in workers if first.needs <= worker.abilities]
+        if workers and not able:
+            if first.job.pinned or first.needs <= first.job.needs:
+                raise self._lacking(first)
+            first.job.needs = first.needs  # It is routed once more, knowing what it needs.
+            raise StrandedError
+        for worker in able:  # Any of them may get it.
             check_fits(first.row, len(first.prompt), worker.hello)
         self._check_backlog(
             first.job.caller, len(attempts), first.job.bulk, first.job.group.rows > 1
         )
         if not first.job.admitted:
-            running = sum(len(worker.claims) for worker in workers)
-            self._lanes[first.fingerprint].check_deadline(first.job, running)
+            backlog = self.feeders[first.fingerprint].backlogs[first.job.bulk]
+            claimed = sum(len(worker.claims) for worker in workers)
+            backlog.throughput.check(backlog.rows_ahead(first.job), claimed)
             first.job.admitted = True
         for attempt in attempts:
-            self._queue(attempt, retry=bool(attempt.tokens or attempt.strikes))
+            self._enqueue(attempt, retry=bool(attempt.tokens or attempt.strikes))
 
     def withdraw(self, attempt: Attempt) -> None:
         """Frees whatever the attempt still holds, wherever it is."""
@@ -77,9 +110,13 @@ class Dispatcher:
     # Workers' streams call these.
 
     def join(self, worker: Worker) -> None:
-        self.feeder.open_lane(worker.hello.fingerprint, worker.hello.model)
+        if (fingerprint := worker.hello.fingerprint) not in self.feeders:
+            self.feeders[fingerprint] = Feeder(fingerprint, self._queue, self._address)
+            self._new_fingerprints.put_nowait(worker.hello)
+        self.feeders[fingerprint].mark_served()
+        self.feeders[fingerprint].changed.set()
         self.registry.add(worker)
-        waits.start_series(worker.hello.model)
+        requests.start_series(worker.hello.model)
 
     def retire(self, worker: Worker) -> None:
         """It gets no new work, and keeps what it has claimed."""
@@ -87,7 +124,7 @@ class Dispatcher:
         if self.registry.of_fingerprint(worker.hello.fingerprint):
             return
         busy = {attempt.job for attempt in self._attempts.values() if attempt.owner}
-        for attempt in self._lanes[worker.hello.fingerprint].attempts():
+        for attempt in self.feeders[worker.hello.fingerprint].attempts():
             if not (attempt.job.pinned or attempt.job in busy):
                 attempt.job.strikes = max(attempt.job.strikes, attempt.strikes)
                 self._end(attempt, StrandedError())
@@ -107,21 +144,21 @@ class Dispatcher:
                 )
                 self._end(attempt, unavailable(problem))
             else:
-                waits.failed_over(attempt, clean)
+                attempt.job.record.failed_over(clean)
                 self._release(attempt)
-                self._queue(attempt, retry=True)
+                self._enqueue(attempt, retry=True)
         self.retire(worker)
 
     def claim(self, worker: Worker, attempt_ids: Iterable[int]) -> None:
-        """The first claim wins."""
+        """The first claim of a worker that can run the attempt wins."""
         worker.room_is_current = False
         for attempt_id in attempt_ids:
             attempt = self._attempts.get(attempt_id)
-            if attempt and not attempt.owner and attempt.fingerprint == worker.hello.fingerprint:
+            if attempt and not attempt.owner and _can_run(worker, attempt):
                 attempt.owner = worker
                 worker.claims[attempt_id] = None
-                self.waits.end(attempt)
-                self._lanes[attempt.fingerprint].discard(attempt)
+                attempt.wait.end(timed=not attempt.job.bulk)
+                self.feeders[attempt.fingerprint].discard(attempt)
             elif attempt_id not in worker.claims:
                 worker.cancel(attempt_id)
 
@@ -137,12 +174,12 @@ class Dispatcher:
             except RequestError as error:
                 self._end(attempt, error)
                 worker.cancel(update.attempt)
-            self.waker.wake(attempt.wake)
+            self._waker.wake(attempt.wake)
             if attempt.complete:
-                self._lanes[attempt.fingerprint].finished(attempt.job)
+                self.feeders[attempt.fingerprint].backlogs[attempt.job.bulk].throughput.finished()
                 self._end(attempt)
             elif struck > attempt.strikes:
-                self._lanes[attempt.fingerprint].end_trial(attempt)
+                self.feeders[attempt.fingerprint].end_trial(attempt)
 
     def reject(self, worker: Worker, reject: worker_pb2.Reject) -> None:
         if reject.attempt in worker.claims:
@@ -150,55 +187,129 @@ class Dispatcher:
 
     def note_room(self, worker: Worker, room: worker_pb2.Room) -> None:
         worker.room, worker.room_is_current = room, True
-        if lane := self._lanes[worker.hello.fingerprint]:
-            lane.changed.set()
+        if feeder := self.feeders[worker.hello.fingerprint]:
+            feeder.changed.set()
 
-    # The feeder calls this.
+    # These keep the queue.
+
+    async def run(self) -> None:
+        async with (
+            running(self._keep_advertised(), self._waker.run()),
+            asyncio.TaskGroup() as group,
+        ):
+            while True:
+                hello = await self._new_fingerprints.get()
+                group.create_task(self._feed(hello.fingerprint, hello.model))
+
+    async def close(self) -> None:
+        """Leaves nothing in the queue. What it cannot remove expires."""
+        with contextlib.suppress(QueueError, TimeoutError):
+            async with asyncio.timeout(_AUDIT_SECONDS):
+                await self._queue.advertise(self._address, 0)
+                for feeder in self.feeders.values():
+                    await feeder.refill(workers=())
+        await self._queue.close()
+
+    async def _keep_advertised(self) -> None:
+        while True:
+            with self._outage:
+                await self._queue.advertise(self._address, _ADVERTISED_SECONDS)
+            await asyncio.sleep(_AUDIT_SECONDS)
+
+    async def _feed(self, fingerprint: str, model: str) -> None:
+        feeder, next_audit = self.feeders[fingerprint], 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_AUDIT_SECONDS):
+                    await feeder.changed.wait()
+            feeder.changed.clear()
+            try:
+                if time.monotonic() >= next_audit:
+                    await feeder.audit()
+                    next_audit = time.monotonic() + _AUDIT_SECONDS
+                    if not feeder:
+                        self.rebalance(fingerprint)
+                await feeder.refill(self.registry.of_fingerprint(fingerprint))
+            except QueueError as error:
+                feeder.refusal = error
+            # At least two audits, since that is how often an able worker is looked for.
+            for attempt in feeder.unservable(max(self._settings.queue_timeout, 2 * _AUDIT_SECONDS)):
+                self._end(attempt, self._lacking(attempt))
+            if reason := self._hopeless(fingerprint, model):
+                restarting = filter(self.awaits_restart, self.supervised)
+                if fingerprint not in map(self.supervised.get, restarting):
+                    for attempt in feeder.attempts():
+                        self._end(attempt, unavailable(reason))
+
+    def _hopeless(self, fingerprint: str, model: str) -> str | None:
+        """Why the fingerprint's attempts should wait no longer, if so."""
+        feeder, workers = self.feeders[fingerprint], self.registry.of_fingerprint(fingerprint)
+        if not (feeder and all(worker.idle for worker in workers)):
+            feeder.mark_served()
+        waited, timeout = time.monotonic() - feeder.last_served, self._settings.queue_timeout
+        if self._outage.seconds > timeout:
+            return str(self._outage.error)
+        if not workers and waited > timeout:
+            return (
+                f"no model worker for {model} with fingerprint {fingerprint} has taken the "
+                f"request over within {timeout:g} s"
+            )
+        if waited <= max(timeout, _REPUSH_SECONDS):
+            return None
+        cause = self._outage.error or feeder.refusal or "check that they run and reach its queue"
+        reason = f"this gateway's workers for {model} are idle and get no work: {cause}"
+        _log.warning("Failing %d rows: %s", len(feeder), reason)
+        return reason
 
     def rebalance(self, fingerprint: str) -> None:
         """Takes rows that wait on a full worker back into the queue, for one that is half empty."""
         rooms = {w: w.room for w in self.registry.of_fingerprint(fingerprint) if w.room}
-        places = sum(-(-w.hello.max_sequences // 2) for w, room in rooms.items() if room.half_empty)
+        takers = [worker for worker, room in rooms.items() if room.half_empty]
+        places = sum(-(-worker.hello.max_sequences // 2) for worker in takers)
         for worker, room in rooms.items():
             for attempt in [self._attempts[each] for each in room.waiting if each in worker.claims]:
                 # Beams would start again from the prompt.
                 resumable = worker.hello.exact and not attempt.row.HasField("beams")
-                if places and (resumable or not attempt.report):
+                wanted = any(_can_run(taker, attempt) for taker in takers)
+                if places and wanted and (resumable or not attempt.report):
                     places -= 1
                     worker.cancel(attempt.id)
                     self._release(attempt)
-                    self._queue(attempt, retry=True)
+                    self._enqueue(attempt, retry=True)
 
     def _check_backlog(self, caller: Caller, rows: int, bulk: bool, several: bool) -> None:
-        lanes = self._lanes.values()
-        waiting = sum(map(len, lanes))
+        feeders = self.feeders.values()
 
         def own() -> int:
-            return sum(lane.count(caller, bulk, several) for lane in lanes)
+            return sum(feeder.backlogs[bulk].count(caller, several) for feeder in feeders)
 
-        check_backlog(waiting, own, rows, bulk, self._max_backlog)
+        check_backlog(sum(map(len, feeders)), own, rows, bulk, self._settings.max_backlog)
 
-    def _queue(self, attempt: Attempt, retry: bool) -> None:
+    def _lacking(self, attempt: Attempt) -> RequestError:
+        workers = self.registry.of_fingerprint(attempt.fingerprint)
+        lacked = sorted({name for w in workers for name in attempt.needs - w.abilities})
+        problem = f"the model workers are of an earlier release, and lack {', '.join(lacked)}"
+        return RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
+
+    def _enqueue(self, attempt: Attempt, retry: bool) -> None:
         attempt.renew()
-        self.waits.begin(attempt)
         self._attempts[attempt.id] = attempt
-        self._lanes[attempt.fingerprint].add(attempt, retry)
-
-    def _give_up(self, lane: Lane, reason: str) -> None:
-        if not self.own_workers.will_serve(lane):
-            for attempt in lane.attempts():
-                self._end(attempt, unavailable(reason))
+        self.feeders[attempt.fingerprint].add(attempt, retry)
 
     def _end(self, attempt: Attempt, error: RequestError | StrandedError | None = None) -> None:
         self._release(attempt)
         attempt.error = error
-        self.waker.wake(attempt.wake)
+        self._waker.wake(attempt.wake)
 
     def _release(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id]
-        self._lanes[attempt.fingerprint].end_trial(attempt)
+        self.feeders[attempt.fingerprint].end_trial(attempt)
         if attempt.owner:
             del attempt.owner.claims[attempt.id]
         else:
-            self.waits.end(attempt)
-            self._lanes[attempt.fingerprint].discard(attempt)
+            attempt.wait.end(timed=False)
+            self.feeders[attempt.fingerprint].discard(attempt)
+
+
+def _can_run(worker: Worker, attempt: Attempt) -> bool:
+    return attempt.fingerprint == worker.hello.fingerprint and attempt.needs <= worker.abilities

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid
+from tokenloom.runtime.errors import RequestError
 from tokenloom.runtime.padding import Ids, unpadded
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
 from tokenloom_gateway.admission.allowance import Allowance
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Turns
+from tokenloom_gateway.admission.errors import FieldError
+from tokenloom_gateway.admission.turns import FairQueue
 from tokenloom_gateway.telemetry import requests
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
 _BATCH_BYTES = 256 << 10
 _BATCH_TEXTS = 256
-# Longer texts and lists have lines of their own, and never hold up one of a far smaller size.
-_LINE_BYTES = (16 << 10, _BATCH_BYTES)
-# What may wait in each line.
+# Longer texts and lists have queues of their own, and never hold up one of a far smaller size.
+_QUEUE_BYTES = (16 << 10, _BATCH_BYTES)
+# What may wait in each queue.
 MAX_WAITING_TEXTS = 16_384
 MAX_WAITING_BYTES = 64 << 20
 
@@ -47,10 +48,10 @@ class _Waiter:
     future: asyncio.Future[Encoded]
 
 
-class _Line:
+class _Queue:
     def __init__(self, call: Call):
         self._call = call
-        self._waiters = Turns[_Waiter]()
+        self._waiters = FairQueue[_Waiter]()
         self._texts = Allowance(MAX_WAITING_TEXTS, "texts that wait for the tokenizer worker")
         self._bytes = Allowance(MAX_WAITING_BYTES, "bytes that wait for the tokenizer worker")
         self._task: asyncio.Task[None] | None = None
@@ -101,7 +102,7 @@ class _Line:
 def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> None:
     item, chat = waiter.item, response.chats.get(index)
     if index in response.refusals:
-        waiter.future.set_exception(invalid(f"chat: {response.refusals[index]}"))
+        waiter.future.set_exception(FieldError("chat", "{field}: {}", response.refusals[index]))
     elif item.HasField("chat") and chat is None and _needs_report(item):
         problem = "the tokenizer worker is of an earlier release, and would misread this chat"
         waiter.future.set_exception(RequestError(grpc.StatusCode.UNAVAILABLE, problem, 1.0))
@@ -119,7 +120,7 @@ def _needs_report(item: EncodeItem) -> bool:
 
 class BatchingEncoder:
     def __init__(self, call: Call):
-        self._lines = [_Line(call) for _ in range(len(_LINE_BYTES) + 1)]
+        self._queues = [_Queue(call) for _ in range(len(_QUEUE_BYTES) + 1)]
 
     async def encode(self, item: EncodeItem, caller: Caller) -> Encoded:
         return (await self.encode_all([item], caller))[0]
@@ -128,5 +129,5 @@ class BatchingEncoder:
         sizes = [item.ByteSize() for item in items]
         if items and (traceparent := requests.current().span.traceparent):
             items[0].traceparent = traceparent
-        line = self._lines[bisect_left(_LINE_BYTES, sum(sizes))]
-        return await line.encode(items, sizes, caller)
+        queue = self._queues[bisect_left(_QUEUE_BYTES, sum(sizes))]
+        return await queue.encode(items, sizes, caller)

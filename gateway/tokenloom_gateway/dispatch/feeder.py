@@ -1,116 +1,123 @@
-"""The gateway's end of the queue: keeps its address advertised and each lane's batches pushed."""
+"""Gets one fingerprint's unclaimed attempts to its workers: by shared lists, and by offers.
+
+An *offer* is a batch in one worker's own list. It carries rows that are owed a share of a full
+worker, or that only some workers can run. Its attempts stay in their backlog until claimed.
+"""
 
 import asyncio
-import contextlib
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
-from tokenloom.runtime.queue import Producer, QueueError
-from tokenloom.runtime.queue.outage import Outage
-from tokenloom.runtime.tasks import running
-from tokenloom_gateway.dispatch.lane import Lane
-from tokenloom_gateway.dispatch.registry import Registry
+from tokenloom.runtime.queue import Producer, QueueError, list_name
+from tokenloom_gateway.dispatch.attempts import Attempt
+from tokenloom_gateway.dispatch.backlog import Backlog, Batch, Packer
+from tokenloom_gateway.dispatch.registry import Worker
 
-AUDIT_SECONDS = 1.0
-_ADVERTISED_SECONDS = 10.0
-_REPUSH_SECONDS = 4 * AUDIT_SECONDS  # A lost batch has been pushed again by then.
-_log = logging.getLogger(__name__)
+_OFFER_TOKENS = 512  # About what a worker prefills before it next reports its room.
 
 
 class Feeder:
-    def __init__(
-        self,
-        queue: Producer,
-        address: str,
-        registry: Registry,
-        patience: float,
-        give_up: Callable[[Lane, str], None],
-        rebalance: Callable[[str], None],
-    ):
-        """`give_up` gets a lane that has lacked the queue or a worker for too long, and why.
-
-        `rebalance` gets a fingerprint that has no unclaimed attempt, once an audit.
-        """
-        self.lanes: dict[str, Lane] = {}
+    def __init__(self, fingerprint: str, queue: Producer, gateway_address: str):
+        self.backlogs = {  # By whether they are bulk.
+            bulk: Backlog(list_name(fingerprint, bulk), queue, gateway_address)
+            for bulk in (False, True)
+        }
+        self.changed = asyncio.Event()
+        self.last_served = time.monotonic()
+        self.refusal: QueueError | None = None  # The queue's latest, since then.
         self._queue = queue
-        self._address = address
-        self._registry = registry
-        self._patience = patience
-        self._give_up = give_up
-        self._rebalance = rebalance
-        self._new_lanes: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
-        self._outage = Outage()
+        self._gateway_address = gateway_address
+        self._offers: dict[Worker, Batch] = {}  # A worker has at most one at a time.
+        self._offer_of: dict[Attempt, Batch] = {}
+        # Suspects go out one at a time, so that the one that kills workers fails alone.
+        self._suspects: dict[Attempt, None] = {}
+        self._on_trial: Attempt | None = None
 
-    @property
-    def reachable(self) -> bool:
-        return self._outage.error is None
+    def __len__(self) -> int:
+        return sum(map(len, self.backlogs.values())) + len(self._suspects)
 
-    def open_lane(self, fingerprint: str, model: str) -> None:
-        if fingerprint not in self.lanes:
-            self.lanes[fingerprint] = Lane(fingerprint, self._queue, self._address)
-            self._new_lanes.put_nowait((fingerprint, model))
-        self.lanes[fingerprint].mark_served()
-        self.lanes[fingerprint].changed.set()
+    def attempts(self) -> list[Attempt]:
+        return [*self.backlogs[False], *self.backlogs[True], *self._suspects]
 
-    async def run(self) -> None:
-        async with running(self._keep_advertised()), asyncio.TaskGroup() as lanes:
-            while True:
-                lanes.create_task(self._feed(*await self._new_lanes.get()))
+    def unservable(self, seconds: float) -> list[Attempt]:
+        """Those that no worker has been able to run for that long."""
+        before, backlogs = time.monotonic() - seconds, self.backlogs.values()
+        return [each for b in backlogs for each, at in b.restricted.items() if at < before]
 
-    async def withdraw(self) -> None:
-        """Leaves nothing in the queue. What it cannot remove expires."""
-        with contextlib.suppress(QueueError, TimeoutError):
-            async with asyncio.timeout(AUDIT_SECONDS):
-                await self._queue.advertise(self._address, 0)
-                for lane in self.lanes.values():
-                    await lane.refill(workers=0)
-                    await lane.offer(workers=())
-        await self._queue.close()
+    def add(self, attempt: Attempt, retry: bool = False) -> None:
+        if not self:
+            self.mark_served()
+        if attempt.row.suspect:
+            self._suspects[attempt] = None
+        else:
+            self.backlogs[attempt.job.bulk].add(attempt, retry)
+        self.changed.set()
 
-    async def _keep_advertised(self) -> None:
-        while True:
-            with self._outage:
-                await self._queue.advertise(self._address, _ADVERTISED_SECONDS)
-            await asyncio.sleep(AUDIT_SECONDS)
+    def mark_served(self) -> None:
+        """A worker has joined or is at work, or there is nothing for one to do."""
+        self.last_served, self.refusal = time.monotonic(), None
 
-    async def _feed(self, fingerprint: str, model: str) -> None:
-        lane = self.lanes[fingerprint]
-        next_audit = 0.0
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(AUDIT_SECONDS):
-                    await lane.changed.wait()
-            lane.changed.clear()
-            try:
-                if time.monotonic() >= next_audit:
-                    await lane.audit()
-                    next_audit = time.monotonic() + AUDIT_SECONDS
-                    if not lane:
-                        self._rebalance(fingerprint)
-                await lane.refill(len(self._registry.of_fingerprint(fingerprint)))
-                await lane.offer(self._registry.of_fingerprint(fingerprint))
-            except QueueError as error:
-                lane.refusal = error
-            if reason := self._hopeless(lane, fingerprint, model):
-                self._give_up(lane, reason)
+    def end_trial(self, attempt: Attempt) -> None:
+        if attempt is self._on_trial:
+            self._on_trial = None
+            self.changed.set()
 
-    def _hopeless(self, lane: Lane, fingerprint: str, model: str) -> str | None:
-        """Why the lane's attempts should wait no longer, if so."""
-        workers = self._registry.of_fingerprint(fingerprint)
-        if not (lane and all(worker.idle for worker in workers)):
-            lane.mark_served()
-        waited = time.monotonic() - lane.last_served
-        if self._outage.seconds > self._patience:
-            return str(self._outage.error)
-        if not workers and waited > self._patience:
-            return (
-                f"no model worker for {model} with fingerprint {fingerprint} has taken the "
-                f"request over within {self._patience:g} s"
-            )
-        if waited <= max(self._patience, _REPUSH_SECONDS):
-            return None
-        cause = self._outage.error or lane.refusal or "check that they run and reach its queue"
-        reason = f"this gateway's workers for {model} are idle and get no work: {cause}"
-        _log.warning("Failing %d rows: %s", len(lane), reason)
-        return reason
+    def discard(self, attempt: Attempt) -> None:
+        """For an attempt that was claimed or is no longer wanted."""
+        if attempt.owner:
+            self.mark_served()
+        self._suspects.pop(attempt, None)
+        if offer := self._offer_of.pop(attempt, None):
+            offer.unclaimed.remove(attempt)
+        popped = attempt.owner is not None and not offer
+        if self.backlogs[attempt.job.bulk].discard(attempt, popped) or offer:
+            self.changed.set()
+
+    async def refill(self, workers: Sequence[Worker]) -> None:
+        if self._suspects and not self._on_trial:
+            del self._suspects[suspect := next(iter(self._suspects))]
+            self._on_trial = suspect
+            self.backlogs[suspect.job.bulk].add(suspect, retry=True)
+        for backlog in self.backlogs.values():
+            await backlog.refill(workers)
+        for worker, offer in list(self._offers.items()):
+            if not offer.unclaimed or worker not in workers:
+                await self._withdraw_offer(worker)
+        for bulk in self.backlogs:
+            all_full = not any(worker.has_room(bulk) for worker in workers)
+            for worker in workers:
+                if worker not in self._offers:
+                    await self._make_offer(worker, bulk, all_full)
+
+    async def audit(self) -> None:
+        """Gives up an offer that is unclaimed at two audits in a row, to make it again."""
+        for worker, offer in list(self._offers.items()):
+            if offer.missed:
+                await self._withdraw_offer(worker)
+            offer.missed = True
+        for backlog in self.backlogs.values():
+            await backlog.audit()
+
+    async def _make_offer(self, worker: Worker, bulk: bool, all_full: bool) -> None:
+        def eligible(attempt: Attempt) -> bool:
+            return attempt not in self._offer_of and attempt.needs <= worker.abilities
+
+        backlog = self.backlogs[bulk]
+        if all_full and (openings := worker.openings(bulk)) is not None:
+            await self._push(worker, backlog.owed(openings, eligible), Packer(tokens=_OFFER_TOKENS))
+        if backlog.restricted and worker not in self._offers and worker.takes_restricted(bulk):
+            await self._push(worker, filter(eligible, backlog.restricted), packer := Packer())
+            worker.routed = {attempt.id for attempt in packer.attempts}
+
+    async def _push(self, worker: Worker, wanted: Iterable[Attempt], packer: Packer) -> None:
+        if attempts := list(takewhile(packer.add, wanted)):
+            self._offers[worker] = offer = packer.pack(self._gateway_address)
+            self._offer_of |= dict.fromkeys(attempts, offer)
+            await self._queue.push(worker.hello.own_list, offer.entry)
+
+    async def _withdraw_offer(self, worker: Worker) -> None:
+        offer = self._offers.pop(worker)
+        for attempt in offer.unclaimed:
+            del self._offer_of[attempt]
+        await self._queue.remove(worker.hello.own_list, offer.entry)

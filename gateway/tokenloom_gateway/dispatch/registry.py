@@ -1,9 +1,11 @@
-"""The model workers that live. The open streams are the whole registry."""
+"""The live model workers: one for each open stream, with what it last reported."""
 
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from tokenloom.runtime import features
 from tokenloom.runtime.tasks import Signal
 from tokenloom.v1.status_pb2 import WorkerLoad
 from tokenloom.v1.worker_pb2 import Hello, Openings, Room
@@ -20,7 +22,12 @@ class Worker:
     load: WorkerLoad | None = None  # As it last reported.
     room: Room | None = None  # The same.
     room_is_current: bool = False  # It has claimed nothing of this gateway's since.
+    routed: set[int] = field(default_factory=set)  # The last restricted attempts sent to it.
     steps_read: int = 0
+
+    @cached_property
+    def abilities(self) -> frozenset[str]:
+        return features.offered_by(self.hello)
 
     @property
     def idle(self) -> bool:
@@ -31,6 +38,12 @@ class Worker:
     def has_room(self, bulk: bool) -> bool:
         """Whether it is known to pop the shared list."""
         return self.room is not None and not self.room.HasField("bulk" if bulk else "interactive")
+
+    def takes_restricted(self, bulk: bool) -> bool:
+        """If it is full, it gets one batch of them at a time, so that they cannot starve."""
+        if self.room is None or self.has_room(bulk):
+            return self.room is not None
+        return self.room_is_current and self.routed.isdisjoint(self.room.waiting)
 
     def openings(self, bulk: bool) -> Openings | None:
         """What it would start although it is full, if that is known."""

@@ -10,17 +10,17 @@ import time
 from collections import OrderedDict
 
 TURNS_EACH = 4
-# Turns cost time too, so a load that cannot fill the queue is not held back.
+# Turns of the loop cost time too, so a load that cannot fill the queue is not held back.
 FREE_A_SECOND, FREE_AT_ONCE = 600, 128
 
 
 class Waker:
     def __init__(self) -> None:
-        self._line: OrderedDict[asyncio.Event, None] = OrderedDict()
+        self._waiting: OrderedDict[asyncio.Event, None] = OrderedDict()
         self._filled = asyncio.Event()
 
     def wake(self, event: asyncio.Event) -> None:
-        self._line[event] = None
+        self._waiting[event] = None
         self._filled.set()
 
     async def run(self) -> None:
@@ -29,8 +29,8 @@ class Waker:
             await self._filled.wait()
             now = time.monotonic()
             free, counted = min(free + (now - counted) * FREE_A_SECOND, FREE_AT_ONCE), now
-            while self._line:
-                self._line.popitem(last=False)[0].set()
+            while self._waiting:
+                self._waiting.popitem(last=False)[0].set()
                 if free >= 1:
                     free -= 1
                     continue

@@ -12,9 +12,8 @@ from tokenloom_gateway.admission import sampling, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.limits import AnswerSize
 from tokenloom_gateway.admission.slices import give_way
-from tokenloom_gateway.admission.validation import check_format
 from tokenloom_gateway.dispatch import fingerprints
-from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job, StrandedError, news
+from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job, StrandedError, next_change
 from tokenloom_gateway.dispatch.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.generation import outputs, resuming
@@ -50,9 +49,6 @@ class Generator:
         """
         with records.observed("generate") as record:
             validation.check_request(request)
-            validation.check_settings(request)
-            check_format(request)
-            validation.check_received(request)
             time = fingerprints.split(request.fingerprint).time
             bulk = validation.is_bulk(request.priority)
             job = Job(
@@ -65,7 +61,7 @@ class Generator:
                 while True:
                     try:
                         with caller.keeping(request.ByteSize()) as keep:
-                            route = await route_to(request.model, request.fingerprint)
+                            route = await route_to(request.model, request.fingerprint, job.needs)
                             plan = await self._planner.plan(request, route, job, time)
                             keep(plan.held_bytes)
                             if on_prompt:
@@ -153,13 +149,13 @@ class Generator:
         with self._dispatcher.running(attempts):
             scored = bool(attempts[0].row.score_from)
             while not (report := attempts[0].report):
-                await news(*attempts)
+                await next_change(*attempts)
             usage.cached_tokens = min(report.cached_tokens, len(prompt))
             if scored:
                 delta.prompt_score.CopyFrom(total_up(prompt[1:], report.score))
             while not all(text.finished for text in texts):
                 while not any(attempt.outputs for attempt in attempts):
-                    await news(*attempts)
+                    await next_change(*attempts)
                 wake.clear()
                 for attempt in attempts:
                     for output in attempt.take_outputs():

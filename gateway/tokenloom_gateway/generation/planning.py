@@ -5,12 +5,13 @@ from functools import cached_property
 
 import grpc
 
-from tokenloom.runtime.errors import RequestError, invalid
+from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
 from tokenloom_gateway.admission import limits, sampling, validation
 from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.errors import ContextLengthError, bad_field
 from tokenloom_gateway.admission.sampling import (
     with_defaults,
 )
@@ -35,7 +36,7 @@ class Prompt:
 
 def start_token(field: str, tokenizer: ModelTokenizer) -> int:
     if tokenizer.start_token is None:
-        raise invalid(f"{field} is empty, and this model has no start token to begin from")
+        raise bad_field(field, "is empty, and this model has no start token to begin from")
     return tokenizer.start_token
 
 
@@ -59,7 +60,7 @@ async def make_prompt(
     encoded = await tokenizer.encoder.encode(item, caller)
     if encoded.full_length and not len(encoded.ids):
         raise no_room(request, encoded.described_length, context)
-    validation.check_ids("the prompt", encoded.ids, tokenizer.vocab_size)
+    validation.check_ids(request.WhichOneof("prompt") or "text", encoded.ids, tokenizer.vocab_size)
     ids = encoded.ids.tolist() or [start_token("text", tokenizer)]
     return Prompt(ids, new_token_budget(request, len(ids), context), encoded.chat)
 
@@ -74,17 +75,21 @@ def new_token_budget(request: GenerateRequest, prompt_tokens: int, context: int)
     if needed <= left:
         return budget
     if left > 0:
-        raise invalid(
-            f"the prompt's {prompt_tokens} tokens plus {field} {needed} exceed the model's context "
-            f"of {context}; lower {field} to {left}{_or_truncate(request, context)}"
+        raise ContextLengthError(
+            field,
+            "the prompt's {} tokens plus {field} {} exceed the model's context of {}; "
+            "lower {field} to {}{}",
+            *(prompt_tokens, needed, context, left, _or_truncate(request, context)),
         )
     raise no_room(request, str(prompt_tokens), context)
 
 
 def no_room(request: GenerateRequest, tokens: str, context: int) -> RequestError:
-    return invalid(
-        f"the prompt ({request.WhichOneof('prompt')}) has {tokens} tokens, which leaves no "
-        f"room in the model's context of {context}; shorten it{_or_truncate(request, context)}"
+    return ContextLengthError(
+        request.WhichOneof("prompt") or "text",
+        "the prompt ({field}) has {} tokens, which leaves no room in the model's context of {}; "
+        "shorten it{}",
+        *(tokens, context, _or_truncate(request, context)),
     )
 
 
@@ -140,11 +145,8 @@ class Planner:
             )
         if prompt.chat and prompt.chat.continued:
             check_prefill(request)
-        workers = [w.hello for w in self._registry.of_fingerprint(route.fingerprint)]
-        if request.logit_bias and not all(worker.logit_bias for worker in workers):
-            problem = "a model worker is of an earlier release, and would ignore logit_bias"
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
         if request.model_defaults:
+            workers = [w.hello for w in self._registry.of_fingerprint(route.fingerprint)]
             length, budget = len(prompt.ids), prompt.max_new_tokens
             longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
             if open_ended := not request.HasField("max_new_tokens"):

@@ -1,7 +1,10 @@
-"""Turns a planned request into rows for a model worker, with no default left to apply."""
+"""FairQueue a planned request into rows for a model worker, with no default left to apply."""
 
 import copy
 import secrets
+from typing import Any
+
+from google.protobuf.message import Message
 
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.worker_pb2 import Beams, Row, Sampling
@@ -33,21 +36,18 @@ def make_rows(
     """One row for each sample, or one for all the beams. The first also scores the prompt."""
     validation.check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
     validation.check_ids("logit_bias", [*request.logit_bias], tokenizer.vocab_size)
+    fields = _namesakes(request, Row, repetition_penalty=1) | {"max_new_tokens": max_new_tokens}
     shared = Row(
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=request.min_new_tokens,
+        **fields,
         end_tokens=() if request.ignore_eos else tokenizer.end_tokens,
         stop_tokens=request.stop_token_ids,
-        repetition_penalty=value_of(request, "repetition_penalty", 1),
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        no_repeat_ngram_size=request.no_repeat_ngram_size,
-        logit_bias=request.logit_bias,
         alternatives=request.logprobs if request.HasField("logprobs") else None,
         grammar=grammar,
         beams=_beams(request) if request.num_beams > 1 else None,
-        sampling=None if seed is None else _sampling(request, seed),
     )
+    if seed is not None:
+        fields = _namesakes(request, Sampling, temperature=temperature(request), top_p=1, seed=seed)
+        shared.sampling.CopyFrom(Sampling(**fields))
     rows = [shared]
     for index in range(1, 1 if seed is None else output_count(request)):
         rows.append(copy.deepcopy(shared))
@@ -67,11 +67,9 @@ def _beams(request: GenerateRequest) -> Beams:
     )
 
 
-def _sampling(request: GenerateRequest, seed: int) -> Sampling:
-    return Sampling(
-        temperature=temperature(request),
-        top_k=request.top_k,
-        top_p=value_of(request, "top_p", 1),
-        min_p=request.min_p,
-        seed=seed,
-    )
+def _namesakes(request: GenerateRequest, kind: type[Message], **defaults: Any) -> dict[str, Any]:
+    """The fields that the request sets and `kind` has too, so that a new one needs no code here."""
+    names = kind.DESCRIPTOR.fields_by_name
+    return defaults | {
+        each.name: value for each, value in request.ListFields() if each.name in names
+    }

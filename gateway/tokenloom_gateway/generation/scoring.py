@@ -18,7 +18,7 @@ from tokenloom.v1.worker_pb2 import PromptReport, Row
 from tokenloom_gateway.admission import limits, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.slices import all_in_slices, copy_ids, give_way
-from tokenloom_gateway.dispatch.attempts import Job, StrandedError, news
+from tokenloom_gateway.dispatch.attempts import Job, StrandedError, next_change
 from tokenloom_gateway.dispatch.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.encoding import Encoded
@@ -91,7 +91,7 @@ class Scorer:
         width = width if request.HasField("stride") else min(width, len(request.texts))
         with caller.holding(width), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
             while True:
-                route = await self._catalog.route(request.model, request.fingerprint)
+                route = await self._catalog.route(request.model, request.fingerprint, job.needs)
                 try:
                     return await self._score(request, route, job, width)
                 except StrandedError:
@@ -116,7 +116,7 @@ class Scorer:
                 attempt = job.attempt(row, prompt, route.fingerprint, asyncio.Event())
                 with self._dispatcher.running([attempt]):
                     while not (attempt.complete and attempt.report):
-                        await news(attempt)
+                        await next_change(attempt)
                 # Copied, since a part of a Step would keep all of it in memory.
                 reports[index] = copy.deepcopy(attempt.report)
 

@@ -3,8 +3,9 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from tokenloom.runtime.errors import RequestError
@@ -19,10 +20,10 @@ from tokenloom_gateway.dispatch.catalog import Route
 from tokenloom_gateway.dispatch.vocabulary import Vocabulary
 from tokenloom_gateway.generation import outputs
 from tokenloom_gateway.generation.generator import Generator, run_list
-from tokenloom_gateway.http.json_writing import Pieces, json_array_of, json_object
+from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.logprobs import TokenNames
-from tokenloom_gateway.http.order import Choice, Order, Prompt, Streaming
-from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.http.parameters import StreamOptions
+from tokenloom_gateway.http.reply import Pieces, Reply, json_array_of, json_object
 from tokenloom_gateway.telemetry import calls
 
 _FINISH_REASONS = {
@@ -31,6 +32,46 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_STOP: "stop",
 }
 _EVENTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Prompt:
+    request: pb.GenerateRequest
+    ids: list[int]
+    score: pb.TextScore
+    vocabulary: Vocabulary
+    names: TokenNames
+
+    @cached_property
+    def text(self) -> str:
+        return self.vocabulary.decode(self.ids)
+
+
+# Gives a choice's members for `json_object`: in one call, or in a stream a call for each part.
+Choice = Callable[[pb.Output], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A completion or a chat, once its parameters have been read."""
+
+    requests: Sequence[pb.GenerateRequest]  # One for each prompt.
+    names: Mapping[str, str]  # The parameters for those of their fields that are named otherwise.
+    n: int  # Choices for each: its one sample that many times, all of its samples, or the best.
+    streaming: StreamOptions | None
+    new_choice: Callable[[Prompt], Choice]
+    id_prefix: str
+    kind: str  # The answer's `object`.
+    echo: bool = False
+
+    @property
+    def slow_to_write(self) -> bool:
+        """Whether its choices take work for each token."""
+        return self.echo or self.requests[0].HasField("logprobs")
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(request.ByteSize() for request in self.requests)
 
 
 class Answer:
@@ -62,7 +103,7 @@ class Answer:
                 message = self._message(choices, usage=self._counts())
                 await self._reply.whole_from(in_slices(message, self._caller))
                 return
-        if streaming.usage_at_end:
+        if streaming.include_usage or streaming.continuous_usage_stats:
             await self._reply.event(b"".join(self._message([], usage=self._counts())))
         await self._reply.event(b"[DONE]")
 
@@ -71,7 +112,7 @@ class Answer:
             await self._follow(self._order.requests[index], index)
         except RequestError as error:
             whose = f" (in prompt[{index}])" if len(self._order.requests) > 1 else ""
-            raise RequestError(error.code, f"{error}{whose}", error.retry_after) from None
+            raise HttpError.of(error, self._order.names, whose) from None
 
     async def _follow(self, request: pb.GenerateRequest, index: int) -> None:
         numbers = range(index * self._order.n, (index + 1) * self._order.n)
@@ -134,9 +175,9 @@ class Answer:
             if self._order.streaming:  # OpenAI's libraries need a first with no token.
                 await self._send_part(number, pb.Output(), self._order.streaming)
 
-    async def _send_part(self, number: int, output: pb.Output, streaming: Streaming) -> None:
-        usage = self._counts() if streaming.usage_throughout else None
-        extra = {"usage": usage} if streaming.usage_at_end else {}
+    async def _send_part(self, number: int, output: pb.Output, streaming: StreamOptions) -> None:
+        usage = self._counts() if streaming.continuous_usage_stats else None
+        extra = {"usage": usage} if usage or streaming.include_usage else {}
         message = self._message([self._choice(number, output)], **extra)
         if self._order.slow_to_write:
             await self._reply.event_from(in_slices(message, self._caller))

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
+from pydantic import BeforeValidator, Field
 
 from tokenloom.client import subtitles
 from tokenloom.client.cues import RANGES, CueLimits
@@ -16,28 +17,39 @@ from tokenloom.client.transcripts import UnreliableRanges, read_transcription
 from tokenloom.runtime.errors import quoted
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.http.errors import HttpError, bad_value, in_terms_of, unsupported
-from tokenloom_gateway.http.json_writing import to_json
-from tokenloom_gateway.http.parameters import Parameters
-from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.http.errors import HttpError, bad_value, unsupported
+from tokenloom_gateway.http.fields import Body, Count, Integer, only
+from tokenloom_gateway.http.reply import Reply, to_json
 from tokenloom_gateway.http.server import Routes
 from tokenloom_gateway.http.uploads import Form, Uploads
 from tokenloom_gateway.speech.transcriber import Transcriber
 from tokenloom_gateway.speech.transcript import Deltas
 
-_PLAIN, _TIMED = ("json", "text"), ("verbose_json", *subtitles.FORMATS)
+_TIMED = ("verbose_json", *subtitles.FORMATS)
 _NOT_TEXT = ("stream", "temperature", "num_beams", "no_speech_threshold", *RANGES)
-_PARAMETER_OF = {name: name for name in ("model", "language", "prompt", *_NOT_TEXT)}
 _FRAMES_A_SECOND = 100
 _LONGEST_NUMBER = 64
 
 
-@dataclass(frozen=True)
-class _Settings:
-    config: pb.TranscriptionConfig
-    kind: str
-    stream: bool
-    limits: CueLimits
+_Listed = Annotated[list[str], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+
+
+class AudioForm(Body):
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    model: str = ""
+    language: _Listed = Field([])
+    languages: _Listed = Field([])
+    prompt: str = ""
+    keywords: _Listed = Field([])
+    timestamp_granularities: _Listed = Field([])
+    temperature: float = 0
+    num_beams: Count | None = None
+    no_speech_threshold: float | None = None
+    chunking_strategy: Annotated[Any, only("auto")] = None
+    stream: bool = False
+    max_line_width: Integer | None = None
+    max_line_count: Integer | None = None
+    max_cue_seconds: float | None = None
 
 
 class AudioRoutes:
@@ -52,15 +64,13 @@ class AudioRoutes:
     async def _transcribe(
         self, request: web.Request, caller: Caller, reply: Reply, translate: bool
     ) -> None:
-        with in_terms_of(_PARAMETER_OF):
-            async with self._uploads.received(request, caller) as form:
-                settings = _read_settings(form)
-                config, kind = settings.config, settings.kind
-                config.translate = translate
-                if settings.stream:
-                    await _stream(self._transcriber.stream(config, form.file, caller), reply)
-                    return
-                whole = await self._transcriber.answer(config, form.file, caller)
+        async with self._uploads.received(request, caller) as form:
+            body = _read_form(form)
+            config, kind, limits = _config(body, translate), body.response_format, _cue_limits(body)
+            if body.stream:
+                await _stream(self._transcriber.stream(config, form.file, caller), reply)
+                return
+            whole = await self._transcriber.answer(config, form.file, caller)
         if kind == "json":
             await reply.json({"text": whole.text, "usage": _usage(whole)} | _unreliable(whole))
         elif kind == "verbose_json":
@@ -68,73 +78,54 @@ class AudioRoutes:
         else:
             content_type = "text/vtt" if kind == "vtt" else "text/plain"
             # Cutting hours of speech into cues takes seconds.
-            text = await asyncio.to_thread(_as_text, whole, settings)
+            text = await asyncio.to_thread(_as_text, whole, kind, limits)
             await reply.whole(text.encode(), f"{content_type}; charset=utf-8")
 
 
-def _read_settings(form: Form) -> _Settings:
+def _read_form(form: Form) -> AudioForm:
     """A form has only text, and an empty field is the same as none."""
     fields: dict[str, Any] = {name: value for name, value in form.fields.items() if value != ""}
     for name in fields.keys() & _NOT_TEXT:
         with contextlib.suppress(ValueError):
             if len(text := str(fields[name])) <= _LONGEST_NUMBER:
                 fields[name] = json.loads(text.lower())
-    with Parameters(fields) as body:
-        kind = body.choice("response_format", *_PLAIN, *_TIMED, default="json")
-        config = pb.TranscriptionConfig(
-            model=body.get("model", str) or "",
-            language=_language(body),
-            prompt=_prompt(body),
-            timestamps=kind in _TIMED,
-            word_timestamps=_wants_words(body, kind) or kind in subtitles.FORMATS,
-            temperature=body.get("temperature", float) or 0,
-            num_beams=body.count("num_beams"),
-            no_speech_threshold=body.get("no_speech_threshold", float),
-        )
-        body.only("chunking_strategy", "auto")
-        if (stream := bool(body.get("stream", bool))) and kind in _TIMED:
-            raise bad_value("stream", f"gives only text; it cannot go with response_format {kind}")
-        return _Settings(config, kind, stream, _cue_limits(body, kind))
+    return AudioForm.read(fields)
 
 
-def _wants_words(body: Parameters, kind: str) -> bool:
-    name = "timestamp_granularities"
-    wanted = set(_listed(body, name))
-    if unknown := wanted - {"word", "segment"}:
+def _config(body: AudioForm, translate: bool) -> pb.TranscriptionConfig:
+    kind, name = body.response_format, "timestamp_granularities"
+    if len(languages := {*body.language, *body.languages}) > 1:
+        raise unsupported("languages", ", except with one language; name none to have it detected")
+    if unknown := set(body.timestamp_granularities) - {"word", "segment"}:
         raise unsupported(name, f" as {quoted(min(unknown))}; use word, segment or both")
-    if "word" in wanted and kind != "verbose_json":
+    if (words := "word" in body.timestamp_granularities) and kind != "verbose_json":
         raise bad_value(name, f"has word, which needs response_format verbose_json, not {kind}")
-    return "word" in wanted
+    if body.stream and kind in _TIMED:
+        raise bad_value("stream", f"gives only text; it cannot go with response_format {kind}")
+    return pb.TranscriptionConfig(
+        model=body.model,
+        language=min(languages, default=""),
+        translate=translate,
+        # Whisper takes keywords from the text that seems to come before the speech.
+        prompt=". ".join(filter(None, (", ".join(body.keywords), body.prompt))),
+        timestamps=kind in _TIMED,
+        word_timestamps=words or kind in subtitles.FORMATS,
+        temperature=body.temperature,
+        num_beams=body.num_beams,
+        no_speech_threshold=body.no_speech_threshold,
+    )
 
 
-def _cue_limits(body: Parameters, kind: str) -> CueLimits:
-    limits = CueLimits()
-    for name in filter(body.__contains__, RANGES):
+def _cue_limits(body: AudioForm) -> CueLimits:
+    limits, kind = CueLimits(), body.response_format
+    for name in filter(body.model_fields_set.__contains__, RANGES):
         if kind not in subtitles.FORMATS:
             raise bad_value(name, f"needs response_format srt or vtt, not {kind}")
         try:
-            limits = replace(limits, **{name: body.need(name, type(getattr(limits, name)))})
+            limits = replace(limits, **{name: getattr(body, name)})
         except ValueError as error:
             raise HttpError(400, str(error), name, "invalid_value") from None
     return limits
-
-
-def _listed(body: Parameters, name: str) -> list[str]:
-    values = body.any(name) if name in body else []
-    return values if isinstance(values, list) else [values]
-
-
-def _language(body: Parameters) -> str:
-    named = {*_listed(body, "language"), *_listed(body, "languages")}
-    if len(named) > 1:
-        raise unsupported("languages", ", except with one language; name none to have it detected")
-    return named.pop() if named else ""
-
-
-def _prompt(body: Parameters) -> str:
-    """Whisper takes keywords from the text that seems to come before the speech."""
-    parts = ", ".join(_listed(body, "keywords")), body.get("prompt", str)
-    return ". ".join(filter(None, parts))
 
 
 async def _stream(deltas: Deltas, reply: Reply) -> None:
@@ -196,7 +187,7 @@ def _verbose(whole: pb.TranscribeResponse, config: pb.TranscriptionConfig) -> di
     return answer
 
 
-def _as_text(whole: pb.TranscribeResponse, settings: _Settings) -> str:
-    if settings.kind == "text":
+def _as_text(whole: pb.TranscribeResponse, kind: str, limits: CueLimits) -> str:
+    if kind == "text":
         return whole.text + "\n"
-    return "".join(subtitles.stream([read_transcription(whole)], settings.kind, settings.limits))
+    return "".join(subtitles.stream([read_transcription(whole)], kind, limits))

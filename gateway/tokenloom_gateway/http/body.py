@@ -10,7 +10,7 @@ from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.slices import give_way, in_thread
 from tokenloom_gateway.http.errors import HttpError
-from tokenloom_gateway.http.parameters import Parameters, shown
+from tokenloom_gateway.http.fields import shown
 from tokenloom_gateway.http.reply import in_time
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ _LIGHT_BYTES, _LIGHT_VALUES = 256 << 10, 4096  # Read in a few milliseconds, so 
 _HELD_A_BYTE = 2
 
 
-class Census:
+class ValueCounter:
     """Counts what a JSON text holds as it arrives, with no step for each value."""
 
     def __init__(self) -> None:
@@ -44,17 +44,17 @@ class Census:
 
 
 async def read_json(
-    request: web.Request, caller: Caller, read: Callable[[Parameters], T], token_ids: int = 0
+    request: web.Request, caller: Caller, read: Callable[[dict[str, Any]], T], token_ids: int = 0
 ) -> T:
     """Gives what `read` makes of the body, perhaps in a thread. It may hold that many ids."""
     with caller.keeping() as keep:
-        body, census = bytearray(), Census()
+        body, counts = bytearray(), ValueCounter()
         async for chunk in _chunks(request, caller):
             keep(len(chunk) * _HELD_A_BYTE)
-            census.add(chunk)
-            _check(census, limits.MAX_CALL_FIELDS + token_ids)
+            counts.add(chunk)
+            _check(counts, limits.MAX_CALL_FIELDS + token_ids)
             body.extend(chunk)
-        if len(body) <= _LIGHT_BYTES and census.values + census.fields <= _LIGHT_VALUES:
+        if len(body) <= _LIGHT_BYTES and counts.values + counts.fields <= _LIGHT_VALUES:
             return read(_parse(body))
         return await in_thread(lambda: read(_parse(body)), caller)
 
@@ -70,10 +70,10 @@ async def _chunks(request: web.Request, caller: Caller) -> AsyncIterator[bytes]:
     raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 
 
-def _check(census: Census, values: int) -> None:
-    if census.fields > limits.MAX_CALL_FIELDS:
+def _check(counts: ValueCounter, values: int) -> None:
+    if counts.fields > limits.MAX_CALL_FIELDS:
         problem = f"{limits.MAX_CALL_FIELDS} strings, arrays and objects"
-    elif census.values > values:
+    elif counts.values > values:
         problem = f"{values} values"
     else:
         return
@@ -89,7 +89,7 @@ def _number(digits: str) -> float:
     return float(digits)
 
 
-def _parse(body: bytearray) -> Parameters:
+def _parse(body: bytearray) -> dict[str, Any]:
     try:
         members: Any = json.loads(body.decode("utf-8-sig"), parse_int=_integer, parse_float=_number)
     except RecursionError:
@@ -98,4 +98,4 @@ def _parse(body: bytearray) -> Parameters:
         raise HttpError(400, f"the body is not JSON: {error}") from None
     if not isinstance(members, dict):
         raise HttpError(400, f"the body is {shown(members)}; it must be a JSON object")
-    return Parameters(members)
+    return members

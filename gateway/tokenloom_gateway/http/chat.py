@@ -2,110 +2,139 @@
 
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.sampling import output_count
-from tokenloom_gateway.http import decoding, logprobs
+from tokenloom_gateway.http import logprobs
+from tokenloom_gateway.http.answering import Order, Prompt
 from tokenloom_gateway.http.errors import bad_value, unsupported
-from tokenloom_gateway.http.json_writing import json_array, json_object
-from tokenloom_gateway.http.order import Order, Prompt, Streaming
-from tokenloom_gateway.http.parameters import Parameters, checked, checked_json, objects
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_TIERS = ("auto", "default", "flex", "scale", "priority", "fast")
-# They label the request or hint at speed, and so ask nothing of the answer.
-_IGNORED = {
-    **dict.fromkeys(("metadata", "prediction", "prompt_cache_options"), dict),
-    **dict.fromkeys(("safety_identifier", "prompt_cache_key", "prompt_cache_retention"), str),
-    **dict.fromkeys(("store", "parallel_tool_calls"), bool),
-}
-
-
-def parameter_of(body: Parameters) -> dict[str, str]:
-    newer = "max_completion_tokens"
-    return decoding.PARAMETER_OF | {
-        **dict.fromkeys(("chat", "chat.messages"), "messages"),
-        "logprobs": "top_logprobs",
-        "max_new_tokens": newer if newer in body else "max_tokens",
-    }
+from tokenloom_gateway.http.fields import (
+    IS_LIST,
+    NO,
+    YES,
+    Body,
+    Count,
+    Object,
+    Text,
+    at_most,
+    checked_json,
+    has,
+    only,
+)
+from tokenloom_gateway.http.parameters import NAMES, Parameters, avoid_equal_samples
+from tokenloom_gateway.http.reply import json_array, json_object
 
 
-def read_order(body: Parameters) -> Order:
-    with body:
-        request, streaming = decoding.read_settings(body), Streaming.read(body)
-        if (most := body.count("max_completion_tokens")) is not None:
-            if request.HasField("max_new_tokens") and request.max_new_tokens != most:
-                raise bad_value("max_tokens", "differs from max_completion_tokens; remove one")
-            request.max_new_tokens = most
-        alternatives = body.count("top_logprobs") or 0
-        if body.get("logprobs", bool):
-            request.logprobs = alternatives
-        elif alternatives:
-            raise bad_value("top_logprobs", "needs logprobs to be true")
-        request.chat.CopyFrom(_chat(body))
-        if body.choice("service_tier", *_TIERS, default="auto") == "flex":
-            request.priority = pb.PRIORITY_BULK
-        _pass_over_tools(body, "tools", "tool_choice")
-        _pass_over_tools(body, "functions", "function_call")
-        body.only("modalities", ["text"], [])
-        body.only("verbosity", "medium")
-        body.ignore(**_IGNORED)
+class _TextPart(Body):
+    type: Literal["text", "refusal"]
+    text: Text
+    prompt_cache_breakpoint: Object | None = None  # Every prefix is cached.
+
+
+class _RefusalPart(_TextPart):
+    text: Text = Field(alias="refusal")
+
+
+_Part = Annotated[Annotated[_RefusalPart, YES] | Annotated[_TextPart, NO], has("type", "refusal")]
+_Parts = Annotated[list[_Part], at_most(limits.MAX_ITEMS)]
+_Content = Annotated[Annotated[_Parts, YES] | Annotated[Text, NO], IS_LIST]
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    tool_calls: Annotated[Any, only([])] = None  # These two: as in an answer that is sent back.
+    annotations: Annotated[Any, only([])] = None
+    content: _Content
+    name: Text = ""
+
+    def to_proto(self) -> pb.ChatMessage:
+        given = self.content
+        content = given if isinstance(given, str) else "\n".join(part.text for part in given)
+        content = "\n".join(filter(None, (content, getattr(self, "refusal", ""))))
+        role = "system" if self.role == "developer" else self.role
+        return pb.ChatMessage(role=role, content=content, name=self.name)
+
+
+class _Answer(_Message):
+    content: _Content = ""
+    refusal: Text = ""
+    parsed: Any = None  # The content again, as OpenAI's libraries have read it.
+
+
+_AnyMessage = Annotated[Annotated[_Answer, YES] | Annotated[_Message, NO], has("role", "assistant")]
+
+
+class ChatBody(Parameters):
+    messages: Annotated[list[_AnyMessage], at_most(limits.MAX_ITEMS)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    chat_template_kwargs: Object | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Annotated[Any, only("none")] = None
+    service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
+    # These are taken only with values that ask for nothing.
+    tools: list[Any] | None = None
+    tool_choice: Any = "auto"
+    functions: list[Any] | None = None
+    function_call: Any = "auto"
+    modalities: Annotated[Any, only(["text"], [])] = None
+    verbosity: Annotated[Any, only("medium")] = None
+    # These label the request or hint at speed, and so ask nothing of the answer.
+    metadata: Object | None = None
+    prediction: Object | None = None
+    prompt_cache_options: Object | None = None
+    prompt_cache_key: Text = ""
+    prompt_cache_retention: Text = ""
+    safety_identifier: Text = ""
+    store: bool = False
+    parallel_tool_calls: bool = False
+
+
+def read_order(members: dict[str, Any]) -> Order:
+    body = ChatBody.read(members)
+    request = body.settings()
+    names = NAMES | {"chat": "messages", "chat.messages": "messages", "logprobs": "top_logprobs"}
+    if (most := body.max_completion_tokens) is not None:
+        if body.max_tokens not in (None, most):
+            raise bad_value("max_tokens", "differs from max_completion_tokens; remove one")
+        request.max_new_tokens, names["max_new_tokens"] = most, "max_completion_tokens"
+    if body.logprobs:
+        request.logprobs = body.top_logprobs
+    elif body.top_logprobs:
+        raise bad_value("top_logprobs", "needs logprobs to be true")
+    request.chat.CopyFrom(_chat(body))
+    if body.service_tier == "flex":
+        request.priority = pb.PRIORITY_BULK
+    for tools, choice in (("tools", "tool_choice"), ("functions", "function_call")):
+        if getattr(body, tools) and getattr(body, choice) != "none":
+            raise unsupported(tools, f', except with {choice} "none"')
+        if getattr(body, choice) not in ("none", "auto"):
+            raise unsupported(choice, ', except as "none" or "auto"')
     n = output_count(request)
-    decoding.avoid_equal_samples(request)
-    kind = "chat.completion.chunk" if streaming else "chat.completion"
-    new_choice = partial(_Choice, streamed=bool(streaming))
-    return Order([request], n, streaming, new_choice, "chatcmpl", kind)
+    avoid_equal_samples(request)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    new_choice = partial(_Choice, streamed=body.stream)
+    return Order([request], names, n, body.streaming, new_choice, "chatcmpl", kind)
 
 
-def _pass_over_tools(body: Parameters, tools: str, choice: str) -> None:
-    """Takes any pair of them that allows no call."""
-    chosen = body.any(choice) if choice in body else "auto"
-    if body.get(tools, list) and chosen != "none":
-        raise unsupported(tools, f', except with {choice} "none"')
-    if chosen not in ("none", "auto"):
-        raise unsupported(choice, ', except as "none" or "auto"')
-
-
-def _chat(body: Parameters) -> pb.Chat:
-    limits.check_items("messages", messages := body.need("messages", list))
-    chat = pb.Chat(
-        messages=map(_message, objects("messages", messages)),
-        continue_final_message=bool(body.get("continue_final_message", bool)),
-    )
+def _chat(body: ChatBody) -> pb.Chat:
+    messages = (message.to_proto() for message in body.messages)
+    chat = pb.Chat(messages=messages, continue_final_message=body.continue_final_message)
     arguments = {}
-    if (opened := body.get("add_generation_prompt", bool)) is not None:
-        arguments["add_generation_prompt"] = opened
-    if "reasoning_effort" in body:
-        body.only("reasoning_effort", "none")
+    if body.add_generation_prompt is not None:
+        arguments["add_generation_prompt"] = body.add_generation_prompt
+    if body.reasoning_effort:
         arguments["enable_thinking"] = False
-    if arguments := arguments | (body.get("chat_template_kwargs", dict) or {}):
+    if arguments := arguments | (body.chat_template_kwargs or {}):
         most = limits.MAX_TEXT_BYTES
         chat.template_args_json = checked_json("chat_template_kwargs", arguments, most)
     return chat
-
-
-def _message(message: Parameters) -> pb.ChatMessage:
-    with message:
-        role, path = _ROLES[message.choice("role", *_ROLES)], message.path("content")
-        for name in ("tool_calls", "annotations"):  # As in an answer that is sent back whole.
-            message.only(name, [])
-        refusal = message.get("refusal", str) if role == "assistant" else None
-        if role == "assistant" and "parsed" in message:
-            message.any("parsed")  # The content again, as OpenAI's libraries have read it.
-        absent = role == "assistant" and "content" not in message
-        if isinstance(content := "" if absent else message.any("content"), list):
-            limits.check_items(path, content)
-            content = "\n".join(map(_text, objects(path, content)))
-        content = "\n".join(filter(None, (checked(path, content, str), refusal)))
-        return pb.ChatMessage(role=role, content=content, name=message.get("name", str) or "")
-
-
-def _text(part: Parameters) -> str:
-    with part:
-        part.ignore(prompt_cache_breakpoint=dict)  # Every prefix is cached.
-        return part.need(part.choice("type", "text", "refusal"), str)
 
 
 class _Choice:

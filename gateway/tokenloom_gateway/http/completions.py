@@ -3,37 +3,62 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Annotated, Any
 
+from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.sampling import output_count
-from tokenloom_gateway.admission.validation import check_format, check_settings
+from tokenloom_gateway.admission.validation import check_settings
 from tokenloom_gateway.generation.outputs import Detokenizer
-from tokenloom_gateway.http import decoding, logprobs
-from tokenloom_gateway.http.errors import bad_value
-from tokenloom_gateway.http.json_writing import json_array, json_object
-from tokenloom_gateway.http.order import Order, Prompt, Streaming
-from tokenloom_gateway.http.parameters import Parameters, checked, checked_ids, shown
+from tokenloom_gateway.http import logprobs
+from tokenloom_gateway.http.answering import Order, Prompt
+from tokenloom_gateway.http.errors import HttpError, bad_value
+from tokenloom_gateway.http.fields import (
+    IS_LIST,
+    NO,
+    WHOLE,
+    YES,
+    Count,
+    Text,
+    Uint32,
+    at_most,
+    only,
+    when,
+)
+from tokenloom_gateway.http.parameters import NAMES, Parameters, avoid_equal_samples
+from tokenloom_gateway.http.reply import json_array, json_object
 
 _DEFAULT_TOKENS = 16
-PARAMETER_OF = decoding.PARAMETER_OF | {
-    **dict.fromkeys(("text", "token_ids", "prompt"), "prompt"),
-    **dict.fromkeys(("logprobs", "prompt_logprobs"), "logprobs"),
-}
+_NAMES = NAMES | {"text": "prompt", "token_ids": "prompt", "prompt_logprobs": "logprobs"}
+_Ids = Annotated[list[Uint32], at_most(limits.MAX_CALL_TOKENS), WHOLE]
+_Prompt = Annotated[Annotated[_Ids, YES] | Annotated[Text, NO], IS_LIST]
+_Prompts = Annotated[list[_Prompt], at_most(limits.MAX_ITEMS)]
 
 
-def read_order(body: Parameters) -> Order:
-    with body:
-        settings, streaming = decoding.read_settings(body), Streaming.read(body)
-        null = "prompt" in body.given and "prompt" not in body  # It begins a new document.
-        prompts, echo = _prompts("" if null else body.any("prompt")), bool(body.get("echo", bool))
-        alternatives, n = body.count("logprobs"), output_count(settings)
-        if (best_of := body.count("best_of")) not in (None, n):
-            _ask_for_best(settings, best_of or 0, streaming)
-        body.only("suffix", "")
+def _is_several(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
+class CompletionBody(Parameters):
+    prompt: Annotated[Annotated[_Prompts, YES] | Annotated[_Prompt, NO], when(_is_several)]
+    echo: bool = False
+    logprobs: Count | None = None
+    best_of: Count | None = None
+    suffix: Annotated[Any, only("")] = None
+
+
+def read_order(members: dict[str, Any]) -> Order:
+    null = members.get("prompt", "") is None  # It begins a new document.
+    body = CompletionBody.read(members | {"prompt": ""} if null else members)
+    if body.prompt == []:
+        raise bad_value("prompt", "is an empty array; give a string, token ids, or a list of those")
+    prompts: Any = body.prompt if _is_several(body.prompt) else [body.prompt]
+    n, echo, alternatives = output_count(settings := body.settings()), body.echo, body.logprobs
+    if body.best_of not in (None, n):
+        _ask_for_best(settings, body.best_of or 0, body.stream)
     _check_size(prompts, min(output_count(settings), limits.MAX_SEQUENCES), echo)
-    decoding.avoid_equal_samples(settings)
+    avoid_equal_samples(settings)
     if not settings.HasField("max_new_tokens"):
         settings.max_new_tokens = max(_DEFAULT_TOKENS, settings.min_new_tokens)
     if alternatives is not None:
@@ -46,40 +71,24 @@ def read_order(body: Parameters) -> Order:
         else pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
         for prompt in prompts
     ]
-    check_settings(settings)
-    check_format(settings)
+    try:
+        check_settings(settings)  # Once, before they are copied for each prompt.
+    except RequestError as error:
+        raise HttpError.of(error, _NAMES) from None
     copies = settings.ByteSize() * len(requests)
     limits.at_most("prompt", copies, "bytes of settings in all", 2 * limits.MAX_CALL_TEXT_BYTES)
     for request in requests:
         request.MergeFrom(settings)
     new_choice = partial(_Choice, echo=echo, scored=alternatives is not None)
-    return Order(requests, n, streaming, new_choice, "cmpl", "text_completion", echo)
+    return Order(requests, _NAMES, n, body.streaming, new_choice, "cmpl", "text_completion", echo)
 
 
-def _ask_for_best(settings: pb.GenerateRequest, best_of: int, streaming: Streaming | None) -> None:
+def _ask_for_best(settings: pb.GenerateRequest, best_of: int, stream: bool) -> None:
     if not output_count(settings) < best_of <= limits.MAX_SEQUENCES:
         raise bad_value("best_of", f"is {best_of}; it must be from n to {limits.MAX_SEQUENCES}")
-    if streaming or settings.num_beams > 1:
+    if stream or settings.num_beams > 1:
         raise bad_value("best_of", "ranks whole samples; it cannot go with stream or num_beams")
     settings.num_sequences, settings.logprobs = best_of, 0
-
-
-def _prompts(value: Any) -> list[str | list[int]]:
-    if value == []:
-        raise bad_value("prompt", "is an empty array; give a string, token ids, or a list of those")
-    if not (isinstance(value, list) and isinstance(value[0], str | list)):
-        return [_prompt("prompt", value)]
-    limits.check_items("prompt", value)
-    return [_prompt(f"prompt[{index}]", each) for index, each in enumerate(value)]
-
-
-def _prompt(name: str, value: Any) -> str | list[int]:
-    if isinstance(value, list):
-        limits.at_most(name, len(value), "ids", limits.MAX_CALL_TOKENS)
-        return checked_ids(name, value)
-    if not isinstance(value, str):
-        raise bad_value(name, f"is {shown(value)}; it must be a string or an array of token ids")
-    return checked(name, value, str)
 
 
 def _check_size(prompts: list[str | list[int]], n: int, echo: bool) -> None:

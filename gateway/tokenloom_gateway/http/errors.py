@@ -1,14 +1,13 @@
 """A RequestError as OpenAI's API would report it."""
 
-import contextlib
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from grpc import StatusCode
 
 from tokenloom.runtime.errors import RequestError
+from tokenloom_gateway.admission.errors import ContextLengthError, FieldError
 
 _KINDS: dict[StatusCode, tuple[int, str | None]] = {
     StatusCode.INVALID_ARGUMENT: (400, None),
@@ -21,9 +20,6 @@ _KINDS: dict[StatusCode, tuple[int, str | None]] = {
     StatusCode.UNAVAILABLE: (503, None),
 }
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-# The caller's own text, in quotes or as a place in a schema, is matched so that it is passed over.
-_CALLERS_TEXT = r"""(?<!\w)'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|/\S+"""
-_WORD = re.compile(rf"{_CALLERS_TEXT}|\w+(?:\.\w+)?")
 
 
 class HttpError(RequestError):
@@ -42,18 +38,21 @@ class HttpError(RequestError):
         self._reason = reason
 
     @classmethod
-    def of(cls, error: RequestError, names: Mapping[str, str] | None = None) -> "HttpError":
+    def of(
+        cls, error: RequestError, names: Mapping[str, str] = {}, suffix: str = ""
+    ) -> "HttpError":
+        """`names` gives the parameter for each field of the gRPC request that has another name."""
         if isinstance(error, HttpError):
             return error
         status, reason = _KINDS.get(error.code, (500, None))
-        message, param = str(error), None
-        if status == 400 and names:
-            message, param = _renamed(message, names)
-        if status == 400 and "the model's context of" in message:
+        param, message = (
+            error.in_terms_of(names) if isinstance(error, FieldError) else (None, error)
+        )
+        if isinstance(error, ContextLengthError):
             reason = "context_length_exceeded"
         if status == 429 and error.retry_after is None:  # It is too large ever to be taken.
             status, reason = 400, None
-        translated = cls(status, message, param, reason, error.retry_after)
+        translated = cls(status, f"{message}{suffix}", param, reason, error.retry_after)
         translated.code = error.code
         return translated
 
@@ -73,30 +72,6 @@ class HttpError(RequestError):
             }
         challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         return {"X-Should-Retry": "false"} | challenge
-
-
-@contextlib.contextmanager
-def in_terms_of(names: Mapping[str, str]) -> Iterator[None]:
-    """Rewords errors. `names` gives the parameter that each field of the gRPC request came from."""
-    try:
-        yield
-    except RequestError as error:
-        raise HttpError.of(error, names) from None
-
-
-def _renamed(message: str, names: Mapping[str, str]) -> tuple[str, str | None]:
-    """Also returns the first parameter that the message names."""
-    found = []
-
-    def rename(match: re.Match[str]) -> str:
-        # A field such as `text` is also a plain word, except at the start or in brackets.
-        opens = match.start() == 0 or message[match.start() - 1] == "("
-        if match[0] not in names or (match[0].isalpha() and not opens):
-            return match[0]
-        found.append(names[match[0]])
-        return found[-1]
-
-    return _WORD.sub(rename, message), next(iter(found), None)
 
 
 def bad_value(param: str, problem: str) -> HttpError:

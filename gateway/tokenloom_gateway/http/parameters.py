@@ -1,140 +1,139 @@
-"""Reads a request's JSON by type. Whatever is left unread is refused by name."""
+"""The parameters that completions and chats share, and the GenerateRequest that they make."""
 
-import contextlib
-import json
-from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from tokenloom.runtime.errors import quoted
-from tokenloom_gateway.http.errors import bad_value, missing, unsupported
+from pydantic import BeforeValidator, Field, field_validator
 
-T = TypeVar("T")
-_KINDS = {
-    bool: "true or false",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    list: "an array",
-    dict: "an object",
+from tokenloom.v1.generation_pb2 import GenerateRequest
+from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.sampling import is_only_scored
+from tokenloom_gateway.http.errors import bad_value
+from tokenloom_gateway.http.fields import (
+    IS_LIST,
+    NO,
+    WHOLE,
+    YES,
+    Body,
+    Count,
+    Integer,
+    Text,
+    Uint32,
+    at_most,
+    checked_json,
+    has,
+    shown,
+)
+
+# The fields of GenerateRequest that have another name here.
+NAMES = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_sequences": "n",
+    "json_schema": "response_format",
 }
-_LARGEST_COUNT = 2**32 - 1
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_ANY_OBJECT = {"type": "object"}
+_Stops = Annotated[list[Text], at_most(limits.MAX_STOPS)]
 
 
-def shown(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return _KINDS[type(value)]
-    return quoted(value) if isinstance(value, str) else json.dumps(value)[:50]
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
 
 
-def checked(name: str, value: Any, kind: type[T]) -> T:
-    if kind is float and type(value) is int:
-        with contextlib.suppress(OverflowError):
-            value = float(value)
-    elif kind is int and type(value) is float and value.is_integer():
-        value = int(value)
-    if type(value) is not kind:
-        raise bad_value(name, f"is {shown(value)}; it must be {_KINDS[kind]}")
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise bad_value(name, "holds half of a surrogate pair, which is not text") from None
-    return value
+class _Schema(Body):
+    value: Any = Field(default=_ANY_OBJECT, alias="schema")
+    name: Text = ""
+    description: Text = ""
+    strict: bool = True  # The schema holds either way.
 
 
-def checked_count(name: str, value: Any) -> int:
-    if not 0 <= (count := checked(name, value, int)) <= _LARGEST_COUNT:
-        problem = "must not be negative" if count < 0 else "is too large"
-        raise bad_value(name, f"is {shown(count)}, and {problem}")
-    return count
+class _Format(Body):
+    type: Literal["text", "json_object", "json_schema"]
 
 
-def checked_ids(name: str, values: list[Any]) -> list[int]:
-    if {*map(type, values)} == {int} and min(values) >= 0 and max(values) <= _LARGEST_COUNT:
-        return values  # A million ids must not take a million calls.
-    return [checked_count(f"{name}[{index}]", value) for index, value in enumerate(values)]
+class _SchemaFormat(_Format):
+    json_schema: _Schema = _Schema()
 
 
-def checked_json(name: str, value: Any, limit: int) -> str:
-    """The value as JSON again, in the caller's order. One that is far too long is not written."""
-    size, pending = 0, [value]
-    while pending and size <= limit:
-        match pending.pop():
-            case dict(members):
-                pending += *members, *members.values()
-            case list(items):
-                pending += items
-            case str(text):
-                size += len(text)
-            case int(number):
-                size += number.bit_length() // 4
-        size += 1
-    try:
-        if size <= limit and len(text := _ENCODER.encode(value)) <= limit:
-            return checked(name, text, str)
-    except RecursionError:
-        raise bad_value(name, "is nested too deeply") from None
-    raise bad_value(name, f"is over the limit of {limit} bytes")
+class Parameters(Body):
+    """Those that OpenAI lacks have vLLM's names. Their ranges are left to admission."""
+
+    # Each of these sets the field of GenerateRequest that has its name, or its name in NAMES.
+    model: Text = ""
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    n: Count | None = None
+    temperature: float | None = None
+    top_k: Annotated[Count, BeforeValidator(lambda k: 0 if k == -1 else k)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: Integer | None = None
+    num_beams: Count | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    no_repeat_ngram_size: Count | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: Annotated[Annotated[_Stops, YES] | Annotated[Text, NO], IS_LIST] = ""
+    stop_token_ids: Annotated[list[Uint32], at_most(limits.MAX_STOP_TOKENS), WHOLE] | None = None
+    ignore_eos: bool = False
+    truncate_prompt_tokens: Count | None = None
+    regex: Text | None = None
+    cache_salt: Text = ""
+
+    response_format: Annotated[
+        Annotated[_SchemaFormat, YES] | Annotated[_Format, NO], has("type", "json_schema")
+    ] = _Format(type="text")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: Text = ""
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _by_token_id(cls, biases: Any) -> Any:
+        if not isinstance(biases, dict):
+            return biases
+        limits.at_most("logit_bias", len(biases), "tokens", limits.MAX_BIASES)
+        for key, bias in biases.items():
+            if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) < 2**32):
+                raise ValueError(f"has the key {shown(key)}, which is not a token id")
+            if type(bias) not in (int, float):
+                raise ValueError(f"has the bias {shown(bias)}; it must be a number")
+        return {int(key): bias for key, bias in biases.items()}
+
+    @property
+    def streaming(self) -> StreamOptions | None:
+        return self.stream_options if self.stream else None
+
+    def settings(self) -> GenerateRequest:
+        """A request with no prompt yet."""
+        fields = {field: getattr(self, name) for field, name in _COPIED.items()}
+        fields["stop"] = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
+        fields["seed"] = self.seed and self.seed % 2**64  # OpenAI's may be negative.
+        if self.top_p == 0:  # Only the likeliest token is left.
+            fields |= {"top_p": 1, "temperature": 0}
+        if (wanted := self.response_format).type != "text":
+            if self.regex is not None:
+                raise bad_value("regex", "cannot go with response_format; remove one")
+            schema = wanted.json_schema.value if isinstance(wanted, _SchemaFormat) else _ANY_OBJECT
+            path = "response_format.json_schema.schema"
+            fields["json_schema"] = checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
+        return GenerateRequest(**fields, model_defaults=True)
 
 
-class Parameters:
-    """One JSON object, to be read inside a `with` block. A null is the same as no member."""
-
-    def __init__(self, members: dict[str, Any], path: str = ""):
-        self._unread = {name: value for name, value in members.items() if value is not None}
-        self.given = members.keys()  # The nulls too.
-        self._prefix = f"{path}." if path else ""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *details: object) -> None:
-        if self._unread and not failure:
-            raise unsupported(self.path(next(iter(self._unread))[:200]))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
-
-    def path(self, name: str) -> str:
-        return self._prefix + name
-
-    def any(self, name: str) -> Any:
-        """For a member that is required, and may be of several types."""
-        if name not in self:
-            raise missing(self.path(name))
-        return self._unread.pop(name)
-
-    def need(self, name: str, kind: type[T]) -> T:
-        return checked(self.path(name), self.any(name), kind)
-
-    def get(self, name: str, kind: type[T]) -> T | None:
-        return self.need(name, kind) if name in self else None
-
-    def count(self, name: str) -> int | None:
-        return checked_count(self.path(name), self.any(name)) if name in self else None
-
-    def choice(self, name: str, *allowed: str, default: str | None = None) -> str:
-        value = self.need(name, str) if name in self or not default else default
-        if value not in allowed:
-            detail = f" as {quoted(value)}; use one of: {', '.join(allowed)}"
-            raise unsupported(self.path(name), detail)
-        return value
-
-    def only(self, name: str, *neutral: Any) -> None:
-        """For what is not supported, but which clients send with a value that asks for nothing."""
-        if name in self and self.any(name) not in neutral:
-            raise unsupported(self.path(name), f", except as {json.dumps(neutral[0])}")
-
-    def ignore(self, **kinds: type) -> None:
-        """For what asks nothing of the answer, whatever its value."""
-        for name, kind in kinds.items():
-            self.get(name, kind)
-
-    def nested(self, name: str) -> "Parameters":
-        return Parameters(self.get(name, dict) or {}, self.path(name))
+_COPIED = {
+    field: name
+    for field in GenerateRequest.DESCRIPTOR.fields_by_name
+    if (name := NAMES.get(field, field)) in Parameters.model_fields and field != "json_schema"
+}
 
 
-def objects(name: str, values: list[Any]) -> Iterator[Parameters]:
-    for index, value in enumerate(values):
-        yield Parameters(checked(f"{name}[{index}]", value, dict), f"{name}[{index}]")
+def avoid_equal_samples(request: GenerateRequest) -> None:
+    """Of samples that would all be the same, only one is asked for."""
+    greedy = request.HasField("temperature") and request.temperature == 0
+    certain = greedy or request.top_k == 1 or request.min_p == 1 or is_only_scored(request)
+    if certain and request.num_beams <= 1 and 1 < request.num_sequences <= limits.MAX_SEQUENCES:
+        request.num_sequences = 1

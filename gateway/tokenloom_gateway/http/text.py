@@ -11,11 +11,9 @@ from tokenloom_gateway.admission.limits import MAX_CALL_TOKENS
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http import chat, completions
-from tokenloom_gateway.http.answering import Answer
+from tokenloom_gateway.http.answering import Answer, Order
 from tokenloom_gateway.http.body import read_json
-from tokenloom_gateway.http.errors import HttpError, in_terms_of
-from tokenloom_gateway.http.order import Order
-from tokenloom_gateway.http.parameters import Parameters
+from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.http.server import Routes
 
@@ -34,18 +32,11 @@ class TextRoutes:
         }
 
     async def _complete(self, request: web.Request, caller: Caller, reply: Reply) -> None:
-        with in_terms_of(completions.PARAMETER_OF):
-            order = await read_json(request, caller, completions.read_order, MAX_CALL_TOKENS)
-            await self._answer(order, caller, reply)
+        order = await read_json(request, caller, completions.read_order, MAX_CALL_TOKENS)
+        await self._answer(order, caller, reply)
 
     async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
-        def read(body: Parameters) -> tuple[Order, dict[str, str]]:
-            with in_terms_of(names := chat.parameter_of(body)):
-                return chat.read_order(body), names
-
-        order, names = await read_json(request, caller, read)
-        with in_terms_of(names):
-            await self._answer(order, caller, reply)
+        await self._answer(await read_json(request, caller, chat.read_order), caller, reply)
 
     async def _answer(self, order: Order, caller: Caller, reply: Reply) -> None:
         await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)

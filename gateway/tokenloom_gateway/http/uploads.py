@@ -55,7 +55,8 @@ async def _read_parts(
     while part := await in_time(parts.next()):
         if not (isinstance(part, BodyPartReader) and part.name):
             raise HttpError(400, "a part of the form has no name")
-        limits.at_most("the form", count := count + 1, "fields or more", _MAX_FIELDS)
+        if (count := count + 1) > _MAX_FIELDS:
+            raise HttpError(400, f"the form has {count} fields or more; the limit is {_MAX_FIELDS}")
         name, text = part.name[:200], bytearray()
         if name in values and not name.endswith("[]"):
             raise bad_value(name, "is given twice")
@@ -64,8 +65,10 @@ async def _read_parts(
             if name == _FILE:
                 await thread.run(file.append, bytes(chunk))
             else:
-                size += len(chunk)
-                limits.at_most("the form", size, "bytes of settings", limits.MAX_TEXT_BYTES)
+                if (size := size + len(chunk)) > (most := limits.MAX_TEXT_BYTES):
+                    raise HttpError(
+                        400, f"the form has {size} bytes of settings; the limit is {most}"
+                    )
                 text += chunk
         try:
             values.setdefault(name, []).append(text.decode())

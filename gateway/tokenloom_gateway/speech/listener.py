@@ -9,11 +9,12 @@ from statistics import fmean
 import grpc
 
 from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.features import WORD_TIMES
 from tokenloom.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom.v1.worker_pb2 import Audio, Beams, Row, Sampling, SpeechReport
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, news
+from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, next_change
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.speech import settings
@@ -65,14 +66,15 @@ class Listener:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._config = config
-        self._job = Job(caller, pinned=bool(config.fingerprint and config.start))
+        needs = frozenset([WORD_TIMES] if config.word_timestamps else [])
+        self._job = Job(caller, needs=needs, pinned=bool(config.fingerprint and config.start))
         self._rerouting = asyncio.Lock()
 
     async def prepare(self) -> None:
         """Chooses the workers, and checks the settings against their model."""
         config, catalog = self._config, self._catalog
         route_to = catalog.route_to_resume if self._job.pinned else catalog.route
-        route = await route_to(config.model, config.fingerprint, speech=True)
+        route = await route_to(config.model, config.fingerprint, self._job.needs, speech=True)
         controls = route.tokenizer.speech
         assert controls
         self.language, self.previous_language = settings.language_codes(config, controls)
@@ -132,11 +134,11 @@ class Listener:
             while not self._submit(attempt, stack):  # noqa: ASYNC110 (nothing signals room)
                 await asyncio.sleep(_RETRY_SECONDS)
             while not attempt.report:
-                await news(attempt)
+                await next_change(attempt)
             heard = self._begin(attempt.report.speech, ask)
             while True:
                 while not attempt.outputs:
-                    await news(attempt)
+                    await next_change(attempt)
                 (output,) = attempt.take_outputs()
                 heard.tokens += (token for token in output.token_ids if token != self.controls.end)
                 heard.logprobs += output.logprobs

@@ -1,4 +1,4 @@
-"""Turns one window into segments, and hears it or its parts again until they can be trusted.
+"""FairQueue one window into segments, and hears it or its parts again until they can be trusted.
 
 Each choice follows from the audio, the settings and the language before the window, so the result
 is the same however the rows are scheduled.

@@ -9,6 +9,7 @@ from tokenloom.v1.tokenizer_pb2 import EncodeItem, SpeechControls
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom_gateway.admission import limits, validation
 from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.errors import bad_field
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 from tokenloom_gateway.speech import silero
 from tokenloom_gateway.speech.audio.decoding import check_pcm
@@ -20,7 +21,7 @@ _LONGEST_TOKEN = 64  # In characters.
 
 
 def check_config(config: TranscriptionConfig) -> None:
-    """All that can be told without the model."""
+    """Every check that needs no model."""
     validation.check_known_fields(config)
     limits.check_text("prompt", config.prompt)
     if config.HasField("pcm"):
@@ -35,7 +36,7 @@ def check_config(config: TranscriptionConfig) -> None:
         ("start", config.start, 0, _LATEST_START),
     ):
         if not (math.isfinite(value) and least <= value <= most):
-            raise invalid(f"{field} is {value:.10g}; it must be from {least} to {most:.10g}")
+            raise bad_field(field, f"is {value:.10g}; it must be from {least} to {most:.10g}")
 
 
 def no_speech_threshold(config: TranscriptionConfig) -> float:
@@ -50,7 +51,7 @@ def language_codes(config: TranscriptionConfig, controls: SpeechControls) -> tup
     def code_of(field: str, name: str) -> str:
         code = name.strip().lower().replace("_", "-").partition("-")[0]  # The model has no regions.
         if name and code not in known:
-            raise invalid(f"{field} is {quoted(name)}; the model knows: {' '.join(known)}")
+            raise bad_field(field, f"is {quoted(name)}; the model knows: {' '.join(known)}")
         return code
 
     code = code_of("language", config.language)

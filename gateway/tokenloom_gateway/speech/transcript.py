@@ -3,9 +3,6 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
-import grpc
-
-from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.speech import fallback, settings
@@ -67,9 +64,6 @@ class Transcript:
 
     def settle(self, window: Window, found: Sequence[Segment]) -> pb.TranscribeResponse:
         """Makes the window that follows `position` final."""
-        if self.config.word_timestamps and not all(segment.words for segment in found):
-            problem = "a model worker is of an earlier release, and gives no word times"
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
         written = [self._write(segment, window) for segment in found]
         self.position += window.end
         self.language = written[-1].language if written else self.language

@@ -25,16 +25,15 @@ def judge(question: Question, grammars: Grammars) -> Verdict:
         matcher = Matcher(Matchers(grammars), _TRANSLATIONS[question.field](question.source))
         matcher.prepare()
     except GrammarError as error:
-        return Verdict(refusal=f"{question.field} cannot be used: {error}")
+        return Verdict("", question.field, f"cannot be used: {error}")
     for index, tokens in question.received.items():
         kept = matcher.accepted(tokens)
         if kept == len(tokens) - 1 and tokens[-1] in grammars.end_tokens:
             kept += allows(matcher.mask(tokens[:-1]), tokens[-1])
         if kept < len(tokens):
-            return Verdict(
-                refusal=f"received for index {index} breaks the {question.field} at token {kept} "
-                f"(id {tokens[kept]}); give the tokens that this request streamed"
-            )
+            where = f"for index {index} breaks the {question.field} at token {kept}"
+            fix = "give the tokens that this request streamed"
+            return Verdict("", "received", f"{where} (id {tokens[kept]}); {fix}")
     return Verdict(matcher.grammar)
 
 

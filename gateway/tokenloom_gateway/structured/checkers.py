@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tokenloom.runtime.errors import unavailable
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Places
+from tokenloom_gateway.admission.turns import FairSemaphore
 
 _PROCESSES = 3
 _LARGE_CHARACTERS = 16 << 10
@@ -35,7 +35,8 @@ class Question(NamedTuple):
 
 class Verdict(NamedTuple):
     grammar: str = ""
-    refusal: str = ""
+    field: str = ""  # If it is refused: the field at fault, and what is wrong with it.
+    problem: str = ""
 
 
 class _Checker:
@@ -73,7 +74,7 @@ class _Checker:
             case _:
                 status = self._process.returncode
                 raise unavailable(f"the check of {question.field} ended with status {status}")
-        return Verdict(refusal=f"{question.field} cannot be used: {problem}; simplify it")
+        return Verdict("", question.field, f"cannot be used: {problem}; simplify it")
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -87,12 +88,12 @@ class Checkers:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_PROCESSES, "checker")
         self._idle: list[_Checker] = []
-        self._all, self._large = Places(_PROCESSES), Places(1)
-        self._own: weakref.WeakValueDictionary[str, Places] = weakref.WeakValueDictionary()
+        self._all, self._large = FairSemaphore(_PROCESSES), FairSemaphore(1)
+        self._own: weakref.WeakValueDictionary[str, FairSemaphore] = weakref.WeakValueDictionary()
         self._running: set[asyncio.Task[None]] = set()
 
     async def ask(self, question: Question, caller: Caller) -> Verdict:
-        own = self._own.setdefault(caller.name, Places(_PROCESSES - 1))
+        own = self._own.setdefault(caller.name, FairSemaphore(_PROCESSES - 1))
         large = [self._large] if len(question.source) > _LARGE_CHARACTERS else []
         async with contextlib.AsyncExitStack() as held:
             for places in (*large, own, self._all):

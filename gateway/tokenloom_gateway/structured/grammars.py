@@ -4,10 +4,10 @@ import asyncio
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
-from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom_gateway.admission import limits, validation
 from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.errors import bad_field
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 from tokenloom_gateway.structured.checkers import Checkers, Question, Verdict
 
@@ -33,14 +33,14 @@ class Formats:
             *(tokenizer.vocabulary.definition, limits.MAX_COMPILE_SECONDS),
         )
         verdict = await self._verdict(question, caller)
-        if request.received and not verdict.refusal:
+        if request.received and not verdict.problem:
             received = {progress.index: progress.token_ids[:] for progress in request.received}
             for tokens in received.values():
                 limits.at_most("received", len(tokens), "tokens", tokenizer.context_length)
                 validation.check_ids("received", tokens, tokenizer.vocab_size)
             verdict = await self._checkers.ask(question._replace(received=received), caller)
-        if verdict.refusal:
-            raise invalid(verdict.refusal)
+        if verdict.problem:
+            raise bad_field(verdict.field, verdict.problem)
         return verdict.grammar
 
     async def _verdict(self, question: Question, caller: Caller) -> Verdict:

@@ -1,1 +1,1 @@
-"""What a gateway tells of itself: metrics, spans, a log line per request, and its status."""
+"""Metrics, spans and a log line for each call and request. It imports no other stage."""

@@ -19,6 +19,10 @@ _FINISHED = Counter(
 _FIRST_TOKEN = Histogram("time_to_first_token_seconds", "From arrival to the first token.", MODEL)
 _NEXT_TOKEN = Histogram("inter_token_latency_seconds", "From one token to the next.", MODEL)
 _WHOLE = Histogram("e2e_request_latency_seconds", "From arrival to a whole answer.", MODEL)
+_QUEUED = Histogram("request_queue_time_seconds", "From being queued to a worker's claim.", MODEL)
+_FAILOVERS = Counter(
+    "failovers_total", "Rows queued again as their worker was lost or drained.", MODEL, "cause"
+)
 _REASONS = {
     number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items()
 }
@@ -55,6 +59,10 @@ class Record:
         if delta.HasField("usage"):
             self.usage = delta.usage
 
+    def failed_over(self, drained: bool) -> None:
+        self.failovers += 1
+        _FAILOVERS.add(1, self.model, "drained" if drained else "lost")
+
     def observe(self, latency: Histogram, seconds: float, times: int = 1) -> None:
         if self.timed:
             latency.observe(seconds, self.model, times=times)
@@ -81,6 +89,19 @@ class Record:
         _log.info("%s %s: %s in %.3f s", kind, self.id, code, seconds, extra={"fields": facts})
 
 
+class Wait:
+    """One row's time in the queue."""
+
+    def __init__(self, record: Record):
+        self._model, self._since = record.model, time.monotonic()
+        self._span = tracing.child_span("queue", record.span.traceparent)
+
+    def end(self, timed: bool) -> None:
+        self._span.end()
+        if timed:
+            _QUEUED.observe(time.monotonic() - self._since, self._model)
+
+
 _current: ContextVar[Record | None] = ContextVar("request", default=None)
 
 
@@ -92,7 +113,9 @@ def current() -> Record:
 def start_series(model: str) -> None:
     for code in ("OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL"):
         _ENDED.add(0, model, code)
-    for histogram in (_FIRST_TOKEN, _NEXT_TOKEN, _WHOLE):
+    for cause in ("lost", "drained"):
+        _FAILOVERS.add(0, model, cause)
+    for histogram in (_FIRST_TOKEN, _NEXT_TOKEN, _WHOLE, _QUEUED):
         histogram.observe(0, model, times=0)
 
 

@@ -1,11 +1,14 @@
 """Protobuf messages to and from the engine's own types."""
 
+import dataclasses
 import math
 import secrets
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
-from tokenloom.runtime.errors import invalid
+from tokenloom.runtime import features
+from tokenloom.runtime.errors import invalid, unavailable
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
@@ -18,6 +21,8 @@ from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
 from tokenloom_model.startup import ServedModel
 
 _MAX_BIAS = 100
+# Each rule takes the row's field of the same name.
+_RULES = [rule.name for rule in dataclasses.fields(Rules) if hasattr(worker_pb2.Row(), rule.name)]
 _FINISH_REASONS = {
     None: generation_pb2.FINISH_REASON_UNSPECIFIED,
     Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
@@ -39,7 +44,8 @@ def hello(model: ServedModel) -> worker_pb2.Hello:
         cache_tokens=model.engine.scheduler.longest_sequence(model.card.context_length),
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
-        logit_bias=True,
+        tasks=features.tasks_of(model.card.speech is not None),
+        features=features.FEATURES,
         own_list=f"{model.fingerprint}:worker:{secrets.token_hex(8)}",
         speech=model.card.speech is not None,
     )
@@ -52,24 +58,21 @@ def read_row(
     constraint: Constraint | None = None,
 ) -> Row:
     """Raises RequestError for a row that this worker could never finish."""
+    if unknown := next(
+        features.unknown_fields(message), None
+    ):  # Ignored, it could spoil the answer.
+        raise unavailable(f"the model worker does not know {unknown}; upgrade it")
     _check_bounds(message, tokens, model)
     # Without the prefix cache, the rows of one request still share their blocks.
     scope = message.scope if model.prefix_cache else message.request.to_bytes(8)
     prompt = Prompt(tokens, scope, message.score_from or None, message.prompt_alternatives)
-    rules = Rules(
-        max_new_tokens=message.max_new_tokens,
-        min_new_tokens=message.min_new_tokens,
-        end_tokens=frozenset(message.end_tokens),
-        stop_tokens=frozenset(message.stop_tokens),
-        repetition_penalty=message.repetition_penalty,
-        presence_penalty=message.presence_penalty,
-        frequency_penalty=message.frequency_penalty,
-        no_repeat_ngram_size=message.no_repeat_ngram_size,
-        logit_bias=dict(message.logit_bias),
-        alternatives=message.alternatives if message.HasField("alternatives") else None,
-        constraint=constraint,
-        bans=model.bans,
-    )
+    settings: dict[str, Any] = {name: getattr(message, name) for name in _RULES} | {
+        "end_tokens": frozenset(message.end_tokens),
+        "stop_tokens": frozenset(message.stop_tokens),
+        "logit_bias": dict(message.logit_bias),
+        "alternatives": message.alternatives if message.HasField("alternatives") else None,
+    }
+    rules = Rules(**settings, constraint=constraint, bans=model.bans)
     if model.card.speech or message.HasField("audio"):
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
     else:

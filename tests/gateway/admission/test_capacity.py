@@ -7,7 +7,7 @@ import pytest
 from tokenloom.runtime.errors import RequestError
 from tokenloom_gateway.admission import capacity
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.dispatch.backlog import Backlog
+from tokenloom_gateway.admission.turns import FairQueue
 
 
 @pytest.mark.parametrize(
@@ -20,12 +20,12 @@ from tokenloom_gateway.dispatch.backlog import Backlog
         (80, 1, True, False),
     ],
 )
-def test_a_row_is_refused_only_if_a_long_line_says_that_it_would_be_late(
+def test_a_row_is_refused_only_if_a_long_backlog_says_that_it_would_be_late(
     monkeypatch, ahead, seconds, emptied, refused
 ):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(capacity, "time", clock)
-    pace = capacity.Pace()
+    pace = capacity.Throughput()
     for tick in range(50):  # Ten rows a second.
         now = tick / 10
         pace.filled()
@@ -33,13 +33,13 @@ def test_a_row_is_refused_only_if_a_long_line_says_that_it_would_be_late(
         if emptied and tick == 30:
             pace.emptied()
     now, call = 5, contextvars.Context()
-    call.run(capacity.allow, seconds)
+    call.run(capacity.set_deadline, seconds)
     with pytest.raises(RequestError, match="about 10") if refused else contextlib.nullcontext():
         call.run(pace.check, ahead, running=20)
 
 
 def test_a_light_caller_is_not_behind_all_of_a_heavy_ones_rows():
-    backlog = Backlog()
+    backlog = FairQueue()
     for item in range(100):
         backlog.add(item, Caller("heavy"))
     assert (backlog.ahead_of(Caller("heavy")), backlog.ahead_of(Caller("light"))) == (100, 1)

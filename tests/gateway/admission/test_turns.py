@@ -1,11 +1,11 @@
 import asyncio
 
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Places, Turns
+from tokenloom_gateway.admission.turns import FairQueue, FairSemaphore
 
 
 def test_hosts_take_turns_and_so_do_the_connections_of_each():
-    turns = Turns()
+    turns = FairQueue()
     for item in "a1-x", "a1-y", "a2-x", "a3-x", "b1-x", "b1-y":
         turns.add(item, Caller(item[0], connection=item[:2]))
     turns.discard("a3-x")
@@ -14,7 +14,7 @@ def test_hosts_take_turns_and_so_do_the_connections_of_each():
 
 
 async def test_a_place_goes_to_callers_in_turn_and_past_those_that_left():
-    places, order = Places(1), []
+    places, order = FairSemaphore(1), []
 
     async def use(name):
         async with places.held(Caller(name[0])):

@@ -8,8 +8,8 @@ from tokenloom_gateway.settings import GatewaySettings
 
 
 async def test_one_caller_cannot_take_every_place_in_the_wait_for_a_worker():
-    no_own_workers = SimpleNamespace(can_join=lambda model: False)
-    catalog = Catalog(None, Registry(), no_own_workers, GatewaySettings(max_backlog=8))
+    dispatcher = SimpleNamespace(registry=Registry(), can_rejoin=lambda model: False)
+    catalog = Catalog(None, dispatcher, GatewaySettings(max_backlog=8))
 
     async def wait(caller):
         CALLER_NAME.set(caller)

@@ -48,15 +48,14 @@ class Gateway(Dispatcher):
 
     async def popped(self, name):
         """Feeds the queue, and empties a list. Returns the first token of each row."""
-        lane, workers, tokens = self.feeder.lanes["f"], list(self.registry), []
-        await lane.refill(len(workers))
-        await lane.offer(workers)
+        await self.feeders["f"].refill(list(self.registry))
+        tokens = []
         while entry := (await self.queue.Pop(worker_pb2.PopRequest(fingerprint=name), None)).batch:
             tokens += [ids[0] for ids in strip_padding(worker_pb2.Batch.FromString(entry).prompts)]
         return tokens
 
 
-async def test_a_full_worker_is_offered_what_it_asks_for_from_behind_any_line():
+async def test_a_full_worker_is_offered_what_it_asks_for_however_long_the_backlog():
     gateway = Gateway()
     worker = gateway.worker(FULL_OF_A)
     gateway.send(A, 200)
@@ -103,7 +102,7 @@ async def test_an_offer_that_is_lost_is_made_again():
     gateway.send(B, token=9)
     for expected in ([9], [], [9]):
         assert await gateway.popped("own 0") == expected
-        await gateway.feeder.lanes["f"].audit()
+        await gateway.feeders["f"].audit()
 
 
 async def test_a_large_request_takes_turns_in_the_backlog_and_single_ones_keep_their_order():
@@ -172,7 +171,7 @@ def test_a_deadline_is_not_judged_by_rows_that_the_request_would_pass():
 
     gateway, call = Gateway(), contextvars.Context()
     asyncio.run(overloaded())
-    call.run(capacity.allow, 0)
+    call.run(capacity.set_deadline, 0)
     call.run(gateway.send, B)
     with pytest.raises(RequestError, match="rows ahead"):
         call.run(gateway.send, A)

@@ -15,9 +15,9 @@ from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.admission import capacity
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Job, StrandedError
-from tokenloom_gateway.dispatch.batches import BATCH_ROWS, BATCH_TOKENS
+from tokenloom_gateway.dispatch.backlog import BATCH_ROWS, BATCH_TOKENS
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
-from tokenloom_gateway.dispatch.lane import Lane
+from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.registry import Worker
 from tokenloom_gateway.settings import GatewaySettings
 
@@ -179,7 +179,7 @@ def test_a_row_is_refused_once_the_pace_of_finished_rows_says_that_it_would_be_l
     gateway, call = Gateway(), contextvars.Context()
     worker, rows = gateway.worker(), [attempt() for _ in range(80)]
     gateway.submit(rows)
-    call.run(capacity.allow, 0)
+    call.run(capacity.set_deadline, 0)
     for row in rows[:32]:
         call.run(gateway.submit, [attempt()])
         gateway.claim(worker, [row.id])
@@ -219,12 +219,15 @@ def test_a_row_must_fit_the_smallest_worker_by_that_workers_own_count(width, wor
         gateway.submit([mine])
 
 
-class QueuedLane(Lane):
+class QueuedFeeder(Feeder):
     def __init__(self, *attempts):
         self.queue = EmbeddedQueue()
         super().__init__("f", self.queue, "gateway")
         for each in attempts:
             self.add(each)
+
+    async def refill(self, workers):
+        await super().refill([Worker(worker_pb2.Hello()) for _ in range(workers)])
 
     async def pop_all(self, name="f"):
         """The prompts of each batch in the queue."""
@@ -236,73 +239,73 @@ class QueuedLane(Lane):
 
 async def test_only_a_few_batches_are_in_the_queue_and_claims_refill_it():
     attempts = [attempt() for _ in range(BATCH_ROWS * 5)]
-    lane = QueuedLane(*attempts)
-    await lane.refill(workers=0)
-    assert await lane.pop_all() == []
-    await lane.refill(workers=1)
-    assert [len(batch) for batch in await lane.pop_all()] == [BATCH_ROWS] * 2
+    feeder = QueuedFeeder(*attempts)
+    await feeder.refill(workers=0)
+    assert await feeder.pop_all() == []
+    await feeder.refill(workers=1)
+    assert [len(batch) for batch in await feeder.pop_all()] == [BATCH_ROWS] * 2
     for claimed in attempts[:BATCH_ROWS]:
-        lane.discard(claimed)
-    await lane.refill(workers=1)
-    assert len(await lane.pop_all()) == 1
+        feeder.discard(claimed)
+    await feeder.refill(workers=1)
+    assert len(await feeder.pop_all()) == 1
 
 
 async def test_a_burst_is_spread_over_workers_and_a_long_prompt_travels_alone():
-    lane = QueuedLane(*(attempt() for _ in range(6)))
-    await lane.refill(workers=3)
-    assert [len(batch) for batch in await lane.pop_all()] == [2, 2, 2]
-    lane = QueuedLane(attempt(), attempt(prompt=[1] * BATCH_TOKENS))
-    await lane.refill(workers=1)
-    assert [len(batch) for batch in await lane.pop_all()] == [1, 1]
+    feeder = QueuedFeeder(*(attempt() for _ in range(6)))
+    await feeder.refill(workers=3)
+    assert [len(batch) for batch in await feeder.pop_all()] == [2, 2, 2]
+    feeder = QueuedFeeder(attempt(), attempt(prompt=[1] * BATCH_TOKENS))
+    await feeder.refill(workers=1)
+    assert [len(batch) for batch in await feeder.pop_all()] == [1, 1]
 
 
 async def test_an_interactive_attempt_waits_behind_no_bulk_batch():
-    lane = QueuedLane(*(attempt(bulk=True) for _ in range(BATCH_ROWS * 5)))
-    await lane.refill(workers=1)
-    lane.add(attempt(prompt=[9]))
-    await lane.refill(workers=1)
-    assert await lane.pop_all() == [[[9]]]
-    assert [len(batch) for batch in await lane.pop_all("f:bulk")] == [BATCH_ROWS] * 2
+    feeder = QueuedFeeder(*(attempt(bulk=True) for _ in range(BATCH_ROWS * 5)))
+    await feeder.refill(workers=1)
+    feeder.add(attempt(prompt=[9]))
+    await feeder.refill(workers=1)
+    assert await feeder.pop_all() == [[[9]]]
+    assert [len(batch) for batch in await feeder.pop_all("f:bulk")] == [BATCH_ROWS] * 2
 
 
 async def test_callers_take_turns():
-    lane = QueuedLane(*(attempt("bulk", [n]) for n in (1, 2, 3)), attempt("other", [9]))
-    await lane.refill(workers=1)
-    assert await lane.pop_all() == [[[1], [9], [2], [3]]]
+    feeder = QueuedFeeder(*(attempt("bulk", [n]) for n in (1, 2, 3)), attempt("other", [9]))
+    await feeder.refill(workers=1)
+    assert await feeder.pop_all() == [[[1], [9], [2], [3]]]
 
 
 async def test_a_batch_is_pushed_again_only_when_unclaimed_and_absent_twice_running():
     async def audit():
-        await lane.audit()
-        await lane.refill(workers=1)
+        await feeder.audit()
+        await feeder.refill(workers=1)
 
-    lane = QueuedLane(attempt(prompt=[1]))
+    feeder = QueuedFeeder(attempt(prompt=[1]))
     for _ in range(4):
         await audit()
-    assert await lane.pop_all() == [[[1]]]
+    assert await feeder.pop_all() == [[[1]]]
     await audit()
-    assert await lane.pop_all() == []
-    lane.add(attempt(prompt=[2]))
+    assert await feeder.pop_all() == []
+    feeder.add(attempt(prompt=[2]))
     await audit()
-    assert await lane.pop_all() == [[[1], [2]]]  # And it goes ahead of newer work.
+    assert await feeder.pop_all() == [[[1], [2]]]  # And it goes ahead of newer work.
 
 
 async def test_suspects_go_out_one_at_a_time():
     suspects = [attempt(prompt=[n]) for n in (1, 2)]
     for each in suspects:
         each.row.suspect = True
-    lane = QueuedLane(*suspects, attempt(prompt=[3]))
+    feeder = QueuedFeeder(*suspects, attempt(prompt=[3]))
     for expected in ([[[1], [3]]], []):
-        await lane.refill(workers=1)
-        assert await lane.pop_all() == expected
-    lane.end_trial(suspects[0])
-    await lane.refill(workers=1)
-    assert await lane.pop_all() == [[[2]]]
+        await feeder.refill(workers=1)
+        assert await feeder.pop_all() == expected
+    feeder.end_trial(suspects[0])
+    await feeder.refill(workers=1)
+    assert await feeder.pop_all() == [[[2]]]
 
 
 async def test_a_batch_that_nobody_wants_is_taken_out_of_the_queue():
-    lane = QueuedLane(mine := attempt())
-    await lane.refill(workers=1)
-    lane.discard(mine)
-    await lane.refill(workers=1)
-    assert await lane.pop_all() == []
+    feeder = QueuedFeeder(mine := attempt())
+    await feeder.refill(workers=1)
+    feeder.discard(mine)
+    await feeder.refill(workers=1)
+    assert await feeder.pop_all() == []

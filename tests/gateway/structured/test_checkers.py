@@ -28,10 +28,10 @@ async def test_a_crash_and_a_timeout_are_refusals_and_later_checks_work():
     checkers = Checkers()
     asked = (checkers.ask(each, Caller("a")) for each in (deep, slow, question({})))
     crashed, stalled, fine = await asyncio.gather(*asked)
-    assert "nested too deeply" in crashed.refusal
-    assert "takes over 0.01 s to compile" in stalled.refusal
+    assert "nested too deeply" in crashed.problem
+    assert "takes over 0.01 s to compile" in stalled.problem
     assert fine.grammar
-    assert not fine.refusal
+    assert not fine.problem
 
 
 class Stalled:

@@ -16,7 +16,8 @@ GRAMMARS = tiny_matchers(TOKENIZER).grammars
 
 
 def refusal(field, source, received=None):
-    return judge(Question(field, source, received or {}, "", 0, (), "", 0), GRAMMARS).refusal
+    verdict = judge(Question(field, source, received or {}, "", 0, (), "", 0), GRAMMARS)
+    return f"{verdict.field} {verdict.problem}".strip()
 
 
 @pytest.mark.parametrize(

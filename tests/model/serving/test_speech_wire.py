@@ -124,3 +124,17 @@ def test_a_text_model_rejects_audio(model, tiny_model):
     assert not wire.hello(text_model).speech
     with pytest.raises(RequestError, match="cannot transcribe audio"):
         wire.read_row(row_message(model), [3], text_model)
+
+
+def test_the_worker_announces_its_tasks_and_features(model):
+    assert wire.hello(model).tasks == ["transcribe"]
+    assert {"audio.align", "logit_bias"} <= set(wire.hello(model).features)
+
+
+@pytest.mark.parametrize("part", ["Row", "Audio", "Sampling", "Beams"])
+def test_a_row_with_a_field_that_the_worker_does_not_know_is_rejected(model, part):
+    message = row_message(model)
+    field_15_000 = b"\xc0\xa9\x07\x01"
+    (message if part == "Row" else getattr(message, part.lower())).MergeFromString(field_15_000)
+    with pytest.raises(RequestError, match=f"does not know {part} field number 15000"):
+        wire.read_row(message, prompt(model), model)

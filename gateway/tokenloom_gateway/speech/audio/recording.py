@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.transcription_pb2 import RawPcm
 from tokenloom_gateway.admission.callers import Caller
-from tokenloom_gateway.admission.turns import Places
+from tokenloom_gateway.admission.turns import FairSemaphore
 from tokenloom_gateway.speech.audio.decoding import Blocks, decode_file
 from tokenloom_gateway.speech.audio.samples import RATE, SAMPLE_BYTES, Samples, from_bytes
 from tokenloom_gateway.speech.audio.spool import Spool, SpoolFile
@@ -35,7 +35,7 @@ class Recorder:
     def __init__(self, spool: Spool, max_hours: float):
         self._spool = spool
         self._max_hours = max_hours
-        self._turns = Places(_DECODERS)
+        self._turns = FairSemaphore(_DECODERS)
 
     @contextlib.asynccontextmanager
     async def record(
