@@ -5,8 +5,7 @@ import pytest
 
 from tests.support.processes import free_port, run
 from tokenloom import TokenloomError, Usage
-from tokenloom.cli.bench.load import Timing
-from tokenloom.cli.bench.summary import describe, spread, summarise
+from tokenloom.cli.bench import Timing, describe, spread, summarise
 
 
 def test_percentiles_are_values_that_were_measured():

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tokenloom.cli.new_file import write_new
+from tokenloom.cli.transcript_output import write_new
 from tokenloom.runtime.errors import FatalError
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from tokenloom.cli import supervision
+from tokenloom.cli import children as supervision
 from tokenloom.runtime.errors import FatalError
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import scripted_speech
 from tokenloom import Segment, Transcription, Word, to_subtitles
-from tokenloom.client.cues import CueLimits, cues
+from tokenloom.client.subtitles import CueLimits, cues
 
 JFK = (
     "And so my fellow Americans, ask not what your country can do for you, "

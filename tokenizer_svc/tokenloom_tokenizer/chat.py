@@ -4,6 +4,7 @@ import json
 import random
 import secrets
 from collections.abc import Sequence
+from datetime import UTC, datetime, time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,10 +20,9 @@ from tokenloom.runtime.model_files import (
     read_json,
 )
 from tokenloom.runtime.tokenizer_loading import read_settings
-from tokenloom_tokenizer.clock import Clock
 from tokenloom_tokenizer.conversation import ChatError, Conversation
 
-_DRAWS = "random draws"  # No template can spell this name.
+_RANDOM = "random draws"  # No template can spell this name.
 
 
 class _GenerationTag(Extension):
@@ -44,17 +44,45 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @jinja2.pass_context
-def _draw(context: jinja2.runtime.Context, choices: Sequence[Any]) -> Any:
+def _random_choice(context: jinja2.runtime.Context, choices: Sequence[Any]) -> Any:
     """Jinja's own `random` would give a resumed stream another prompt."""
-    return context[_DRAWS].choice(choices)
+    return context[_RANDOM].choice(choices)
 
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
-_ENVIRONMENT.filters.update(tojson=_to_json, random=_draw)
+_ENVIRONMENT.filters.update(tojson=_to_json, random=_random_choice)
 _ENVIRONMENT.globals.update(raise_exception=_refuse)
 del _ENVIRONMENT.globals["lipsum"]  # It draws too.
+
+
+class Clock:
+    """The time as a template sees it: one that the request names, in UTC."""
+
+    def __init__(self, stamp: str):
+        """`stamp` is in ISO 8601, and empty for now."""
+        now = datetime.fromisoformat(stamp) if stamp else datetime.now(UTC)
+        self._now = now.replace(tzinfo=None, microsecond=0)
+        self._forms: set[str] = set()
+
+    def strftime(self, form: str) -> str:
+        self._forms.add(form)
+        return _written(self._now, form)
+
+    @property
+    def stamp(self) -> str:
+        """The least that makes a Clock give the same again. Empty if it was never read."""
+        midnight = datetime.combine(self._now, time())
+        if any(_written(self._now, form) != _written(midnight, form) for form in self._forms):
+            return self._now.isoformat()
+        return self._now.date().isoformat() if self._forms else ""
+
+
+def _written(moment: datetime, form: str) -> str:
+    # The C library counts %s from the process's own time zone.
+    seconds = str(int(moment.replace(tzinfo=UTC).timestamp()))
+    return moment.strftime("%%".join(part.replace("%s", seconds) for part in form.split("%%")))
 
 
 class ChatTemplate:
@@ -97,7 +125,7 @@ class ChatTemplate:
     def _render(self, messages: list[Any], arguments: dict[str, Any], clock: Clock) -> str:
         if not self._template:
             raise ChatError(self._problem)
-        own = {"messages": messages, "strftime_now": clock.strftime, _DRAWS: random.Random(0)}
+        own = {"messages": messages, "strftime_now": clock.strftime, _RANDOM: random.Random(0)}
         try:
             return self._template.render(self._names | arguments | own)
         except Exception as error:  # A template is a program, and can raise anything.

@@ -13,8 +13,7 @@ from tokenloom.runtime.checkpoint import read_card_and_tokenizer
 from tokenloom.runtime.padding import pad_left
 from tokenloom.runtime.tokenizer_loading import splits_special_tokens
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
-from tokenloom_tokenizer.chat import ChatTemplate
-from tokenloom_tokenizer.clock import Clock
+from tokenloom_tokenizer.chat import ChatTemplate, Clock
 from tokenloom_tokenizer.controls import ControlTokens, mark_for
 from tokenloom_tokenizer.conversation import ChatError, Conversation
 

@@ -1,8 +1,9 @@
-"""The tokenizer worker's gRPC server."""
+"""The tokenizer worker's gRPC server, with its metrics and spans."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,10 +13,12 @@ from tokenloom.runtime import rpc
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.health import Health
 from tokenloom.runtime.resources import release_freed_memory
+from tokenloom.runtime.telemetry import tracing
+from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Histogram
 from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
-from tokenloom_tokenizer import telemetry
+from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -23,6 +26,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _OPTIONS = rpc.recycling(30)
 _DRAIN_SECONDS = 2.0  # A gateway sends a call that takes longer to another replica.
 _LARGE_BYTES = 320 << 10  # Text takes 100 times its size to tokenize, so these go one at a time.
+_TEXTS = Counter("tokenized_texts_total", "Texts and chats encoded.", MODEL)
+_SECONDS = Histogram("tokenize_batch_seconds", "The time to encode one batch.", MODEL)
 
 
 def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
@@ -40,7 +45,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
         self._models = {encoder.card.tokenizer_hash: name for name, encoder in every}
         self._large = ThreadPoolExecutor(1, "large-texts")
         for name in self._models.values():
-            telemetry.start_series(name)
+            _start_series(name)
 
     async def _encoder(self, tokenizer_hash: str, context: Context) -> Encoder:
         if tokenizer_hash not in self._encoders:
@@ -71,7 +76,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         encoder = await self._encoder(request.tokenizer_hash, context)
-        with telemetry.encoding(self._models[request.tokenizer_hash], request.items):
+        with _observed(self._models[request.tokenizer_hash], request.items):
             if request.ByteSize() <= _LARGE_BYTES:
                 return await asyncio.to_thread(encoder.encode, request.items)
             work = self._large.submit(_encode_large, encoder, request)
@@ -107,3 +112,21 @@ async def serving(
         finally:
             await health.set(ready=False)
             await server.stop(grace=_DRAIN_SECONDS)
+
+
+def _start_series(model: str) -> None:
+    _TEXTS.add(0, model)
+    _SECONDS.observe(0, model, times=0)
+
+
+@contextlib.contextmanager
+def _observed(model: str, items: Sequence[EncodeItem]) -> Iterator[None]:
+    start = time.monotonic()
+    spans = [tracing.child_span("tokenize", each) for each in {item.traceparent for item in items}]
+    try:
+        yield
+    finally:
+        _TEXTS.add(len(items), model)
+        _SECONDS.observe(time.monotonic() - start, model)
+        for span in spans:
+            span.end({"tokenloom.batch_texts": len(items)})

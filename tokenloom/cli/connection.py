@@ -2,17 +2,30 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
+import grpc
 from click.core import ParameterSource
 
-from tokenloom.cli import options, remote, worker_flags
+from tokenloom.cli import options, worker_flags
+from tokenloom.cli.options import FILE, group, option
 from tokenloom.cli.own_service import own_service
+from tokenloom.client.gateways import Gateways
+from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
+from tokenloom.runtime.errors import FatalError
+from tokenloom.tls import Tls
 from tokenloom_model.settings import WorkerSettings
 
+access_flags = group(
+    option("--api-key", metavar="KEY", help="For --address. Prefer its variable."),
+    option("--tls", is_flag=True, help="Call --address over TLS."),
+    option("--tls-ca", type=FILE, help="Who signed the gateway. Implies --tls."),
+    option("--client-cert", type=FILE, help="For mutual TLS. Implies --tls."),
+    option("--client-key", type=FILE, help="The certificate's key."),
+)
 _service_flags = options.group(
     options.option(
         "--address",
@@ -20,7 +33,7 @@ _service_flags = options.group(
         show_default="start the service for this run",
         help="The gateway to call, or several separated by commas, to fail over between.",
     ),
-    remote.access_flags,
+    access_flags,
     options.option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
     options.option(
         "--redis-url",
@@ -31,6 +44,46 @@ _service_flags = options.group(
     worker_flags.flags,
     options.logs("warning"),
 )
+
+
+def access(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A client's arguments."""
+    files = values["tls_ca"], values["client_cert"], values["client_key"]
+    tls = Tls(*files) if any(files) else values["tls"]
+    return {"address": values["address"], "api_key": values["api_key"], "tls": tls}
+
+
+def gateways(values: Mapping[str, Any]) -> Gateways:
+    try:
+        return Gateways(grpc, **access(values), retry_timeout=0)
+    except ValueError as error:
+        raise FatalError(str(error)) from error
+
+
+@contextlib.contextmanager
+def client(values: Mapping[str, Any]) -> Iterator[Client]:
+    """One whose gateway has answered."""
+    try:
+        opened = Client(**access(values), model=values["model"] or "")
+    except ValueError as error:
+        raise FatalError(str(error)) from error
+    with opened:
+        try:
+            opened.list_models(timeout=10)
+        except TokenloomError as error:
+            raise unanswered(values, error.code, error.message) from error
+        yield opened
+
+
+def unanswered(values: Mapping[str, Any], code: grpc.StatusCode, message: str) -> FatalError:
+    if code is grpc.StatusCode.UNAUTHENTICATED:
+        problem = "does not know this" if values["api_key"] else "needs an"
+        return FatalError(f"the gateway {problem} --api-key")
+    wrong_service = code is grpc.StatusCode.UNIMPLEMENTED
+    reason = "it is another service" if wrong_service else message.split("; ")[-1]
+    if "Socket closed" in reason and not access(values)["tls"]:
+        reason += "; if it uses TLS, add --tls or --tls-ca"
+    return FatalError(f"no gateway answers at {values['address']}: {reason}")
 
 
 def flags_with(default_model: str) -> Callable[[options.Command], options.Command]:
@@ -57,7 +110,7 @@ def _remote(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Clie
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} sets up a local service, so it excludes --address.")
-    return remote.client(values)
+    return client(values)
 
 
 def _embedded(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:

@@ -11,7 +11,7 @@ from typing import NoReturn
 # Each command's module. A role starts sooner for loading only its own.
 _COMMANDS = {
     "batch": "batch.command",
-    "bench": "bench.command",
+    "bench": "bench",
     "check": "fetching",
     "export": "export",
     "gateway": "roles",

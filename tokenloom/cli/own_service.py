@@ -11,8 +11,7 @@ import time
 from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any
 
-from tokenloom.cli.children import Child, as_flags, supervising
-from tokenloom.cli.supervision import Supervisor
+from tokenloom.cli.children import Child, Supervisor, as_flags, supervising
 from tokenloom.client.gateways import RETRY_SECONDS
 from tokenloom.client.sync import Client
 from tokenloom.runtime.errors import FatalError

@@ -1,4 +1,4 @@
-"""Prints a batch's answers in the order of its prompts, streaming the one whose turn it is."""
+"""Standard output: safe text, lines of JSON, tables, and answers in the order of their prompts."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
@@ -117,3 +117,10 @@ class JsonPrinter(Printer):
             record |= dataclasses.asdict(answer)
             del record["prompt_index"], record["request_id"], record["error"]
         write_json(record)
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Plain columns, which read well on a terminal and split well in a script."""
+    lines = [list(titles), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
+from tokenloom.cli import options, server_flags, worker_flags
 from tokenloom.cli.children import HEARTBEAT_SECONDS, report_ready, told_by_parent
 from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.options import option
@@ -38,15 +38,15 @@ _log = logging.getLogger(__name__)
 )
 @option("--redis-url", metavar="URL", required=True, help=_REDIS_HELP)
 @options.redis_prefix
-@gateway_flags.flags
+@server_flags.gateway
 @server_flags.internal
-@telemetry_flags.flags
+@server_flags.telemetry
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
     from tokenloom_gateway.admission.callers import Access
     from tokenloom_gateway.app import serving
 
-    reporter = telemetry_flags.start("gateway", flags)
+    reporter = server_flags.start_telemetry("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
     rpc.check_port(settings.host, settings.port)
@@ -83,13 +83,13 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
 @options.redis_prefix
 @server_flags.health_port
 @server_flags.internal
-@telemetry_flags.flags
+@server_flags.telemetry
 def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: Any) -> None:
     """Run one tokenizer worker."""
     from tokenloom_tokenizer.encoder import Encoder
     from tokenloom_tokenizer.service import serving
 
-    reporter = telemetry_flags.start("tokenizer", flags | {"host": host})
+    reporter = server_flags.start_telemetry("tokenizer", flags | {"host": host})
     trust = server_flags.trust(flags)
     rpc.check_port(host, port)
     redis_url = None if trust.configured else flags["redis_url"]
@@ -135,7 +135,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 @server_flags.drain_timeout
 @server_flags.step_timeout
 @server_flags.internal
-@telemetry_flags.flags
+@server_flags.telemetry
 def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: Any) -> None:
     """Run one model worker."""
     from tokenloom.runtime.queue.embedded import EmbeddedQueueClient
@@ -143,7 +143,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     if not (redis_url or embedded_queue):
         raise click.UsageError("Missing option '--redis-url'.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # Nothing to drain yet.
-    reporter = telemetry_flags.start("worker", flags)
+    reporter = server_flags.start_telemetry("worker", flags)
     names = ("host", "health_port", "drain_timeout", "step_timeout")
     serving = ServingSettings(
         **{name: flags[name] for name in names}, trust=server_flags.trust(flags)

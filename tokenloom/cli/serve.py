@@ -9,11 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.cli import gateway_flags, options, server_flags, telemetry_flags, worker_flags
-from tokenloom.cli.children import Child, as_flags, keep_reporting_ready, stop_all, supervising
+from tokenloom.cli import options, server_flags, worker_flags
+from tokenloom.cli.children import (
+    Child,
+    Supervisor,
+    as_flags,
+    keep_reporting_ready,
+    stop_all,
+    supervising,
+)
 from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
-from tokenloom.cli.supervision import Supervisor
 from tokenloom.runtime import rpc
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
@@ -38,16 +44,16 @@ _log = logging.getLogger(__name__)
     help="Pass batches through this Redis, so that other gateways and workers can join.",
 )
 @options.redis_prefix
-@gateway_flags.flags
+@server_flags.gateway
 @worker_flags.flags
 @server_flags.step_timeout
 @server_flags.internal
-@telemetry_flags.flags
+@server_flags.telemetry
 def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) -> None:
     """Run the whole service: a gateway, a tokenizer worker and a worker for each model."""
     from tokenloom_gateway.admission.callers import Access
 
-    telemetry_flags.start("gateway", flags)
+    server_flags.start_telemetry("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
     worker_settings = worker_flags.settings_from(flags)
     access, trust = Access.read(settings), server_flags.trust(flags)
@@ -61,7 +67,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     worker_settings = fetch_draft(worker_settings, folders.values())
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
-    shared |= telemetry_flags.for_children(flags)
+    shared |= server_flags.telemetry_for_children(flags)
     # Not as flags, which would show a secret or a password to every user of the host.
     secret = {"TOKENLOOM_INTERNAL_SECRET": trust.secret} if trust.secret else {}
     environment = secret | ({"TOKENLOOM_REDIS_URL": redis_url} if redis_url else {})

@@ -1,24 +1,48 @@
-"""The flags that every server has: how its peers know it, how it is probed and how it stops."""
+"""The flags of the servers: a gateway's settings, trust between roles, probes and telemetry."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from tokenloom.cli.options import FILE, PORT, SECONDS, Number, group, option
+import click
+
+from tokenloom.cli import options, reporting
+from tokenloom.cli.options import (
+    FILE,
+    PORT,
+    POSITIVE,
+    SECONDS,
+    Command,
+    Number,
+    group,
+    host,
+    option,
+)
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.trust import Trust, checked_tls
 from tokenloom.tls import Tls
 from tokenloom_gateway.settings import GatewaySettings
 
 TLS_FILES = ("internal_tls_ca", "internal_tls_cert", "internal_tls_key")
+_log = logging.getLogger(__name__)
+
+
+def _setting(flag: str, text: str, **settings: Any) -> Callable[[Command], Command]:
+    """A flag whose default is that of its field in GatewaySettings."""
+    default = getattr(GatewaySettings, flag.removeprefix("--").replace("-", "_"))
+    return option(flag, default=default, help=text, **settings)
+
 
 health_port = option(
     "--health-port", type=PORT, help="A port for probes: gRPC health alone, never with TLS."
 )
-drain_timeout = option(
+drain_timeout = _setting(
     "--drain-timeout",
+    "Seconds that running work has to finish after SIGTERM, before it is handed over.",
     type=Number(0, 10**9),
-    default=GatewaySettings.drain_timeout,
-    help="Seconds that running work has to finish after SIGTERM, before it is handed over.",
 )
 step_timeout = option(
     "--step-timeout",
@@ -57,3 +81,126 @@ def trust(values: Mapping[str, Any]) -> Trust:
             "mutual TLS needs all of --internal-tls-ca, --internal-tls-cert and --internal-tls-key"
         )
     return Trust(secret, checked_tls(Tls(ca, cert, key, name)))
+
+
+gateway = group(
+    host,
+    _setting("--port", "The public port.", type=PORT),
+    option("--http-port", type=PORT, help="Also serve an OpenAI-compatible API on this port."),
+    _setting(
+        "--worker-port",
+        "The port that model workers connect to.",
+        type=PORT,
+        show_default="a free one",
+    ),
+    health_port,
+    option(
+        "--advertise-address",
+        metavar="HOST[:PORT]",
+        show_default="this host",
+        help="Where model workers reach this gateway.",
+    ),
+    _setting("--max-backlog", "How many requests may wait for a worker.", type=POSITIVE),
+    _setting(
+        "--queue-timeout",
+        "Seconds that a request waits for a missing worker, tokenizer worker or Redis.",
+        type=SECONDS,
+    ),
+    _setting(
+        "--worker-timeout",
+        "Seconds of silence after which a model worker counts as gone.",
+        type=Number(2, 10**9),
+    ),
+    _setting(
+        "--write-timeout",
+        "Seconds after which a caller that reads nothing is cancelled.",
+        type=SECONDS,
+    ),
+    option(
+        "--max-connection-age",
+        type=Number(1, 2_000_000),
+        show_default="never",
+        help="Seconds after which a caller is asked to reconnect. Its open calls go on.",
+    ),
+    drain_timeout,
+    option("--tls-cert", type=FILE, help="Serve the public port with TLS: its certificate chain."),
+    option("--tls-key", type=FILE, help="The certificate's key."),
+    option("--tls-client-ca", type=FILE, help="Mutual TLS: who must have signed each caller."),
+    option(
+        "--api-keys",
+        type=FILE,
+        help="Require an API key. Each line is a key, or a key and its concurrency limit.",
+    ),
+    _setting(
+        "--key-concurrency",
+        "How many sequences a key with no limit of its own may have open.",
+        type=POSITIVE,
+    ),
+    _setting(
+        "--max-audio-hours",
+        "The longest audio file to accept.",
+        type=Number(0, 10**6, min_open=True),
+    ),
+    _setting("--spool-mib", "Disk for all the audio that is being transcribed.", type=POSITIVE),
+    option(
+        "--spool-dir",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        show_default="the temporary folder",
+        help="Where that audio is kept.",
+    ),
+)
+
+
+def _check_url(context: click.Context, parameter: click.Parameter, url: str | None) -> str | None:
+    try:
+        parts = urlsplit(url or "")
+        if not url or (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+            return url
+    except ValueError:
+        pass
+    raise click.BadParameter("it must look like http://HOST:4317 or https://HOST:4317")
+
+
+telemetry = group(
+    option("--metrics-port", type=PORT, help="Serve Prometheus metrics on this port."),
+    option(
+        "--otlp-endpoint",
+        metavar="URL",
+        callback=_check_url,
+        help="Send traces to this OpenTelemetry collector, over gRPC: http://HOST:4317.",
+    ),
+    option(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        help="JSON also has a line for each request.",
+    ),
+    options.logs(),
+)
+
+
+def start_telemetry(role: str, values: Mapping[str, Any]) -> reporting.Reporter:
+    """Starts reporting, and whatever else the flags ask for. Raises FatalError."""
+    reporter = options.start_reporting(values)
+    if values["metrics_port"] is not None:
+        from tokenloom.runtime.telemetry.prometheus import Exporter
+
+        address = Exporter(role, reporter.child_metrics).listen(
+            values["host"], values["metrics_port"]
+        )
+        reporter.metrics_at(address)
+        if not values["supervised"]:
+            _log.info("Metrics on http://%s/metrics", address)
+    if values["otlp_endpoint"]:
+        from tokenloom.runtime.telemetry.otlp import Tracer
+
+        tracer = Tracer(role, values["otlp_endpoint"])
+        tracing.export_with(tracer.start)
+        click.get_current_context().call_on_close(tracer.close)
+    return reporter
+
+
+def telemetry_for_children(values: Mapping[str, Any]) -> dict[str, object]:
+    """Each child's metrics are on a loopback port of its own, and are served with the parent's."""
+    port = None if values["metrics_port"] is None else 0
+    return {"metrics_port": port, "otlp_endpoint": values["otlp_endpoint"]}

@@ -7,10 +7,9 @@ import click
 import grpc
 from google.protobuf import json_format
 
-from tokenloom.cli import remote, reporting
+from tokenloom.cli import connection, reporting
 from tokenloom.cli.options import option
-from tokenloom.cli.printing import write, write_json
-from tokenloom.cli.tables import table
+from tokenloom.cli.printing import table, write, write_json
 from tokenloom.client.requests import DEFAULT_ADDRESS
 from tokenloom.runtime.errors import FatalError
 from tokenloom.v1 import status_pb2 as pb
@@ -26,7 +25,7 @@ _SECONDS = 10
     default=DEFAULT_ADDRESS,
     help="The gateway to ask, or several separated by commas.",
 )
-@remote.access_flags
+@connection.access_flags
 @option("--json", "as_json", is_flag=True, help="Print a line of JSON for each gateway.")
 def status(as_json: bool, **flags: Any) -> int:
     """Show a gateway's models, workers, caches and queue."""
@@ -50,14 +49,14 @@ def status(as_json: bool, **flags: Any) -> int:
 
 
 def _ask(flags: dict[str, Any]) -> pb.GetStatusResponse:
-    gateways = remote.gateways(flags)
+    gateways = connection.gateways(flags)
     with gateways.channels[0] as channel:
         try:
             answer: pb.GetStatusResponse = StatusServiceStub(channel).GetStatus(
                 pb.GetStatusRequest(), timeout=_SECONDS, metadata=gateways.metadata
             )
         except grpc.RpcError as error:
-            raise remote.unanswered(flags, error.code(), error.details() or "") from error
+            raise connection.unanswered(flags, error.code(), error.details() or "") from error
     return answer
 
 

@@ -15,13 +15,12 @@ import click
 import grpc
 
 from tokenloom.cli import connection, reporting, transcribe_flags
-from tokenloom.cli.new_file import write_new
 from tokenloom.cli.options import option
 from tokenloom.cli.printing import write, write_json
-from tokenloom.cli.transcript_printing import SUFFIXES, json_record, render, with_warnings
+from tokenloom.cli.transcript_output import SUFFIXES, json_record, render, with_warnings, write_new
 from tokenloom.client import subtitles
-from tokenloom.client.cues import CueLimits
 from tokenloom.client.results import TokenloomError
+from tokenloom.client.subtitles import CueLimits
 from tokenloom.client.transcripts import Transcription
 from tokenloom.runtime.errors import FatalError
 

@@ -11,7 +11,7 @@ from tokenloom.cli.options import option
 from tokenloom.cli.request_flags import COUNT
 from tokenloom.cli.text_input import check_argument
 from tokenloom.client import subtitles
-from tokenloom.client.cues import RANGES, CueLimits
+from tokenloom.client.subtitles import RANGES, CueLimits
 from tokenloom.client.transcripts import Encoding, TranscribeOptions
 
 flags = options.group(

@@ -2,28 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, streams, transcripts, unary
+from tokenloom.client import requests, streams, transcripts, unary
+from tokenloom.client.audio_sources import AsyncLiveSource, Audio, file_source
 from tokenloom.client.gateways import RETRY_SECONDS, Gateways
-from tokenloom.client.kept_status import kept_status
-from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
-from tokenloom.client.results import (
-    Generation,
-    Model,
-    Score,
-    Scores,
-    TokenloomError,
-    translated_errors,
-)
-from tokenloom.client.retries import Retries
-from tokenloom.client.sending import send_async
-from tokenloom.client.tapes import AsyncLiveTape, Audio, file_tape
+from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
+from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
+from tokenloom.client.retries import Retries, kept_status, translated_errors
 from tokenloom.client.transcripts import TranscribeOptions, Transcription
-from tokenloom.client.uploads import LiveUpload, Upload
+from tokenloom.client.unary import ScoreOptions, TokenizeOptions
+from tokenloom.client.uploads import LiveUpload, Upload, send_async
 from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -73,7 +65,7 @@ class AsyncClient:
         raise_errors: bool = True,
         **options: Unpack[GenerateOptions],
     ) -> Any:
-        return await self._run(calls.generate(prompt, options, self._model, raise_errors), timeout)
+        return await self._run(unary.generate(prompt, options, self._model, raise_errors), timeout)
 
     async def stream(
         self,
@@ -97,9 +89,8 @@ class AsyncClient:
                             break
                 pause = plan.pause
             except TokenloomError as error:
-                pause = (
-                    0 if plan.done and error.prompt_index is None else retries.pause_after(error)
-                )
+                answered = plan.done and error.prompt_index is None
+                pause = 0 if answered else retries.pause_after(error)
             finally:
                 call.cancel()
                 outbox.put_nowait(None)
@@ -108,79 +99,37 @@ class AsyncClient:
 
     @overload
     async def score(
-        self,
-        text: str,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Score: ...
     @overload
     async def score(
-        self,
-        text: Texts,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: Texts, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Scores: ...
     async def score(
-        self,
-        text: Any,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: Any, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Any:
-        model = model or self._model
-        plan = calls.score(text, context, stride, model, priority, fingerprint, cache_salt)
-        return await self._run(plan, timeout)
+        return await self._run(unary.score(text, self._model, **options), timeout)
 
     @overload
     async def tokenize(
         self,
         prompt: str | Chat,
         *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
         timeout: float | None = None,
+        **options: Unpack[TokenizeOptions],
     ) -> list[int]: ...
     @overload
     async def tokenize(
         self,
         prompt: Texts | Sequence[Chat],
         *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
         timeout: float | None = None,
+        **options: Unpack[TokenizeOptions],
     ) -> list[list[int]]: ...
     async def tokenize(
-        self,
-        prompt: Any,
-        *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
-        timeout: float | None = None,
+        self, prompt: Any, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> Any:
-        return await self._run(
-            calls.tokenize(prompt, model or self._model, literal_special_tokens, template_args),
-            timeout,
-        )
+        return await self._run(unary.tokenize(prompt, self._model, **options), timeout)
 
     @overload
     async def detokenize(
@@ -191,7 +140,7 @@ class AsyncClient:
         self, ids: Sequence[Sequence[int]], *, model: str = "", timeout: float | None = None
     ) -> list[str]: ...
     async def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
-        return await self._run(calls.detokenize(ids, model or self._model), timeout)
+        return await self._run(unary.detokenize(ids, model or self._model), timeout)
 
     async def transcribe(
         self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
@@ -208,9 +157,9 @@ class AsyncClient:
         **options: Unpack[TranscribeOptions],
     ) -> AsyncGenerator[Transcription, None]:
         config = transcripts.config_from(options, self._model, partials)
-        with file_tape(audio) as tape:
-            upload = Upload(config, Retries(self._gateways, timeout), tape.rewinds)
-            async with contextlib.aclosing(send_async(upload, tape.read_async)) as deltas:
+        with file_source(audio) as source:
+            upload = Upload(config, Retries(self._gateways, timeout), source.rewinds)
+            async with contextlib.aclosing(send_async(upload, source.read_async)) as deltas:
                 async for delta in deltas:
                     yield delta
 
@@ -222,16 +171,16 @@ class AsyncClient:
         **options: Unpack[TranscribeOptions],
     ) -> AsyncGenerator[Transcription, None]:
         config = transcripts.config_from(options, self._model, partials=True)
-        with contextlib.closing(AsyncLiveTape(chunks)) as tape:
-            upload = LiveUpload(config, Retries(self._gateways, timeout), tape)
-            async with contextlib.aclosing(send_async(upload, tape.read_async)) as deltas:
+        with contextlib.closing(AsyncLiveSource(chunks)) as source:
+            upload = LiveUpload(config, Retries(self._gateways, timeout), source)
+            async with contextlib.aclosing(send_async(upload, source.read_async)) as deltas:
                 async for delta in deltas:
                     yield delta
 
     async def list_models(self, *, timeout: float | None = None) -> list[Model]:
-        return list(await self._run(calls.list_models(), timeout))
+        return list(await self._run(unary.list_models(), timeout))
 
-    async def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
+    async def _run(self, plan: unary.Calls, timeout: float | None) -> Any:
         retries = Retries(self._gateways, timeout)
         steps, outcome = unary.steps(plan, retries), None
         while True:

@@ -82,6 +82,17 @@ def is_single(value: object) -> bool:
     return len(value) > 0 and isinstance(value[0], Integral | Mapping)
 
 
+def invalid(problem: str) -> TokenloomError:
+    return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+
+
+def fields_from(options: Mapping[str, Any], kind: Any, default_model: str) -> dict[str, Any]:
+    """`kind` is the TypedDict that lists the options."""
+    if unknown := options.keys() - kind.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    return {**options, "model": options.get("model") or default_model}
+
+
 def build(kind: type[Any], **fields: Any) -> Any:
     """Protobuf's own errors do not say which field is at fault."""
     message = kind()
@@ -89,15 +100,13 @@ def build(kind: type[Any], **fields: Any) -> Any:
         try:
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            problem = f"{name} cannot be {repr(value)[:80]}: {error}"
-            raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem) from None
+            raise invalid(f"{name} cannot be {repr(value)[:80]}: {error}") from None
     return message
 
 
 def priority_number(priority: str | None) -> int:
     if priority not in (None, "interactive", "bulk"):
-        problem = f"priority cannot be {priority!r}: it is 'interactive' or 'bulk'"
-        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        raise invalid(f"priority cannot be {priority!r}: it is 'interactive' or 'bulk'")
     return pb.PRIORITY_BULK if priority == "bulk" else pb.PRIORITY_UNSPECIFIED
 
 
@@ -118,14 +127,12 @@ def _json(name: str, value: Any) -> str:
         plain = dict(value) if isinstance(value, Mapping) else value
         return json.dumps(plain, separators=(",", ":"), ensure_ascii=False)
     except (TypeError, ValueError) as error:
-        problem = f"{name} cannot be written as JSON: {error}"
-        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem) from None
+        raise invalid(f"{name} cannot be written as JSON: {error}") from None
 
 
 def _schema_text(options: GenerateOptions) -> str:
     if options.get("regex") is not None:  # A message would keep only the later one.
-        problem = "give json_schema or regex, not both"
-        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        raise invalid("give json_schema or regex, not both")
     schema = options["json_schema"]
     return schema if isinstance(schema, str) else _json("json_schema", schema)
 
@@ -133,9 +140,7 @@ def _schema_text(options: GenerateOptions) -> str:
 def generate_requests(
     prompts: Iterable[Any], options: GenerateOptions, model: str
 ) -> list[pb.GenerateRequest]:
-    if unknown := options.keys() - GenerateOptions.__optional_keys__:
-        raise TypeError(f"unknown option {min(unknown)!r}")
-    fields: dict[str, Any] = {**options, "model": options.get("model") or model}
+    fields = fields_from(options, GenerateOptions, model)
     for_chats: dict[str, Any] = {name: fields.pop(name, None) for name in _CHAT_OPTIONS}
     fields["priority"] = priority_number(options.get("priority"))
     if isinstance(fields.get("stop"), str):
@@ -155,8 +160,7 @@ def generate_requests(
         requests.append(request)
     given = next(filter(for_chats.get, for_chats), None)
     if given and requests and not any(request.HasField("chat") for request in requests):
-        problem = f"{given} applies only to chats, and no prompt is one"
-        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        raise invalid(f"{given} applies only to chats, and no prompt is one")
     return requests
 
 

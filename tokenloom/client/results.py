@@ -1,13 +1,11 @@
 """What the client returns and raises."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Literal
 
 import grpc
 
-from tokenloom.client.deadline import Deadline
 from tokenloom.v1 import generation_pb2 as pb
 
 FinishReason = Literal["length", "eos", "stop"]
@@ -17,9 +15,6 @@ _FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
-
-# What gRPC itself says of a broken connection, or of a call that reached a server as it stopped.
-_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED)
 
 
 class TokenloomError(Exception):
@@ -203,27 +198,3 @@ def read_batches(responses: list[pb.GenerateBatchResponse], raise_errors: bool) 
 def read_models(response: pb.ListModelsResponse) -> list[Model]:
     names = [each.name for each in fields(Model)]
     return [Model(*(getattr(model, name) for name in names)) for model in response.models]
-
-
-@contextlib.contextmanager
-def translated_errors(deadline: Deadline) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        # gRPC's asyncio side reports a deadline that interrupts a write as INTERNAL.
-        if error.code() is grpc.StatusCode.INTERNAL and deadline.passed:
-            raise TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
-        failure = TokenloomError(error.code(), error.details() or "", None, _pushback(error))
-        failure.request_id = _trailer(error, "x-request-id") or ""
-        raise failure from None
-
-
-def _trailer(error: grpc.RpcError, name: str) -> str | None:
-    trailers: Any = error.trailing_metadata() or ()
-    return next((value for key, value in trailers if key == name), None)
-
-
-def _pushback(error: grpc.RpcError) -> float | None:
-    if (value := _trailer(error, "grpc-retry-pushback-ms")) is not None:
-        return int(value) / 1000 if value.isdigit() else None
-    return 0 if error.code() in _BROKEN else None

@@ -1,20 +1,48 @@
-"""Where one of the client's methods calls, and whether and when it tries again."""
+"""Makes a method's calls: where each goes, by what deadline, its errors, and when to retry."""
 
+import contextlib
 import random
+import sys
 import time
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 import grpc
 
-from tokenloom.client.deadline import Deadline
 from tokenloom.client.gateways import Gateways
 from tokenloom.client.results import TokenloomError
-from tokenloom.client.trace_context import traceparent
 from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
+_FOREVER = 1e8  # gRPC overflows on timeouts far above this, and takes them for long past.
+_ROUNDING = 0.002  # It keeps time in milliseconds.
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _SERVED_SECONDS = 15.0  # Longer than it takes to notice that a gateway does not answer.
+# What gRPC itself says of a broken connection, or of a call that reached a server as it stopped.
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED)
+
+
+class Deadline:
+    """One timeout over all the calls that a method makes."""
+
+    def __init__(self, timeout: float | None):
+        self._end = None if timeout is None or timeout > _FOREVER else time.monotonic() + timeout
+
+    @property
+    def left(self) -> float | None:
+        return None if self._end is None else max(self._end - time.monotonic(), 0)
+
+    @property
+    def passed(self) -> bool:
+        return self._end is not None and time.monotonic() > self._end - _ROUNDING
+
+
+def traceparent() -> tuple[tuple[str, str], ...]:
+    """Metadata that joins a call to the current OpenTelemetry span, if the program has one."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if not trace or not (span := trace.get_current_span().get_span_context()).is_valid:
+        return ()
+    return (("traceparent", f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"),)
 
 
 class Retries:
@@ -69,3 +97,57 @@ class Retries:
         if (pause := self.pause_for(hint)) is None:
             raise error
         return pause
+
+
+@contextlib.contextmanager
+def translated_errors(deadline: Deadline) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        # gRPC's asyncio side reports a deadline that interrupts a write as INTERNAL.
+        if error.code() is grpc.StatusCode.INTERNAL and deadline.passed:
+            raise TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
+        failure = TokenloomError(error.code(), error.details() or "", None, _pushback(error))
+        failure.request_id = _trailer(error, "x-request-id") or ""
+        raise failure from None
+
+
+def _trailer(error: grpc.RpcError, name: str) -> str | None:
+    trailers: Any = error.trailing_metadata() or ()
+    return next((value for key, value in trailers if key == name), None)
+
+
+def _pushback(error: grpc.RpcError) -> float | None:
+    if (value := _trailer(error, "grpc-retry-pushback-ms")) is not None:
+        return int(value) / 1000 if value.isdigit() else None
+    return 0 if error.code() in _BROKEN else None
+
+
+def _now(finished: Coroutine[Any, Any, Any]) -> Any:
+    """Awaiting would be too late, and a call that is done has these at hand."""
+    try:
+        finished.send(None)
+    except StopIteration as end:
+        return end.value
+    return None
+
+
+@contextlib.contextmanager
+def kept_status(call: Any) -> Iterator[None]:
+    """Keeps the gateway's status of an asyncio call that was still sending. Enter it at once.
+
+    grpc.aio replaces that status with INTERNAL when the write in flight then fails, and runs the
+    call's done callbacks in between.
+    """
+    statuses: list[grpc.aio.AioRpcError] = []
+
+    def keep(_: object) -> None:
+        parts = call.code(), call.initial_metadata(), call.trailing_metadata(), call.details()
+        statuses.append(grpc.aio.AioRpcError(*map(_now, parts)))
+
+    call.add_done_callback(keep)
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        if not statuses or statuses[0].code() is not grpc.StatusCode.OK:
+            raise (statuses or [error])[0] from None

@@ -2,27 +2,20 @@
 
 import queue
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import calls, requests, streams, transcripts, unary
+from tokenloom.client import requests, streams, transcripts, unary
+from tokenloom.client.audio_sources import Audio, LiveSource, file_source
 from tokenloom.client.gateways import RETRY_SECONDS, Gateways
-from tokenloom.client.requests import Chat, GenerateOptions, Priority, Prompt, Prompts, Texts
-from tokenloom.client.results import (
-    Generation,
-    Model,
-    Score,
-    Scores,
-    TokenloomError,
-    translated_errors,
-)
-from tokenloom.client.retries import Retries
-from tokenloom.client.sending import send
-from tokenloom.client.tapes import Audio, LiveTape, file_tape
+from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
+from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
+from tokenloom.client.retries import Retries, translated_errors
 from tokenloom.client.transcripts import TranscribeOptions, Transcription
-from tokenloom.client.uploads import LiveUpload, Upload
+from tokenloom.client.unary import ScoreOptions, TokenizeOptions
+from tokenloom.client.uploads import LiveUpload, Upload, send
 from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -81,7 +74,7 @@ class Client:
 
         With `raise_errors=False`, a prompt of a list that fails gets its `error` set instead.
         """
-        return self._run(calls.generate(prompt, options, self._model, raise_errors), timeout)
+        return self._run(unary.generate(prompt, options, self._model, raise_errors), timeout)
 
     def stream(
         self,
@@ -106,9 +99,8 @@ class Client:
                             break
                 pause = plan.pause
             except TokenloomError as error:
-                pause = (
-                    0 if plan.done and error.prompt_index is None else retries.pause_after(error)
-                )
+                answered = plan.done and error.prompt_index is None
+                pause = 0 if answered else retries.pause_after(error)
             finally:
                 call.cancel()
                 outbox.put(None)
@@ -117,80 +109,38 @@ class Client:
 
     @overload
     def score(
-        self,
-        text: str,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Score: ...
     @overload
     def score(
-        self,
-        text: Texts,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: Texts, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Scores: ...
     def score(
-        self,
-        text: Any,
-        *,
-        context: str = "",
-        stride: int | None = None,
-        priority: Priority | None = None,
-        fingerprint: str = "",
-        cache_salt: str = "",
-        model: str = "",
-        timeout: float | None = None,
+        self, text: Any, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Any:
         """Scores one text, or each of a list, as what follows `context`."""
-        model = model or self._model
-        plan = calls.score(text, context, stride, model, priority, fingerprint, cache_salt)
-        return self._run(plan, timeout)
+        return self._run(unary.score(text, self._model, **options), timeout)
 
     @overload
     def tokenize(
         self,
         prompt: str | Chat,
         *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
         timeout: float | None = None,
+        **options: Unpack[TokenizeOptions],
     ) -> list[int]: ...
     @overload
     def tokenize(
         self,
         prompt: Texts | Sequence[Chat],
         *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
         timeout: float | None = None,
+        **options: Unpack[TokenizeOptions],
     ) -> list[list[int]]: ...
     def tokenize(
-        self,
-        prompt: Any,
-        *,
-        literal_special_tokens: bool = False,
-        template_args: Mapping[str, Any] | None = None,
-        model: str = "",
-        timeout: float | None = None,
+        self, prompt: Any, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> Any:
-        return self._run(
-            calls.tokenize(prompt, model or self._model, literal_special_tokens, template_args),
-            timeout,
-        )
+        return self._run(unary.tokenize(prompt, self._model, **options), timeout)
 
     @overload
     def detokenize(
@@ -201,7 +151,7 @@ class Client:
         self, ids: Sequence[Sequence[int]], *, model: str = "", timeout: float | None = None
     ) -> list[str]: ...
     def detokenize(self, ids: Any, *, model: str = "", timeout: float | None = None) -> Any:
-        return self._run(calls.detokenize(ids, model or self._model), timeout)
+        return self._run(unary.detokenize(ids, model or self._model), timeout)
 
     def transcribe(
         self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
@@ -220,9 +170,9 @@ class Client:
     ) -> Generator[Transcription, None, None]:
         """Yields a file's segments as they become final. Closing it cancels."""
         config = transcripts.config_from(options, self._model, partials)
-        with file_tape(audio) as tape:
-            upload = Upload(config, Retries(self._gateways, timeout), tape.rewinds)
-            yield from send(upload, tape.read)
+        with file_source(audio) as source:
+            upload = Upload(config, Retries(self._gateways, timeout), source.rewinds)
+            yield from send(upload, source.read)
 
     def transcribe_live(
         self,
@@ -233,13 +183,13 @@ class Client:
     ) -> Generator[Transcription, None, None]:
         """Yields partial and final text while the chunks come. Another thread reads them."""
         config = transcripts.config_from(options, self._model, partials=True)
-        tape = LiveTape(chunks)
-        yield from send(LiveUpload(config, Retries(self._gateways, timeout), tape), tape.read)
+        source = LiveSource(chunks)
+        yield from send(LiveUpload(config, Retries(self._gateways, timeout), source), source.read)
 
     def list_models(self, *, timeout: float | None = None) -> list[Model]:
-        return list(self._run(calls.list_models(), timeout))
+        return list(self._run(unary.list_models(), timeout))
 
-    def _run(self, plan: calls.Calls, timeout: float | None) -> Any:
+    def _run(self, plan: unary.Calls, timeout: float | None) -> Any:
         retries = Retries(self._gateways, timeout)
         steps, outcome = unary.steps(plan, retries), None
         while True:

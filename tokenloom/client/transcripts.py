@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-import grpc
-
-from tokenloom.client.requests import build
-from tokenloom.client.results import TokenloomError, Usage, read_usage
+from tokenloom.client.requests import build, fields_from, invalid
+from tokenloom.client.results import Usage, read_usage
 from tokenloom.v1 import transcription_pb2 as pb
 
 Encoding = Literal["s16le", "s16be", "s24le", "s32le", "f32le", "u8", "mulaw", "alaw"]
@@ -75,33 +73,21 @@ class Transcription:
 
 
 def config_from(options: TranscribeOptions, model: str, partials: bool) -> pb.TranscriptionConfig:
-    if unknown := options.keys() - TranscribeOptions.__optional_keys__:
-        raise TypeError(f"unknown option {min(unknown)!r}")
-    fields: dict[str, Any] = {**options, "model": options.get("model") or model}
+    fields = fields_from(options, TranscribeOptions, model)
     pcm = {name: fields.pop(name, None) for name in pb.RawPcm.DESCRIPTOR.fields_by_name}
     if pcm["sample_rate"] is not None:
         fields["pcm"] = build(pb.RawPcm, **pcm)
     elif any(value is not None for value in pcm.values()):
-        problem = "channels and encoding describe raw PCM, which also needs its sample_rate"
-        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        raise invalid("channels and encoding describe raw PCM, which also needs its sample_rate")
     config: pb.TranscriptionConfig = build(pb.TranscriptionConfig, **fields, partials=partials)
     return config
 
 
 def _read_segment(segment: pb.Segment) -> Segment:
-    return Segment(
-        start=segment.start,
-        end=segment.end,
-        text=segment.text,
-        token_ids=segment.token_ids[:],
-        avg_logprob=segment.avg_logprob,
-        no_speech_prob=segment.no_speech_prob,
-        language=segment.language,
-        words=[Word(word.start, word.end, word.text, word.probability) for word in segment.words],
-        temperature=segment.temperature,
-        compression_ratio=segment.compression_ratio,
-        unreliable=segment.unreliable,
-    )
+    values: dict[str, Any] = {f.name: getattr(segment, f.name) for f in dataclasses.fields(Segment)}
+    words = [Word(word.start, word.end, word.text, word.probability) for word in segment.words]
+    values.update(token_ids=segment.token_ids[:], words=words)
+    return Segment(**values)
 
 
 def read_transcription(response: pb.TranscribeResponse) -> Transcription:

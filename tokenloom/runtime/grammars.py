@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom.runtime.errors import first_line
-from tokenloom.runtime.repeat_guard import JsonTokens
+from tokenloom.runtime.repeats import JsonTokens
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

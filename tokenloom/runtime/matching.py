@@ -8,8 +8,7 @@ from weakref import WeakSet
 import numpy as np
 
 from tokenloom.runtime.grammars import DEAD_END, Grammars, reworded
-from tokenloom.runtime.repeat_guard import RepeatGuard
-from tokenloom.runtime.repeats import places_of
+from tokenloom.runtime.repeats import RepeatGuard, places_of
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher

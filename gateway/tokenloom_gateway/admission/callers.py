@@ -17,7 +17,7 @@ from tokenloom.runtime.errors import FatalError, RequestError, overloaded
 from tokenloom.runtime.trust import checked_tls
 from tokenloom.tls import Tls
 from tokenloom_gateway.admission import limits
-from tokenloom_gateway.admission.allowance import Allowance, Take
+from tokenloom_gateway.admission.limits import Allowance, Take
 from tokenloom_gateway.settings import GatewaySettings
 
 _RETRY_SECONDS = 0.25
@@ -163,6 +163,8 @@ def _text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Access:
+    """What guards the public port. It is read first, so that a mistake shows at once."""
+
     callers: Callers
     tls: Tls | None
 

@@ -9,8 +9,8 @@ import grpc
 from tokenloom.runtime.errors import RequestError, overloaded
 from tokenloom.runtime.tasks import Signal
 from tokenloom_gateway.admission import limits
-from tokenloom_gateway.admission.allowance import Allowance
 from tokenloom_gateway.admission.callers import CALLER_NAME, Caller, Callers
+from tokenloom_gateway.admission.limits import Allowance
 
 
 def stopping() -> RequestError:

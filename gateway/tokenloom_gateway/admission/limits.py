@@ -1,6 +1,9 @@
-"""Bounds on one call, each well above real use. docs/api.md lists them."""
+"""Bounds on one call and on what callers share, each well above real use. docs/api.md has them."""
 
-from collections.abc import Sequence, Sized
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence, Sized
 
 from tokenloom.runtime.errors import invalid, overloaded
 from tokenloom.v1 import generation_pb2 as pb
@@ -33,6 +36,8 @@ MAX_SCHEMA_BYTES = 128 << 10
 MAX_REGEX_BYTES = 16 << 10
 MAX_COMPILE_SECONDS = 5.0  # Of processor time, for one schema or regex.
 MAX_WINDOWS = 16_384  # In one Score.
+_TIMES_THE_REST = 7  # A caller may hold this many times what it leaves: alone, 7/8 of it all.
+Take = Callable[[int], None]
 
 
 def at_most(field: str, amount: int, unit: str, limit: int) -> None:
@@ -57,10 +62,10 @@ def check_texts(field: str, texts: Sequence[str]) -> None:
 
 
 class AnswerSize:
-    """Counts the tokens in one answer, each alternative as one more."""
+    """Bounds an answer that is held whole. Each alternative counts as one more token."""
 
     def __init__(self, call: "AnswerSize | None" = None):
-        """The answers of one `call` share the limit, and one that finds it taken can come again."""
+        """The answers of one `call` share the limit. One that finds it used up may be retried."""
         self._call = call
         self._count = 0
 
@@ -95,3 +100,46 @@ def _check(count: int) -> None:
             f"the answer would hold at least {count} tokens and alternatives, and the limit is "
             f"{MAX_ANSWER_TOKENS}; ask for fewer outputs, tokens or log-probabilities"
         )
+
+
+class Allowance:
+    """A bound that callers share, and that none of them can use up for the rest."""
+
+    def __init__(self, limit: int, what: str):
+        """`what` is counted, such as "open calls"."""
+        self.limit = limit
+        self.used = 0
+        self._what = what
+        self._held: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def claim(self, caller: str, amount: int = 0) -> Iterator[Take]:
+        """Gives a function that takes more, or with a negative amount gives some back.
+
+        Either raises RequestError. A caller's only claim may take all that is free, so whatever
+        is refused can succeed later.
+        """
+        claimed = 0
+
+        def take(more: int) -> None:
+            nonlocal claimed
+            with self._lock:
+                own, free = self._held[caller], self.limit - self.used - more
+                fair = own == claimed or own + more <= _TIMES_THE_REST * free
+                if more > 0 and not (fair and free >= 0):
+                    raise overloaded(
+                        f"this gateway has {self.used} {self._what}, {own} of them this "
+                        f"caller's; the limit is {self.limit}, and some is kept for other callers"
+                    )
+                claimed += more
+                self.used += more
+                self._held[caller] += more
+                if not self._held[caller]:
+                    del self._held[caller]
+
+        take(amount)
+        try:
+            yield take
+        finally:
+            take(-claimed)

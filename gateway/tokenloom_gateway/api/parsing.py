@@ -80,7 +80,10 @@ class CrowdedError(Exception):
 
 
 def count_fields(data: bytes, kind: Descriptor) -> Iterator[None]:
-    """In short steps. Raises CrowdedError past the limits, and DecodeError."""
+    """Counts before parsing, since two bytes can become 200 in memory.
+
+    It works in short steps. Raises CrowdedError past the limits, and DecodeError.
+    """
     at, fields, payload = 0, 0, 0
     inside = [(kind, len(data))]
     while at < len(data):

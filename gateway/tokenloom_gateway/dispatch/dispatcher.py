@@ -262,7 +262,7 @@ class Dispatcher:
         return reason
 
     def rebalance(self, fingerprint: str) -> None:
-        """Takes rows that wait on a full worker back into the queue, for one that is half empty."""
+        """Requeues rows that wait on a full worker, if another worker is half empty."""
         rooms = {w: w.room for w in self.registry.of_fingerprint(fingerprint) if w.room}
         takers = [worker for worker, room in rooms.items() if room.half_empty]
         places = sum(-(-worker.hello.max_sequences // 2) for worker in takers)

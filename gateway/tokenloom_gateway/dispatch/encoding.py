@@ -11,9 +11,9 @@ from tokenloom.runtime.errors import RequestError
 from tokenloom.runtime.padding import Ids, unpadded
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
-from tokenloom_gateway.admission.allowance import Allowance
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import FieldError
+from tokenloom_gateway.admission.limits import Allowance
 from tokenloom_gateway.admission.turns import FairQueue
 from tokenloom_gateway.telemetry import requests
 

@@ -19,7 +19,7 @@ from tokenloom_gateway.dispatch.encoding import BatchingEncoder
 from tokenloom_gateway.dispatch.vocabulary import Vocabulary
 
 _FIRST_TRY_SECONDS = 5.0  # A call that runs out of this gets twice as long on the next replica.
-_BYTES_A_TRY = 512 << 10  # Each adds as much again: a slow text sent twice only adds to the work.
+_BYTES_A_TRY = 512 << 10  # A request gets the first try's time once more for each of these.
 _RETRY_SECONDS = 0.1
 _FINAL_STRIKES = 3  # Restarts during one call, which may be what kills the worker.
 _TRIES_FOR_A_HASH = 16  # In an upgrade, only some replicas have each tokenizer.
@@ -30,6 +30,8 @@ _REFRESH_SECONDS = 2.0
 
 
 class Replicas:
+    """The workers hold no state, so a failed call is tried on another."""
+
     def __init__(self, addresses: str, trust: Trust):
         """`addresses` are separated by commas. A name stands for every address that it has."""
         self._trust = trust

@@ -10,6 +10,8 @@ _CHARACTER_BYTES = 4
 
 
 class Detokenizer:
+    """Turns ids into text piece by piece. The pieces join to the text of all ids at once."""
+
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()):
         self._vocabulary = vocabulary
         self._restart(vocabulary.anchor(prompt))
@@ -51,6 +53,8 @@ class Detokenizer:
 
 
 class StopMatcher:
+    """Finds stop strings, holding back only what could be the start of one."""
+
     def __init__(self, stops: Sequence[str]):
         self._stops = stops
         self._held = ""

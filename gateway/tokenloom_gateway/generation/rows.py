@@ -1,4 +1,4 @@
-"""FairQueue a planned request into rows for a model worker, with no default left to apply."""
+"""Turns a planned request into rows for a model worker, with no default left to apply."""
 
 import copy
 import secrets
@@ -20,7 +20,7 @@ from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 
 
 def choose_seed(request: GenerateRequest) -> int | None:
-    """None unless it samples. A drawn seed survives JSON, whose numbers are doubles."""
+    """None unless it samples. A random seed survives JSON, whose numbers are doubles."""
     if not samples(request):
         return None
     return request.seed if request.HasField("seed") else secrets.randbits(53)
@@ -36,7 +36,8 @@ def make_rows(
     """One row for each sample, or one for all the beams. The first also scores the prompt."""
     validation.check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
     validation.check_ids("logit_bias", [*request.logit_bias], tokenizer.vocab_size)
-    fields = _namesakes(request, Row, repetition_penalty=1) | {"max_new_tokens": max_new_tokens}
+    fields = _namesakes(request, Row, repetition_penalty=1)
+    fields["max_new_tokens"] = max_new_tokens
     shared = Row(
         **fields,
         end_tokens=() if request.ignore_eos else tokenizer.end_tokens,
@@ -70,6 +71,4 @@ def _beams(request: GenerateRequest) -> Beams:
 def _namesakes(request: GenerateRequest, kind: type[Message], **defaults: Any) -> dict[str, Any]:
     """The fields that the request sets and `kind` has too, so that a new one needs no code here."""
     names = kind.DESCRIPTOR.fields_by_name
-    return defaults | {
-        each.name: value for each, value in request.ListFields() if each.name in names
-    }
+    return defaults | {f.name: value for f, value in request.ListFields() if f.name in names}

@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import BeforeValidator, Field
 
 from tokenloom.client import subtitles
-from tokenloom.client.cues import RANGES, CueLimits
+from tokenloom.client.subtitles import RANGES, CueLimits
 from tokenloom.client.transcripts import UnreliableRanges, read_transcription
 from tokenloom.runtime.errors import quoted
 from tokenloom.v1 import transcription_pb2 as pb

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from aiohttp import BodyPartReader, web
 
 from tokenloom_gateway.admission import limits
-from tokenloom_gateway.admission.allowance import Allowance
 from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.limits import Allowance
 from tokenloom_gateway.http.errors import HttpError, bad_value, missing
 from tokenloom_gateway.http.reply import in_time
-from tokenloom_gateway.speech.audio.spool import Spool, SpoolFile
-from tokenloom_gateway.speech.audio.thread import CallThread
+from tokenloom_gateway.speech.audio.spool import CallThread, Spool, SpoolFile
 
 _FILE = "file"
 _CHUNK_BYTES = 1 << 18

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.segments import Segment
+from tokenloom_gateway.speech.segments import Segment, Word
 from tokenloom_gateway.speech.silero import FRAME
-from tokenloom_gateway.speech.words import Word
+from tokenloom_gateway.speech.windows import Clip
 
 LONGEST_WORD = RATE
 NO_WORD = RATE // 3  # The sound that lingers after a word, and too little for another.

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.listener import Heard
+from tokenloom_gateway.speech.runner import Hypothesis
+from tokenloom_gateway.speech.windows import Clip
 
 # Seconds of speech, and the probability that is then enough to leave the language so far.
 _CLEAR = ((1.5, 0.9), (3, 0.8), (6, 0.5))
@@ -16,14 +16,14 @@ _LONG_RUN, _POOR_LOGPROB = 3, -0.5
 _INWARD, _OUTWARD = 2 * RATE, 3 * RATE  # How far a change can be from the edge of such a run.
 
 
-def is_clear(heard: Heard, clip: Clip) -> bool:
+def is_clear(heard: Hypothesis, clip: Clip) -> bool:
     return any(
         clip.speech >= seconds * RATE and heard.language_probability >= probability
         for seconds, probability in _CLEAR
     )
 
 
-def foreign_part(heard: Heard, clip: Clip) -> Clip | None:
+def foreign_part(heard: Hypothesis, clip: Clip) -> Clip | None:
     """The longest part that does not sound like the language of the whole.
 
     Of a clip in two languages, the model names one and is sure of it.
@@ -46,7 +46,7 @@ def foreign_part(heard: Heard, clip: Clip) -> Clip | None:
     return clip.part(start, end) if start < end else None
 
 
-def _suspect(run: dict[Span, dict[str, float]], heard: Heard) -> list[Span]:
+def _suspect(run: dict[Span, dict[str, float]], heard: Hypothesis) -> list[Span]:
     """Stretches often name odd languages. A sign is that they agree, or that the text is poor."""
     spans, totals = list(run), sum(map(Counter, run.values()), Counter[str]())
     ((rival, total),) = totals.most_common(1)

@@ -11,12 +11,11 @@ from tokenloom_gateway.speech import activity, fallback, windows
 from tokenloom_gateway.speech.activity import BLOCK, Activity, Span
 from tokenloom_gateway.speech.audio.feed import Feed
 from tokenloom_gateway.speech.audio.samples import RATE, Samples
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.listener import Ask
+from tokenloom_gateway.speech.runner import ClipOptions
 from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.silero import FRAME, Floats
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
-from tokenloom_gateway.speech.windows import MARGIN, WINDOW, Window
+from tokenloom_gateway.speech.windows import MARGIN, WINDOW, Clip, Window
 
 _GUESS_EVERY, _LOOK_EVERY = RATE // 2, RATE // 4  # While someone speaks, and until then.
 _LEAST_NEW = 3 * FRAME
@@ -83,13 +82,13 @@ async def _read(feed: Feed, window: Window, transcript: Transcript) -> list[Segm
     if not window.pieces:
         return []
     clip = Clip(_samples(feed, window), window.probabilities, transcript.skips)
-    reader = transcript.reader(True, transcript.config.num_beams or 1, _most_tokens(window))
-    return await reader.read(clip, previous)
+    refiner = transcript.refiner(True, transcript.config.num_beams or 1, _most_tokens(window))
+    return await refiner.read(clip, previous)
 
 
 async def _guess(feed: Feed, window: Window, transcript: Transcript) -> TranscribeResponse:
-    ask = Ask(transcript.language, most_tokens=_most_tokens(window))
-    heard = await transcript.listener.hear(_samples(feed, window), ask)
+    ask = ClipOptions(transcript.language, most_tokens=_most_tokens(window))
+    heard = await transcript.runner.hear(_samples(feed, window), ask)
     if fallback.is_silence(heard, transcript.no_speech_threshold):
         return transcript.report()
     return transcript.guess(window, heard)

@@ -13,12 +13,11 @@ from tokenloom_gateway.speech import windows
 from tokenloom_gateway.speech.activity import BLOCK, Activity
 from tokenloom_gateway.speech.audio.recording import Recording
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.listener import Heard
+from tokenloom_gateway.speech.runner import Hypothesis
 from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.silero import FRAME
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
-from tokenloom_gateway.speech.windows import WINDOW, Window
+from tokenloom_gateway.speech.windows import WINDOW, Clip, Window
 
 _LEAD_IN = 64 * FRAME  # For the voice-activity model to get used to the room.
 _BEAMS = 5  # For a long file, as in Whisper's own command. A clip is greedy, as in transformers.
@@ -27,6 +26,8 @@ _MOST_UNSENT = 64  # One slow window does not hold up those after it, but a slow
 
 
 class Lookahead:
+    """Bounds the windows that files have under way beyond the first of each."""
+
     def __init__(self, windows: int):
         self._free = windows
         self._sequences: Counter[str] = Counter()  # By caller.
@@ -46,13 +47,13 @@ class Lookahead:
 
 
 @dataclass(eq=False)
-class _Reading:
+class _Pending:
     window: Window
-    guess: Heard | None = None  # Set: it has tokens that the caller has not seen.
+    guess: Hypothesis | None = None  # Set: it has tokens that the caller has not seen.
     task: asyncio.Task[list[Segment]] = field(init=False)
 
 
-class Pass:
+class FileTranscription:
     """One call's way through a recording."""
 
     def __init__(self, recording: Recording, transcript: Transcript, lookahead: Lookahead):
@@ -63,12 +64,12 @@ class Pass:
         long = len(recording) > WINDOW
         self._timestamps = config.timestamps or config.word_timestamps or long
         self._beams = config.num_beams or (_BEAMS if long and not config.temperature else 1)
-        self._readings: deque[_Reading] = deque()  # In order, until they are sent.
+        self._queued: deque[_Pending] = deque()  # In order, until they are sent.
         self._news = asyncio.Event()  # For the loop that sends.
         self._room = asyncio.Event()  # For the one that starts windows.
 
     async def deltas(self) -> Deltas:
-        transcript, readings = self._transcript, self._readings
+        transcript, queued = self._transcript, self._queued
         transcript.duration = len(self._recording)
         if transcript.position > transcript.duration:
             start, end = transcript.config.start, transcript.duration / RATE
@@ -78,45 +79,45 @@ class Pass:
         starting.add_done_callback(self._wake)
         try:
             while transcript.position < transcript.duration:
-                if readings and readings[0].task.done():
-                    reading = readings.popleft()
+                if queued and queued[0].task.done():
+                    pending = queued.popleft()
                     self._room.set()
-                    yield transcript.settle(reading.window, reading.task.result())
-                elif readings and (guess := readings[0].guess):
-                    readings[0].guess = None
-                    yield transcript.guess(readings[0].window, guess)
+                    yield transcript.settle(pending.window, pending.task.result())
+                elif queued and (guess := queued[0].guess):
+                    queued[0].guess = None
+                    yield transcript.guess(queued[0].window, guess)
                 else:
                     if starting.done():
                         starting.result()
                     self._news.clear()
                     await self._news.wait()
         finally:
-            tasks = [starting, *(reading.task for reading in readings)]
+            tasks = [starting, *(pending.task for pending in queued)]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         yield transcript.report(last=True)
 
     async def _start_windows(self) -> None:
-        transcript, readings = self._transcript, self._readings
+        transcript, queued = self._transcript, self._queued
         start = transcript.position
         while start < transcript.duration:
-            reading = _Reading(await self._window_at(start))
+            pending = _Pending(await self._window_at(start))
             while not self._may_start():
                 self._room.clear()
                 await self._room.wait()
-            reading.task = asyncio.create_task(self._read(reading, start))
+            pending.task = asyncio.create_task(self._read(pending, start))
             if self._under_way():
-                self._lookahead.lend(transcript.caller, self._beams, until=reading.task)
-            reading.task.add_done_callback(self._wake)
-            readings.append(reading)
-            start += reading.window.end
+                self._lookahead.lend(transcript.caller, self._beams, until=pending.task)
+            pending.task.add_done_callback(self._wake)
+            queued.append(pending)
+            start += pending.window.end
 
     def _under_way(self) -> int:
-        return sum(not each.task.done() for each in self._readings)
+        return sum(not each.task.done() for each in self._queued)
 
     def _may_start(self) -> bool:
-        if len(self._readings) >= _MOST_UNSENT or self._under_way() >= _MOST_UNDER_WAY:
+        if len(self._queued) >= _MOST_UNSENT or self._under_way() >= _MOST_UNDER_WAY:
             return False
         caller = self._transcript.caller
         return not self._under_way() or self._lookahead.has_room(caller, self._beams)
@@ -135,20 +136,20 @@ class Pass:
                 if window := windows.first(activity.probabilities, activity.length, skips, ended):
                     return window
 
-    async def _read(self, reading: _Reading, start: int) -> list[Segment]:
-        transcript, window = self._transcript, reading.window
+    async def _read(self, pending: _Pending, start: int) -> list[Segment]:
+        transcript, window = self._transcript, pending.window
         if not window.pieces:
             return []
 
-        def watch(heard: Heard) -> None:
+        def watch(heard: Hypothesis) -> None:
             speech = heard.no_speech_probability <= transcript.no_speech_threshold
             if transcript.config.partials and speech:
-                reading.guess = heard
+                pending.guess = heard
                 self._news.set()
 
         async def previous() -> str:
-            language, earlier = transcript.language, list(self._readings)
-            for each in reversed(earlier[: earlier.index(reading)]):
+            language, earlier = transcript.language, list(self._queued)
+            for each in reversed(earlier[: earlier.index(pending)]):
                 if found := await asyncio.shield(each.task):
                     return found[-1].heard.language
             return language
@@ -156,8 +157,8 @@ class Pass:
         pieces = [await self._recording.read(start + p.start, p.length) for p in window.pieces]
         clip = Clip(np.concatenate(pieces), window.probabilities, transcript.skips)
         del pieces
-        reader = transcript.reader(self._timestamps, self._beams, watch=watch)
-        return await reader.read(clip, previous)
+        refiner = transcript.refiner(self._timestamps, self._beams, watch=watch)
+        return await refiner.read(clip, previous)
 
     def _wake(self, _: object) -> None:
         self._news.set()

@@ -12,7 +12,7 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import bad_field
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 from tokenloom_gateway.speech import silero
-from tokenloom_gateway.speech.audio.decoding import check_pcm
+from tokenloom_gateway.speech.audio.ffmpeg import check_pcm
 
 _NO_SPEECH_THRESHOLD = 0.6
 _LATEST_START = 1e9

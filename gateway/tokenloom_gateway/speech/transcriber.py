@@ -10,15 +10,15 @@ import grpc
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.transcription_pb2 import RawPcm, TranscribeResponse, TranscriptionConfig
 from tokenloom_gateway.admission import limits
-from tokenloom_gateway.admission.allowance import Allowance
 from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.limits import Allowance
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.speech import live, settings
 from tokenloom_gateway.speech.audio.feed import Feed
 from tokenloom_gateway.speech.audio.recording import Recorder
-from tokenloom_gateway.speech.listener import Listener
-from tokenloom_gateway.speech.recorded import Lookahead, Pass
+from tokenloom_gateway.speech.recorded import FileTranscription, Lookahead
+from tokenloom_gateway.speech.runner import ClipRunner
 from tokenloom_gateway.speech.transcript import Deltas, Transcript
 from tokenloom_gateway.telemetry import requests
 
@@ -54,7 +54,9 @@ class Transcriber:
         async with (
             self._admitted(config, caller) as transcript,
             self._recorder.record(_chunks(audio), _pcm(config), caller) as recording,
-            contextlib.aclosing(Pass(recording, transcript, self._lookahead).deltas()) as deltas,
+            contextlib.aclosing(
+                FileTranscription(recording, transcript, self._lookahead).deltas()
+            ) as deltas,
         ):
             async for delta in deltas:
                 yield delta
@@ -79,9 +81,9 @@ class Transcriber:
             settings.check_config(config)
             self._dispatcher.check_room(caller, bulk=False)
             with self._open.claim(caller.name, 1), caller.holding(config.num_beams or 1):
-                listener = Listener(self._catalog, self._dispatcher, config, caller)
-                await listener.prepare()
-                yield Transcript(listener, config, caller)
+                runner = ClipRunner(self._catalog, self._dispatcher, config, caller)
+                await runner.prepare()
+                yield Transcript(runner, config, caller)
 
 
 def _pcm(config: TranscriptionConfig) -> RawPcm | None:

@@ -8,8 +8,8 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.speech import fallback, settings
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.listener import Ask, Heard, Listener
-from tokenloom_gateway.speech.reader import Reader
+from tokenloom_gateway.speech.refinement import Refiner
+from tokenloom_gateway.speech.runner import ClipOptions, ClipRunner, Hypothesis
 from tokenloom_gateway.speech.segments import Segment
 from tokenloom_gateway.speech.windows import Window
 from tokenloom_gateway.telemetry import requests
@@ -18,46 +18,46 @@ Deltas = AsyncGenerator[pb.TranscribeResponse, None]
 
 
 class Transcript:
-    def __init__(self, listener: Listener, config: pb.TranscriptionConfig, caller: Caller):
-        self.listener = listener
+    def __init__(self, runner: ClipRunner, config: pb.TranscriptionConfig, caller: Caller):
+        self.runner = runner
         self.config = config
         self.caller = caller
         self.position = round(config.start * RATE)  # All before this sample is final.
         self.duration = self.position
-        self.language = listener.language or listener.previous_language  # At `position`.
+        self.language = runner.language or runner.previous_language  # At `position`.
         self.no_speech_threshold = settings.no_speech_threshold(config)
         self.skips = self.no_speech_threshold < 1
         self._request_id = requests.current().id
         self._has_text = False
 
-    def reader(
+    def refiner(
         self,
         timestamps: bool,
         beams: int,
         most_tokens: int | None = None,
-        watch: Callable[[Heard], None] = lambda heard: None,
-    ) -> Reader:
+        watch: Callable[[Hypothesis], None] = lambda heard: None,
+    ) -> Refiner:
         """For one window."""
         config = self.config
-        ask = Ask(self.listener.language, timestamps, config.temperature, beams)
+        ask = ClipOptions(self.runner.language, timestamps, config.temperature, beams)
         ask = replace(ask, most_tokens=most_tokens, thorough=True)
-        return Reader(self.listener, config, ask, watch)
+        return Refiner(self.runner, config, ask, watch)
 
     def report(self, last: bool = False) -> pb.TranscribeResponse:
         return pb.TranscribeResponse(
             language=self.language,
             position=self.position / RATE,
             duration=self.duration / RATE,
-            usage=self.listener.usage if last else None,
-            fingerprint=self.listener.fingerprint,
+            usage=self.runner.usage if last else None,
+            fingerprint=self.runner.fingerprint,
             request_id=self._request_id,
         )
 
-    def guess(self, window: Window, heard: Heard) -> pb.TranscribeResponse:
+    def guess(self, window: Window, heard: Hypothesis) -> pb.TranscribeResponse:
         """Of the window that follows `position`."""
         delta = self.report()
         # The last token may hold only the start of a character.
-        text = self.listener.text_of(heard).rstrip("\N{REPLACEMENT CHARACTER}")
+        text = self.runner.text_of(heard).rstrip("\N{REPLACEMENT CHARACTER}")
         segment = Segment(Span(0, window.length), text, heard.tokens, [], heard)
         delta.partial.CopyFrom(self._write(segment, window))
         return delta

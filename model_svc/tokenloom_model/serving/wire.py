@@ -58,9 +58,7 @@ def read_row(
     constraint: Constraint | None = None,
 ) -> Row:
     """Raises RequestError for a row that this worker could never finish."""
-    if unknown := next(
-        features.unknown_fields(message), None
-    ):  # Ignored, it could spoil the answer.
+    if unknown := features.unknown_field(message):  # Ignoring it could give a wrong answer.
         raise unavailable(f"the model worker does not know {unknown}; upgrade it")
     _check_bounds(message, tokens, model)
     # Without the prefix cache, the rows of one request still share their blocks.

@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.batch.stand_in import keep_lines, record, run, start, stored, written
 from tokenloom.cli.batch import job
-from tokenloom.cli.batch.meter import Meter
+from tokenloom.cli.batch.job import Meter
 from tokenloom.cli.batch.rows import Row
 from tokenloom.cli.batch.tasks import Generate
 from tokenloom.runtime.errors import FatalError

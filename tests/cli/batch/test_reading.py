@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.cli import text_input
-from tokenloom.cli.batch.reading import read_rows
+from tokenloom.cli.batch.input_file import read_rows
 from tokenloom.cli.batch.rows import Layout
 from tokenloom.cli.batch.tasks import Generate
 from tokenloom.runtime.errors import FatalError

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom_gateway.admission.allowance import Allowance
+from tokenloom_gateway.admission.limits import Allowance
 
 
 def fill(claims, allowance, caller):

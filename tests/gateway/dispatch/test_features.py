@@ -74,8 +74,8 @@ def test_a_worker_that_announces_nothing_has_the_tasks_of_its_model():
 async def test_a_feature_that_every_worker_has_uses_the_shared_list():
     fleet = Fleet()
     fleet.worker("new")
-    assert (mine := fleet.send(**BIASED)).id in (await fleet.lists())["f"]
-    assert not mine.error
+    mine = fleet.send(**BIASED)
+    assert await fleet.lists() == {"f": [mine.id]}
 
 
 async def test_in_a_mixed_fleet_only_rows_with_a_feature_leave_the_shared_list():

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tokenloom_gateway.speech.activity import Span
-from tokenloom_gateway.speech.words import Token, words_of
+from tokenloom_gateway.speech.segments import Token, words_of
 
 SECOND = 16_000
 

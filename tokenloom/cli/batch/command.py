@@ -16,10 +16,9 @@ from click.core import ParameterSource
 
 from tokenloom.cli import connection, reporting, request_flags
 from tokenloom.cli.batch import openai_requests, pinning
-from tokenloom.cli.batch.job import Answer, Job
-from tokenloom.cli.batch.meter import Meter
+from tokenloom.cli.batch.input_file import FORMATS, read_rows
+from tokenloom.cli.batch.job import Answer, Job, Meter
 from tokenloom.cli.batch.output import Output, open_output
-from tokenloom.cli.batch.reading import FORMATS, read_rows
 from tokenloom.cli.batch.record import AFRESH, JobRecord, load_record, save_record
 from tokenloom.cli.batch.rows import INPUT_RULES, Layout, Spool
 from tokenloom.cli.batch.table_quotes import QUOTES

@@ -2,20 +2,34 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
 
 from tokenloom.cli import reporting
+from tokenloom.cli.batch.json_rows import read_value
 from tokenloom.cli.batch.rows import PROMPT_NAMES, BadRowError, Layout, Row, plain_name
 from tokenloom.cli.batch.setting_names import SettingNames
-from tokenloom.cli.batch.table_cells import read_cell
 from tokenloom.cli.batch.table_quotes import ONE_COLUMN, Lines, Shape, read_records
 from tokenloom.cli.text_input import MAX_LINE_CHARACTERS
 from tokenloom.runtime.errors import FatalError, quoted
+from tokenloom.v1.generation_pb2 import GenerateRequest
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # How far down the header may be.
+_TEXTS = ("regex", "json_schema", "context", "cache_salt", "prefill", "stop")
+_FRACTIONS = {
+    field.name
+    for field in GenerateRequest.DESCRIPTOR.fields
+    if field.type == FieldDescriptor.TYPE_FLOAT
+}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?")
+# Tables export a column of integers that has gaps as 8.0. But 8.000 may be eight thousand.
+_WHOLE = re.compile(r"([+-]?\d{1,20})([.,]00?)?")
 
 
 @dataclass(frozen=True)
@@ -139,3 +153,26 @@ def _column(names: list[str], wanted: str, name: str) -> int:
             f"{quoted(', '.join(names))}"
         )
     return names.index(wanted)
+
+
+def read_cell(name: str, cell: str) -> Any:
+    """None if it is empty."""
+    if name in _TEXTS and not (name == "stop" and cell.startswith('["')):
+        return cell or None
+    word = cell.strip().lower()
+    if word in ("", "true", "false"):
+        return {"true": True, "false": False}.get(word)
+    if whole := _WHOLE.fullmatch(word):
+        return int(whole[1])
+    if name in _FRACTIONS and _NUMBER.fullmatch(word):
+        return float(word.replace(",", "."))
+    if word.startswith(("[", "{")):
+        try:
+            return read_value(cell)
+        except BadRowError as error:
+            raise BadRowError(str(error).replace("the line", f"the cell of {name}")) from None
+    wanted = "a number" if name in _FRACTIONS else "a whole number in digits, true, false or JSON"
+    raise BadRowError(
+        f"{name} is {quoted(cell)}, which is not {wanted}; correct it, or give --ignore {name} if "
+        "the column is not a setting"
+    )

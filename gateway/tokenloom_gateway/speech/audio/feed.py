@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.speech.audio.decoding import Blocks, decode_stream
+from tokenloom_gateway.speech.audio.ffmpeg import Blocks, decode_stream
 from tokenloom_gateway.speech.audio.samples import RATE, SAMPLE_BYTES, Samples, from_bytes
-from tokenloom_gateway.speech.audio.thread import CallThread
+from tokenloom_gateway.speech.audio.spool import CallThread
 
 _HELD_SAMPLES = 60 * RATE  # A caller that is further ahead waits, by gRPC's flow control.
 

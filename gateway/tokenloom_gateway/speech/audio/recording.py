@@ -9,10 +9,9 @@ from tokenloom.runtime.errors import invalid
 from tokenloom.v1.transcription_pb2 import RawPcm
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.turns import FairSemaphore
-from tokenloom_gateway.speech.audio.decoding import Blocks, decode_file
+from tokenloom_gateway.speech.audio.ffmpeg import Blocks, decode_file
 from tokenloom_gateway.speech.audio.samples import RATE, SAMPLE_BYTES, Samples, from_bytes
-from tokenloom_gateway.speech.audio.spool import Spool, SpoolFile
-from tokenloom_gateway.speech.audio.thread import CallThread
+from tokenloom_gateway.speech.audio.spool import CallThread, Spool, SpoolFile
 
 _TURN_SECONDS = 0.02  # Files take turns, so that hours of audio do not hold up a clip.
 _DECODERS = 2  # More would only take the GIL from the event loop.

@@ -1,14 +1,19 @@
-"""Disk for audio that waits its turn, with one bound on all of it."""
+"""Disk for audio that waits its turn, with one bound on all of it, and a thread to use it on."""
 
+import asyncio
 import contextlib
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, Self, TypeVar, TypeVarTuple, cast
 
 from tokenloom.runtime.errors import FatalError, invalid, overloaded
-from tokenloom_gateway.admission.allowance import Allowance, Take
+from tokenloom_gateway.admission.limits import Allowance, Take
 
 _IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memory than a window.
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Spool:
@@ -66,3 +71,21 @@ class SpoolFile:
             self._file.close()
         self._take(-self.size)
         self.size = 0
+
+
+class CallThread:
+    """Runs things in order, so clean-up waits for a step that a cancelled call left running."""
+
+    def __init__(self) -> None:
+        self.clean_up = contextlib.ExitStack()
+        self._executor = ThreadPoolExecutor(1, "audio")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._executor.submit(self.clean_up.close)
+        self._executor.shutdown(wait=False)
+
+    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        return await asyncio.wrap_future(self._executor.submit(work, *arguments))

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tokenloom.runtime.errors import RequestError, invalid
 from tokenloom_gateway.speech.audio import headers, joins
 from tokenloom_gateway.speech.audio.headers import Extent
-from tokenloom_gateway.speech.audio.reader import Reader
 
+_BLOCK_BYTES = 1 << 16
+_MAX_AHEAD_BYTES = 8 << 20  # Room for a header with cover art.
 with contextlib.suppress(ImportError):  # `make gpu-check` serves text on hosts without PyAV.
     import av
 
 _TOLERATED_BYTES = 4096
-_BLOCK_BYTES = 1 << 16
 _LARGEST_STRAY_CHUNK = 1 << 24  # Samples can spell a name, but hardly a small size after it too.
 _MAX_TAGS = 1_000
 _ID3V1_BYTES = 128
@@ -26,6 +27,50 @@ _APE_HEADER_BYTES = 32
 _TO_THE_END = 1 << 62
 _TEXT = re.compile(rb"LYRICSBEGIN|(?=.{0,63} )[\t\n\r -~]{64}", re.DOTALL)
 _ASF_INDEXES = tuple(map(bytes.fromhex, ("90080033", "d329e2d6", "f803b1fe", "d03fb73c")))
+
+
+class Reader:
+    """Reads bytes in order, and can look ahead, from a file or a pipe."""
+
+    def __init__(
+        self, source: Any, offset: int = 0, watcher: Callable[[bytes], None] | None = None
+    ) -> None:
+        """The `watcher` is shown every byte as it comes from the source."""
+        self.offset = offset
+        self._source = source
+        self._watcher = watcher
+        self._ahead = bytearray()
+
+    def peek_at(self, distance: int, count: int) -> bytes:
+        """Waits for all of them. There are fewer only at the end, and none too far ahead."""
+        if distance + count > _MAX_AHEAD_BYTES:
+            return b""
+        while len(self._ahead) < distance + count and self._fill():
+            pass
+        return bytes(self._ahead[distance : distance + count])
+
+    def peek(self, count: int) -> bytes:
+        """Waits for one byte only."""
+        if not self._ahead:
+            self._fill()
+        return bytes(self._ahead[:count])
+
+    def read(self, count: int) -> bytes:
+        data = self.peek(count)
+        del self._ahead[: len(data)]
+        self.offset += len(data)
+        return data
+
+    def skip(self, count: int) -> None:
+        while count > 0 and (data := self.read(min(count, _BLOCK_BYTES))):
+            count -= len(data)
+
+    def _fill(self) -> bool:
+        data: bytes = self._source.read(_BLOCK_BYTES)
+        self._ahead += data
+        if self._watcher:
+            self._watcher(data)
+        return bool(data)
 
 
 class UpTo:

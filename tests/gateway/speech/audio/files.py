@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from tests.support import speech
-from tokenloom_gateway.speech.audio.decoding import decode_file, decode_stream
+from tokenloom_gateway.speech.audio.ffmpeg import decode_file, decode_stream
 from tokenloom_gateway.speech.audio.samples import from_bytes
 
 

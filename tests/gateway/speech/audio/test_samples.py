@@ -16,7 +16,7 @@ from tests.gateway.speech.audio.files import (
 )
 from tests.support import speech
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.speech.audio.decoding import decode_stream
+from tokenloom_gateway.speech.audio.ffmpeg import decode_stream
 from tokenloom_gateway.speech.audio.mixing import FRAME
 
 RATES = [8_000, 11_025, 16_000, 22_050, 44_100, 48_000, 96_000]

@@ -8,7 +8,7 @@ import pytest
 from tests.gateway.speech.audio.files import assert_sounds_like, decode, decode_live, mux
 from tests.support import speech
 from tokenloom.runtime.errors import RequestError
-from tokenloom_gateway.speech.audio.decoding import decode_file
+from tokenloom_gateway.speech.audio.ffmpeg import decode_file
 
 MKV = ("matroska", "pcm_s16le")
 LENGTH = 4 * speech.RATE

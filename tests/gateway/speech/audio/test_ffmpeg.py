@@ -15,7 +15,7 @@ from tests.gateway.speech.audio.files import assert_sounds_like, decode, decode_
 from tests.support import speech
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.speech.audio.decoding import check_pcm
+from tokenloom_gateway.speech.audio.ffmpeg import check_pcm
 
 FORMS = [
     ("wav", "pcm_s16le", 16_000, "mono"),

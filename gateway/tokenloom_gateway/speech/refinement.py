@@ -1,4 +1,4 @@
-"""FairQueue one window into segments, and hears it or its parts again until they can be trusted.
+"""Turns one window into segments, running it or its parts again until they can be trusted.
 
 Each choice follows from the audio, the settings and the language before the window, so the result
 is the same however the rows are scheduled.
@@ -12,9 +12,9 @@ from itertools import groupby
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom_gateway.speech import coverage, fallback, languages, segments, settings
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.listener import Ask, Heard, Listener
+from tokenloom_gateway.speech.runner import ClipOptions, ClipRunner, Hypothesis
 from tokenloom_gateway.speech.segments import Segment
+from tokenloom_gateway.speech.windows import Clip
 
 Previous = Callable[[], Awaitable[str]]  # The language so far. It may wait for earlier windows.
 
@@ -23,16 +23,16 @@ _LEAST_TO_HALVE = 6 * RATE
 _BRIEF_SPEECH = _LARGE_HOLE = 2 * RATE
 
 
-class Reader:
+class Refiner:
     def __init__(
         self,
-        listener: Listener,
+        runner: ClipRunner,
         config: TranscriptionConfig,
-        ask: Ask,
-        watch: Callable[[Heard], None] = lambda heard: None,
+        ask: ClipOptions,
+        watch: Callable[[Hypothesis], None] = lambda heard: None,
     ):
         """`watch` sees the tokens of the first try as they come."""
-        self._listener = listener
+        self._runner = runner
         self._ask = ask
         self._watch = watch
         self._threshold = settings.no_speech_threshold(config)
@@ -40,14 +40,16 @@ class Reader:
         self._found_nothing = False
 
     async def read(self, clip: Clip, previous: Previous) -> list[Segment]:
-        heard = await self._listener.hear(clip.samples, self._ask, self._watch)
+        heard = await self._runner.hear(clip.samples, self._ask, self._watch)
         found = segments.in_order(await self._follow_language(clip, heard, previous))
         if self._ask.timestamps:
             return found
         runs = groupby(found, lambda segment: segment.heard.language)
         return [reduce(segments.joined, run) for _, run in runs]
 
-    async def _follow_language(self, clip: Clip, heard: Heard, previous: Previous) -> list[Segment]:
+    async def _follow_language(
+        self, clip: Clip, heard: Hypothesis, previous: Previous
+    ) -> list[Segment]:
         if self._ask.language:
             return await self._settle(clip, heard)
         if parts := await self._by_language(clip, heard):
@@ -64,16 +66,16 @@ class Reader:
             heard = heard if language == heard.language else await self._hear(clip, language)
         return await self._settle(clip, heard)
 
-    async def _by_language(self, clip: Clip, heard: Heard) -> list[Clip]:
+    async def _by_language(self, clip: Clip, heard: Hypothesis) -> list[Clip]:
         """Its parts if one, heard alone, is clearly in another language. Otherwise empty."""
         foreign = languages.foreign_part(heard, clip)
         if not (foreign and self._spend([foreign])):
             return []
-        alone = await self._listener.hear(foreign.samples, Ask("", most_tokens=1))
+        alone = await self._runner.hear(foreign.samples, ClipOptions("", most_tokens=1))
         differs = alone.language != heard.language and languages.is_clear(alone, foreign)
         return parts if differs and self._spend(parts := clip.split(*foreign.span)) else []
 
-    async def _settle(self, clip: Clip, first: Heard) -> list[Segment]:
+    async def _settle(self, clip: Clip, first: Hypothesis) -> list[Segment]:
         # Speech that really repeats compresses well too, but it ends. In halves it passes.
         repeats = fallback.is_repetitive(first)
         if repeats and not first.cut_short and (found := await self._in_halves(clip, first)):
@@ -81,25 +83,25 @@ class Reader:
         heard = await self._fall_back(clip, first)
         if repeats and heard.unreliable and (found := await self._in_halves(clip, first)):
             return found
-        controls, bytes_of = self._listener.controls, self._listener.vocabulary.bytes_of
+        controls, bytes_of = self._runner.controls, self._runner.vocabulary.bytes_of
         silent = fallback.is_silence(heard, self._threshold)
         found = [] if silent else segments.segments_of(heard, clip, controls, bytes_of)
         if not heard.token_ends:
             return found
         return coverage.spoken(clip, await self._fill_holes(clip, found, heard.language))
 
-    async def _in_halves(self, clip: Clip, heard: Heard) -> list[Segment]:
+    async def _in_halves(self, clip: Clip, heard: Hypothesis) -> list[Segment]:
         if len(clip.samples) >= _LEAST_TO_HALVE and self._spend(halves := clip.halves()):
             return await self._read_again(halves, heard.language)
         return []
 
-    async def _fall_back(self, clip: Clip, heard: Heard) -> Heard:
+    async def _fall_back(self, clip: Clip, heard: Hypothesis) -> Hypothesis:
         tries, temperatures = [heard], fallback.temperatures_above(heard.temperature)
         while fallback.fails(heard) and not fallback.is_silence(heard, self._threshold):
             if not temperatures:
                 return replace(fallback.least_bad(tries), unreliable=True)
             ask = replace(self._ask, language=heard.language, temperature=temperatures.pop(0))
-            tries.append(heard := await self._listener.hear(clip.samples, ask))
+            tries.append(heard := await self._runner.hear(clip.samples, ask))
         return heard
 
     async def _fill_holes(self, clip: Clip, found: list[Segment], language: str) -> list[Segment]:
@@ -132,8 +134,8 @@ class Reader:
                 found += await self._follow_language(part, heard, so_far)
         return found
 
-    async def _hear(self, clip: Clip, language: str) -> Heard:
-        return await self._listener.hear(clip.samples, replace(self._ask, language=language))
+    async def _hear(self, clip: Clip, language: str) -> Hypothesis:
+        return await self._runner.hear(clip.samples, replace(self._ask, language=language))
 
     def _spend(self, parts: Sequence[Clip]) -> bool:
         if not 0 < len(parts) <= self._parts_left:

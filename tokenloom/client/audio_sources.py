@@ -15,7 +15,7 @@ Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 CHUNK_BYTES = 256 << 10
 
 
-class FileTape:
+class FileSource:
     def __init__(self, file: BinaryIO):
         self._file = file
         # A slow pipe could take longer to fill a chunk than a gateway waits for one.
@@ -35,19 +35,19 @@ class FileTape:
 
 
 @contextlib.contextmanager
-def file_tape(audio: Audio) -> Iterator[FileTape]:
+def file_source(audio: Audio) -> Iterator[FileSource]:
     if isinstance(audio, str | os.PathLike):
         with open(audio, "rb") as file:
-            yield FileTape(file)
+            yield FileSource(file)
     elif isinstance(audio, bytes | bytearray | memoryview):
-        yield FileTape(io.BytesIO(audio))
+        yield FileSource(io.BytesIO(audio))
     elif hasattr(audio, "read") and not isinstance(audio, io.TextIOBase):
-        yield FileTape(audio)
+        yield FileSource(audio)
     else:
         raise TypeError(f"expected a path, bytes or a binary file, not {type(audio).__name__}")
 
 
-class HeldTape:
+class BufferedSource:
     """The part of a live stream that may yet be wanted."""
 
     def __init__(self, chunks: object):
@@ -82,7 +82,7 @@ class HeldTape:
             return None if self._ended and not data else data
 
 
-class LiveTape(HeldTape):
+class LiveSource(BufferedSource):
     def __init__(self, chunks: Iterable[bytes]):
         super().__init__(chunks)
         self._chunks = iter(chunks)
@@ -96,7 +96,7 @@ class LiveTape(HeldTape):
         return self._at(offset)
 
 
-class AsyncLiveTape(HeldTape):
+class AsyncLiveSource(BufferedSource):
     def __init__(self, chunks: AsyncIterable[bytes]):
         super().__init__(chunks)
         self._chunks = aiter(chunks)

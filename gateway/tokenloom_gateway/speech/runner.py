@@ -26,8 +26,8 @@ _RETRY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Ask:
-    """How to hear a clip."""
+class ClipOptions:
+    """How to transcribe a clip."""
 
     language: str  # Empty: detect it.
     timestamps: bool = False
@@ -38,8 +38,8 @@ class Ask:
 
 
 @dataclass
-class Heard:
-    """What the model has made of a clip so far."""
+class Hypothesis:
+    """The model's transcript of a clip so far."""
 
     language: str
     language_probability: float
@@ -58,7 +58,7 @@ class Heard:
         return fmean(self.logprobs)
 
 
-class Listener:
+class ClipRunner:
     def __init__(
         self, catalog: Catalog, dispatcher: Dispatcher, config: TranscriptionConfig, caller: Caller
     ):
@@ -89,12 +89,15 @@ class Listener:
         """Empty while another could still take its place."""
         return self._route.fingerprint if self._job.pinned else ""
 
-    def text_of(self, heard: Heard) -> str:
+    def text_of(self, heard: Hypothesis) -> str:
         return self.vocabulary.decode([each for each in heard.tokens if each < self.controls.end])
 
     async def hear(
-        self, samples: Samples, ask: Ask, watch: Callable[[Heard], None] = lambda heard: None
-    ) -> Heard:
+        self,
+        samples: Samples,
+        ask: ClipOptions,
+        watch: Callable[[Hypothesis], None] = lambda heard: None,
+    ) -> Hypothesis:
         """`watch` is called as tokens come. Several clips may be heard at once."""
         while True:
             route = self._route
@@ -106,7 +109,7 @@ class Listener:
                         await self._catalog.wait_for_worker(route.model)
                         await self.prepare()
 
-    def _attempt(self, samples: Samples, ask: Ask) -> Attempt:
+    def _attempt(self, samples: Samples, ask: ClipOptions) -> Attempt:
         prompt = settings.decoder_prompt(
             self.controls, self._preamble, ask.language, self._config.translate, ask.timestamps
         )
@@ -122,14 +125,16 @@ class Listener:
                 survey_languages=ask.thorough and not ask.language,
             ),
         )
-        if ask.temperature:  # Each temperature has its own draws, the same on every call.
+        if ask.temperature:  # Each temperature has its own seed, the same on every call.
             seed = round(ask.temperature * 1000)
             row.sampling.CopyFrom(Sampling(temperature=ask.temperature, top_p=1, seed=seed))
         elif ask.beams > 1:
             row.beams.CopyFrom(Beams(width=ask.beams, returned=1, length_penalty=1))
         return self._job.attempt(row, prompt, self._route.fingerprint, asyncio.Event())
 
-    async def _run(self, attempt: Attempt, ask: Ask, watch: Callable[[Heard], None]) -> Heard:
+    async def _run(
+        self, attempt: Attempt, ask: ClipOptions, watch: Callable[[Hypothesis], None]
+    ) -> Hypothesis:
         with contextlib.ExitStack() as stack:
             while not self._submit(attempt, stack):  # noqa: ASYNC110 (nothing signals room)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -162,7 +167,7 @@ class Listener:
             raise
         return True
 
-    def _begin(self, report: SpeechReport, ask: Ask) -> Heard:
+    def _begin(self, report: SpeechReport, ask: ClipOptions) -> Hypothesis:
         codes = {token: code for code, token in self.controls.languages.items()}
         stretches = {
             Span(each.start * STEP, each.end * STEP): {
@@ -170,7 +175,7 @@ class Listener:
             }
             for each in report.stretches
         }
-        return Heard(
+        return Hypothesis(
             ask.language or codes[report.language_token],
             report.language_probability,
             stretches,

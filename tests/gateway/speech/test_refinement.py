@@ -9,10 +9,10 @@ from tokenloom.v1.tokenizer_pb2 import SpeechControls
 from tokenloom.v1.transcription_pb2 import TranscriptionConfig
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.audio.samples import RATE
-from tokenloom_gateway.speech.clips import Clip
-from tokenloom_gateway.speech.listener import STEP, Ask, Heard
-from tokenloom_gateway.speech.reader import Reader
+from tokenloom_gateway.speech.refinement import Refiner
+from tokenloom_gateway.speech.runner import STEP, ClipOptions, Hypothesis
 from tokenloom_gateway.speech.silero import FRAME
+from tokenloom_gateway.speech.windows import Clip
 
 END, TIMESTAMP = 1000, 1001
 SENTENCES = "abc def ghi jkl mno"  # Capitals are German.
@@ -45,7 +45,7 @@ class Model:
             timed.append((TIMESTAMP + phrase[-1][1] // STEP, phrase[-1][1]))
         spans = [Span(at, at + 4 * RATE) for at in range(0, len(samples) - 3 * RATE, 2 * RATE)]
         text = b"".join(spell(token) for token, _ in timed if token < END)
-        return Heard(
+        return Hypothesis(
             ask.language or self.language(samples),
             0.9,
             {span: {self.language(samples[slice(*span)]): 0.9} for span in spans},
@@ -70,8 +70,8 @@ async def read(model, script, previous="", language="", timestamps=True, missed=
     async def so_far():
         return previous
 
-    ask = Ask(language, timestamps, config.get("temperature", 0), thorough=True)
-    return await Reader(model, TranscriptionConfig(**config), ask).read(clip, so_far)
+    ask = ClipOptions(language, timestamps, config.get("temperature", 0), thorough=True)
+    return await Refiner(model, TranscriptionConfig(**config), ask).read(clip, so_far)
 
 
 def written(segments):

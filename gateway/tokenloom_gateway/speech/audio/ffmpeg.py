@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 from tokenloom.runtime.errors import RequestError, invalid, quoted
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.speech.audio import headers, joins, surplus, truncation
+from tokenloom_gateway.speech.audio import headers, joins, surplus
 from tokenloom_gateway.speech.audio.opening import open_audio
-from tokenloom_gateway.speech.audio.reader import Reader
 from tokenloom_gateway.speech.audio.samples import RATE, Converter
+from tokenloom_gateway.speech.audio.surplus import Reader
 from tokenloom_gateway.speech.audio.tracks import TOLERATED_SECONDS, Tracks
 
 with contextlib.suppress(ImportError):  # `make gpu-check` serves text on hosts without PyAV.
@@ -48,7 +48,7 @@ def decode_file(
     """Yields the samples of a whole file, and raises if any of it is missing or left unread."""
     if not (head := file.read(_HEAD_BYTES)):
         raise invalid("the audio is empty")
-    if pcm is None and (missing := truncation.missing_bytes(file)):
+    if pcm is None and (missing := headers.missing_bytes(file)):
         raise invalid(f"the audio is truncated: its last {missing} bytes or more are missing")
     extent = headers.stated_extent(headers.reader(file)) if pcm is None else None
     with contextlib.ExitStack() as stack:
@@ -59,9 +59,7 @@ def decode_file(
 
         container = open_file()
         name, duration = container.format.name, (container.duration or 0) / av.time_base
-        stated = (
-            duration if truncation.states_its_duration(file, name, len(container.streams)) else 0
-        )
+        stated = duration if headers.states_its_duration(file, name, len(container.streams)) else 0
         if stated or name not in _GUESSED_DURATIONS:
             check_duration(duration)
         if len(container.streams.audio) > 1:

@@ -1,13 +1,18 @@
-"""Turns a transcription's deltas into text, SRT, VTT or JSON, as far as each allows."""
+"""Turns a transcription's deltas into text, SRT, VTT or JSON, and saves them in a new file."""
 
+import contextlib
 import dataclasses
 import logging
+import os
+import secrets
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from tokenloom.cli.printing import json_line
 from tokenloom.client import subtitles, transcripts
-from tokenloom.client.cues import CueLimits
+from tokenloom.client.subtitles import CueLimits
 from tokenloom.client.transcripts import Segment, Transcription, UnreliableRanges
+from tokenloom.runtime.errors import FatalError
 
 SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json"}
 
@@ -58,3 +63,33 @@ def with_warnings(name: str, deltas: Iterable[Transcription]) -> Iterator[Transc
             yield delta
     finally:
         warn(unreliable.finish())
+
+
+def write_new(path: Path, data: bytes) -> None:
+    """Whole or not at all, and never over another file. A kill may leave a hidden draft."""
+    draft = path.with_name(f".tokenloom-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.link(draft, path)  # Unlike a rename, it fails if the name is taken.
+        except OSError:
+            _claim_and_rename(draft, path)
+    except OSError as error:
+        raise FatalError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _claim_and_rename(draft: Path, path: Path) -> None:
+    """For file systems without hard links, such as FAT. It too fails if the name is taken."""
+    path.touch(exist_ok=False)
+    try:
+        draft.replace(path)
+    except BaseException:
+        if draft.exists():
+            path.unlink()
+        raise

@@ -1,1 +1,0 @@
-"""`tokenloom bench`: loads a deployment and reports what its callers would see."""
