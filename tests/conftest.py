@@ -7,7 +7,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
-from tests.support.processes import Deployment
+from tests.support.forked import ForkedDeployment
 from tests.support.speech import WHISPER_TINY
 
 # The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def deployment():
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         yield deployment
 
 
@@ -58,7 +58,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_service(tiny_model):
     """The address of `serve` with the tiny model, named tiny."""
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         deployment.serve(f"--model=tiny={tiny_model}", "--threads=1")
         yield deployment.address
 
@@ -66,7 +66,7 @@ def tiny_service(tiny_model):
 @pytest.fixture(scope="session")
 def whisper_service(tiny_model):
     """The address of a gateway with whisper-tiny, named whisper, and the tiny model's tokenizer."""
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         deployment.redis()
         deployment.worker(f"whisper={WHISPER_TINY}", "--threads=2")
         deployment.tokenizer(f"whisper={WHISPER_TINY}", f"tiny={tiny_model}")

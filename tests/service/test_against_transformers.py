@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.forked import ForkedDeployment
 from tests.support.oracle import (
     CLOSE,
     END_TOKENS,
@@ -12,7 +13,6 @@ from tests.support.oracle import (
     expected_outputs,
     logprobs_after,
 )
-from tests.support.processes import Deployment
 from tokenloom import AsyncClient
 
 CONTEXT = 64
@@ -32,7 +32,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def address(folder, model):
-    with Deployment() as deployment:  # A cache this small preempts rows.
+    with ForkedDeployment() as deployment:  # A cache this small preempts rows.
         deployment.serve(
             "--model", folder, "--threads=1", "--kv-cache-tokens=400", "--step-tokens=37"
         )

@@ -8,7 +8,8 @@ import grpc
 import pytest
 from google.protobuf.json_format import ParseDict
 
-from tests.support.processes import GPT2, SMOLLM2, Deployment
+from tests.support.forked import ForkedDeployment
+from tests.support.processes import GPT2, SMOLLM2
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -20,7 +21,7 @@ TOLERANCE = 2e-3
 
 @pytest.fixture(scope="module", params=["embedded", "redis"])
 def address(request):
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         if request.param == "embedded":
             deployment.serve("--model", GPT2, "--model", SMOLLM2)
         else:

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import oracle, tiny
+from tests.support.forked import ForkedDeployment
 from tests.support.formats import DIGIT, WORD, check_json, record
-from tests.support.processes import Deployment
 from tokenloom import AsyncClient
 
 
@@ -12,7 +12,7 @@ from tokenloom import AsyncClient
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemma")
     model = tiny.save_model(folder, "gemma", head_dim=16, eos_token_id=oracle.END_TOKENS)
-    with Deployment() as deployment:  # A cache this small preempts rows.
+    with ForkedDeployment() as deployment:  # A cache this small preempts rows.
         flags = ("--threads=1", "--kv-cache-tokens=400", "--step-tokens=37")
         deployment.serve(f"--model=gemma={folder}", *flags)
         yield deployment.address, model

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from tests.support.processes import Deployment
+from tests.support.forked import ForkedDeployment
 from tokenloom import Client
 from tokenloom.client.requests import CHANNEL_OPTIONS
 from tokenloom.runtime.errors import RequestError
@@ -16,7 +16,7 @@ SHORT = pb.GenerateRequest(text="the", max_new_tokens=2, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def address(tiny_model):
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         deployment.redis()
         flags = ("--threads=1", "--max-sequences=1", "--kv-cache-tokens=450000")
         deployment.serve("--model", tiny_model, "--redis-url", deployment.redis_url, *flags)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.support import recordings
-from tests.support.processes import Deployment
+from tests.support.forked import ForkedDeployment
 from tests.support.recordings import NOISES, samples_of
 from tests.support.speech import RATE, WHISPER_BASE, encode, passage, say, silence, words
 from tokenloom import AsyncClient
@@ -29,7 +29,7 @@ GERMAN = (
 
 @pytest.fixture(scope="module")
 def address():
-    with Deployment() as deployment:
+    with ForkedDeployment() as deployment:
         deployment.serve("--model", WHISPER_BASE, "--threads=2")
         yield deployment.address
 

@@ -7,10 +7,12 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 
 import psutil
 
-from tests.support.processes import environment, wait_until
+from tests.support.processes import Deployment, environment, wait_until
+from tests.support.spares import fork_spares
 
 # An exit status can be read only once, and starting a process reads those of all the others.
 _STATUSES = threading.Lock()
@@ -77,3 +79,27 @@ class Forked(psutil.Process):
         if (output := self.output()) and "PYTEST_CURRENT_TEST" in os.environ:
             print(f"--- process {self.pid}\n{output[-4000:]}")  # Shown if the test fails.
         self._log.close()
+
+
+class ForkedDeployment(Deployment):
+    """Its servers are forked. A command that runs to an end is still a new program."""
+
+    def start(self, command, *flags):
+        if command in ("gateway", "tokenizer", "worker"):
+            return self.enter_context(Forked(command, *flags))
+        if command != "serve":
+            return super().start(command, *flags)
+        workers = sum(str(flag).partition("=")[0] == "--model" for flag in flags) or 1
+        server = Forked(command, *flags, prepare=partial(fork_spares, workers + 1))
+        self.enter_context(server)
+        self.callback(_kill_children, server)
+        return server
+
+
+def _kill_children(server):
+    """One that a test has left suspended would never notice that `serve` has gone."""
+    if server.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.suspend()  # Or it would restart them.
+            for child in server.children():
+                child.kill()
