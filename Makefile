@@ -4,13 +4,15 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Installing compiles the kernels, so it is redone when they change.
 INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 	$(wildcard model_svc/tokenloom_model/backends/cpu/src/*)
+# Whole files go to each process, in the order that `run_first` in pyproject.toml gives.
+BY_FILE := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 LM_EVAL := .tools/lm-eval/bin/lm_eval
 PEERS := .tools/bench
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test test-triton gpu-check chaos lm-eval lint bench bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools
 
 run: .venv/installed
@@ -19,9 +21,12 @@ run: .venv/installed
 		"I would like to walk with my cat" \
 		"The purpose of this workshop is to check whether we can"
 
+check: lint
+	$(BY_FILE) --numprocesses 2 -m "not integration and not triton" $(ARGS)
+
 # Many tests wait on other processes, so more run at once than there are cores to spare.
 test: lint redis valkey espeak examples chart-tools
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BY_FILE) --numprocesses 3 $(ARGS)
 
 chaos: .venv/installed-dev redis
 	$(BIN)/python -m tests.faults.chaos $(ARGS)

@@ -1,6 +1,15 @@
+import atexit
+import gc
 import os
 import signal
-from collections import Counter
+import sys
+
+# The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+# Container images often forbid bytecode, and hundreds of processes would compile the same source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Torch reads this when imported. Its idle threads would spin on cores that other tests wait for.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE")
 
 import pytest
 import transformers
@@ -8,10 +17,10 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
 from tests.support.forked import ForkedDeployment
+from tests.support.processes import Deployment
 from tests.support.speech import WHISPER_TINY
 
-# The suite is the same on any machine: it sees no GPU, and Triton's kernels are interpreted.
-os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+sys.dont_write_bytecode = False
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
@@ -26,24 +35,26 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="Interpret every kernel case.")
+def pytest_collectstart():
+    gc.disable()  # Collecting the tests imports millions of objects, and all of them stay.
 
 
-def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter is slow, so a test marked `one_in(n)` gives it every nth case."""
-    seen, dropped = Counter(), set()
-    for item in [] if config.getoption("every_case") else items:
-        if (share := item.get_closest_marker("one_in")) and item.get_closest_marker("triton"):
-            if seen[item.function] % share.args[0]:
-                dropped.add(item)
-            seen[item.function] += 1
-    items[:] = [item for item in items if item not in dropped]
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
 
 
 @pytest.fixture
-def deployment():
+def deployment(integration):
     with ForkedDeployment() as deployment:
+        yield deployment
+
+
+@pytest.fixture
+def cold_deployment(integration):
+    """Starts new programs, for tests of how processes start and end. A worker takes seconds."""
+    with Deployment() as deployment:
         yield deployment
 
 
@@ -55,16 +66,17 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def tiny_service(tiny_model):
+# A service is forked in under a second, which is less than it would use by idling through the run.
+@pytest.fixture(scope="module")
+def tiny_service(tiny_model, integration):
     """The address of `serve` with the tiny model, named tiny."""
     with ForkedDeployment() as deployment:
         deployment.serve(f"--model=tiny={tiny_model}", "--threads=1")
         yield deployment.address
 
 
-@pytest.fixture(scope="session")
-def whisper_service(tiny_model):
+@pytest.fixture(scope="module")
+def whisper_service(tiny_model, integration):
     """The address of a gateway with whisper-tiny, named whisper, and the tiny model's tokenizer."""
     with ForkedDeployment() as deployment:
         deployment.redis()

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.processes import environment
 
+pytestmark = pytest.mark.integration
 ROOT = Path(__file__).parents[1]
 
 

@@ -44,6 +44,7 @@ def exported(source, tmp_path_factory):
     return folder
 
 
+@pytest.mark.integration
 def test_workers_share_an_exports_pages_and_its_sources_fingerprint(source, exported):
     def mapped(worker):
         path = str(exported / PACKED_WEIGHTS)
@@ -73,6 +74,7 @@ def test_workers_share_an_exports_pages_and_its_sources_fingerprint(source, expo
         assert client.generate("the cat", max_new_tokens=8).outputs == expected.outputs
 
 
+@pytest.mark.integration
 def test_an_export_runs_without_the_hub_or_its_cache(exported, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as hub:
         url = f"http://127.0.0.1:{hub.getsockname()[1]}"
@@ -89,6 +91,7 @@ def test_an_export_runs_without_the_hub_or_its_cache(exported, tmp_path):
     assert not imported & {"huggingface_hub", "transformers"}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_writing_leaves_nothing(source, tmp_path, number):
     prepare = partial(signal_while_exporting, number)
@@ -96,6 +99,7 @@ def test_a_signal_while_writing_leaves_nothing(source, tmp_path, number):
     assert (status, output.strip(), names(tmp_path)) == (128 + number, "", [])
 
 
+@pytest.mark.integration
 def test_the_next_export_clears_what_a_killed_one_left(source, tmp_path):
     prepare = partial(signal_while_exporting, signal.SIGKILL)
     assert finish("export", source, tmp_path / "out", prepare=prepare)[0] == -signal.SIGKILL
@@ -105,6 +109,7 @@ def test_the_next_export_clears_what_a_killed_one_left(source, tmp_path):
     assert names(tmp_path) == ["out"]
 
 
+@pytest.mark.integration
 def test_a_write_that_fails_gets_one_line_and_leaves_nothing(source, tmp_path):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
     status, output = finish("export", source, tmp_path / "out", prepare=limit)
@@ -112,6 +117,7 @@ def test_a_write_that_fails_gets_one_line_and_leaves_nothing(source, tmp_path):
     assert (status, names(tmp_path)) == (1, [])
 
 
+@pytest.mark.integration
 def test_a_folder_in_use_is_refused_before_the_model_is_looked_for(source):
     before = names(source)
     status, output = finish("export", "./no/such/model", source)
@@ -119,6 +125,7 @@ def test_a_folder_in_use_is_refused_before_the_model_is_looked_for(source):
     assert (status, names(source)) == (1, before)
 
 
+@pytest.mark.integration
 def test_serve_refuses_another_precision_in_one_line(exported):
     status, output = finish("serve", "--port=0", "--model", exported, "--precision=float32")
     (line,) = output.splitlines()
@@ -126,6 +133,7 @@ def test_serve_refuses_another_precision_in_one_line(exported):
     assert "is in int8, so it cannot run with --precision float32" in line
 
 
+@pytest.mark.integration
 def test_an_export_on_the_hub_is_fetched_whole_and_its_licence_on_request(
     exported, tmp_path, monkeypatch
 ):

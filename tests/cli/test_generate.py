@@ -27,6 +27,7 @@ def generate(tiny_service):
     return lambda *arguments, **options: run(*flags, *arguments, **options)
 
 
+@pytest.mark.integration
 def test_with_no_address_it_runs_gpt2_and_prints_only_the_result():
     done = run("generate", "--max-new-tokens", "12", "I would like to walk with my cat")
     assert done.stdout == ", but I don't want to be a burden to my\n"
@@ -46,6 +47,7 @@ def test_answers_come_in_the_order_of_the_prompts(generate, expected):
     ]
 
 
+@pytest.mark.integration
 def test_a_bad_prompt_costs_only_its_own_answer():
     done = run("generate", "--max-new-tokens=3", "cat " * 1100, "Music has been very soothing")
     assert (done.returncode, done.stdout) == (1, " to me.\n")
@@ -160,6 +162,7 @@ def test_the_client_and_the_flags_cover_every_field():
     assert fields <= {parameter.name for parameter in generate_command.params}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("command", ["generate", "score"])
 def test_empty_input_is_an_error_and_not_an_empty_prompt(command):
     done = run(command)

@@ -9,6 +9,8 @@ import pytest
 from tests.support import tiny
 from tests.support.processes import alive, check_signal_ends_all, free_port, run, wait_until
 
+pytestmark = pytest.mark.integration
+
 
 def assert_one_line(done, *words):
     assert done.returncode == 1
@@ -19,8 +21,8 @@ def assert_one_line(done, *words):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_child_outlives_serve(deployment, tiny_model, number):
-    server = deployment.serve("--model", tiny_model)
+def test_no_child_outlives_serve(cold_deployment, tiny_model, number):
+    server = cold_deployment.serve("--model", tiny_model)
     children = server.children(recursive=True)
     assert len(children) == 2
     check_signal_ends_all(server, children, number)

@@ -77,6 +77,7 @@ def test_long_audio_shows_a_progress_bar_on_a_terminal(whisper_service):
     os.close(slave)
 
 
+@pytest.mark.integration
 def test_without_an_address_it_starts_the_service(files, tmp_path):
     save_whisper(tmp_path / "model", multilingual=False)
     done = run("transcribe", "--model", tmp_path / "model", "--format=json", *files[:2])

@@ -10,6 +10,7 @@ import pytest
 from tests.support.processes import TOKENLOOM, environment, run
 from tests.support.scripted_speech import Script, segment
 
+pytestmark = pytest.mark.integration
 END = {"position": 100, "duration": 100, "usage": {}}
 LONG = "She opened the window, looked at the garden, and called her brother."
 

@@ -116,6 +116,7 @@ def test_list_models(client):
     assert (model.name, model.workers, model.exact) == ("tiny", 1, True)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("statement", "absent"),
     [

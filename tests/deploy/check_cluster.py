@@ -11,6 +11,7 @@ import trustme
 from tests.deploy.chart import CHART, ROOT, VALUES, container, helm, of_kind
 from tests.support.processes import Process, free_port
 
+pytestmark = pytest.mark.integration
 CUSTOM = {
     "ScaledObject": "keda.sh/v1alpha1",
     "ServiceMonitor": "monitoring.coreos.com/v1",

@@ -14,7 +14,7 @@ from tests.support.processes import Deployment, Process, free_port
 from tests.support.watching import Collector, Scrape
 from tokenloom import Client
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(1800)]
 
 
 def normal(name):

@@ -1,16 +1,21 @@
 """The rendered chart, without running it."""
 
 import functools
+from importlib import import_module
 
 import kubernetes_validate
 import pytest
-from cloudcoil.models.keda.v1alpha1 import ScaledObject
-from cloudcoil.models.prometheus_operator.v1 import PrometheusRule, ServiceMonitor
 
 from tests.deploy.chart import CHART, VALUES, container, helm, of_kind, render, selects
 from tokenloom.runtime.release import release
 
-CUSTOM = {kind.__name__: kind for kind in (ScaledObject, ServiceMonitor, PrometheusRule)}
+# Where each kind's schema is. Importing them takes seconds, which collecting should not pay.
+CUSTOM = {
+    "ScaledObject": "cloudcoil.models.keda.v1alpha1",
+    "ServiceMonitor": "cloudcoil.models.prometheus_operator.v1",
+    "PrometheusRule": "cloudcoil.models.prometheus_operator.v1",
+}
+pytestmark = pytest.mark.integration
 every_set = pytest.mark.parametrize("values", VALUES)
 
 
@@ -20,8 +25,8 @@ def rendered(values):
 
 
 def validate(each, version):
-    if each["kind"] in CUSTOM:
-        CUSTOM[each["kind"]].model_validate(each, extra="forbid")
+    if (kind := each["kind"]) in CUSTOM:
+        getattr(import_module(CUSTOM[kind]), kind).model_validate(each, extra="forbid")
     else:
         kubernetes_validate.validate(each, version, strict=True)
 

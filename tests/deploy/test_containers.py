@@ -17,6 +17,7 @@ SERVICES = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"
 install = runpy.run_path(ROOT / "deploy/install.py")
 
 
+@pytest.mark.integration
 def test_hadolint_finds_nothing():
     hadolint = Path(sys.executable).with_name("hadolint")
     done = subprocess.run([hadolint, "--no-color", DOCKERFILE], capture_output=True, text=True)
@@ -32,6 +33,7 @@ def test_an_image_runs_as_the_charts_user_and_only_workers_get_torch(target):
     assert ("torch" in names) == ("transformers" in names) == target.startswith("worker")
 
 
+@pytest.mark.integration
 def test_the_charts_images_are_the_dockerfiles_targets():
     deployments = of_kind(render(VALUES["everything"]), "Deployment").values()
     images = re.findall(

@@ -26,7 +26,7 @@ def gives(query, values, minute):
 
 
 @pytest.fixture(scope="module")
-def objects():
+def objects(integration):
     return render(MONITORED | {"models": [{"source": "m"}]})
 
 

@@ -35,7 +35,7 @@ ROLES = ("redis", "tokenizer", "worker", "gateway")
 
 
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def node(tmp_path_factory, integration):
     models, authority = tmp_path_factory.mktemp("models"), trustme.CA()
     tiny.save_model(models / "old")
     tiny.save_model(models / "new", tokenizer=tiny.sentencepiece_tokenizer(), seed=1)

@@ -19,7 +19,7 @@ def other_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def undisturbed(model):
+def undisturbed(model, integration):
     with Cluster(model) as cluster:
         cluster.redis()
         cluster.tokenizer()
@@ -28,7 +28,7 @@ def undisturbed(model):
 
 
 @pytest.fixture
-def bare(model):
+def bare(model, integration):
     with Cluster(model) as cluster:
         yield cluster
 

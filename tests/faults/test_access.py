@@ -35,7 +35,7 @@ def internal(tls):
 
 
 @pytest.fixture(scope="module")
-def guarded(model, pem, tmp_path_factory):
+def guarded(model, pem, tmp_path_factory, integration):
     """Every guard at once."""
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(f"{ANN} 2\n{BOB}\n")
     server, shared = pem["server"], ("--log-level=debug", *internal(pem["role"]))

@@ -27,7 +27,7 @@ FLOODS = {
 
 
 @pytest.fixture(scope="module")
-def shared(tiny_model, tmp_path_factory):
+def shared(tiny_model, tmp_path_factory, integration):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(f"{ANN}\n{BOB}\n")
     with Cluster(tiny_model) as cluster:
         cluster.keys = keys
@@ -86,6 +86,7 @@ def test_a_key_that_fills_the_backlog_is_refused_and_another_is_answered(shared)
         assert shared.client(gateway, api_key=BOB, retry_timeout=0).generate("a", **SMALL).usage
 
 
+@pytest.mark.integration
 def test_rows_that_wait_on_one_worker_move_to_another_that_joins(tiny_model):
     with Cluster(tiny_model) as cluster:
         cluster.redis()

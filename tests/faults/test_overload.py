@@ -23,7 +23,7 @@ SMALL_WINDOW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)
 
 
 @pytest.fixture(scope="module")
-def narrow(tiny_model):
+def narrow(tiny_model, integration):
     """One row runs and four may wait."""
     with Cluster(tiny_model) as cluster:
         cluster.redis()

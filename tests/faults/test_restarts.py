@@ -111,7 +111,7 @@ def test_children_that_hang_are_replaced(deployment, tiny_model):
 
 
 def test_a_request_that_hangs_the_engine_fails_alone_and_serve_goes_on(
-    deployment, tiny_model, tmp_path, monkeypatch
+    cold_deployment, tiny_model, tmp_path, monkeypatch
 ):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nfrom tests.support.sabotage import sabotage\n"
@@ -119,8 +119,8 @@ def test_a_request_that_hangs_the_engine_fails_alone_and_serve_goes_on(
     )
     roots = [tmp_path, Path(__file__).parents[2], *os.environ.get("PYTHONPATH", "").split(":")]
     monkeypatch.setenv("PYTHONPATH", ":".join(map(str, roots)))
-    server = deployment.serve(f"--model=a={tiny_model}", "--step-timeout=2", *HASTY)
-    client = client_of(deployment)
+    server = cold_deployment.serve(f"--model=a={tiny_model}", "--step-timeout=2", *HASTY)
+    client = client_of(cold_deployment)
     with pytest.raises(TokenloomError, match="INTERNAL: 3 workers for a died or hung"):
         client.generate(HANGS, **SHORT)
     assert client.generate("the", **SHORT).usage

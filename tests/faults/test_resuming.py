@@ -10,7 +10,7 @@ from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
 
 
 @pytest.fixture(scope="module")
-def stub(model):
+def stub(model, integration):
     with Cluster(model) as cluster:
         cluster.redis()
         cluster.tokenizer()

@@ -15,7 +15,7 @@ KEY = "opens-the-gateway"
 
 
 @pytest.fixture(scope="module")
-def roles(tmp_path_factory):
+def roles(tmp_path_factory, integration):
     (keys := tmp_path_factory.mktemp("access") / "keys").write_text(f"{KEY} 2\n")
     with Cluster(WHISPER_TINY) as roles:
         roles.redis()

@@ -9,7 +9,10 @@ from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom_gateway.text.detokenizer import Detokenizer, Vocabulary
 
 
-@pytest.fixture(scope="module", params=["gpt2", "byte-level", "sentencepiece"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("gpt2", marks=pytest.mark.integration), "byte-level", "sentencepiece"],
+)
 def pair(request):
     if request.param == "gpt2":
         folder = fetch(ModelSource.parse(GPT2), weights=False)

@@ -16,7 +16,7 @@ TEMPLATE = (
 
 
 @pytest.fixture(scope="package")
-def roles(tmp_path_factory):
+def roles(tmp_path_factory, integration):
     """A chat with no max_tokens is bounded by the cache, which is smaller than the context."""
     text = tmp_path_factory.mktemp("http")
     tiny.save_model(text, tokenizer=tiny.sentencepiece_tokenizer(), max_position_embeddings=500_000)

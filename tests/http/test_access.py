@@ -93,6 +93,7 @@ def test_a_stopping_gateway_keeps_its_streams_and_takes_no_more(new_gateway, web
     assert gateway.wait(60) == 0
 
 
+@pytest.mark.integration
 def test_the_library_is_loaded_only_for_the_port():
     check = "import sys, tokenloom.cli.main, tokenloom_gateway.app; exit('aiohttp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=120).returncode == 0

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -17,11 +17,14 @@ from tokenloom.v1.transcription_pb2 import TranscribeResponse
 from tokenloom_gateway.http.audio import AudioRoutes
 from tokenloom_gateway.http.uploads import Form
 
-WAV = speech.encode(
-    speech.say(speech.SENTENCES[0]), rate=96_000
-)  # So that it takes several chunks.
 PATH = "/v1/audio/transcriptions"
 SRT = {"response_format": "srt"}
+
+
+@cache
+def wav():
+    """Its rate is so high that it takes several chunks."""
+    return speech.encode(speech.say(speech.SENTENCES[0]), rate=96_000)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,22 +34,22 @@ def worker(roles):
 
 @pytest.fixture
 def transcribe(api):
-    return partial(api.audio.transcriptions.create, model="whisper-1", file=WAV, language="en")
+    return partial(api.audio.transcriptions.create, model="whisper-1", file=wav(), language="en")
 
 
 @pytest.fixture(scope="module")
 def plain(grpc_client):
-    return grpc_client.transcribe(WAV, language="en")
+    return grpc_client.transcribe(wav(), language="en")
 
 
 @pytest.fixture(scope="module")
 def timed(grpc_client):
-    return grpc_client.transcribe(WAV, language="en", timestamps=True)
+    return grpc_client.transcribe(wav(), language="en", timestamps=True)
 
 
 @pytest.fixture(scope="module")
 def worded(grpc_client):
-    return grpc_client.transcribe(WAV, language="en", word_timestamps=True)
+    return grpc_client.transcribe(wav(), language="en", word_timestamps=True)
 
 
 def test_json_and_text(transcribe, plain):
@@ -77,7 +80,7 @@ def test_verbose_json_has_timed_words(transcribe, worded, granularities):
 def test_a_segment_tells_the_temperature_that_was_asked_for(transcribe, grpc_client):
     (segment,) = transcribe(response_format="verbose_json", temperature=0.125).segments
     (same,) = grpc_client.transcribe(
-        WAV, language="en", timestamps=True, temperature=0.125
+        wav(), language="en", timestamps=True, temperature=0.125
     ).segments
     assert (segment.temperature, segment.language, segment.unreliable) == (0.125, "en", False)
     assert segment.text == same.text
@@ -139,7 +142,7 @@ async def test_unreliable_ranges_are_named_only_when_there_are_any():
 
 
 def test_settings_may_follow_the_file_as_curl_sends_them(web, plain):
-    parts = [("file", ("a.wav", WAV)), ("language", (None, "en")), ("prompt", (None, ""))]
+    parts = [("file", ("a.wav", wav())), ("language", (None, "en")), ("prompt", (None, ""))]
     assert web.post(PATH, files=parts).json()["text"] == plain.text
 
 
@@ -176,7 +179,7 @@ def test_a_body_that_is_no_whole_form_with_one_file_is_refused(web):
 
     assert "multipart/form-data" in problem(json={})
     assert problem(files={"language": (None, "en")}) == "file is required"
-    assert problem(files=[("file", WAV), ("file", WAV)]) == "file is given twice"
-    cut = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + WAV[:9000]
+    assert problem(files=[("file", wav()), ("file", wav())]) == "file is given twice"
+    cut = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + wav()[:9000]
     for kind in ("multipart/form-data; boundary=b", "multipart/form-data"):
         assert "not a whole" in problem(content=cut, headers={"Content-Type": kind})

@@ -48,6 +48,7 @@ def test_an_adapter_is_refused_by_name_with_its_base_weights_or_alone(tmp_path, 
             use(folder)
 
 
+@pytest.mark.integration
 def test_the_command_names_the_adapter_and_gives_no_answer(tmp_path):
     tiny.save_model(tmp_path)
     add_adapter(tmp_path)

@@ -71,16 +71,21 @@ def mixed_rows():
     ]
 
 
-@pytest.mark.parametrize("backend", NATIVE)
-def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, backend):
-    def answers(engine, rows):
-        events = drain(engine, *rows)
-        assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
-        return [answer(events, row) for row in rows]
+def answers(engine, rows):
+    events = drain(engine, *rows)
+    assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
+    return [answer(events, row) for row in rows]
 
+
+@pytest.fixture(scope="module")
+def mixed_alone(folder):
     portable = Bench(folder, "cpu-portable", threads=1)
-    alone = [answers(portable.engine(), [row])[0] for row in mixed_rows()]
-    bench = Bench(folder, backend)
+    return [answers(portable.engine(), [row])[0] for row in mixed_rows()]
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, mixed_alone, backend):
+    bench, alone = Bench(folder, backend), mixed_alone
     assert answers(engine := bench.engine(), mixed_rows()) == alone
     assert answers(engine, warm := mixed_rows()) == alone
     assert warm[0].cached_tokens == 48
@@ -90,6 +95,7 @@ def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, backend):
         assert engine.scheduler.preemptions > 0 or step_tokens == 3
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
 def test_real_checkpoints_have_the_same_bits_on_every_build(name):
     folder = fetch(ModelSource.parse(name), weights=True)

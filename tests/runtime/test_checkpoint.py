@@ -79,6 +79,7 @@ def test_a_processors_chat_template_enters_the_hash_only_if_there_is_no_other(tm
     assert (len(hashes({})), len(hashes({"chat_template": "c"}))) == (2, 1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("model", "released"),
     [

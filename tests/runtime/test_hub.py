@@ -20,6 +20,7 @@ def test_a_model_is_named_as_it_was_given(tmp_path):
     assert ModelSource.parse(f"{folder}={folder}") == ModelSource(str(folder), str(folder))
 
 
+@pytest.mark.integration
 def test_a_download_reports_progress_and_then_serves_without_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     source, reports = ModelSource.parse(DISTILGPT2), []
@@ -37,6 +38,7 @@ def test_a_download_reports_progress_and_then_serves_without_the_hub(tmp_path, m
         fetch(ModelSource.parse("org/other"), weights=False)
 
 
+@pytest.mark.integration
 def test_weights_are_downloaded_only_once_the_config_has_passed(tmp_path, monkeypatch):
     tiny.save_model(remote := tmp_path / "remote")
     (cache := tmp_path / "cache").mkdir()

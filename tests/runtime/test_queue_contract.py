@@ -48,7 +48,10 @@ async def embedded():
     await server.stop(None)
 
 
-@pytest.fixture(params=["on_redis", "on_valkey", "embedded"])
+SERVED = [pytest.param(name, marks=pytest.mark.integration) for name in ("on_redis", "on_valkey")]
+
+
+@pytest.fixture(params=[*SERVED, "embedded"])
 def queue(request):
     return request.getfixturevalue(request.param)
 
@@ -99,7 +102,7 @@ async def test_an_unreachable_queue_raises_queue_error(prefix):
     await consumer.close()
 
 
-@pytest.mark.parametrize("queue", ["on_redis", "on_valkey"], indirect=True)
+@pytest.mark.parametrize("queue", SERVED, indirect=True)
 async def test_advertisements_and_every_key_expire(queue):
     producer, consumer, url = queue
     for address, seconds in [("kept", 30), ("lapsed", 0.01), ("withdrawn", 30), ("withdrawn", 0)]:
@@ -111,7 +114,7 @@ async def test_advertisements_and_every_key_expire(queue):
         assert [client.ttl(key) > 0 for key in client.scan_iter()] == [True, True]
 
 
-@pytest.mark.parametrize("queue", ["on_redis", "on_valkey"], indirect=True)
+@pytest.mark.parametrize("queue", SERVED, indirect=True)
 async def test_a_secret_and_a_ticket_come_and_go_with_their_advertisement(queue):
     producer, consumer, url = queue
 

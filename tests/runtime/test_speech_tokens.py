@@ -8,6 +8,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
 
 
+@pytest.mark.integration
 def test_the_published_checkpoint_names_its_control_tokens():
     card = read_card(fetch(ModelSource.parse(WHISPER_TINY), weights=False))
     speech = card.speech

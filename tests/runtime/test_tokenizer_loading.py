@@ -10,6 +10,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 
+pytestmark = pytest.mark.integration
 TEXT = "a <one> smørbrød<two>  <three> <|endoftext|> b<pad>"
 CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 END = {"content": "<|endoftext|>", "special": True, "normalized": True}

@@ -31,7 +31,7 @@ def model(folder):
 
 
 @pytest.fixture(scope="module")
-def address(folder, model):
+def address(folder, model, integration):
     with ForkedDeployment() as deployment:  # A cache this small preempts rows.
         deployment.serve(
             "--model", folder, "--threads=1", "--kv-cache-tokens=400", "--step-tokens=37"

@@ -20,7 +20,7 @@ TOLERANCE = 2e-3
 
 
 @pytest.fixture(scope="module", params=["embedded", "redis"])
-def address(request):
+def address(request, integration):
     with ForkedDeployment() as deployment:
         if request.param == "embedded":
             deployment.serve("--model", GPT2, "--model", SMOLLM2)

@@ -15,7 +15,7 @@ SHORT = pb.GenerateRequest(text="the", max_new_tokens=2, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
-def address(tiny_model):
+def address(tiny_model, integration):
     with ForkedDeployment() as deployment:
         deployment.redis()
         flags = ("--threads=1", "--max-sequences=1", "--kv-cache-tokens=450000")

@@ -26,7 +26,7 @@ DATED = {"template_args": {"dated": True}, "max_new_tokens": 12, "ignore_eos": T
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory):
+def gateway(tmp_path_factory, integration):
     """Without keys. Its checkpoint samples from one token, and penalises repeats."""
     folder = tmp_path_factory.mktemp("prompts")
     tiny.save_model(folder, tokenizer=tiny.sentencepiece_tokenizer())

@@ -28,7 +28,7 @@ GERMAN = (
 
 
 @pytest.fixture(scope="module")
-def address():
+def address(integration):
     with ForkedDeployment() as deployment:
         deployment.serve("--model", WHISPER_BASE, "--threads=2")
         yield deployment.address

@@ -11,20 +11,20 @@ from tokenloom import Client, TokenloomError
 ENDLESS = {"max_new_tokens": 400_000, "ignore_eos": True}
 
 
-def test_roles_start_in_any_order_and_requests_wait_for_a_worker(deployment, tiny_model):
-    gateway = deployment.gateway()
-    deployment.redis()
-    gateway.wait_until(lambda: health(deployment.address))
-    assert health(deployment.address) == "NOT_SERVING"
-    tokenizer = deployment.tokenizer(tiny_model)
-    gateway.wait_until(lambda: health(deployment.address) == "SERVING")
-    assert health(f"127.0.0.1:{deployment.tokenizer_port}") == "SERVING"
-    with Client(deployment.address) as client, ThreadPoolExecutor() as pool:
+def test_roles_start_in_any_order_and_requests_wait_for_a_worker(cold_deployment, tiny_model):
+    gateway = cold_deployment.gateway()
+    cold_deployment.redis()
+    gateway.wait_until(lambda: health(cold_deployment.address))
+    assert health(cold_deployment.address) == "NOT_SERVING"
+    tokenizer = cold_deployment.tokenizer(tiny_model)
+    gateway.wait_until(lambda: health(cold_deployment.address) == "SERVING")
+    assert health(f"127.0.0.1:{cold_deployment.tokenizer_port}") == "SERVING"
+    with Client(cold_deployment.address) as client, ThreadPoolExecutor() as pool:
         assert [(m.workers, m.fingerprint) for m in client.list_models()] == [(0, "")]
         with pytest.raises(TokenloomError, match="token id 999"):
             client.generate([999], timeout=30)
         waiting = pool.submit(client.generate, "the", max_new_tokens=3, ignore_eos=True)
-        deployment.worker(tiny_model, "--threads=1")
+        cold_deployment.worker(tiny_model, "--threads=1")
         assert len(waiting.result().token_ids) == 3
     for process in (gateway, tokenizer):
         assert not [region.path for region in process.memory_maps() if "torch" in region.path]

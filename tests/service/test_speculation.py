@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support import tiny
 from tests.support.cluster import Cluster
 from tests.support.formats import PERSON
 from tests.support.processes import DISTILGPT2, GPT2, free_port, run, wait_until
 from tests.support.watching import Scrape
 
+pytestmark = pytest.mark.integration
 LIST = "one, two, three, four, five, six, one, two, three, four, five, six, one,"
 REQUESTS = [
     (LIST, {"logprobs": 2}),

@@ -125,6 +125,7 @@ def test_the_command_reads_a_schema_from_a_file_or_its_flag(client, address, tmp
         )
 
 
+@pytest.mark.integration
 def test_importing_a_role_does_not_import_llguidance():
     modules = "tokenloom_gateway.app, tokenloom_model.serving.compiling, tokenloom.runtime.matching"
     code = f"import sys, {modules}; sys.exit('llguidance' in sys.modules)"

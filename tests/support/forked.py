@@ -25,6 +25,7 @@ def _run(arguments, variables, log, prepare):
 
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.clear()
     os.environ.update(variables)
     sys.argv = ["tokenloom", *arguments]
     if prepare:

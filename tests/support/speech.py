@@ -33,9 +33,13 @@ SENTENCES = (
 CLEAR = tuple(SENTENCES[index] for index in (3, 4, 7, 10, 12, 14, 15, 9, 2))
 
 
-@functools.cache
 def say(text, voice="en-us", words_per_minute=150):
     """Mono int16 samples at 16 kHz. Whisper takes them divided by 32768."""
+    return _espeak(text, voice, words_per_minute)
+
+
+@functools.cache
+def _espeak(text, voice, words_per_minute):
     command = ["espeak-ng", "-v", voice, "-s", str(words_per_minute), "--stdout", text]
     spoken = subprocess.run(command, capture_output=True, check=True).stdout
     resampler = av.AudioResampler("s16", "mono", RATE)

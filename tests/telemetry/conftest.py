@@ -42,7 +42,7 @@ class Watched(Cluster):
 
 
 @pytest.fixture(scope="module")
-def watched(tmp_path_factory):
+def watched(tmp_path_factory, integration):
     tiny.save_model(folder := tmp_path_factory.mktemp("model"))
     with Watched(folder) as cluster:
         yield cluster.start_roles(folder)

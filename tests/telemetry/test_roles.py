@@ -169,6 +169,7 @@ def test_what_a_caller_sent_reaches_no_log_no_span_and_no_label(watched):
     assert "private" not in str([outputs, watched.collector.spans, watched.scrape().samples])
 
 
+@pytest.mark.integration
 def test_serve_shows_its_children_and_sends_their_last_spans_as_it_stops(tmp_path):
     tiny.save_model(tmp_path)
     with Collector() as collector, Cluster(tmp_path) as cluster:

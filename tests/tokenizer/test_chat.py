@@ -41,12 +41,14 @@ def sentencepiece(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def smollm2():
+def smollm2(integration):
     folder = fetch(ModelSource.parse(SMOLLM2), weights=False)
     return Encoder(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "smollm2"])
+@pytest.fixture(
+    scope="module", params=["sentencepiece", pytest.param("smollm2", marks=pytest.mark.integration)]
+)
 def pair(request):
     return request.getfixturevalue(request.param)
 

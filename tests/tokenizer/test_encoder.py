@@ -15,7 +15,7 @@ TEXTS = ["", "Hello", "  two  spaces\n\n", "a<|endoftext|>b", "🙈 日本語 12
 
 
 @pytest.fixture(scope="module")
-def gpt2():
+def gpt2(integration):
     return fetch(ModelSource.parse(GPT2), weights=False)
 
 

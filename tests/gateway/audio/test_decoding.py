@@ -39,7 +39,7 @@ forms = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str
 
 
 @pytest.fixture(scope="module")
-def spoken():
+def spoken(integration):
     return speech.passage(1)
 
 
@@ -97,6 +97,7 @@ def test_a_recording_that_states_no_length_is_whole(spoken, form):
     assert len(decode(speech.encode(spoken, *form, seekable=False))) >= len(spoken)
 
 
+@pytest.mark.integration
 def test_an_m4a_with_its_index_last_says_why_it_cannot_be_live():
     data = speech.encode(speech.passage(5), "ipod", "aac", 44_100)
     with pytest.raises(RequestError, match=r"MP4 or M4A .* live"):

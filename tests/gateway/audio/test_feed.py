@@ -20,6 +20,7 @@ def no_thread_is_left():
     wait_until(lambda: not any(t.name.startswith("audio") for t in threading.enumerate()), 10)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "form",
     [None, ("wav", "pcm_s16le", 48_000), ("webm", "libopus", 48_000), ("ogg", "libopus", 48_000)],

@@ -6,6 +6,7 @@ from tests.gateway.audio.files import decode, decode_live, mux, wav
 from tests.support import speech
 from tokenloom.runtime.errors import RequestError
 
+pytestmark = pytest.mark.integration
 FRAGMENTED = {"movflags": "empty_moov+default_base_moof", "frag_duration": "500000"}
 PIPED = {"seekable": False}
 HEARD = [

@@ -9,7 +9,7 @@ from tokenloom.v1.transcription_pb2 import RawPcm
 
 
 @pytest.fixture(scope="module")
-def spoken():
+def spoken(integration):
     return speech.passage(2) / 2
 
 

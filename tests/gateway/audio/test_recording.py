@@ -34,6 +34,7 @@ def spool(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.integration
 async def test_chunks_split_anywhere_give_the_same_samples(spool):
     spoken = speech.passage(2)
     data = speech.encode(spoken, "flac", "flac")

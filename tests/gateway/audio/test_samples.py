@@ -35,6 +35,7 @@ def test_a_resumed_stream_gives_the_samples_of_the_unbroken_one(rate, channels):
         assert np.array_equal(resumed, unbroken[frames * FRAME :])
 
 
+@pytest.mark.integration
 def test_a_resampled_stream_is_ahead_by_about_a_millisecond():
     spoken = speech.passage(1)
     live = decode_live(np.repeat(spoken, 3).tobytes(), RawPcm(sample_rate=48_000))

@@ -35,7 +35,7 @@ TRAILERS = {
 
 
 @pytest.fixture(scope="module")
-def spoken():
+def spoken(integration):
     first, second = map(speech.say, speech.sentences(2))
     return np.concatenate([first, speech.silence(3), second])
 

@@ -16,12 +16,12 @@ QUIET = speech.silence(4)
 
 
 @pytest.fixture(scope="module")
-def spoken():
+def spoken(integration):
     return speech.passage(2)[:LENGTH]
 
 
 @pytest.fixture(scope="module")
-def dubbed():
+def dubbed(integration):
     return speech.passage(2, first=6)[:LENGTH]
 
 

@@ -21,6 +21,7 @@ def question(schema, cpu_seconds=5.0):
     return Question("json_schema", json.dumps(schema), {}, *model, cpu_seconds)
 
 
+@pytest.mark.integration
 async def test_a_crash_and_a_timeout_are_refusals_and_later_checks_work():
     links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2500)}
     deep = question({"$ref": "#/$defs/0", "$defs": links | {"2500": {}}})

@@ -21,7 +21,7 @@ DIGEST = "5c5b44641714c832"
 
 
 @pytest.fixture(scope="module")
-def samples():
+def samples(integration):
     samples, _ = recording(1, 20)
     return samples[: len(samples) // FRAME * FRAME]
 
@@ -52,6 +52,7 @@ def test_a_detector_goes_on_from_anothers_state(samples):
     assert rest.tobytes() == Detector().probabilities(samples)[100:].tobytes()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "machine",
     [

@@ -30,7 +30,7 @@ def compile_for(architecture):
 
 
 @pytest.fixture(scope="module")
-def compiled():
+def compiled(integration):
     with ThreadPoolExecutor() as pool:
         return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
 

@@ -143,6 +143,7 @@ def test_published_settings_give_the_whole_context(tmp_path, caplog, config, lay
     assert "not options" not in caplog.text
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [GPT2, DISTILGPT2, SMOLLM2])
 def test_real_checkpoints(name, caplog):
     folder = fetch(ModelSource.parse(name), weights=True)

@@ -19,7 +19,9 @@ CLIPS = {
 
 
 @pytest.mark.parametrize("mels", [80, 128])
-@pytest.mark.parametrize("clip", CLIPS)
+@pytest.mark.parametrize(
+    "clip", [pytest.param(c, marks=[pytest.mark.integration] * (c == "speech")) for c in CLIPS]
+)
 def test_features_are_those_of_transformers_with_the_same_bits_on_every_back_end(clip, mels):
     samples = CLIPS[clip]()
     ours = LogMel(mels, open_backend("reference", 1))(samples.tobytes())

@@ -23,6 +23,7 @@ from tokenloom_model import startup
 from tokenloom_model.settings import WorkerSettings
 
 
+@pytest.mark.integration
 def test_whisper_tiny_equals_transformers_in_a_mixed_batch_and_alone():
     listener, model = published(WHISPER_TINY)
     german = say("Das Wetter ist heute sehr schön und wir gehen spazieren.", "de")
@@ -39,6 +40,7 @@ def test_whisper_tiny_equals_transformers_in_a_mixed_batch_and_alone():
     assert [heard.no_speech_probability > 0.6 for _, heard in results] == [False] * 3 + [True]
 
 
+@pytest.mark.integration
 def test_whisper_base_equals_transformers():
     listener, model = published(WHISPER_BASE)
     listener.check(model, [Window(passage(2, first=8), timestamps=True, beams=2)])
@@ -63,17 +65,19 @@ def random_whisper(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(random_whisper):
+def alone(random_whisper, integration):
     listener = Listener(random_whisper[0], threads=1)
     return [listener.transcribe([window])[0] for window in mixed_windows()]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["reference", NATIVE[-1]])
 def test_128_mels_equal_transformers(random_whisper, backend):
     folder, model = random_whisper
     Listener(folder, backend, threads=1).check(model, mixed_windows())
 
 
+@pytest.mark.integration
 def test_an_english_only_model_with_its_own_head_equals_transformers(tmp_path):
     model = save_whisper(tmp_path, multilingual=False, num_mel_bins=80, tie_word_embeddings=False)
     # With timestamps the start token ends the prompt: here mid-block, and at either end of one.
@@ -108,6 +112,7 @@ def test_the_bits_are_the_same_after_preemption(random_whisper, alone, max_unuse
     assert engine.scheduler.preemptions > 0
 
 
+@pytest.mark.integration
 def test_a_published_checkpoint_has_no_unknown_option(caplog):
     with caplog.at_level(logging.WARNING):
         Listener(fetch(ModelSource.parse(WHISPER_TINY), weights=True))

@@ -45,7 +45,7 @@ def listen(listener, windows, engine=None):
 
 
 @pytest.fixture(scope="module")
-def tiny():
+def tiny(integration):
     return published(WHISPER_TINY)
 
 
@@ -74,7 +74,7 @@ def mixed_windows():
 
 
 @pytest.fixture(scope="module")
-def alone(random_whisper):
+def alone(random_whisper, integration):
     listener = Listener(random_whisper[0], threads=1)
     return [listen(listener, [window])[0] for window in mixed_windows()]
 
@@ -90,6 +90,7 @@ def test_whisper_tinys_token_times_are_those_of_transformers(tiny):
         assert ends[-1] > len(window.samples) / 320 - 50
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:std.*degrees of freedom")
 @pytest.mark.parametrize("backend", ["reference", NATIVE[-1]])
 def test_a_random_models_token_times_are_those_of_transformers(random_whisper, backend):
@@ -108,6 +109,7 @@ def test_the_path_is_that_of_transformers(shape):
     assert first_columns(match) == columns[np.diff(rows, prepend=-1) > 0].tolist()
 
 
+@pytest.mark.integration
 def test_asking_for_times_and_languages_changes_no_token_or_number(random_whisper):
     listener = Listener(random_whisper[0])
     plain = [replace(window, align=False, survey=False) for window in mixed_windows()]
@@ -141,6 +143,7 @@ def test_times_and_stretches_are_the_same_after_preemption(random_whisper, alone
     assert engine.scheduler.preemptions > 0
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("precision", EXPORT_PRECISIONS)
 def test_an_export_in_a_crowd_gives_the_times_and_stretches_of_its_source_alone(
     random_whisper, tmp_path, precision
@@ -174,6 +177,7 @@ def test_stretches_follow_a_change_of_language_as_transformers_hears_it(tiny):
     assert (best[0], best[-1]) == (speech.languages["en"], speech.languages["de"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("samples", "starts"),
     [
@@ -191,6 +195,7 @@ def test_stretches_go_as_far_as_the_samples(random_whisper, samples, starts):
     assert all(sum(each.languages.values()) == pytest.approx(1) for each in stretches)
 
 
+@pytest.mark.integration
 @torch.inference_mode()
 def test_a_sample_keeps_whispers_rules_and_is_scored_without_its_temperature(random_whisper):
     folder, model = random_whisper

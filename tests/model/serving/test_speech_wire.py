@@ -47,6 +47,7 @@ def test_the_worker_says_that_it_transcribes(model):
     assert wire.hello(model).speech
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("delivered", [1, 2, 3, 17])
 def test_a_retry_goes_on_from_the_tokens_so_far_with_the_same_bits(model, delivered):
     report, position, pairs = attempt(model)
@@ -72,6 +73,7 @@ def endings(model, **fields):
     return list(updates[0].prompt.speech.stretches), [list(e.token_ends) for e in ended], tokens
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 1, "seed": 3}])
 @pytest.mark.parametrize("delivered", [1, 17, 29])
 def test_a_retry_gives_the_times_of_earlier_attempts_tokens_too(model, sampling, delivered):
@@ -82,6 +84,7 @@ def test_a_retry_gives_the_times_of_earlier_attempts_tokens_too(model, sampling,
     assert resumed == (stretches, [ends], tokens[delivered:])
 
 
+@pytest.mark.integration
 def test_each_returned_beam_has_its_own_times(model):
     best, *others = endings(model, beams={"width": 4, "returned": 4, "length_penalty": 1})[1]
     assert endings(model, beams={"width": 4, "returned": 1, "length_penalty": 1})[1] == [best]
@@ -89,6 +92,7 @@ def test_each_returned_beam_has_its_own_times(model):
     assert others != [best] * 3
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("flag", ["detect_language", "survey_languages"])
 def test_an_english_only_model_cannot_be_asked_for_languages(tmp_path, flag):
     save_whisper(tmp_path, multilingual=False)
@@ -97,11 +101,13 @@ def test_an_english_only_model_cannot_be_asked_for_languages(tmp_path, flag):
         wire.read_row(row_message(english, audio={flag: True}), prompt(english), english)
 
 
+@pytest.mark.integration
 def test_beams_replay_to_the_same_answer(model):
     beams = worker_pb2.Beams(width=3, returned=1, length_penalty=1)
     assert attempt(model, beams=beams) == attempt(model, beams=beams) != attempt(model)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fields", "kept", "cause"),
     [
@@ -119,6 +125,7 @@ def test_a_row_that_is_not_a_window_of_speech_is_rejected(model, fields, kept, c
         wire.read_row(row_message(model, **fields), prompt(model)[:kept], model)
 
 
+@pytest.mark.integration
 def test_a_text_model_rejects_audio(model, tiny_model):
     text_model = startup.load("tiny", tiny_model, WorkerSettings(threads=1, kv_cache_tokens=64))
     assert not wire.hello(text_model).speech

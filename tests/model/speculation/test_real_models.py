@@ -74,11 +74,16 @@ def answers(engine, rows):
     return [answer(events, row) for row in rows]
 
 
+@pytest.fixture(scope="module")
+def undrafted(benches):
+    return answers(benches[0].engine(), every_kind_of_row())
+
+
 @pytest.mark.parametrize("limits", [{}, {"blocks": 9, "step_tokens": 19}])
 @pytest.mark.parametrize("drafter", [None, 0, 1], ids=["lookup", "itself", "another"])
-def test_every_kind_of_row_keeps_its_bits(benches, drafter, limits):
+def test_every_kind_of_row_keeps_its_bits(benches, undrafted, drafter, limits):
     engine = drafting(benches[0], None if drafter is None else benches[drafter], **limits)
-    assert answers(engine, every_kind_of_row()) == answers(benches[0].engine(), every_kind_of_row())
+    assert answers(engine, every_kind_of_row()) == undrafted
     counts = engine.speculator.counts
     assert counts.accepted
     assert (counts.accepted == counts.tokens) == (drafter == 0 and not limits)

@@ -66,6 +66,7 @@ def test_the_fall_back_refuses_a_draft_model(tiny_model, tmp_path):
         load(tmp_path, draft_model=str(tiny_model))
 
 
+@pytest.mark.integration
 def test_the_command_line_names_the_flag_at_fault(tiny_model, tmp_path):
     done = processes.run("generate", "a", "--speculation=off", "--draft-model", tiny_model)
     assert done.returncode == 2

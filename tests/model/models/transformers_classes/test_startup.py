@@ -147,6 +147,7 @@ def test_on_a_gpu_no_kernel_is_first_used_by_a_request(folder, monkeypatch):
     assert used == at_start != set()
 
 
+@pytest.mark.integration
 def test_a_native_model_starts_without_transformers(tiny_model):
     program = """
 import pathlib, sys
