@@ -10,7 +10,10 @@ from tokenloom_gateway.dispatch.vocabulary import Vocabulary
 from tokenloom_gateway.generation.outputs import Detokenizer
 
 
-@pytest.fixture(scope="module", params=["gpt2", "byte-level", "sentencepiece"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("gpt2", marks=pytest.mark.integration), "byte-level", "sentencepiece"],
+)
 def pair(request):
     if request.param == "gpt2":
         folder = fetch(ModelSource.parse(GPT2), weights=False)
