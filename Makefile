@@ -12,7 +12,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-loading bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools
 
 run: .venv/installed
@@ -69,6 +69,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed $(PEERS)/installed redis espeak
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-loading: .venv/installed redis
+	$(BIN)/python -m benchmarks --peers none --only loading $(ARGS)
 
 bench-faults: .venv/installed-dev redis
 	$(BIN)/python -m benchmarks.resilience $(ARGS)

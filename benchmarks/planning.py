@@ -7,7 +7,7 @@ from benchmarks.bench import Bench, prose
 from benchmarks.comparison import heading, ratio, row, spread
 from tests.support.rows import greedy
 from tokenloom_model.cache.pool import BlockPool
-from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 FEW, MANY = 64, 640
@@ -21,7 +21,7 @@ def _microseconds(prompts: list[list[int]], running: int) -> float:
         scheduler.add(greedy(ids, 2 * STEPS))
     seconds = []
     for _ in range(STEPS + 1):
-        readings = [Reading(choices=[Choice(0)]) for _ in range(running)]
+        readings = [ChunkOutput(choices=[Choice(0)]) for _ in range(running)]
         start = time.thread_time()
         scheduler.commit(scheduler.plan(), readings)
         _ = scheduler.has_room, scheduler.has_bulk_room

@@ -17,7 +17,7 @@ from tests.support.rows import answer, drain, updates
 from tests.support.tiny_whisper import save_whisper
 from tests.support.transcribing import Window, features
 from tokenloom_model.cache.clip import CLIP_POSITIONS, SAMPLE_RATE
-from tokenloom_model.scheduling.rows import Event, PromptRead, Row
+from tokenloom_model.scheduling.rows import Event, Prefilled, Row
 
 _MELS = 80
 
@@ -63,7 +63,7 @@ def _transcribe(subject: Subject, windows: list[Window]) -> tuple[list[Any], lis
 def _findings(events: list[Event], each: Row) -> tuple[Any, ...]:
     """Its answer, then its stretches and its token times."""
     own = [event for event in events if event.row is each]
-    heard = [event.heard for event in own if isinstance(event, PromptRead)]
+    heard = [event.heard for event in own if isinstance(event, Prefilled)]
     return *answer(events, each), heard, updates(own)[-1].token_ends
 
 

@@ -20,7 +20,7 @@ from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Prompt, Row
 
 
@@ -50,7 +50,9 @@ def check_parity(subject: Subject, report: Report) -> None:
     """Over prompts in chunks and the tokens decoded after them."""
     scale = subject.scale
     rules, prompts = Rules(scale.new_tokens, alternatives=0), map(subject.prompt, scale.lengths)
-    rows: list[Row] = [SingleRow(Prompt(ids, score_from=1), rules, Draw(1.0)) for ids in prompts]
+    rows: list[Row] = [
+        SingleRow(Prompt(ids, score_from=1), rules, SamplingParams(1.0)) for ids in prompts
+    ]
     ours = []
     for outputs, _, logprobs in answers(subject.engine(), rows):
         decoded = [choice.logprob for choice in outputs[0]]
@@ -122,7 +124,9 @@ def check_exactness(subject: Subject, report: Report) -> None:
 def check_picks(subject: Subject, report: Report) -> None:
     filters = [{}, {"top_k": 50}, {"top_p": 0.9}, {"min_p": 0.02}, {"top_k": 9, "top_p": 0.7}]
     draws = [
-        Draw(temperature, **each, seed=2**64 - 1 - index, sequence_index=1, position=index)
+        SamplingParams(
+            temperature, **each, seed=2**64 - 1 - index, sequence_index=1, position=index
+        )
         for temperature in (0, 0.7, 1e-44, 3)
         for index, each in enumerate(filters)
     ]

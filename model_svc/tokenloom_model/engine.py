@@ -23,9 +23,9 @@ class Engine:
             return []
         with fatal_if_the_gpu_fails():
             if self.speculator:
-                readings = self.speculator.run(plan, self.runner)
+                outputs = self.speculator.run(plan, self.runner)
             else:
                 finish = self.runner.start(plan.step)
                 meanwhile()
-                readings = finish()
-        return self.scheduler.commit(plan, readings)
+                outputs = finish()
+        return self.scheduler.commit(plan, outputs)

@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, read_json
-from tokenloom_model.decoding.bans import NO_BANS, Bans
+from tokenloom_model.decoding.rules import NO_BANS, Bans
 
 # Older releases of transformers wrote these defaults of theirs into every config.json.
 _LIBRARY_DEFAULTS = {

@@ -20,7 +20,7 @@ from tokenloom_model.backends.ops import NUMERICS_VERSION, StepLimits
 from tokenloom_model.cache.clip import CLIP_BLOCKS
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
 from tokenloom_model.cache_size import cache_blocks, unused_blocks
-from tokenloom_model.decoding.bans import Bans
+from tokenloom_model.decoding.rules import Bans
 from tokenloom_model.drafting import SmallModel, check_draft, timed_engine
 from tokenloom_model.engine import Engine
 from tokenloom_model.generation_config import SamplingDefaults, read_bans, read_sampling_defaults

@@ -19,7 +19,7 @@ from tokenloom_model.backends.cuda import cache, edits, linear, logits
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.cuda.tiling import TILES
 from tokenloom_model.backends.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 
 class AbsentGpu:
@@ -53,7 +53,7 @@ def launch_everything(ops, rows):
     ops.rotary(x, 14, 128, ints, torch.zeros(9, 128))
     scores = torch.zeros(rows, 50_257)
     ops.top_k(ops.log_softmax(scores), rows)
-    ops.sample(scores, [Draw()] * rows)
+    ops.sample(scores, [SamplingParams()] * rows)
     edits.edit(scores, ints, ints)
     logits.look_up(scores, ints, ints, ints, ints)
 

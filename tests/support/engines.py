@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from tests.support.rows import greedy, updates
-from tokenloom_model.backends.select import available_backends, open_backend
+from tokenloom_model.backends.devices import available_backends, open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.loading import family_of, open_weights

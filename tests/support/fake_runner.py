@@ -7,7 +7,7 @@ from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Choice, Logprob, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Logprob
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 
@@ -64,7 +64,7 @@ class FakeRunner(Runner):
         assert not chunk.scored or chunk.scored.start > chunk.start
         if chunk.query:
             assert bool(chunk.rotary_offset) == self.layout.rescales(chunk.end)
-        reading = Reading(scored=[Logprob(-float(at)) for at in chunk.scored])
+        reading = ChunkOutput(scored=[Logprob(-float(at)) for at in chunk.scored])
         if chunk.query and isinstance(count := chunk.query.pick, int):
             chance = random.Random(hash(tuple(chunk.tokens[: chunk.end])))
             scores = sorted((-chance.random() for _ in range(count)), reverse=True)

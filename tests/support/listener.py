@@ -10,12 +10,12 @@ from tests.support.rows import answer, drain
 from tests.support.transcribing import expected
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.hub import ModelSource, fetch
-from tokenloom_model.backends.select import open_backend
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.models.whisper.config import read_alignment
 from tokenloom_model.models.whisper.runner import SpeechRunner
-from tokenloom_model.scheduling.rows import PromptRead
+from tokenloom_model.scheduling.rows import Prefilled
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 
@@ -36,7 +36,7 @@ class Listener:
         rows = [window.row(self.card) for window in windows]
         events = drain(engine, *rows)
         assert engine.scheduler.blocks.available == engine.scheduler.blocks.size
-        reports = [event for event in events if isinstance(event, PromptRead)]
+        reports = [event for event in events if isinstance(event, Prefilled)]
         assert len(reports) == len(rows)
         heard = {report.row: report.heard for report in reports}
         return [(answer(events, row)[0][0], heard[row]) for row in rows]

@@ -9,7 +9,7 @@ import transformers
 
 from tests.support import tiny
 from tokenloom_model.backends.reference_sampling import gumbel_noise
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 END_TOKENS = list(range(2, tiny.VOCAB_SIZE, 20))  # Many, so that outputs often end early.
 CLOSE = {"abs": 5e-4, "rel": 1e-4}
@@ -31,7 +31,7 @@ class GumbelPick(transformers.LogitsProcessor):
     """Applies transformers' filters and then our noise, so that greedy search makes our draw."""
 
     def __init__(self, settings, index):
-        self.draw = Draw(seed=settings["seed"], sequence_index=index)
+        self.draw = SamplingParams(seed=settings["seed"], sequence_index=index)
         self.warpers = transformers.LogitsProcessorList(
             warper(settings[name])
             for name, warper in [

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Failure, Prompt, Update
 
 
@@ -15,7 +15,7 @@ def greedy(tokens, new_tokens, end_tokens=(), scope=b"", **rules):
 
 
 def sampled(tokens, new_tokens, **draw):
-    return SingleRow(Prompt(tokens), Rules(new_tokens, alternatives=2), Draw(**draw))
+    return SingleRow(Prompt(tokens), Rules(new_tokens, alternatives=2), SamplingParams(**draw))
 
 
 def beams(tokens, new_tokens, width, end_tokens=(), **rules):

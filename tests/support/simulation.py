@@ -5,7 +5,7 @@ from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
-from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor
 from tokenloom_model.speculation.drafters import DraftModel, Int8Drafter
@@ -44,7 +44,7 @@ class Cacheless:
     def run(self, step):
         self._step = step
         known = [c.tokens[: c.end - c.drafted] if c.query else None for c in step.chunks]
-        return [Reading([Choice(self.pick(tokens))] if tokens else []) for tokens in known]
+        return [ChunkOutput([Choice(self.pick(tokens))] if tokens else []) for tokens in known]
 
     def answer_drafts(self, queries):
         return pick_after_guesses(self.pick, self._step, queries)
@@ -63,7 +63,7 @@ class Int8Copy(FakeRunner):
                 if position >= chunk.start:
                     block[slot] = ("int8", key)
                 assert block[slot] in (key, ("int8", key))
-        return [Reading([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
+        return [ChunkOutput([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
 
 
 class Timed:

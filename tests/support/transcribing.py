@@ -11,7 +11,7 @@ from tokenloom_model.decoding.beams import BeamRow, BeamSettings
 from tokenloom_model.decoding.single import GREEDY, SingleRow
 from tokenloom_model.decoding.speech import Listening, SpeechRow
 from tokenloom_model.decoding.speech_rules import SpeechRules
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Prompt
 
 
@@ -26,7 +26,7 @@ class Window:
     beams: int = 1
     previous: tuple[int, ...] = ()
     new_tokens: int | None = None  # None: all that the context leaves.
-    draw: Draw = GREEDY
+    draw: SamplingParams = GREEDY
     align: bool = False
     survey: bool = False
 

@@ -15,7 +15,7 @@ from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.mel import MelBank, mel_decades
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
 NUMERICS_VERSION = 1
@@ -308,5 +308,5 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
         """Each row's token, or -1 where its largest logit is NaN or infinite."""

@@ -25,7 +25,7 @@ from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -142,7 +142,7 @@ class ReferenceOps(Ops[Linear, Attention]):
         best, ids = values.sort(dim=1, descending=True, stable=True)
         return ids[:, :k].int(), best[:, :k]
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
         tokens = [draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
 

@@ -7,7 +7,7 @@ on the seed, the sequence's index, the position and the token id, so a draw need
 import torch
 from torch import Tensor
 
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 _WORD = 0xFFFFFFFF
 
@@ -29,7 +29,7 @@ def philox(counters: Tensor, key: int) -> Tensor:
     return torch.stack([a, b, c, d], dim=1)
 
 
-def gumbel_noise(draw: Draw, size: int) -> Tensor:
+def gumbel_noise(draw: SamplingParams, size: int) -> Tensor:
     """Token t takes word t % 4 of the counter (t // 4, position, index, 0), keyed by the seed."""
     counters = torch.tensor([0, draw.position, draw.sequence_index, 0]).repeat(-(-size // 4), 1)
     counters[:, 0] = torch.arange(len(counters))
@@ -37,7 +37,7 @@ def gumbel_noise(draw: Draw, size: int) -> Tensor:
     return -(-uniform.log()).log()
 
 
-def draw_token(logits: Tensor, draw: Draw) -> int:
+def draw_token(logits: Tensor, draw: SamplingParams) -> int:
     """Filters in the order of transformers. Tokens that tie with the last one kept are kept."""
     peak = logits.max()
     if not peak.isfinite():

@@ -3,13 +3,60 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from tokenloom_model.decoding.bans import NO_BANS, Bans
-from tokenloom_model.decoding.constraint import Constraint
 from tokenloom_model.scheduling.queries import Edits
 from tokenloom_model.scheduling.rows import Failure, Finish, Row
 
 NO_TOKEN = "no token can be chosen: the model's logits are not numbers, or every token is banned"
+
+
+class Constraint(Protocol):
+    """Holds an output to a format. Its answers depend only on the tokens that it is given.
+
+    So beams share one, a recomputed row needs nothing from it, and a draft is undone by leaving it
+    out of the next call. A call costs only as much as its tokens differ from the last call's.
+    """
+
+    @property
+    def problem(self) -> str | None:
+        """Set once the format has proved too complex, or a dead end. It then allows nothing."""
+
+    def accepted(self, generated: list[int]) -> int:
+        """How many of the leading tokens keep to the format. An end token never counts."""
+
+    def mask(self, generated: list[int]) -> bytes:
+        """The tokens that may come next, for `Edits.mask`. None may, after one not accepted.
+
+        The end tokens are among them just when the text so far is a whole answer.
+        """
+
+    def fork(self) -> "Constraint":
+        """One that gives the same answers, and can give up without this one doing so."""
+
+    def expect(self, generated: list[int]) -> None:
+        """A hint that this mask is wanted next, so that many rows' can be made side by side."""
+
+
+@dataclass(frozen=True)
+class Bans:
+    """The tokens that a checkpoint says its model must never generate."""
+
+    first: tuple[int, ...] = ()  # As an output's first token.
+    sequences: tuple[tuple[int, ...], ...] = ()  # The last token of each may not follow the rest.
+
+    def __bool__(self) -> bool:
+        return bool(self.first or self.sequences)
+
+    def after(self, tokens: list[int], prompt_length: int) -> set[int]:
+        banned = set(self.first) if len(tokens) == prompt_length else set()
+        for *before, last in self.sequences:
+            if not before or tokens[-len(before) :] == before:
+                banned.add(last)
+        return banned
+
+
+NO_BANS = Bans()
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,19 @@ from functools import cached_property
 
 from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import NO_TOKEN, Rules
-from tokenloom_model.scheduling.queries import Choice, Draw, Query
+from tokenloom_model.scheduling.queries import Choice, Query, SamplingParams
 from tokenloom_model.scheduling.rows import Failure, Finish, Prompt, Row, Update
 
-GREEDY = Draw()
+GREEDY = SamplingParams()
 
 
 class SingleRow(Row):
     def __init__(
-        self, prompt: Prompt, rules: Rules, draw: Draw = GREEDY, generated: Iterable[int] = ()
+        self,
+        prompt: Prompt,
+        rules: Rules,
+        draw: SamplingParams = GREEDY,
+        generated: Iterable[int] = (),
     ):
         """It goes on after `generated`, the tokens of earlier attempts."""
         super().__init__(prompt)

@@ -19,7 +19,7 @@ from tokenloom_model.scheduling.queries import (
     Stretch,
     Survey,
 )
-from tokenloom_model.scheduling.rows import Failure, Heard, Prompt, PromptRead, Row, Update
+from tokenloom_model.scheduling.rows import Failure, Heard, Prefilled, Prompt, Row, Update
 
 _LIKELIEST = 5  # How many languages a stretch reports, besides the row's own.
 
@@ -96,7 +96,7 @@ class SpeechRow(Row):
 
     def advance(
         self, sequence: Sequence, choices: list[Choice]
-    ) -> Iterable[PromptRead | Update] | Failure:
+    ) -> Iterable[Prefilled | Update] | Failure:
         if self._listening:
             return self._hear(sequence, choices) if choices else Failure(self, NO_TOKEN)
         if self._held:
@@ -110,8 +110,8 @@ class SpeechRow(Row):
         return self._hold_endings(sequence, events) if self._align else events
 
     def _hold_endings(
-        self, sequence: Sequence, events: list[PromptRead | Update]
-    ) -> list[PromptRead | Update]:
+        self, sequence: Sequence, events: list[Prefilled | Update]
+    ) -> list[Prefilled | Update]:
         updates = [event for event in events if isinstance(event, Update)]
         for update in updates:
             output = self._outputs.setdefault(update.index, self._known.copy())
@@ -131,7 +131,7 @@ class SpeechRow(Row):
     def _listen_to(self, tokens: list[int]) -> None:
         self.sequences = [Sequence(tokens.copy(), self.prompt.scope)]
 
-    def _hear(self, sequence: Sequence, choices: list[Choice]) -> list[PromptRead]:
+    def _hear(self, sequence: Sequence, choices: list[Choice]) -> list[Prefilled]:
         logprobs = {choice.token: choice.score for choice in choices}  # Best first.
         no_speech = math.exp(logprobs.pop(self._speech.no_speech, -math.inf))
         if self._detecting and logprobs:
@@ -150,7 +150,7 @@ class SpeechRow(Row):
         language = self.prompt.tokens[len(self._opening)] if self._speech.languages else None
         stretches = tuple(_likeliest(stretch, language) for stretch in self._stretches)
         heard = Heard(language, self._language_probability, no_speech, stretches)
-        return [PromptRead(self, self.cached_tokens or 0, [], heard)]
+        return [Prefilled(self, self.cached_tokens or 0, [], heard)]
 
     def _adopt_language(self, logprobs: dict[int, float]) -> None:
         language, best = next(iter(logprobs.items()))

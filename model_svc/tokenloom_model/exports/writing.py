@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
+from torch import Tensor
 
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
@@ -16,15 +18,63 @@ from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
 from tokenloom_model.backends.cpu.library import runnable_builds
 from tokenloom_model.backends.cpu.ops import CpuOps
+from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.ops import NUMERICS_VERSION
-from tokenloom_model.exports.recording import RecordedWeights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
 from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
-from tokenloom_model.weights.base import Scope
-from tokenloom_model.weights.export import REPEATED, ExportedWeights
+from tokenloom_model.weights.base import LinearSpec, Scope, Weights
+from tokenloom_model.weights.export import PART, REPEATED, ExportedWeights, layer_size
+
+
+class RecordedWeights(Weights):
+    """Notes what a model's layers are given, which is all that an export must hold."""
+
+    def __init__(self, source: Weights):
+        self.values = source.values
+        self._source = source
+        self._given: dict[str, Tensor | Linear] = {}
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = self._given[name] = self._source.tensor(name, *shape)
+        return tensor
+
+    def linear(self, spec: LinearSpec) -> Any:
+        layer = self._given[spec.name] = self._source.linear(spec)
+        return layer
+
+    def embedding_and_head(
+        self, name: str, shape: tuple[int, int], tied: bool, head_name: str
+    ) -> tuple[Any, Any]:
+        embedding, head = self._source.embedding_and_head(name, shape, tied, head_name)
+        self._given[name] = embedding
+        if head is not embedding:
+            self._given[head_name] = head
+        return embedding, head
+
+    def finish(self) -> str:
+        return self._source.finish()
+
+    def layer_sizes(self) -> dict[str, str]:
+        return {
+            name: layer_size(given.inputs, given.outputs, given.gated)
+            for name, given in self._given.items()
+            if isinstance(given, Linear)
+        }
+
+    def arrays(self) -> dict[str, Tensor]:
+        """With the int8 copies that the layers have been given since."""
+        arrays: dict[str, Tensor] = {}
+        for name, given in self._given.items():
+            if isinstance(given, Linear):
+                arrays |= {
+                    f"{name}{PART}{part}": given.arrays[part] for part in sorted(given.arrays)
+                }
+            else:
+                arrays[name] = given
+        return arrays
 
 
 def check(folder: Path, precision: str) -> str:

@@ -1,4 +1,4 @@
-"""A step's chunks as one flat batch, and their readings from what the model makes of it."""
+"""A step's chunks as one flat batch, and their outputs from what the model makes of it."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom_model.backends.ops import CPU, FlatBatch, Ops
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery
-from tokenloom_model.scheduling.queries import Choice, Draw, Query, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query, SamplingParams
 
 _SCORED_ROWS = 96  # The logits of prompt tokens are made this many at a time, to bound memory.
 _MOST_BEST = 64
@@ -68,7 +68,7 @@ class Placed(NamedTuple):
 
     chunk: Chunk
     end: int
-    reading: Reading
+    output: ChunkOutput
 
     def row_of(self, position: int) -> int:
         return self.end - self.chunk.end + position
@@ -76,7 +76,7 @@ class Placed(NamedTuple):
 
 def place(chunks: Sequence[Chunk], kept: Sequence[int] | None = None) -> list[Placed]:
     ends = accumulate(kept or (chunk.end - chunk.start for chunk in chunks))
-    return [Placed(chunk, end, Reading()) for chunk, end in zip(chunks, ends, strict=True)]
+    return [Placed(chunk, end, ChunkOutput()) for chunk, end in zip(chunks, ends, strict=True)]
 
 
 class ChunkReader:
@@ -89,12 +89,12 @@ class ChunkReader:
 
     def read(
         self, chunks: Sequence[Chunk], logits_of: LogitsOf, kept: Sequence[int] | None = None
-    ) -> list[Reading]:
+    ) -> list[ChunkOutput]:
         """The chunks, or what is `kept` of them, lie end to end in the batch."""
         placed = place(chunks, kept)
         self._answer_queries(placed, logits_of)
         self._score_prompts(placed, logits_of)
-        return [each.reading for each in placed]
+        return [each.output for each in placed]
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         rows = [self._first_guess[each.chunk] + each.guess for each in queries]
@@ -119,7 +119,7 @@ class ChunkReader:
             self._logits = logits
         answers = self._readout.answer(logits[: len(asked)], [query for _, _, query in asked])
         for (_, each, _), choices in zip(asked, answers, strict=True):
-            each.reading.choices = choices
+            each.output.choices = choices
 
     def _score_prompts(self, placed: list[Placed], logits_of: LogitsOf) -> None:
         wanted = [(each, position) for each in placed for position in each.chunk.scored]
@@ -131,7 +131,7 @@ class ChunkReader:
                 [each.chunk.alternatives for each, _ in part],
             )
             for (each, _), logprob in zip(part, logprobs, strict=True):
-                each.reading.scored.append(logprob)
+                each.output.scored.append(logprob)
 
 
 def through(head: Callable[[Tensor, list[int] | None], Tensor], hidden: Tensor) -> LogitsOf:
@@ -140,7 +140,7 @@ def through(head: Callable[[Tensor, list[int] | None], Tensor], hidden: Tensor) 
 
 def _best_needed(chunk: Chunk, query: Query) -> int:
     """How many of the largest logits decide each of the chunk's tokens, or 0 if it takes all."""
-    if not isinstance(query.pick, Draw) or query.edits or query.alternatives is not None:
+    if not isinstance(query.pick, SamplingParams) or query.edits or query.alternatives is not None:
         return 0
     if chunk.drafted and chunk.may_edit:
         return 0

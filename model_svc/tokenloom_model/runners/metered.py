@@ -8,7 +8,7 @@ from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.single import GREEDY
 from tokenloom_model.scheduling.costs import Load, StepCost, log_error
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
-from tokenloom_model.scheduling.queries import Choice, Query, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query
 
 _TRIALS = 3
 _TRIAL_SECONDS = 0.25  # Once the trials have taken this long, no more are begun.
@@ -30,14 +30,14 @@ class MeteredRunner(Runner):
         self._clock = clock
         self._sets_pace = sets_pace
 
-    def run(self, step: Step) -> list[Reading]:
+    def run(self, step: Step) -> list[ChunkOutput]:
         start = self._clock.now()
-        readings = self._runner.run(step)
+        outputs = self._runner.run(step)
         seconds, load = (self._clock.now() - start) / self._clock.pace, Load.of(step.chunks)
         if self._sets_pace:
             self._clock.pace *= math.exp(_PACE_GAIN * log_error(seconds, self.cost.seconds(load)))
         self.cost.learn(load, seconds)
-        return readings
+        return outputs
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         return self._runner.answer_drafts(queries)

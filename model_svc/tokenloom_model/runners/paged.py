@@ -9,7 +9,7 @@ import torch
 from tokenloom_model.backends.ops import KvCache, Ops, TextModel
 from tokenloom_model.runners.chunks import ChunkReader, flatten, tails, through
 from tokenloom_model.scheduling.plan import DraftQuery, Runner, Step
-from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 
 
 class PagedRunner(Runner):
@@ -27,7 +27,7 @@ class PagedRunner(Runner):
             self.int8_draft = PagedRunner(model, ops, blocks, self._cache)
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[Reading]:
+    def run(self, step: Step) -> list[ChunkOutput]:
         for source, target in step.copies:
             self._cache.blocks[target] = self._cache.blocks[source]
         kept = tails(step.chunks)

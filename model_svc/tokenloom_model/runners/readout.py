@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.runners.edits import apply_edits, take_rows
-from tokenloom_model.scheduling.queries import Choice, Draw, Logprob, Query
+from tokenloom_model.scheduling.queries import Choice, Logprob, Query, SamplingParams
 
 
 class Readout:
@@ -50,9 +50,14 @@ class Readout:
 
     def _draw(self, logits: Tensor, queries: Sequence[Query]) -> dict[int, list[Choice]]:
         """Rows that want candidates instead are left as they are, and their draws mean nothing."""
-        edits = [query.edits if isinstance(query.pick, Draw) else None for query in queries]
+        edits = [
+            query.edits if isinstance(query.pick, SamplingParams) else None for query in queries
+        ]
         apply_edits(self._ops, edits, logits)
-        draws = [query.pick if isinstance(query.pick, Draw) else Draw() for query in queries]
+        draws = [
+            query.pick if isinstance(query.pick, SamplingParams) else SamplingParams()
+            for query in queries
+        ]
         tokens = self._ops.sample(logits, draws).tolist()
         return {row: [Choice(token)] if token >= 0 else [] for row, token in enumerate(tokens)}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenloom_model.cache.clip import Audio
 from tokenloom_model.cache.sequence import Sequence
-from tokenloom_model.scheduling.queries import Choice, Probe, Query, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Probe, Query
 from tokenloom_model.scheduling.rows import Row
 
 
@@ -81,13 +81,13 @@ class Runner(ABC):
     int8_draft: "Runner | None" = None  # The model's int8 copy, on the same cache.
 
     @abstractmethod
-    def run(self, step: Step) -> list[Reading]:
-        """Returns a reading for each chunk."""
+    def run(self, step: Step) -> list[ChunkOutput]:
+        """Returns an output for each chunk."""
 
-    def start(self, step: Step) -> Callable[[], list[Reading]]:
-        """Returns what waits for the readings."""
-        readings = self.run(step)
-        return lambda: readings
+    def start(self, step: Step) -> Callable[[], list[ChunkOutput]]:
+        """Returns what waits for the outputs."""
+        outputs = self.run(step)
+        return lambda: outputs
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         """From the logits of the last step."""

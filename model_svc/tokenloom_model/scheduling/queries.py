@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How to pick one token. The default takes the best."""
 
     temperature: float = 0.0
@@ -37,7 +37,7 @@ class Edits:
 class Query:
     """Asks for one token drawn from the edited logits, or for the best edited log-probabilities."""
 
-    pick: Draw | int  # A draw, or how many candidates.
+    pick: SamplingParams | int  # A draw, or how many candidates.
     edits: Edits | None = None
     alternatives: int | None = None  # Set: also the model's own log-probabilities.
 
@@ -86,7 +86,7 @@ class Finding:
 
 
 @dataclass(slots=True)
-class Reading:
+class ChunkOutput:
     """What came of one chunk."""
 
     choices: list[Choice] = field(default_factory=list)  # Empty if no token could be picked.

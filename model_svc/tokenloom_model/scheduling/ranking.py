@@ -36,7 +36,7 @@ class Standing:
     rank: int
     arrival: int
     caller: bytes
-    # Its prompts are read in order: a request of several rows, or a caller's others.
+    # Its prompts are prefilled in order: a request of several rows, or a caller's others.
     flow: Hashable
     in_caller: Span
     in_request: Span

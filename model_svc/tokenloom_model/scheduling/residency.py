@@ -28,7 +28,7 @@ class Residency:
         return self._bulk if row in self._bulk else self._interactive
 
     def flows_under_way(self, tier: Tier) -> set[Hashable]:
-        """Those with a row that was admitted and has not been read to its end."""
+        """Those with a row that was admitted and is still in prefill."""
         return {tier.standings[row].flow for row in self._promised if row in tier.running}
 
     def admit(self, row: Row, planned: Container[Row]) -> bool:

@@ -29,7 +29,7 @@ class Heard:
 
 
 @dataclass(frozen=True)
-class PromptRead:
+class Prefilled:
     """A row's first event."""
 
     row: "Row"
@@ -58,7 +58,7 @@ class Failure:
     invalid: bool = False  # The request is at fault.
 
 
-Event = PromptRead | Update | Failure
+Event = Prefilled | Update | Failure
 
 
 @dataclass(frozen=True)
@@ -146,5 +146,5 @@ class Row(ABC):
     @abstractmethod
     def advance(
         self, sequence: Sequence, choices: list[Choice]
-    ) -> Iterable[PromptRead | Update] | Failure:
+    ) -> Iterable[Prefilled | Update] | Failure:
         """Takes the answer to `query`: extends or forks sequences, or finishes."""

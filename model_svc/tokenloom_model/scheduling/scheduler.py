@@ -11,10 +11,10 @@ from tokenloom_model.scheduling.costs import StepCost
 from tokenloom_model.scheduling.encoder_queue import EncoderQueue
 from tokenloom_model.scheduling.pacing import encoder_limit, prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.queries import ChunkOutput
 from tokenloom_model.scheduling.ranking import Standing
 from tokenloom_model.scheduling.residency import Residency
-from tokenloom_model.scheduling.rows import Event, Failure, PromptRead, Row
+from tokenloom_model.scheduling.rows import Event, Failure, Prefilled, Row
 from tokenloom_model.scheduling.tiers import StarvationWatch, Tier
 
 
@@ -143,13 +143,13 @@ class Scheduler:
             budget.plan.step.encodings = self._encoder.take(min(budget.tokens, limit))
         return budget.plan
 
-    def commit(self, plan: Plan, readings: list[Reading]) -> list[Event]:
+    def commit(self, plan: Plan, outputs: list[ChunkOutput]) -> list[Event]:
         events: list[Event] = []
-        for (row, sequence), chunk, reading in zip(
-            plan.owners, plan.step.chunks, readings, strict=True
+        for (row, sequence), chunk, output in zip(
+            plan.owners, plan.step.chunks, outputs, strict=True
         ):
             if not row.finished:
-                events += self._commit(row, sequence, chunk.end, reading)
+                events += self._commit(row, sequence, chunk.end, output)
         return events
 
     def _layout_for(self, row: Row) -> tuple[int, CacheLayout]:
@@ -268,23 +268,23 @@ class Scheduler:
             budget.prompt_tokens -= 0 if decoding else end - start
         self._residency.settle(row)
 
-    def _commit(self, row: Row, sequence: Sequence, end: int, reading: Reading) -> list[Event]:
+    def _commit(self, row: Row, sequence: Sequence, end: int, output: ChunkOutput) -> list[Event]:
         sequence.advance(self.blocks, end)
-        sequence.unscored = sequence.unscored[len(reading.scored) :]
-        row.prompt_logprobs += reading.scored
+        sequence.unscored = sequence.unscored[len(output.scored) :]
+        row.prompt_logprobs += output.scored
         if sequence.pending:
             return []
         events: list[Event] = []
         if not row.prompt_reported:
             row.prompt_reported = True
-            events.append(PromptRead(row, row.cached_tokens or 0, row.prompt_logprobs))
+            events.append(Prefilled(row, row.cached_tokens or 0, row.prompt_logprobs))
 
-        if reading.finding:
-            row.note(sequence, reading.finding)
+        if output.finding:
+            row.note(sequence, output.finding)
         before = row.sequences
-        outcome = row.advance(sequence, reading.choices)
-        if reading.accepted:
-            sequence.accept(self.blocks, reading.accepted, row.cache_owner)
+        outcome = row.advance(sequence, output.choices)
+        if output.accepted:
+            sequence.accept(self.blocks, output.accepted, row.cache_owner)
         if row.sequences is not before:
             for fork in row.sequences:
                 self.blocks.share(fork.held)

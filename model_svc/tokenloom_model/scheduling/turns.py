@@ -1,4 +1,4 @@
-"""Whose turn it is at work that one row could take all of: reading prompts, or encoding clips."""
+"""Whose turn it is at work that one row could take all of: prefill, or encoding clips."""
 
 from collections.abc import Collection, Hashable
 

@@ -12,13 +12,46 @@ from tokenloom.runtime.queue import Consumer, QueueError
 from tokenloom.runtime.rpc import internal_channel
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.trust import Trust
-from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse, Hello
+from tokenloom.v1.worker_pb2 import AttachRequest, AttachResponse, Hello, RowUpdate, Step
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenloom_model.scheduling.rows import Row
-from tokenloom_model.serving.held_steps import HeldSteps
 
 _OUTBOX_MESSAGES = 4096
 _QUIET_SECONDS = 3.0  # A gateway writes at least once a second.
+
+
+class HeldSteps:
+    """Joins steps for a gateway that is behind, so that it pays for each row and not each token."""
+
+    def __init__(self) -> None:
+        self._step = Step()
+        self._latest: dict[tuple[int, int], RowUpdate] = {}  # By attempt and output.
+
+    def __bool__(self) -> bool:
+        return bool(self._step.updates)
+
+    def add(self, step: Step) -> None:
+        for update in step.updates:
+            key = update.attempt, update.output.index
+            if (before := self._latest.get(key)) and _continues(before, update):
+                before.output.MergeFrom(update.output)
+            else:
+                self._step.updates.append(update)
+                self._latest[key] = self._step.updates[-1]
+
+    def take(self) -> Step:
+        taken, self._step, self._latest = self._step, Step(), {}
+        return taken
+
+
+def _continues(before: RowUpdate, update: RowUpdate) -> bool:
+    """An attempt's last update stays apart, since it must follow those of all its outputs."""
+    return (
+        before.HasField("output")
+        and update.HasField("output")
+        and update.position == before.position + len(before.output.token_ids)
+        and not update.last
+    )
 
 
 class Link:

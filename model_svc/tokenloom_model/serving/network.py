@@ -16,9 +16,9 @@ from tokenloom_model.serving.claims import Claims
 from tokenloom_model.serving.intake import Intake
 from tokenloom_model.serving.links import Links
 from tokenloom_model.serving.loop import EngineLoop
-from tokenloom_model.serving.pulse import TICK_SECONDS, Pulse
 from tokenloom_model.serving.room import keep_reporting
 from tokenloom_model.serving.settings import ServingSettings
+from tokenloom_model.serving.watchdog import TICK_SECONDS, Watchdog
 from tokenloom_model.startup import ServedModel
 
 _RETRY_SECONDS = 0.5
@@ -36,15 +36,15 @@ class Network:
         self._claims = Claims(model, engine)
         self._links = Links(self._hello, settings.trust, self._claims.drop, self._changed)
         self._intake = Intake(self._links, self._claims)
-        self._pulse = Pulse(settings.step_timeout, model.step_seconds)
+        self._watchdog = Watchdog(settings.step_timeout, model.step_seconds)
 
     @property
     def hung(self) -> bool:
-        return self._pulse.hung
+        return self._watchdog.hung
 
     def publish(self, events: list[Event]) -> None:
         self._claims.publish(events)
-        self._pulse.stepped()
+        self._watchdog.stepped()
         self._changed.notify()
 
     async def run(self, queue: Consumer) -> None:
@@ -67,9 +67,9 @@ class Network:
 
     async def until_hung(self) -> None:
         """For after `run`: returns when no step has ended for longer than one may take."""
-        while not self._pulse.hung:
+        while not self._watchdog.hung:
             await asyncio.sleep(TICK_SECONDS)
-            self._pulse.tick()
+            self._watchdog.tick()
 
     async def _drain(self) -> None:
         self._links.announce_leaving()
@@ -87,12 +87,12 @@ class Network:
         was_hung = False
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._pulse.tick()
-            if (hung := self._pulse.hung) != was_hung:
+            self._watchdog.tick()
+            if (hung := self._watchdog.hung) != was_hung:
                 was_hung = hung
                 await health.set(ready=not (hung or self.stop.asked.is_set()), live=not hung)
                 if hung:
-                    _log.error("A step has run for over %g s; leaving", self._pulse.patience)
+                    _log.error("A step has run for over %g s; leaving", self._watchdog.patience)
             if hung:
                 await self._links.close()
             else:
@@ -120,4 +120,4 @@ class Network:
 
     @property
     def _working(self) -> bool:
-        return any(link.up for link in self._links) and not self._pulse.late
+        return any(link.up for link in self._links) and not self._watchdog.late

@@ -10,5 +10,5 @@ class ServingSettings:
     host: str = "127.0.0.1"
     health_port: int | None = None
     drain_timeout: float = 25.0
-    step_timeout: float | None = None  # None: see Pulse.
+    step_timeout: float | None = None  # None: see Watchdog.
     trust: Trust = ANYONE

@@ -7,7 +7,7 @@ from tokenloom.runtime.release import release
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Gauge
 from tokenloom.v1.status_pb2 import WorkerLoad
-from tokenloom_model.scheduling.rows import Event, PromptRead, Row, Update
+from tokenloom_model.scheduling.rows import Event, Prefilled, Row, Update
 from tokenloom_model.speculation.speculator import DraftCounts
 from tokenloom_model.startup import ServedModel
 
@@ -74,7 +74,7 @@ class Telemetry:
         for event in events:
             if isinstance(event, Update):
                 generated += len(event.choices)
-            elif isinstance(event, PromptRead):
+            elif isinstance(event, Prefilled):
                 length = len(event.row.prompt.tokens)
                 _PROMPT.add(length, name)
                 if self._model.prefix_cache:

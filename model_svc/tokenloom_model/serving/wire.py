@@ -12,11 +12,10 @@ from tokenloom.runtime.errors import invalid, unavailable
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
-from tokenloom_model.decoding.constraint import Constraint
-from tokenloom_model.decoding.rules import Rules
+from tokenloom_model.decoding.rules import Constraint, Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.queries import Draw, Logprob
-from tokenloom_model.scheduling.rows import Finish, Prompt, PromptRead, Row, Update
+from tokenloom_model.scheduling.queries import Logprob, SamplingParams
+from tokenloom_model.scheduling.rows import Finish, Prefilled, Prompt, Row, Update
 from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
 from tokenloom_model.startup import ServedModel
 
@@ -91,7 +90,7 @@ def _decode(message: worker_pb2.Row, rules: Rules, prompt: Prompt) -> Row:
             prompt, rules, BeamSettings(b.width, b.returned, b.length_penalty, b.early_stopping)
         )
     s = message.sampling
-    draw = Draw(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
+    draw = SamplingParams(s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.sequence_index)
     return SingleRow(prompt, rules, draw, message.generated)
 
 
@@ -113,8 +112,8 @@ def _check_bounds(message: worker_pb2.Row, tokens: list[int], model: ServedModel
             raise invalid(f"logit_bias {bias} for token {token} is not within ±{_MAX_BIAS}")
 
 
-def write_event(event: PromptRead | Update, message: worker_pb2.RowUpdate) -> None:
-    if isinstance(event, PromptRead):
+def write_event(event: Prefilled | Update, message: worker_pb2.RowUpdate) -> None:
+    if isinstance(event, Prefilled):
         message.prompt.cached_tokens = event.cached_tokens
         message.prompt.SetInParent()
         _write_logprobs(event.logprobs, message.prompt.score)

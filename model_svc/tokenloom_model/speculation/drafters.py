@@ -65,10 +65,10 @@ class Drafter(ABC):
                 for draft, place in places
             ]
             going_on = []
-            readings = self._runner.run(Step(chunks))
-            for (draft, place), reading in zip(places, readings, strict=True):
+            outputs = self._runner.run(Step(chunks))
+            for (draft, place), output in zip(places, outputs, strict=True):
                 place.computed = len(place.tokens)
-                if reading.choices and not draft.row.ends_at(token := reading.choices[0].token):
+                if output.choices and not draft.row.ends_at(token := output.choices[0].token):
                     place.tokens.append(token)
                     if len(place.tokens) < draft.known + draft.length:
                         going_on.append((draft, place))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.scheduling.plan import DraftQuery, Plan, Runner, Step
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.queries import ChunkOutput
 from tokenloom_model.speculation.advisor import Advisor
 from tokenloom_model.speculation.drafters import Draft
 
@@ -25,7 +25,7 @@ class Speculator:
         self._pool = pool
         self._advisor = advisor
 
-    def run(self, plan: Plan, runner: Runner) -> list[Reading]:
+    def run(self, plan: Plan, runner: Runner) -> list[ChunkOutput]:
         advice = self._advisor.advise(plan)
         drafts: dict[int, Draft] = {}
         for index, guesses in advice.looked_up.items():
@@ -48,13 +48,13 @@ class Speculator:
             chunks[index] = chunks[index]._replace(
                 tokens=tokens, end=len(tokens), blocks=blocks, drafted=draft.guesses, decoding=False
             )
-        readings = runner.run(Step(chunks, plan.step.copies))
-        _verify(drafts, readings, runner)
+        outputs = runner.run(Step(chunks, plan.step.copies))
+        _verify(drafts, outputs, runner)
         for index, draft in drafts.items():
-            self._close(draft, readings[index].accepted)
+            self._close(draft, outputs[index].accepted)
         for index, draft in ordered.items():
-            self._advisor.judge(draft.row, draft.guesses, readings[index].accepted)
-        return readings
+            self._advisor.judge(draft.row, draft.guesses, outputs[index].accepted)
+        return outputs
 
     def _open(self, plan: Plan, index: int, length: int) -> Draft | None:
         (row, sequence), chunk = plan.owners[index], plan.step.chunks[index]
@@ -75,19 +75,19 @@ class Speculator:
         self.counts.accepted += accepted
 
 
-def _verify(drafts: dict[int, Draft], readings: list[Reading], runner: Runner) -> None:
+def _verify(drafts: dict[int, Draft], outputs: list[ChunkOutput], runner: Runner) -> None:
     """A position is sampled only once the guess before it has held. So a row is asked just what
     it would be asked with no draft, and nothing is spent on sampling after a wrong guess.
     """
     while queries := [
-        DraftQuery(index, readings[index].accepted, query)
+        DraftQuery(index, outputs[index].accepted, query)
         for index, draft in drafts.items()
-        if (query := draft.next_query(readings[index].choices))
+        if (query := draft.next_query(outputs[index].choices))
     ]:
         held = {}
         for (index, _, _), choices in zip(queries, runner.answer_drafts(queries), strict=True):
             if choices:  # If there is none, the next step meets the same failure and reports it.
-                readings[index].choices += choices
-                readings[index].accepted += 1
+                outputs[index].choices += choices
+                outputs[index].accepted += 1
                 held[index] = drafts[index]
         drafts = held

@@ -8,7 +8,7 @@ from tokenloom_model.backends.cuda import cache, linear, tiling
 from tokenloom_model.backends.cuda.tiling import TILES
 from tokenloom_model.backends.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 pytestmark = pytest.mark.triton
 
@@ -125,5 +125,8 @@ def test_blocks_are_copied_in_order():
 
 
 def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu():
-    draws = [Draw(1.0, seed=0, position=1), Draw(1.0, seed=2**63 + 5, sequence_index=1, position=9)]
+    draws = [
+        SamplingParams(1.0, seed=0, position=1),
+        SamplingParams(1.0, seed=2**63 + 5, sequence_index=1, position=9),
+    ]
     assert interpreted().sample(torch.zeros(2, 50_257), draws).tolist() == [4505, 17060]

@@ -7,9 +7,9 @@ import torch
 
 from tests.support.engines import NATIVE
 from tests.support.interpreter import DTYPES, interpreted
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.backends.ops import Activation, AttentionSpec, CacheShape, FlatBatch
-from tokenloom_model.backends.select import open_backend
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 # An overflow to infinity is meant, and NumPy would report it from under Triton's interpreter.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -196,7 +196,14 @@ def test_greedy_takes_the_lowest_of_equals_and_flags_broken_rows(agree):
     logits[3, 60] = torch.nan
     logits[4, 3] = torch.inf
     logits[5] = -torch.inf
-    assert agree(lambda ops: ops.sample(logits, [Draw()] * 6)).tolist() == [17, 100, 0, -1, -1, -1]
+    assert agree(lambda ops: ops.sample(logits, [SamplingParams()] * 6)).tolist() == [
+        17,
+        100,
+        0,
+        -1,
+        -1,
+        -1,
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 17, 50_257])
@@ -245,7 +252,9 @@ FILTERS = [
 @in_float32
 def test_draws_of_every_kind_from_long_rows_in_one_batch(agree):
     draws = [
-        Draw(temperature, **filters, seed=2**64 - 1 - 7**i % 2**64, sequence_index=j, position=i)
+        SamplingParams(
+            temperature, **filters, seed=2**64 - 1 - 7**i % 2**64, sequence_index=j, position=i
+        )
         for i, temperature in enumerate(TEMPERATURES)
         for j, filters in enumerate(FILTERS)
     ]
@@ -272,7 +281,7 @@ def test_draws_equal_the_specification(agree, temperature, filters):
             {"seed": 2**64 - 1 - 7**i % 2**64, "sequence_index": i % 3, "position": i}
             for i in range(40)
         ]
-        return ops.sample(logits, [Draw(temperature, **filters, **key) for key in keys])
+        return ops.sample(logits, [SamplingParams(temperature, **filters, **key) for key in keys])
 
     agree(sample, tolerance=0)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.backends.ops import FlatBatch
-from tokenloom_model.backends.select import open_backend
 
 IDS = torch.tensor([2, 0], dtype=torch.int32)
 BATCH = FlatBatch(IDS, IDS, IDS, IDS[None], wanted=torch.arange(2, dtype=torch.int32))

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.backends.reference_sampling import philox
-from tokenloom_model.backends.select import open_backend
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 DRAWS = 40_000
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(1)) * 1.5
@@ -37,7 +37,7 @@ def p_value(counts, expected):
 
 
 def draw(ops, settings, varying, **fixed):
-    draws = [Draw(**settings, **fixed, **{varying: n}) for n in range(DRAWS)]
+    draws = [SamplingParams(**settings, **fixed, **{varying: n}) for n in range(DRAWS)]
     return ops.sample(LOGITS.repeat(DRAWS, 1), draws).long()
 
 
@@ -85,7 +85,7 @@ def test_philox_gives_its_published_answers():
 def test_the_tokens_of_a_seed_are_frozen(ops):
     """Users keep seeds. If this fails, the change is wrong and the list is right."""
     draws = [
-        Draw(1.0, seed=s, sequence_index=i, position=p)
+        SamplingParams(1.0, seed=s, sequence_index=i, position=p)
         for s in (0, 2**63 + 5)
         for i in (0, 1)
         for p in (1, 9)

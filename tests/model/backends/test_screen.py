@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support.engines import NATIVE
-from tokenloom_model.backends.select import open_backend
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.backends.devices import open_backend
+from tokenloom_model.scheduling.queries import SamplingParams
 
 VOCABULARY, WIDTH = 3001, 150
 
@@ -73,7 +73,7 @@ def test_an_input_along_a_tokens_rounding_error_meets_the_bound(ops):
 def test_a_broken_row_is_still_seen_as_broken(ops, value, where):
     weight, x = torch.randn(VOCABULARY, WIDTH), torch.randn(4, WIDTH) * 10
     (x if where == "input" else weight)[2, 5] = value
-    layer, draws = screened(ops, weight), [Draw()] * 4
+    layer, draws = screened(ops, weight), [SamplingParams()] * 4
     expected = ops.sample(ops.linear(x, layer), draws)
     assert -1 in expected
     assert torch.equal(ops.sample(ops.head(x, layer, [1] * 4), draws), expected)

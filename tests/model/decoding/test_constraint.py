@@ -10,7 +10,7 @@ from tests.support.rows import answer, beams, drain, greedy, sampled
 from tokenloom.runtime.matching import allows
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Failure, Prompt
 
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
@@ -33,7 +33,7 @@ def constrained(prompt, format, seed=0, generated=()):
         alternatives=2,
         constraint=matcher(MATCHERS, format),
     )
-    return SingleRow(Prompt(prompt), rules, Draw(1.0, top_p=0.9, seed=seed), generated)
+    return SingleRow(Prompt(prompt), rules, SamplingParams(1.0, top_p=0.9, seed=seed), generated)
 
 
 def answers(engine, rows):

@@ -19,7 +19,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import EXPORT_PRECISIONS, MANIFEST, PACKED_WEIGHTS
 from tokenloom_model import startup
 from tokenloom_model.backends.cpu.ops import CpuOps
-from tokenloom_model.backends.select import open_backend
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.exports import writing
 from tokenloom_model.loading import load_model
 from tokenloom_model.weights import export as weights

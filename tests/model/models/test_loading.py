@@ -8,7 +8,7 @@ from tests.support import tiny
 from tests.support.engines import NATIVE
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model import cache_size, startup
-from tokenloom_model.backends.select import open_backend
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.loading import load_model
 from tokenloom_model.settings import WorkerSettings
 

@@ -5,7 +5,7 @@ import torch
 from tests.support.engines import NATIVE
 from tests.support.speech import passage, silence
 from tests.support.transcribing import features
-from tokenloom_model.backends.select import open_backend
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.models.whisper.log_mel import LogMel
 
 CHANCE = np.random.default_rng(0)

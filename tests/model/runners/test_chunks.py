@@ -7,24 +7,24 @@ from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.chunks import ChunkReader
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery
-from tokenloom_model.scheduling.queries import Draw, Edits, Query
+from tokenloom_model.scheduling.queries import Edits, Query, SamplingParams
 from tokenloom_model.scheduling.rows import Prompt
 
 
 @pytest.mark.parametrize(
     ("second", "expected"),
     [
-        (Query(Draw(top_k=500)), [1, 1]),
-        (Query(Draw(0.7, top_k=64, top_p=0.9)), [1, 64]),
-        (Query(Draw(0.7, top_k=65)), None),
-        (Query(Draw(0.7)), None),
-        (Query(Draw(), Edits(banned=[3])), None),
-        (Query(Draw(), alternatives=0), None),
+        (Query(SamplingParams(top_k=500)), [1, 1]),
+        (Query(SamplingParams(0.7, top_k=64, top_p=0.9)), [1, 64]),
+        (Query(SamplingParams(0.7, top_k=65)), None),
+        (Query(SamplingParams(0.7)), None),
+        (Query(SamplingParams(), Edits(banned=[3])), None),
+        (Query(SamplingParams(), alternatives=0), None),
         (Query(4), None),
     ],
 )
 def test_the_head_is_told_when_only_the_best_logits_are_read(second, expected):
-    chunks = [Chunk([1], 0, 1, [0], query) for query in (Query(Draw()), second)]
+    chunks = [Chunk([1], 0, 1, [0], query) for query in (Query(SamplingParams()), second)]
     told = []
 
     def logits_of(rows, best):

@@ -21,8 +21,8 @@ from tokenloom.runtime.manifest import EXPORT_PRECISIONS
 from tokenloom_model.models.whisper.aligner import first_columns
 from tokenloom_model.models.whisper.config import AlignmentSpec, read_alignment
 from tokenloom_model.models.whisper.model import Whisper
-from tokenloom_model.scheduling.queries import Draw
-from tokenloom_model.scheduling.rows import PromptRead
+from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.scheduling.rows import Prefilled
 
 HEADS = [[2, 1], [0, 0], [1, 1]]
 
@@ -36,7 +36,7 @@ def listen(listener, windows, engine=None):
     results = []
     for row in rows:
         own = [event for event in events if event.row is row]
-        assert isinstance(own[0], PromptRead)
+        assert isinstance(own[0], Prefilled)
         assert not any(update.finish or update.token_ends for update in own[1:-1])
         assert own[-1].finish
         tokens = [choice.token for update in updates(own) for choice in update.choices]
@@ -68,7 +68,7 @@ def mixed_windows():
         Window(short[:100], "en", new_tokens=4),
         Window(short, new_tokens=1),
         Window(short, new_tokens=2),
-        Window(long, timestamps=True, draw=Draw(0.8, seed=5)),
+        Window(long, timestamps=True, draw=SamplingParams(0.8, seed=5)),
     ]
     return [replace(window, align=True, survey=True) for window in windows]
 
@@ -200,7 +200,7 @@ def test_stretches_go_as_far_as_the_samples(random_whisper, samples, starts):
 def test_a_sample_keeps_whispers_rules_and_is_scored_without_its_temperature(random_whisper):
     folder, model = random_whisper
     listener, greedy = Listener(folder), Window(passage(1), "en", timestamps=True, new_tokens=30)
-    windows = [replace(greedy, draw=Draw(0.9, seed=seed)) for seed in (1, 2)]
+    windows = [replace(greedy, draw=SamplingParams(0.9, seed=seed)) for seed in (1, 2)]
     answers = [choices for choices, _ in listener.transcribe([*windows, greedy])]
     assert len({tuple(choice.token for choice in each) for each in answers}) == 3
 

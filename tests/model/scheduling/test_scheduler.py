@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tests.support.fake_runner import LAYOUTS, continuation, fake_engine
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
 from tokenloom_model.cache.layout import ONE_GROUP
-from tokenloom_model.scheduling.queries import Choice, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.rows import Failure, Finish
 
 # Made of long runs, so that prompts often share whole blocks.
@@ -127,7 +127,7 @@ def test_any_end_token_ends_a_row():
 def test_broken_logits_fail_only_their_row():
     broken, sound = greedy([1], 3), greedy([2], 3)
     scheduler = fake_engine(broken, sound).scheduler
-    events = scheduler.commit(scheduler.plan(), [Reading(), Reading([Choice(7)])])
+    events = scheduler.commit(scheduler.plan(), [ChunkOutput(), ChunkOutput([Choice(7)])])
     assert [event.row for event in events if isinstance(event, Failure)] == [broken]
     assert [row for row, _ in scheduler.plan().owners] == [sound]
 

@@ -14,8 +14,7 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import STEPS_AHEAD
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_model.serving.held_steps import HeldSteps
-from tokenloom_model.serving.link import Link
+from tokenloom_model.serving.link import HeldSteps, Link
 
 
 class Gateway(Dispatcher):

@@ -11,7 +11,7 @@ from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.paged import PagedRunner
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Failure, Prompt
 
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
@@ -49,10 +49,16 @@ def unconstrained_rows():
         greedy(PROMPTS[1] * 2, 30, alternatives=3),
         sampled(PROMPTS[2], 40, temperature=0.8, top_k=5, seed=3),
         sampled(PROMPTS[2], 40, temperature=1.0, top_p=0.9, min_p=0.02, seed=3, sequence_index=1),
-        ruled(PROMPTS[0], Draw(), repetition_penalty=1.2, presence_penalty=0.3),
-        ruled(PROMPTS[1], Draw(0.5, seed=1), frequency_penalty=-0.4, no_repeat_ngram_size=3),
-        ruled(PROMPTS[1], Draw(1.0, seed=2), stop_tokens=stops, min_new_tokens=13),
-        ruled(PROMPTS[2], Draw(), logit_bias={token: token % 5 - 2.5 for token in range(300)}),
+        ruled(PROMPTS[0], SamplingParams(), repetition_penalty=1.2, presence_penalty=0.3),
+        ruled(
+            PROMPTS[1], SamplingParams(0.5, seed=1), frequency_penalty=-0.4, no_repeat_ngram_size=3
+        ),
+        ruled(PROMPTS[1], SamplingParams(1.0, seed=2), stop_tokens=stops, min_new_tokens=13),
+        ruled(
+            PROMPTS[2],
+            SamplingParams(),
+            logit_bias={token: token % 5 - 2.5 for token in range(300)},
+        ),
         scored(PROMPTS[1], 3, 10),
     ]
 
@@ -61,7 +67,7 @@ def constrained_rows():
     return [
         ruled(PROMPTS[0], draw, end_tokens=frozenset([END]), constraint=matcher(MATCHERS, each))
         for each in (PERSON, r"(ab){9}[a-z ]{5,9}")
-        for draw in (Draw(), Draw(1.0, seed=5))
+        for draw in (SamplingParams(), SamplingParams(1.0, seed=5))
     ]
 
 
@@ -97,11 +103,13 @@ def test_drafts_are_drawn_by_the_rows_own_noise_and_rules(benches):
 
 
 def test_a_retry_goes_on_from_any_token(benches):
-    drain(benches[0].engine(), whole := ruled(PROMPTS[0], Draw(1.0), presence_penalty=0.5))
+    drain(
+        benches[0].engine(), whole := ruled(PROMPTS[0], SamplingParams(1.0), presence_penalty=0.5)
+    )
     generated = whole.sequences[0].tokens[len(PROMPTS[0]) :]
     engine = drafting(*benches)
     for count in range(0, 40, 3):
-        row = ruled(PROMPTS[0], Draw(1.0), generated[:count], presence_penalty=0.5)
+        row = ruled(PROMPTS[0], SamplingParams(1.0), generated[:count], presence_penalty=0.5)
         for update in updates(drain(engine, row)):
             tokens = [choice.token for choice in update.choices]
             assert tokens == generated[update.position : update.position + len(tokens)]

@@ -8,7 +8,7 @@ from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updat
 from tests.support.simulation import Int8Copy, Machine, mistaken
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
-from tokenloom_model.scheduling.rows import Finish, PromptRead
+from tokenloom_model.scheduling.rows import Finish, Prefilled
 
 FREE_DRAFTS = (lambda tokens: 1.0, lambda tokens: 1e-4)  # So that even poor ones are made.
 
@@ -119,7 +119,7 @@ def test_blocks_filled_by_accepted_drafts_join_the_prefix_cache():
     _, engine = drafting("own copy")
     drain(engine, first := greedy([1], 3 * BLOCK_SIZE))
     events = drain(engine, greedy(first.sequences[0].tokens, 1))
-    assert [e.cached_tokens for e in events if isinstance(e, PromptRead)] == [3 * BLOCK_SIZE]
+    assert [e.cached_tokens for e in events if isinstance(e, Prefilled)] == [3 * BLOCK_SIZE]
 
 
 def test_a_draft_stops_at_the_blocks_that_are_left():

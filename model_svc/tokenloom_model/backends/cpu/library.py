@@ -39,7 +39,7 @@ KERNELS = {
     "tl_sample": "ppiipp",
 }
 
-DRAW_STRUCT = struct.Struct("=fIffQII")  # `Draw` in sampling.h.
+SAMPLING_STRUCT = struct.Struct("=fIffQII")  # `SamplingParams` in sampling.h.
 
 
 class LinearStruct(ctypes.Structure):

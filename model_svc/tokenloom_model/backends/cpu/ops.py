@@ -36,7 +36,7 @@ from tokenloom_model.backends.ops import (
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
 _LANES = 16  # kLanes in simd.h
 _RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
@@ -301,9 +301,9 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return ids, best
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
         assert len(draws) == logits.shape[0]
-        packed = b"".join(library.DRAW_STRUCT.pack(*draw) for draw in draws)
+        packed = b"".join(library.SAMPLING_STRUCT.pack(*draw) for draw in draws)
         out = torch.empty(len(draws), dtype=torch.int32)
         self._kernels.tl_sample(
             self._team, logits.data_ptr(), *logits.shape, packed, out.data_ptr()

@@ -27,7 +27,7 @@ from tokenloom_model.backends.ops import (
     TextModel,
 )
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Draw, Edits
+from tokenloom_model.scheduling.queries import Edits, SamplingParams
 
 
 class CudaOps(Ops[Linear, Attention]):
@@ -142,7 +142,7 @@ class CudaOps(Ops[Linear, Attention]):
         rowwise.top_k(values, self._each(rows, k), places, entries)
         return entries[..., 0].contiguous(), entries[..., 1].contiguous().view(torch.float32)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
         assert len(draws) == len(logits)
         packed = torch.from_numpy(sampling.pack_draws(draws)).to(self.device)
         places, entries = self._entries(len(draws), 1)

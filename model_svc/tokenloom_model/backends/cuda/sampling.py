@@ -11,17 +11,17 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom_model.backends.cpu.library import DRAW_STRUCT
+from tokenloom_model.backends.cpu.library import SAMPLING_STRUCT
 from tokenloom_model.backends.cuda.launch import INFINITY, kernel, launch
 from tokenloom_model.backends.cuda.logits import ENTRY, LANES, WARPS, best_of, lane_bests
-from tokenloom_model.scheduling.queries import Draw
+from tokenloom_model.scheduling.queries import SamplingParams
 
-DRAW_WORDS = tl.constexpr(DRAW_STRUCT.size // 4)
+DRAW_WORDS = tl.constexpr(SAMPLING_STRUCT.size // 4)
 _LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 
 
-def pack_draws(draws: Iterable[Draw]) -> NDArray[np.int32]:
-    packed = bytearray().join(DRAW_STRUCT.pack(*draw) for draw in draws)
+def pack_draws(draws: Iterable[SamplingParams]) -> NDArray[np.int32]:
+    packed = bytearray().join(SAMPLING_STRUCT.pack(*draw) for draw in draws)
     return np.frombuffer(packed, np.int32).reshape(-1, DRAW_WORDS.value)
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from tokenloom_model.cache.pool import BLOCK_SIZE
-from tokenloom_model.models.transformers.cache import BlockCache, Layout
-from tokenloom_model.models.transformers.padding import pad
+from tokenloom_model.models.transformers.cache import BlockCache, Layout, pad
 from tokenloom_model.scheduling.plan import Chunk
 
 

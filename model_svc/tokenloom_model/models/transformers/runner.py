@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.ops import Ops
+from tokenloom_model.models.transformers.cache import passes
 from tokenloom_model.models.transformers.model import FallbackModel
-from tokenloom_model.models.transformers.padding import passes
 from tokenloom_model.runners.chunks import ChunkReader
 from tokenloom_model.scheduling.plan import Chunk, Runner, Step
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.queries import ChunkOutput
 
 
 class FallbackRunner(Runner):
@@ -20,12 +20,12 @@ class FallbackRunner(Runner):
         self._cache = model.new_cache(blocks)
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[Reading]:
+    def run(self, step: Step) -> list[ChunkOutput]:
         for source, target in step.copies:
             self._cache.copy(source, target)
-        return [reading for chunks in passes(step.chunks) for reading in self._run_pass(chunks)]
+        return [output for chunks in passes(step.chunks) for output in self._run_pass(chunks)]
 
-    def _run_pass(self, chunks: list[Chunk]) -> list[Reading]:
+    def _run_pass(self, chunks: list[Chunk]) -> list[ChunkOutput]:
         # The head runs only from the first position that some chunk reads.
         last = max(c.end - c.scored.start + 1 if c.scored else 1 for c in chunks)
         logits = self._model.logits(chunks, self._cache, last)  # [chunks, last, vocab]

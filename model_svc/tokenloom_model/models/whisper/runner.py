@@ -14,7 +14,7 @@ from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.models.whisper.surveyor import Surveyor
 from tokenloom_model.runners.chunks import ChunkReader, flatten, indices, through
 from tokenloom_model.scheduling.plan import Chunk, Runner, Step
-from tokenloom_model.scheduling.queries import Finding, Probe, Reading, Survey
+from tokenloom_model.scheduling.queries import ChunkOutput, Finding, Probe, Survey
 
 
 class SpeechRunner(Runner):
@@ -27,7 +27,7 @@ class SpeechRunner(Runner):
         self._aligner = Aligner(model, alignment, self._cache)
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[Reading]:
+    def run(self, step: Step) -> list[ChunkOutput]:
         for source, target in step.copies:
             for blocks in (self._cache.blocks, self._aligner.blocks):
                 blocks[target] = blocks[source]
@@ -38,11 +38,11 @@ class SpeechRunner(Runner):
         batch = flatten(step.chunks, self._device)
         hidden, queries = self._model.forward(batch, self._cache, self._by_clip(batch, step.chunks))
         self._aligner.keep(step.chunks, queries)
-        readings = self._reader.read(step.chunks, through(self._model.logits, hidden))
-        for chunk, reading in zip(step.chunks, readings, strict=True):
+        outputs = self._reader.read(step.chunks, through(self._model.logits, hidden))
+        for chunk, output in zip(step.chunks, outputs, strict=True):
             if chunk.probe:
-                reading.finding = self._find(chunk, chunk.probe)
-        return readings
+                output.finding = self._find(chunk, chunk.probe)
+        return outputs
 
     def _find(self, chunk: Chunk, probe: Probe) -> Finding:
         assert chunk.audio

@@ -6,7 +6,7 @@ import torch
 from tests.support import oracle, rows, tiny
 from tests.support.engines import NATIVE, random_prompts
 from tests.support.tiny import ABSENT
-from tokenloom_model.backends.select import open_backend
+from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.loading import load_model

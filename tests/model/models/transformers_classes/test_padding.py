@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom_model.models.transformers.padding import passes
+from tokenloom_model.models.transformers.cache import passes
 from tokenloom_model.scheduling.plan import Chunk
 
 

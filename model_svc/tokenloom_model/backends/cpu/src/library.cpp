@@ -169,7 +169,7 @@ EXPORT void tl_top_k(Team* team, const float* values, int64_t rows, int64_t n, i
   });
 }
 
-EXPORT void tl_sample(Team* team, const float* logits, int64_t rows, int64_t n, const Draw* draws,
+EXPORT void tl_sample(Team* team, const float* logits, int64_t rows, int64_t n, const SamplingParams* draws,
                       int32_t* out) {
   team->run(rows, [&](int64_t r, Scratch& scratch) {
     out[r] = sample(logits + r * n, n, draws[r], scratch);

@@ -8,7 +8,7 @@
 
 #include "logits.h"
 
-struct Draw {
+struct SamplingParams {
   float temperature;  // 0 takes the best token.
   uint32_t top_k;
   float top_p, min_p;
@@ -80,7 +80,7 @@ static float nucleus_floor(const Distribution& tokens, float share, Scratch& scr
   return tokens.floor;
 }
 
-static int32_t gumbel_max(const Distribution& tokens, const Draw& draw) {
+static int32_t gumbel_max(const Distribution& tokens, const SamplingParams& draw) {
   double best = -kInfinity;
   int32_t winner = -1, quad = -1;
   std::array<uint32_t, 4> words{};
@@ -100,7 +100,7 @@ static int32_t gumbel_max(const Distribution& tokens, const Draw& draw) {
   return winner;
 }
 
-static int32_t sample(const float* logits, int64_t n, const Draw& draw, Scratch& scratch) {
+static int32_t sample(const float* logits, int64_t n, const SamplingParams& draw, Scratch& scratch) {
   Distribution tokens{logits, n, peak_of(logits, n), draw.temperature};
   if (!__builtin_isfinite(tokens.peak)) return -1;
   if (draw.temperature == 0) return find(logits, n, tokens.peak);

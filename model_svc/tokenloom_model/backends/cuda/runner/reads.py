@@ -1,6 +1,6 @@
 """What is read from a step's logits: packed for the device, found there, and unpacked.
 
-It gives the same readings as `Readout`, with a fixed set of launches and no trip to the host.
+It gives the same outputs as `Readout`, with a fixed set of launches and no trip to the host.
 """
 
 import math
@@ -17,10 +17,10 @@ from tokenloom_model.backends.cuda import logits as rowwise
 from tokenloom_model.backends.cuda.runner.buffers import Inputs
 from tokenloom_model.runners.chunks import place
 from tokenloom_model.scheduling.plan import Chunk
-from tokenloom_model.scheduling.queries import Choice, Draw, Logprob, Query, Reading
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Logprob, Query, SamplingParams
 
 ENTRY_WORDS: int = rowwise.ENTRY.value
-_NO_DRAW = Draw()
+_NO_DRAW = SamplingParams()
 T = TypeVar("T")
 
 
@@ -28,7 +28,7 @@ class Read(NamedTuple):
     """One row of the flat batch, whose logits answer a query or score a token."""
 
     row: int
-    reading: Reading
+    output: ChunkOutput
     query: Query
     target: int = -1  # The token to score.
 
@@ -51,18 +51,18 @@ def shapes(rows: int) -> dict[str, tuple[int, ...]]:
     return {"orders": (len(Order._fields), rows), "draws": (rows, sampling.DRAW_WORDS.value)}
 
 
-def list_reads(chunks: Sequence[Chunk]) -> tuple[list[Read], list[Reading]]:
-    """There is at most one read for each token. The readings are still empty."""
+def list_reads(chunks: Sequence[Chunk]) -> tuple[list[Read], list[ChunkOutput]]:
+    """There is at most one read for each token. The outputs are still empty."""
     placed, reads = place(chunks), []
     for each in placed:
         chunk = each.chunk
         for position in chunk.scored:
             query = Query(0, alternatives=chunk.alternatives)
             target = chunk.tokens[position]
-            reads.append(Read(each.row_of(position - 1), each.reading, query, target))
+            reads.append(Read(each.row_of(position - 1), each.output, query, target))
         if chunk.query:
-            reads.append(Read(each.end - 1, each.reading, chunk.query))
-    return reads, [each.reading for each in placed]
+            reads.append(Read(each.end - 1, each.output, chunk.query))
+    return reads, [each.output for each in placed]
 
 
 class Packed(NamedTuple):
@@ -76,7 +76,9 @@ def pack(reads: Sequence[Read], inputs: Inputs, words: int, room: int, vocab_siz
     orders, draws, entries = list[Order[int]](), [], 0
     for row, _, query, target in reads:
         pick = query.pick
-        draw, candidates = (pick, 0) if isinstance(pick, Draw) else (None, min(pick, vocab_size))
+        draw, candidates = (
+            (pick, 0) if isinstance(pick, SamplingParams) else (None, min(pick, vocab_size))
+        )
         picks, alternatives = max(candidates, 1), min(query.alternatives or 0, vocab_size)
         if entries + picks + alternatives > room:
             break
@@ -111,7 +113,7 @@ def find(logits: Tensor, orders: Order[Tensor], inputs: Inputs, entries: Tensor)
 
 
 def unpack(reads: Sequence[Read], packed: Packed, results: NDArray[np.int32]) -> None:
-    """Fills in the readings of the reads that were packed."""
+    """Fills in the outputs of the reads that were packed."""
     entries = results[: packed.entries * ENTRY_WORDS].reshape(-1, ENTRY_WORDS)
     tokens = entries[:, 0].tolist()
     values, own = entries.view(np.float32)[:, 1:].T.tolist()
@@ -121,8 +123,8 @@ def unpack(reads: Sequence[Read], packed: Packed, results: NDArray[np.int32]) ->
         for at in range(first, others):
             logprob = Logprob(own[at], best) if order.reported else None
             if logprob and read.target >= 0:
-                read.reading.scored.append(logprob)
+                read.output.scored.append(logprob)
             elif order.drawn and tokens[at] >= 0:
-                read.reading.choices.append(Choice(tokens[at], logprob))
+                read.output.choices.append(Choice(tokens[at], logprob))
             elif order.candidates and math.isfinite(values[at]):
-                read.reading.choices.append(Choice(tokens[at], logprob, values[at]))
+                read.output.choices.append(Choice(tokens[at], logprob, values[at]))

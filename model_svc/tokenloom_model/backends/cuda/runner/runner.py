@@ -19,7 +19,7 @@ from tokenloom_model.backends.ops import FlatBatch, StepLimits, TextModel
 from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.scheduling.plan import Runner, Step
-from tokenloom_model.scheduling.queries import Reading
+from tokenloom_model.scheduling.queries import ChunkOutput
 
 # Room for edits, and for results, beyond the most that one read can take. A step that needs more
 # reads its logits in several rounds.
@@ -67,24 +67,26 @@ class StaticRunner(Runner):
         replays = graphs.capture(works[::-1], device)[::-1]
         self._forwards, self._readouts = replays[::2], replays[1::2]
 
-    def run(self, step: Step) -> list[Reading]:
+    def run(self, step: Step) -> list[ChunkOutput]:
         return self.start(step)()
 
-    def start(self, step: Step) -> Callable[[], list[Reading]]:
+    def start(self, step: Step) -> Callable[[], list[ChunkOutput]]:
         rung = bisect_left(self._sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
         words = self._stage(step, self._sizes[rung])
-        wanted, readings = reads.list_reads(step.chunks)
+        wanted, outputs = reads.list_reads(step.chunks)
         packed = self._send(wanted, words)
         self._forwards[rung]()
         self._fetch(packed)
-        return partial(self._finish, wanted, packed, readings)
+        return partial(self._finish, wanted, packed, outputs)
 
-    def _finish(self, wanted: list[Read], packed: Packed, readings: list[Reading]) -> list[Reading]:
+    def _finish(
+        self, wanted: list[Read], packed: Packed, outputs: list[ChunkOutput]
+    ) -> list[ChunkOutput]:
         while True:
             self._results.wait()
             reads.unpack(wanted, packed, self._results.on_host)
             if not (wanted := wanted[len(packed.orders) :]):
-                return readings
+                return outputs
             packed = self._send(wanted, self._inputs.tail_start)
             assert packed.orders, "any one read fits the buffers"
             self._fetch(packed)

@@ -5,7 +5,7 @@ _LEAST_PATIENCE = 5.0
 _TIMES_SLOWEST = 4
 
 
-class Pulse:
+class Watchdog:
     """Time is counted in ticks, so that a process which was frozen does not blame its engine."""
 
     def __init__(self, limit: float | None, slowest: float = 0.0):
