@@ -49,10 +49,10 @@ class FakeRunner(Runner):
 
     def places(self, chunk):
         """Each place that the chunk reads or writes, and what belongs there."""
-        kinds = self.layout.groups
+        kinds, key = self.layout.groups, chunk.rotary_offset
         for position in range(chunk.end):
             # Like a real key, it depends on every token up to its own, and on the rotary table.
-            key = hash((*chunk.tokens[: position + 1], chunk.rotary_offset))
+            key = hash((key, chunk.tokens[position]))
             for group, kind in enumerate(kinds):
                 if position > chunk.start - getattr(kind, "size", chunk.end):
                     block = chunk.blocks[position // BLOCK_SIZE * len(kinds) + group]

@@ -84,6 +84,15 @@ def test_activations_over_the_whole_range(agree, activation):
     agree(lambda ops: ops.linear(x[:, None], ops.prepare_linear([identity]), activation), 1e-6)
 
 
+@pytest.mark.parametrize(("total", "step"), [(1 + 2**-23, 2**-23), (2**-127 + 2**-149, 2**-149)])
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_product_just_short_of_half_a_step_is_rounded_once(backend, total, step):
+    """In float64 the sum is a tie, which would then round up."""
+    ops, root = open_backend(backend, 1), (step / 2) ** 0.5
+    layer = ops.prepare_linear([torch.tensor([[1, root * (1 - 2**-23)]])])
+    assert ops.linear(torch.tensor([[total, root * (1 + 2**-23)]]), layer).item() == total
+
+
 @in_float32
 def test_embedding_reads_back_the_weight(agree):
     weight, ids = torch.randn(70, 19), ints([0, 69, 31, 32, 0])

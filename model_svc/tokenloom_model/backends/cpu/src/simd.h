@@ -40,6 +40,13 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
+#if !defined(__AVX2__) && !defined(__aarch64__)
+__attribute__((noinline)) static Vec fma_by_element(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kWidth; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+#endif
+
 // a * b + c, rounded once.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -48,9 +55,21 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
+#elif defined(__SSE2__)
+  // A product of floats is exact as a double. Rounding the sum twice can go wrong only if it falls
+  // halfway between two floats, which its last 29 bits show unless the float is subnormal.
+  const auto half = [](Vec a, Vec b, Vec c) {
+    return _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+  };
+  const __m128d low = half(a, b, c);
+  const __m128d high = half(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c));
+  const Vec sum = _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+  const Ints tails = (Ints)_mm_shuffle_ps((Vec)low, (Vec)high, 0x88) << 3;
+  const Ints size = (Ints)sum & INT32_MAX;
+  const Ints doubtful = (tails == INT32_MIN) | ((size > 0) & (size <= 1 << 23));
+  return __builtin_expect(_mm_movemask_ps((Vec)doubtful), 0) ? fma_by_element(a, b, c) : sum;
 #else
-  for (int i = 0; i < kWidth; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
+  return fma_by_element(a, b, c);
 #endif
 }
 
