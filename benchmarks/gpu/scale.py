@@ -48,7 +48,12 @@ def _whisper(width: int, layers: int, heads: int, words: int) -> dict[str, Any]:
 
 _ALL = ("float32", "float16", "bfloat16")
 _LLAMA = {"intermediate_size": 8192, "num_key_value_heads": 8, "tie_word_embeddings": True}
-# What the other two lack: head norms, a sliding window, 128-wide heads and an odd group of them.
+_GEMMA3 = {"num_key_value_heads": 1, "sliding_window": 100, "sliding_window_pattern": 3}
+# The longest prompt is past the original length, and no row crosses it while it is compared.
+_PHI3 = {"original_max_position_embeddings": 200, "pad_token_id": 0, "partial_rotary_factor": 0.75}
+_PHI3 |= {"rope_scaling": {"type": "longrope", "short_factor": [1] * 36, "long_factor": [4] * 36}}
+_MIXED = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}
+# Head norms, a sliding window, 128-wide heads and an odd group of them.
 _QWEN3 = {"head_dim": 128, "num_key_value_heads": 2, "intermediate_size": 1000}
 _QWEN3 |= {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
 
@@ -58,6 +63,8 @@ FULL = Scale(
         "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL),
         "llama": Shape(_sizes(2048, 16, 32, 128_256, 131_072) | _LLAMA, ("float32", "bfloat16")),
         "qwen3": Shape(_sizes(640, 3, 14, 9001, 1024) | _QWEN3, ("bfloat16",), timed=False),
+        "gemma3_text": Shape(_sizes(640, 3, 4, 9001, 1024) | _GEMMA3, ("bfloat16",), timed=False),
+        "phi3": Shape(_sizes(384, 2, 4, 9001, 1024) | _PHI3, ("bfloat16",), timed=False),
     },
     whisper=Shape(_whisper(512, 6, 8, 50_353), ("float32", "float16")),  # As whisper-base.
     step_tokens=2048,
@@ -76,7 +83,7 @@ REHEARSAL = Scale(
     models={
         "gpt2": Shape(_sizes(16, 1, 1, 100, 64), ("float16",)),
         "llama": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",)),
-        "qwen3": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("bfloat16",), timed=False),
+        "qwen3": Shape(_sizes(16, 2, 2, 100, 64) | _TINY | _MIXED, ("bfloat16",), timed=False),
     },
     whisper=Shape(_whisper(16, 1, 1, 300), ("float32",)),
     step_tokens=8,

@@ -33,13 +33,15 @@ class Subject:
         self.ops = open_device_for(folder, self.settings, 2)
         self.model = load_model(folder, self.ops)
         self.limits = StepLimits(*self.settings.sizes()[:2], self.card.context_length)
-        self.blocks = blocks_for(cache_tokens)
+        self.blocks = blocks_for(cache_tokens) * len(self.model.layout.groups)
         self.runner = self.model.new_runner(self.blocks, self.limits)
 
     def engine(self, blocks: int = 0, step_tokens: int = 0, runner: Any = None) -> Engine:
         """With an empty prefix cache. Its limits may be tighter than the runner's."""
         pool, sizes = BlockPool(blocks or self.blocks), self.settings.sizes()
-        scheduler = Scheduler(pool, step_tokens or sizes.step_tokens, sizes.max_sequences)
+        scheduler = Scheduler(
+            pool, step_tokens or sizes.step_tokens, sizes.max_sequences, layout=self.model.layout
+        )
         return Engine(scheduler, runner or self.runner)
 
     def prompt(self, length: int) -> list[int]:

@@ -103,7 +103,7 @@ def check_exactness(subject: Subject, report: Report) -> None:
         lengths = [1 + index % 40 for index in range(scale.crowd)]
         crowd = (greedy(subject.prompt(n), min(n, scale.new_tokens)) for n in lengths)
         same("in a crowd", subject.engine(), tuple(crowd))
-        few_blocks = max(row.peak_blocks for row in rows)
+        few_blocks = max(map(subject.engine(step_tokens=7).scheduler.peak_blocks, rows))
         same("in small chunks and a tight cache", subject.engine(few_blocks, step_tokens=7))
 
         # What a worker does that takes over a stream: its tokens so far come as a prompt.

@@ -108,7 +108,7 @@ def load(
 
     if (longest := engine.scheduler.longest_sequence(limits.context)) < limits.context:
         _log.warning(
-            "The KV cache holds %d tokens, so it cannot run the whole context of %d",
+            "The longest sequence that fits the KV cache has %d tokens, short of the context of %d",
             *(longest, limits.context),
         )
     _log.info(

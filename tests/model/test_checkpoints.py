@@ -95,6 +95,7 @@ def test_gemma_3_loads_with_its_vocabulary_and_context_left_to_the_class(tmp_pat
     vision = sizes | {"image_size": 8, "patch_size": 4}
     config = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
     config |= {"mm_tokens_per_image": 4, "eos_token_id": [1, 106]}
+    config |= {"rms_norm_eps": 0.5, "sliding_window": 2}  # Outside text_config, they mean nothing.
     (tmp_path / "config.json").write_text(stated := json.dumps(config))
     kind = transformers.AutoModelForCausalLM
     reference = kind.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).eval()
@@ -105,6 +106,18 @@ def test_gemma_3_loads_with_its_vocabulary_and_context_left_to_the_class(tmp_pat
     assert (model.card.vocab_size, model.card.context_length) == (262_208, 131_072)
     assert model.exact
     assert_scores_as_transformers(model, reference, 12)
+
+
+def test_a_gemma_3_whose_scaling_transformers_reads_its_own_way_runs_there(tmp_path):
+    tiny.save_model(tmp_path, "gemma3_text", **tiny.GEMMA3)
+    tiny.edit_json(tmp_path / "config.json", rope_scaling={"type": "linear", "factor": 8.0})
+    model = start(tmp_path)
+    assert model.backend == "transformers"
+    assert_scores_as_transformers(
+        model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), 40
+    )
+    with pytest.raises(FatalError, match="rope_scaling without rope_type"):
+        export(tmp_path, tmp_path / "export")
 
 
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gpt2", "whisper"}))

@@ -113,6 +113,7 @@ class Hello(_message.Message):
     OWN_LIST_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    FREES_BLOCKS_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
@@ -122,10 +123,13 @@ class Hello(_message.Message):
     exact: _builtins.bool
     context_length: _builtins.int
     cache_tokens: _builtins.int
+    """The longest sequence that its KV cache can hold."""
     max_sequences: _builtins.int
     block_tokens: _builtins.int
     own_list: _builtins.str
     """A list in the queue that it pops even when it is full. See Room."""
+    frees_blocks: _builtins.bool
+    """It has sliding windows, so only it can tell whether a search fits."""
     speech: _builtins.bool
     """The model transcribes, so every row must have audio."""
     @_builtins.property
@@ -157,11 +161,12 @@ class Hello(_message.Message):
         own_list: _builtins.str = ...,
         tasks: _abc.Iterable[_builtins.str] | None = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        frees_blocks: _builtins.bool = ...,
         speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "frees_blocks", b"frees_blocks", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

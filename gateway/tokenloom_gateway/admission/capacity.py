@@ -43,6 +43,7 @@ def check_fits(row: Row, prompt_tokens: int, worker: Hello) -> None:
     if beams > worker.max_sequences:
         most = f"a worker runs at most {worker.max_sequences} sequences"
         raise bad_field("num_beams", f"is {beams} and {most}; lower it")
+    beams = 1 if worker.frees_blocks else beams
     # Beams share the prompt's whole blocks, and may each need their own for the rest.
     shared = prompt_tokens // worker.block_tokens
     each = -(-(prompt_tokens + row.max_new_tokens) // worker.block_tokens)

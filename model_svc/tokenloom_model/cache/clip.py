@@ -68,7 +68,7 @@ class Clip(BlockTable):
         """Each position depends on all the others, so a part of an encoding saves nothing."""
         return self.keys if all(pool.find(key) is not None for key in self.keys) else []
 
-    def place(self, pool: BlockPool, owner: Owner) -> None:
+    def admit(self, pool: BlockPool, owner: Owner) -> None:
         """Takes the cached encoding of the same audio, or else blocks for the encoder to fill."""
         self._owner = owner
         if keys := self.shareable_keys(pool):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.cache.pool import BlockPool, Owner
 
 NO_BLOCK = -1  # In place of a block that has left its window.
 
@@ -28,6 +28,9 @@ class BlockTable(ABC):
     @abstractmethod
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:
         """The names of those of its blocks that another table may fill for it."""
+
+    def admit(self, pool: BlockPool, owner: Owner) -> None:  # noqa: B027 (optional)
+        """Takes the blocks that it needs from the start, if it does not take them step by step."""
 
     @abstractmethod
     def release(self, pool: BlockPool) -> None:

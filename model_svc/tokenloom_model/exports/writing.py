@@ -87,8 +87,13 @@ def check(folder: Path, precision: str) -> str:
             f"for {precision}, export the model it was made from"
         )
     if not (family := family_of(folder)):
+        if (model_type := read_json(folder / CONFIG).get("model_type")) in FAMILIES:
+            raise FatalError(
+                f"this {model_type} cannot be exported: its config has soft-capping or a "
+                "rope_scaling without rope_type, so it runs through transformers"
+            )
         raise FatalError(
-            f"model_type {read_json(folder / CONFIG).get('model_type')!r} cannot be exported; "
+            f"model_type {model_type!r} cannot be exported; "
             f"only the native models can: {', '.join(FAMILIES)}"
         )
     family.read_config(folder)

@@ -17,6 +17,10 @@ from tokenloom_model.layers.rotary import Rotary
 from tokenloom_model.models.base import CausalModel, sizes
 from tokenloom_model.weights.base import Scope
 
+_OF_THE_WHOLE = (
+    *("model_type", "architectures", "quantization_config", "tie_word_embeddings"),
+    *("vocab_size", "max_position_embeddings"),  # As the model's card reads them.
+)
 _NOT_NATIVE = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
@@ -39,13 +43,17 @@ class Gemma3(CausalModel):
 
     @classmethod
     def runs(cls, stated: Mapping[str, Any]) -> bool:
-        return not any(map(cls.options(dict(stated)).get, _NOT_NATIVE))
+        options = Config(cls.options(dict(stated)))
+        scaling = options.optional("rope_scaling", dict)  # transformers reads no other spelling.
+        odd_scaling = scaling and "rope_type" not in scaling
+        return not (odd_scaling or any(map(options.values.get, _NOT_NATIVE)))
 
     @classmethod
     def options(cls, stated: dict[str, Any]) -> dict[str, Any]:
         """A model that also takes images keeps the options of its text apart."""
-        text = Config(stated).optional("text_config", dict) or {}
-        return super().options(text | {k: v for k, v in stated.items() if v is not None})
+        if (text := Config(stated).optional("text_config", dict)) is not None:
+            stated = text | {k: stated[k] for k in _OF_THE_WHOLE if stated.get(k) is not None}
+        return super().options(stated)
 
     def __init__(self, config: Config, at: Scope):
         width, inner = config.size("hidden_size"), config.size("intermediate_size")

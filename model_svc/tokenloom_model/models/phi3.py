@@ -33,6 +33,8 @@ class Phi3(CausalModel):
 
         rope = rope_settings(config)
         rope.size("original_max_position_embeddings", 4096)  # Stated even with no scaling.
+        for name in ("short_mscale", "long_mscale"):  # transformers passes them over.
+            rope.optional(name, float)
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
         if (turned := int(spec.head_dim * share)) % 2 or not 0 < turned <= spec.head_dim:
             raise config.refusal("partial_rotary_factor", "but must leave an even part of a head")

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from tokenloom_model.cache.clip import Clip
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.scheduling.plan import Encoding
+from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.turns import Turns
 
 _LOOKAHEAD = 16  # How many clips a worker holds for its encoder before it stops taking more.
@@ -29,14 +30,16 @@ class EncoderQueue:
     def has_room(self, arriving: int) -> bool:
         return len(self._tickets) + arriving < _LOOKAHEAD
 
-    def add(self, clip: Clip, caller: bytes, flow: Hashable) -> None:
-        self._arrivals += 1
-        self._tickets[clip] = self._arrivals + clip.seconds * _YIELDS_PER_SECOND
-        self._senders[clip] = caller, flow
+    def add(self, row: Row, flow: Hashable) -> None:
+        """If it has anything to encode."""
+        if (clip := row.clip) and clip.pending:
+            self._arrivals += 1
+            self._tickets[clip] = self._arrivals + clip.seconds * _YIELDS_PER_SECOND
+            self._senders[clip] = row.caller, flow
 
-    def discard(self, clip: Clip) -> None:
-        self._tickets.pop(clip, None)
-        self._senders.pop(clip, None)
+    def discard(self, row: Row) -> None:
+        if row.clip in self._tickets:
+            del self._tickets[row.clip], self._senders[row.clip]
 
     def take(self, budget: int) -> list[Encoding]:
         """Spends the budget, a token for each position. The work counts as done from now."""
@@ -48,7 +51,7 @@ class EncoderQueue:
             clip.advance(self._pool, work)
             budget -= work
             if not clip.pending:
-                self.discard(clip)
+                del self._tickets[clip], self._senders[clip]
         return encodings
 
     def _next(self) -> Clip:

@@ -48,10 +48,9 @@ class Residency:
                 return False
         tier.running[row] = tier.waiting.pop(row)
         self._promised[row] = None
-        if row.clip:
-            row.clip.place(self._pool, row.cache_owner)
-            if row.clip.pending:
-                self._encoder.add(row.clip, row.caller, tier.standings[row].flow)
+        for table in row.tables:
+            table.admit(self._pool, row.cache_owner)
+        self._encoder.add(row, tier.standings[row].flow)
         return True
 
     def settle(self, row: Row) -> None:
@@ -78,8 +77,7 @@ class Residency:
         self._promised.pop(row, None)
         for table in row.tables:
             table.release(self._pool)
-        if row.clip:
-            self._encoder.discard(row.clip)
+        self._encoder.discard(row)
 
     def _shortfall(self, row: Row) -> int:
         """What was promised to bulk rows does not hold an interactive one back."""

@@ -51,7 +51,7 @@ class Scheduler:
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self._cost = cost
-        self._layout = replace(layout, step_tokens=step_tokens)
+        self.layout = replace(layout, step_tokens=step_tokens)
         self._interactive = Tier(max_sequences, blocks.size // len(layout.groups))
         self._bulk = Tier(max_sequences, blocks.size // len(layout.groups))
         self._tiers = self._interactive, self._bulk
@@ -95,12 +95,12 @@ class Scheduler:
 
     def tokens_in(self, blocks: int) -> int:
         """How many tokens so many blocks hold for every layer."""
-        return blocks // len(self._layout.groups) * BLOCK_SIZE
+        return blocks // len(self.layout.groups) * BLOCK_SIZE
 
     def longest_sequence(self, context: int) -> int:
         """That the cache can hold. Windows let it pass `tokens_in`, as far as the context."""
         lengths = range(1, max(context, self.tokens_in(self.blocks.size)) + 1)
-        return bisect_right(lengths, self.blocks.size, key=self._layout.most_blocks)
+        return bisect_right(lengths, self.blocks.size, key=self.layout.most_blocks)
 
     def peak_blocks(self, row: Row) -> int:
         return self._layout_for(row)[0]
@@ -158,11 +158,11 @@ class Scheduler:
         Beams that free old blocks may each have to compute the prompt again after a preemption.
         Those that keep them can count on sharing it.
         """
-        freeing = row.width * self._layout.most_blocks(row.max_length) + row.cross_blocks
-        keeping = row.peak_blocks * len(self._layout.groups)
+        freeing = row.width * self.layout.most_blocks(row.max_length) + row.cross_blocks
+        keeping = row.peak_blocks * len(self.layout.groups)
         if freeing <= keeping:
-            return freeing, self._layout
-        return keeping, self._layout.without_windows
+            return freeing, self.layout
+        return keeping, self.layout.without_windows
 
     def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
         if sum(map(len, tiers)) >= self.max_sequences:
@@ -295,7 +295,7 @@ class Scheduler:
             if row.sequences == [sequence] and not (row.bulk or isinstance(outcome, Failure)):
                 sequence.keep_tail(self.blocks)
             self.remove(row)
-        elif self._layout.rescale_after:
+        elif self.layout.rescale_after:
             for each in row.sequences:
                 each.rescale(self.blocks)
         return [*events, outcome] if isinstance(outcome, Failure) else [*events, *outcome]

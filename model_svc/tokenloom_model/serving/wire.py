@@ -43,6 +43,7 @@ def hello(model: ServedModel) -> worker_pb2.Hello:
         cache_tokens=model.engine.scheduler.longest_sequence(model.card.context_length),
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
+        frees_blocks=model.engine.scheduler.layout != model.engine.scheduler.layout.without_windows,
         tasks=features.tasks_of(model.card.speech is not None),
         features=features.FEATURES,
         own_list=f"{model.fingerprint}:worker:{secrets.token_hex(8)}",
@@ -78,8 +79,13 @@ def read_row(
     row.request = message.group or message.request
 
     # The gateway checks this, but only against the workers that it knew at the time.
-    if not model.engine.scheduler.can_run(row):
-        raise invalid("the request exceeds the worker's KV cache or --max-sequences; ask for less")
+    if not (scheduler := model.engine.scheduler).can_run(row):
+        needed, size = map(scheduler.tokens_in, (scheduler.peak_blocks(row), scheduler.blocks.size))
+        raise invalid(
+            f"the request can need {needed} tokens of KV cache and {row.width} sequences, and the "
+            f"worker has {size} and {scheduler.max_sequences}; ask for less, or raise its "
+            "--kv-cache-tokens or --max-sequences"
+        )
     return row
 
 

@@ -26,7 +26,14 @@ def test_the_back_ends_operations_are_replayed():
 
 
 @pytest.mark.parametrize(
-    "change", [lambda x: x.__imul__(8), torch.tanh, lambda x: x.__setitem__(0, 1), lambda x: x[1:]]
+    "change",
+    [
+        lambda x: x.__imul__(8),
+        torch.tanh,
+        lambda x: x.__setitem__(0, 1),
+        lambda x: x[1:],
+        lambda x: x.T,
+    ],
 )
 def test_a_torch_operation_that_a_replay_would_drop_raises(change):
     with pytest.raises(NotImplementedError, match="which the CPU cannot replay"):

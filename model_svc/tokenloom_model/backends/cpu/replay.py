@@ -27,12 +27,13 @@ _SIZES = "TSWR"  # The library's codes, and R for a T that counts only the wante
 class KernelsOnly(TorchFunctionMode):
     """Torch's own operations are not recorded, so a replay would silently leave them out."""
 
-    _HARMLESS = frozenset({"__get__", "__len__", "data_ptr", "empty", "view"})
+    _HARMLESS = frozenset({"shape", "__len__", "data_ptr", "empty", "view"})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in self._HARMLESS:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in self._HARMLESS:
             raise NotImplementedError(
-                f"a model's forward pass calls torch's {func.__name__}, which the CPU cannot "
+                f"a model's forward pass calls torch's {name}, which the CPU cannot "
                 "replay; compute through the back end's operations"
             )
         return func(*args, **kwargs or {})
