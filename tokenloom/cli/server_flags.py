@@ -9,17 +9,7 @@ from urllib.parse import urlsplit
 import click
 
 from tokenloom.cli import options, reporting
-from tokenloom.cli.options import (
-    FILE,
-    PORT,
-    POSITIVE,
-    SECONDS,
-    Command,
-    Number,
-    group,
-    host,
-    option,
-)
+from tokenloom.cli.options import FILE, PORT, POSITIVE, SECONDS, Command, Number, group, option
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.trust import Trust, checked_tls
@@ -84,7 +74,7 @@ def trust(values: Mapping[str, Any]) -> Trust:
 
 
 gateway = group(
-    host,
+    options.host,
     _setting("--port", "The public port.", type=PORT),
     option("--http-port", type=PORT, help="Also serve an OpenAI-compatible API on this port."),
     _setting(

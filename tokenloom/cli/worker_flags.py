@@ -8,22 +8,12 @@ import click
 
 from tokenloom.cli import options
 from tokenloom.cli.options import POSITIVE, Number, group, option
-from tokenloom_model.settings import (
-    AUTO_PRECISION,
-    BACKENDS,
-    CPU_SIZES,
-    CPU_SPEECH_SIZES,
-    DEVICE_PATTERN,
-    GPU_SIZES,
-    PRECISIONS,
-    SPECULATIONS,
-    AutoFraction,
-    WorkerSettings,
-)
+from tokenloom_model import settings
+from tokenloom_model.settings import CPU_SIZES, CPU_SPEECH_SIZES, GPU_SIZES, WorkerSettings
 
 
 def _device(context: click.Context, parameter: click.Parameter, value: str) -> str:
-    if not re.fullmatch(DEVICE_PATTERN, value):
+    if not re.fullmatch(settings.DEVICE_PATTERN, value):
         raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
     return value
 
@@ -31,7 +21,7 @@ def _device(context: click.Context, parameter: click.Parameter, value: str) -> s
 class _Fraction(Number):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if auto := re.fullmatch(r"auto(?:/([1-9][0-9]{0,8}))?", str(value)):
-            return AutoFraction(int(auto[1] or 1))
+            return settings.AutoFraction(int(auto[1] or 1))
         return super().convert(value, param, ctx)
 
 
@@ -40,10 +30,10 @@ def _by_device(size: str) -> str:
 
 
 def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
-    settings = options.settings_from(WorkerSettings, values)
-    if settings.draft_model and settings.speculation != "auto":
-        raise click.UsageError(f"--draft-model excludes --speculation {settings.speculation}.")
-    return settings
+    chosen = options.settings_from(WorkerSettings, values)
+    if chosen.draft_model and chosen.speculation != "auto":
+        raise click.UsageError(f"--draft-model excludes --speculation {chosen.speculation}.")
+    return chosen
 
 
 flags = group(
@@ -62,14 +52,14 @@ flags = group(
     ),
     option(
         "--precision",
-        type=click.Choice([AUTO_PRECISION, *PRECISIONS]),
-        default=AUTO_PRECISION,
+        type=click.Choice([settings.AUTO_PRECISION, *settings.PRECISIONS]),
+        default=settings.AUTO_PRECISION,
         show_default="an export's own; on a GPU, the checkpoint's 16-bit type; or float32",
         help="What the model computes in. float16 needs a GPU, and int8 the CPU.",
     ),
     option(
         "--backend",
-        type=click.Choice(BACKENDS),
+        type=click.Choice(settings.BACKENDS),
         default=WorkerSettings.backend,
         help="The CPU kernels to run; auto takes the fastest.",
     ),
@@ -118,7 +108,7 @@ flags = group(
     ),
     option(
         "--speculation",
-        type=click.Choice(SPECULATIONS),
+        type=click.Choice(settings.SPECULATIONS),
         default=WorkerSettings.speculation,
         help="Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
     ),

@@ -5,18 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypedDict
 
-from tokenloom.client import results
-from tokenloom.client.requests import (
-    GenerateOptions,
-    Priority,
-    build,
-    chat_message,
-    fields_from,
-    generate_requests,
-    is_single,
-    priority_number,
-    prompts_at_once,
-)
+from tokenloom.client import requests, results
+from tokenloom.client.requests import GenerateOptions, Priority, build, is_single
 from tokenloom.client.results import TokenloomError, retry_hint
 from tokenloom.client.retries import Retries
 from tokenloom.v1 import generation_pb2 as pb
@@ -56,10 +46,10 @@ def _one_or_all(single: bool, values: Sequence[Any]) -> Any:
 
 def generate(prompt: Any, options: GenerateOptions, model: str, raise_errors: bool) -> Calls:
     if is_single(prompt):
-        messages = generate_requests([prompt], options, model)
+        messages = requests.generate_requests([prompt], options, model)
         return Calls("Generate", messages, lambda got: results.read_generation(got[0]))
-    messages = generate_requests(prompt, options, model)
-    parts = _slices(messages, pb.GenerateRequest.ByteSize, prompts_at_once(messages))
+    messages = requests.generate_requests(prompt, options, model)
+    parts = _slices(messages, pb.GenerateRequest.ByteSize, requests.prompts_at_once(messages))
     batches = [pb.GenerateBatchRequest(requests=part) for part in parts]
     return Calls("GenerateBatch", batches, lambda got: results.read_batches(got, raise_errors))
 
@@ -80,8 +70,8 @@ class TokenizeOptions(TypedDict, total=False):
 
 
 def score(text: Any, default_model: str, **options: Any) -> Calls:
-    shared = fields_from(options, ScoreOptions, default_model)
-    shared["priority"] = priority_number(options.get("priority"))
+    shared = requests.fields_from(options, ScoreOptions, default_model)
+    shared["priority"] = requests.priority_number(options.get("priority"))
     single = is_single(text)
     messages = [
         build(pb.ScoreRequest, **shared, texts=part)
@@ -91,7 +81,7 @@ def score(text: Any, default_model: str, **options: Any) -> Calls:
 
 
 def tokenize(prompt: Any, default_model: str, **options: Any) -> Calls:
-    shared = fields_from(options, TokenizeOptions, default_model)
+    shared = requests.fields_from(options, TokenizeOptions, default_model)
     single, template_args = is_single(prompt), shared.pop("template_args", None)
     messages = []
     # A call answers its texts before its chats, so the two go apart to keep their order.
@@ -99,7 +89,9 @@ def tokenize(prompt: Any, default_model: str, **options: Any) -> Calls:
         if are_texts:
             messages += [build(pb.TokenizeRequest, **shared, texts=p) for p in _slices(run, len)]
         else:
-            parts = _slices((chat_message(chat, template_args) for chat in run), pb.Chat.ByteSize)
+            parts = _slices(
+                (requests.chat_message(chat, template_args) for chat in run), pb.Chat.ByteSize
+            )
             messages += [build(pb.TokenizeRequest, **shared, chats=part) for part in parts]
     return Calls(
         "Tokenize",

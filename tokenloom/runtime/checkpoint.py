@@ -8,18 +8,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from tokenloom.runtime import model_files
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import TextConfig
-from tokenloom.runtime.model_files import (
-    CHAT_TEMPLATE,
-    GENERATION_CONFIG,
-    PROCESSOR_TEMPLATE,
-    SPECIAL_TOKENS,
-    TOKENIZER_CONFIG,
-    read_json,
-    vocabulary_files,
-)
+from tokenloom.runtime.model_files import GENERATION_CONFIG, read_json
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
 from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings, splits_special_tokens
 
@@ -97,12 +90,12 @@ def _stop_tokens(folder: Path, generation: dict[str, Any], tokenizer: Tokenizer)
 
 def _hash(folder: Path, facts: str, amendments: list[AddedToken]) -> str:
     """added_tokens.json and chat_template.json count only where they say something new."""
-    names = [TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE]
-    settings = read_json(folder / TOKENIZER_CONFIG, optional=True)
-    if not (settings.get("chat_template") or (folder / CHAT_TEMPLATE).is_file()):
-        names.append(PROCESSOR_TEMPLATE)
+    names = [model_files.TOKENIZER_CONFIG, model_files.SPECIAL_TOKENS, model_files.CHAT_TEMPLATE]
+    settings = read_json(folder / model_files.TOKENIZER_CONFIG, optional=True)
+    if not (settings.get("chat_template") or (folder / model_files.CHAT_TEMPLATE).is_file()):
+        names.append(model_files.PROCESSOR_TEMPLATE)
     digest = hashlib.sha256(facts.encode())
-    for path in [*vocabulary_files(folder), *(folder / name for name in names)]:
+    for path in [*model_files.vocabulary_files(folder), *(folder / name for name in names)]:
         if path.is_file():
             digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     for token in amendments:

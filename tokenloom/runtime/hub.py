@@ -8,17 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenloom.runtime import model_files
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
-from tokenloom.runtime.model_files import (
-    CONFIG,
-    SMALL_FILES,
-    WEIGHTS,
-    WEIGHTS_INDEX,
-    is_licence,
-    refuse_adapter,
-    shard_names,
-)
+from tokenloom.runtime.model_files import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
@@ -82,7 +75,7 @@ def _download(
     except Exception as error:  # The hub client's errors have no common base.
         return _cached(repository, revision, error)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
-    refuse_adapter(f"model {location!r}", lambda name: name in listed)
+    model_files.refuse_adapter(f"model {location!r}", lambda name: name in listed)
 
     def get(name: str, at: str | None = info.sha) -> Path:
         bar = _progress_bar(f"Downloading {repository} {name}", progress)
@@ -96,7 +89,11 @@ def _download(
             ) from error
 
     for name in sorted(listed):
-        if name in SMALL_FILES or name == MANIFEST or (licences and is_licence(name)):
+        if (
+            name in model_files.SMALL_FILES
+            or name == MANIFEST
+            or (licences and model_files.is_licence(name))
+        ):
             get(name)
     folder = get(CONFIG).parent
     large = []
@@ -105,7 +102,7 @@ def _download(
     elif weights and WEIGHTS in listed:
         large = [WEIGHTS]
     elif weights and WEIGHTS_INDEX in listed:
-        large = shard_names(get(WEIGHTS_INDEX))
+        large = model_files.shard_names(get(WEIGHTS_INDEX))
     if not all((folder / name).exists() for name in large):
         before_weights(folder)
     for name in large:

@@ -5,16 +5,10 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tokenloom.runtime import model_files
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.model_config import TextConfig
-from tokenloom.runtime.model_files import (
-    ADDED_TOKENS,
-    CONFIG,
-    SPECIAL_TOKENS,
-    TOKENIZER_CONFIG,
-    read_json,
-    vocabulary_files,
-)
+from tokenloom.runtime.model_files import SPECIAL_TOKENS, TOKENIZER_CONFIG, read_json
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which transformers gives new ones their ids.
@@ -29,8 +23,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
     """Also returns its amendments: all changes but the new tokens of added_tokens_decoder."""
-    files, settings = vocabulary_files(folder), read_settings(folder)
-    if len(files) > 1 and read_json(folder / CONFIG).get("model_type") != "gpt2":
+    files, settings = model_files.vocabulary_files(folder), read_settings(folder)
+    if len(files) > 1 and read_json(folder / model_files.CONFIG).get("model_type") != "gpt2":
         raise FatalError(f"{folder} needs a tokenizer.json: vocab.json is enough only for GPT-2")
     try:
         if len(files) == 1:
@@ -107,7 +101,7 @@ def _add_listed(tokenizer: Tokenizer, settings: dict[str, Any]) -> list[AddedTok
 def _add_unlisted(tokenizer: Tokenizer, settings: dict[str, Any], folder: Path) -> list[AddedToken]:
     """Those of added_tokens.json, and then the special tokens that are only named."""
     special = {_spelling(value): _token(value, special=True) for value in _special(settings)}
-    ids = {} if _LISTED in settings else read_json(folder / ADDED_TOKENS, optional=True)
+    ids = {} if _LISTED in settings else read_json(folder / model_files.ADDED_TOKENS, optional=True)
     tokens = {
         text: AddedToken(text, special=text in special, normalized=text not in special)
         for text in sorted(ids, key=ids.__getitem__)

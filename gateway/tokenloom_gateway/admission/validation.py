@@ -10,18 +10,8 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
-from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission import limits, sampling
 from tokenloom_gateway.admission.errors import FieldError, bad_field
-from tokenloom_gateway.admission.sampling import (
-    FILTERS_OFF,
-    changed,
-    is_only_scored,
-    output_count,
-    samples,
-    sequence_count,
-    temperature,
-    value_of,
-)
 
 _UNFIT = 2**29 - 1  # The highest field number there is.
 _CONFLICTS = {
@@ -132,7 +122,7 @@ def _check_format(request: GenerateRequest) -> None:
         if getattr(request, setting):
             template = "{field} does not work with {" + field + "}, as it {}; remove one"
             raise FieldError(setting, template, reason)
-    if is_only_scored(request):
+    if sampling.is_only_scored(request):
         raise FieldError(
             "max_new_tokens", "{field} is 0, which only scores; remove {" + field + "}"
         )
@@ -151,14 +141,14 @@ def check_prefill(request: GenerateRequest) -> None:
 def check_settings(request: GenerateRequest) -> None:
     """Refuses what is out of range, and what cannot do what the caller meant."""
     for field, (least, most, hint) in _RANGES.items():
-        value = value_of(request, field, least)
+        value = sampling.value_of(request, field, least)
         # The slack is for a bound such as 0.01, which a 32-bit field cannot hold exactly.
         if not (math.isfinite(value) and least - abs(least) * 1e-6 <= value <= most):
             allowed = (
                 f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
             )
             raise bad_field(field, f"is {value:.10g}; it must be {allowed} ({hint})")
-    if value_of(request, "top_p", 1) == 0:
+    if sampling.value_of(request, "top_p", 1) == 0:
         allowed = "above 0 and at most 1 (1 turns it off, and temperature 0 is greedy)"
         raise bad_field("top_p", f"is 0, which keeps no token; it must be {allowed}")
     limits.at_most("stop", len(request.stop), "strings", limits.MAX_STOPS)
@@ -173,7 +163,7 @@ def check_settings(request: GenerateRequest) -> None:
         limits.at_most(f"stop[{index}]", len(stop), "characters", limits.MAX_STOP_CHARACTERS)
         if not stop:
             raise bad_field(f"stop[{index}]", "is empty, so it would match at once; remove it")
-    if is_only_scored(request) and sequence_count(request) > 1:
+    if sampling.is_only_scored(request) and sampling.sequence_count(request) > 1:
         template = "{field} is 0, which only scores; remove num_beams and {num_sequences}"
         raise FieldError("max_new_tokens", template)
     if request.num_beams > 1:
@@ -184,28 +174,32 @@ def check_settings(request: GenerateRequest) -> None:
 
 
 def _check_beams(request: GenerateRequest) -> None:
-    if field := next(changed(request, {"temperature": 0} | FILTERS_OFF), None):
+    if field := next(sampling.changed(request, {"temperature": 0} | sampling.FILTERS_OFF), None):
         asks = f"is {getattr(request, field):g}, which asks for sampling"
         fix = "beam search does not sample, so remove one of them"
         raise bad_field(field, f"{asks}, and num_beams is {request.num_beams}; {fix}")
     if request.stop:
         raise bad_field("stop", "strings do not work with num_beams; use stop_token_ids instead")
-    if output_count(request) > request.num_beams:
+    if sampling.output_count(request) > request.num_beams:
         problem = f"is {request.num_sequences} and num_beams only {request.num_beams}"
         raise bad_field("num_sequences", f"{problem}; raise num_beams to at least that")
 
 
 def check_beam_settings(request: GenerateRequest) -> None:
-    if request.num_beams <= 1 and (field := next(changed(request, _BEAM_DEFAULTS), None)):
+    if request.num_beams <= 1 and (field := next(sampling.changed(request, _BEAM_DEFAULTS), None)):
         raise bad_field(field, "applies only to beam search; set num_beams above 1, or remove it")
 
 
 def _check_samples(request: GenerateRequest) -> None:
     if not request.model_defaults:  # If so, the checkpoint may have beams.
         check_beam_settings(request)
-    if output_count(request) > 1:
+    if sampling.output_count(request) > 1:
         for certain, cause, fix in (
-            (temperature(request) == 0, "temperature 0", "raise temperature or set num_beams"),
+            (
+                sampling.temperature(request) == 0,
+                "temperature 0",
+                "raise temperature or set num_beams",
+            ),
             (request.top_k == 1, "top_k 1", "raise top_k"),
             (request.min_p == 1, "min_p 1", "lower min_p"),
         ):
@@ -219,9 +213,9 @@ def check_received(request: GenerateRequest) -> None:
         return
     if not request.fingerprint:
         raise invalid("received is set without fingerprint; give the one that the stream reported")
-    if samples(request) and not request.HasField("seed"):
+    if sampling.samples(request) and not request.HasField("seed"):
         raise invalid("received is set without seed; give the one that the stream reported")
-    count, seen = output_count(request), set()
+    count, seen = sampling.output_count(request), set()
     for progress in request.received:
         check_known_fields(progress)
         if progress.index >= count:

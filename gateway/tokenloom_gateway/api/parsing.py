@@ -4,13 +4,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import (
-    Descriptor,
-    FieldDescriptor,
-    MethodDescriptor,
-    ServiceDescriptor,
-)
+from google.protobuf import descriptor, message_factory
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from tokenloom_gateway.admission import limits
@@ -50,7 +45,7 @@ async def parse(kind: type[Message], data: bytes, context: Context) -> Message:
         return kind.FromString(marked_unfit(problem))
 
 
-def _parsing(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
+def _parsing(method: descriptor.MethodDescriptor, answer: Callable[..., Any]) -> Callable[..., Any]:
     kind = message_factory.GetMessageClass(method.input_type)
 
     async def one(data: bytes, context: Context) -> Any:
@@ -62,7 +57,9 @@ def _parsing(method: MethodDescriptor, answer: Callable[..., Any]) -> Callable[.
     return many if method.client_streaming else one
 
 
-def register(server: grpc.aio.Server, service: ServiceDescriptor, servicer: object) -> None:
+def register(
+    server: grpc.aio.Server, service: descriptor.ServiceDescriptor, servicer: object
+) -> None:
     handlers = {
         method.name: _HANDLERS[method.client_streaming, method.server_streaming](
             _parsing(method, getattr(servicer, method.name)),

@@ -6,16 +6,11 @@ from functools import cached_property
 import grpc
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
 from tokenloom_gateway.admission import limits, sampling, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import ContextLengthError, bad_field
-from tokenloom_gateway.admission.sampling import (
-    with_defaults,
-)
-from tokenloom_gateway.admission.validation import check_prefill
 from tokenloom_gateway.dispatch import fingerprints
 from tokenloom_gateway.dispatch.attempts import Job
 from tokenloom_gateway.dispatch.catalog import Route
@@ -103,7 +98,7 @@ def _or_truncate(request: GenerateRequest, context: int) -> str:
 class Plan:
     """A request that is ready for its rows to be made."""
 
-    request: pb.GenerateRequest
+    request: GenerateRequest
     route: Route
     prompt: Prompt
     grammar: str
@@ -135,7 +130,7 @@ class Planner:
         self._registry = registry
         self._formats = Formats()
 
-    async def plan(self, request: pb.GenerateRequest, route: Route, job: Job, time: str) -> Plan:
+    async def plan(self, request: GenerateRequest, route: Route, job: Job, time: str) -> Plan:
         prompt = await make_prompt(request, route.tokenizer, job.caller, time)
         if request.received and prompt.chat and prompt.chat.time and not time:
             raise RequestError(
@@ -144,7 +139,7 @@ class Planner:
                 "the stream reported, with its date",
             )
         if prompt.chat and prompt.chat.continued:
-            check_prefill(request)
+            validation.check_prefill(request)
         if request.model_defaults:
             workers = [w.hello for w in self._registry.of_fingerprint(route.fingerprint)]
             length, budget = len(prompt.ids), prompt.max_new_tokens
@@ -152,7 +147,7 @@ class Planner:
             if open_ended := not request.HasField("max_new_tokens"):
                 most = route.sampling_defaults.max_new_tokens or longest
                 budget = max(min(longest - length, most), request.min_new_tokens, 1)
-            request = with_defaults(request, route.sampling_defaults, length, budget)
+            request = sampling.with_defaults(request, route.sampling_defaults, length, budget)
             validation.check_beam_settings(request)
             validation.check_received(request)  # It may sample now, and so need its seed.
             if open_ended:

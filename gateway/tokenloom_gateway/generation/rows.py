@@ -8,20 +8,13 @@ from google.protobuf.message import Message
 
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.worker_pb2 import Beams, Row, Sampling
-from tokenloom_gateway.admission import validation
-from tokenloom_gateway.admission.sampling import (
-    output_count,
-    samples,
-    scores_prompt,
-    temperature,
-    value_of,
-)
+from tokenloom_gateway.admission import sampling, validation
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
 
 
 def choose_seed(request: GenerateRequest) -> int | None:
     """None unless it samples. A random seed survives JSON, whose numbers are doubles."""
-    if not samples(request):
+    if not sampling.samples(request):
         return None
     return request.seed if request.HasField("seed") else secrets.randbits(53)
 
@@ -47,13 +40,15 @@ def make_rows(
         beams=_beams(request) if request.num_beams > 1 else None,
     )
     if seed is not None:
-        fields = _namesakes(request, Sampling, temperature=temperature(request), top_p=1, seed=seed)
+        fields = _namesakes(
+            request, Sampling, temperature=sampling.temperature(request), top_p=1, seed=seed
+        )
         shared.sampling.CopyFrom(Sampling(**fields))
     rows = [shared]
-    for index in range(1, 1 if seed is None else output_count(request)):
+    for index in range(1, 1 if seed is None else sampling.output_count(request)):
         rows.append(copy.deepcopy(shared))
         rows[-1].sampling.sequence_index = index
-    if scores_prompt(request):
+    if sampling.scores_prompt(request):
         rows[0].score_from = 1
         rows[0].prompt_alternatives = request.prompt_logprobs
     return rows
@@ -62,8 +57,8 @@ def make_rows(
 def _beams(request: GenerateRequest) -> Beams:
     return Beams(
         width=request.num_beams,
-        returned=output_count(request),
-        length_penalty=value_of(request, "length_penalty", 1),
+        returned=sampling.output_count(request),
+        length_penalty=sampling.value_of(request, "length_penalty", 1),
         early_stopping=request.early_stopping,
     )
 

@@ -9,22 +9,10 @@ from pydantic import Field
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.sampling import output_count
-from tokenloom_gateway.http import logprobs
+from tokenloom_gateway.http import fields, logprobs
 from tokenloom_gateway.http.answering import Order, Prompt
 from tokenloom_gateway.http.errors import bad_value, unsupported
-from tokenloom_gateway.http.fields import (
-    IS_LIST,
-    NO,
-    YES,
-    Body,
-    Count,
-    Object,
-    Text,
-    at_most,
-    checked_json,
-    has,
-    only,
-)
+from tokenloom_gateway.http.fields import NO, YES, Body, Count, Object, Text, TextOr, only
 from tokenloom_gateway.http.parameters import NAMES, Parameters, avoid_equal_samples
 from tokenloom_gateway.http.reply import json_array, json_object
 
@@ -39,9 +27,11 @@ class _RefusalPart(_TextPart):
     text: Text = Field(alias="refusal")
 
 
-_Part = Annotated[Annotated[_RefusalPart, YES] | Annotated[_TextPart, NO], has("type", "refusal")]
-_Parts = Annotated[list[_Part], at_most(limits.MAX_ITEMS)]
-_Content = Annotated[Annotated[_Parts, YES] | Annotated[Text, NO], IS_LIST]
+_Part = Annotated[
+    Annotated[_RefusalPart, YES] | Annotated[_TextPart, NO], fields.has("type", "refusal")
+]
+_Parts = Annotated[list[_Part], fields.at_most(limits.MAX_ITEMS)]
+_Content = TextOr[_Parts]
 
 
 class _Message(Body):
@@ -65,11 +55,13 @@ class _Answer(_Message):
     parsed: Any = None  # The content again, as OpenAI's libraries have read it.
 
 
-_AnyMessage = Annotated[Annotated[_Answer, YES] | Annotated[_Message, NO], has("role", "assistant")]
+_AnyMessage = Annotated[
+    Annotated[_Answer, YES] | Annotated[_Message, NO], fields.has("role", "assistant")
+]
 
 
 class ChatBody(Parameters):
-    messages: Annotated[list[_AnyMessage], at_most(limits.MAX_ITEMS)]
+    messages: Annotated[list[_AnyMessage], fields.at_most(limits.MAX_ITEMS)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -133,7 +125,7 @@ def _chat(body: ChatBody) -> pb.Chat:
         arguments["enable_thinking"] = False
     if arguments := arguments | (body.chat_template_kwargs or {}):
         most = limits.MAX_TEXT_BYTES
-        chat.template_args_json = checked_json("chat_template_kwargs", arguments, most)
+        chat.template_args_json = fields.checked_json("chat_template_kwargs", arguments, most)
     return chat
 
 

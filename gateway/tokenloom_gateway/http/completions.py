@@ -11,28 +11,17 @@ from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.sampling import output_count
 from tokenloom_gateway.admission.validation import check_settings
 from tokenloom_gateway.generation.outputs import Detokenizer
-from tokenloom_gateway.http import logprobs
+from tokenloom_gateway.http import fields, logprobs
 from tokenloom_gateway.http.answering import Order, Prompt
 from tokenloom_gateway.http.errors import HttpError, bad_value
-from tokenloom_gateway.http.fields import (
-    IS_LIST,
-    NO,
-    WHOLE,
-    YES,
-    Count,
-    Text,
-    Uint32,
-    at_most,
-    only,
-    when,
-)
+from tokenloom_gateway.http.fields import NO, WHOLE, YES, Count, TextOr, Uint32, at_most
 from tokenloom_gateway.http.parameters import NAMES, Parameters, avoid_equal_samples
 from tokenloom_gateway.http.reply import json_array, json_object
 
 _DEFAULT_TOKENS = 16
 _NAMES = NAMES | {"text": "prompt", "token_ids": "prompt", "prompt_logprobs": "logprobs"}
 _Ids = Annotated[list[Uint32], at_most(limits.MAX_CALL_TOKENS), WHOLE]
-_Prompt = Annotated[Annotated[_Ids, YES] | Annotated[Text, NO], IS_LIST]
+_Prompt = TextOr[_Ids]
 _Prompts = Annotated[list[_Prompt], at_most(limits.MAX_ITEMS)]
 
 
@@ -41,11 +30,11 @@ def _is_several(prompt: Any) -> bool:
 
 
 class CompletionBody(Parameters):
-    prompt: Annotated[Annotated[_Prompts, YES] | Annotated[_Prompt, NO], when(_is_several)]
+    prompt: Annotated[Annotated[_Prompts, YES] | Annotated[_Prompt, NO], fields.when(_is_several)]
     echo: bool = False
     logprobs: Count | None = None
     best_of: Count | None = None
-    suffix: Annotated[Any, only("")] = None
+    suffix: Annotated[Any, fields.only("")] = None
 
 
 def read_order(members: dict[str, Any]) -> Order:

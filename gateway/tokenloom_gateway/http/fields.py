@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from tokenloom.runtime.errors import quoted
 from tokenloom_gateway.http.errors import HttpError, bad_value, missing, unsupported
 
+T = TypeVar("T")
 _KINDS = {
     "bool_type": "true or false",
     "int_type": "an integer",
@@ -141,7 +142,9 @@ Integer = Annotated[int, BeforeValidator(whole)]
 Uint32 = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Count = Annotated[Uint32, BeforeValidator(whole)]
 Object = dict[Any, Any]
-IS_LIST, WHOLE = when(lambda value: isinstance(value, list)), BeforeValidator(_all_whole)
+WHOLE = BeforeValidator(_all_whole)
+_IS_LIST = when(lambda value: isinstance(value, list))
+TextOr = Annotated[Annotated[T, YES] | Annotated[Text, NO], _IS_LIST]  # T is a list's type.
 
 
 def checked_json(name: str, value: Any, limit: int) -> str:

@@ -7,22 +7,9 @@ from pydantic import BeforeValidator, Field, field_validator
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.sampling import is_only_scored
+from tokenloom_gateway.http import fields
 from tokenloom_gateway.http.errors import bad_value
-from tokenloom_gateway.http.fields import (
-    IS_LIST,
-    NO,
-    WHOLE,
-    YES,
-    Body,
-    Count,
-    Integer,
-    Text,
-    Uint32,
-    at_most,
-    checked_json,
-    has,
-    shown,
-)
+from tokenloom_gateway.http.fields import NO, YES, Body, Count, Text, TextOr, Uint32
 
 # The fields of GenerateRequest that have another name here.
 NAMES = {
@@ -32,7 +19,8 @@ NAMES = {
     "json_schema": "response_format",
 }
 _ANY_OBJECT = {"type": "object"}
-_Stops = Annotated[list[Text], at_most(limits.MAX_STOPS)]
+_Stops = Annotated[list[Text], fields.at_most(limits.MAX_STOPS)]
+_StopIds = Annotated[list[Uint32], fields.at_most(limits.MAX_STOP_TOKENS), fields.WHOLE]
 
 
 class StreamOptions(Body):
@@ -68,7 +56,7 @@ class Parameters(Body):
     top_k: Annotated[Count, BeforeValidator(lambda k: 0 if k == -1 else k)] | None = None
     top_p: float | None = None
     min_p: float | None = None
-    seed: Integer | None = None
+    seed: fields.Integer | None = None
     num_beams: Count | None = None
     length_penalty: float | None = None
     early_stopping: bool | None = None
@@ -77,15 +65,15 @@ class Parameters(Body):
     frequency_penalty: float | None = None
     no_repeat_ngram_size: Count | None = None
     logit_bias: dict[int, float] | None = None
-    stop: Annotated[Annotated[_Stops, YES] | Annotated[Text, NO], IS_LIST] = ""
-    stop_token_ids: Annotated[list[Uint32], at_most(limits.MAX_STOP_TOKENS), WHOLE] | None = None
+    stop: TextOr[_Stops] = ""
+    stop_token_ids: _StopIds | None = None
     ignore_eos: bool = False
     truncate_prompt_tokens: Count | None = None
     regex: Text | None = None
     cache_salt: Text = ""
 
     response_format: Annotated[
-        Annotated[_SchemaFormat, YES] | Annotated[_Format, NO], has("type", "json_schema")
+        Annotated[_SchemaFormat, YES] | Annotated[_Format, NO], fields.has("type", "json_schema")
     ] = _Format(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -99,9 +87,9 @@ class Parameters(Body):
         limits.at_most("logit_bias", len(biases), "tokens", limits.MAX_BIASES)
         for key, bias in biases.items():
             if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) < 2**32):
-                raise ValueError(f"has the key {shown(key)}, which is not a token id")
+                raise ValueError(f"has the key {fields.shown(key)}, which is not a token id")
             if type(bias) not in (int, float):
-                raise ValueError(f"has the bias {shown(bias)}; it must be a number")
+                raise ValueError(f"has the bias {fields.shown(bias)}; it must be a number")
         return {int(key): bias for key, bias in biases.items()}
 
     @property
@@ -110,18 +98,18 @@ class Parameters(Body):
 
     def settings(self) -> GenerateRequest:
         """A request with no prompt yet."""
-        fields = {field: getattr(self, name) for field, name in _COPIED.items()}
-        fields["stop"] = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
-        fields["seed"] = self.seed and self.seed % 2**64  # OpenAI's may be negative.
+        values = {field: getattr(self, name) for field, name in _COPIED.items()}
+        values["stop"] = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
+        values["seed"] = self.seed and self.seed % 2**64  # OpenAI's may be negative.
         if self.top_p == 0:  # Only the likeliest token is left.
-            fields |= {"top_p": 1, "temperature": 0}
+            values |= {"top_p": 1, "temperature": 0}
         if (wanted := self.response_format).type != "text":
             if self.regex is not None:
                 raise bad_value("regex", "cannot go with response_format; remove one")
             schema = wanted.json_schema.value if isinstance(wanted, _SchemaFormat) else _ANY_OBJECT
             path = "response_format.json_schema.schema"
-            fields["json_schema"] = checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
-        return GenerateRequest(**fields, model_defaults=True)
+            values["json_schema"] = fields.checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
+        return GenerateRequest(**values, model_defaults=True)
 
 
 _COPIED = {
