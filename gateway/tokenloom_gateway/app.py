@@ -186,5 +186,5 @@ async def serving(
     finally:
         await public.stop(grace=None)
         await internal.stop(grace=None)
-        await tokenizers.close()
+        await tokenizers.replicas.close()
         await dispatcher.close()

@@ -12,13 +12,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenloom.runtime import model_files
 from tokenloom.runtime.errors import first_line
-from tokenloom.runtime.model_files import (
-    CHAT_TEMPLATE,
-    PROCESSOR_TEMPLATE,
-    SPECIAL_TOKENS,
-    read_json,
-)
+from tokenloom.runtime.model_files import read_json
 from tokenloom.runtime.tokenizer_loading import read_settings
 from tokenloom_tokenizer.conversation import ChatError, Conversation
 
@@ -89,9 +85,11 @@ class ChatTemplate:
     """A template that is missing or broken fails chats, and leaves the model's other uses alone."""
 
     def __init__(self, folder: Path):
-        settings = read_json(folder / SPECIAL_TOKENS, optional=True) | read_settings(folder)
+        settings = read_json(folder / model_files.SPECIAL_TOKENS, optional=True) | read_settings(
+            folder
+        )
         if not settings.get("chat_template"):
-            settings |= read_json(folder / PROCESSOR_TEMPLATE, optional=True)
+            settings |= read_json(folder / model_files.PROCESSOR_TEMPLATE, optional=True)
         if isinstance(extra := settings.get("extra_special_tokens"), dict):
             settings |= extra
         self._names: dict[str, Any] = {"tools": None, "documents": None}
@@ -102,7 +100,7 @@ class ChatTemplate:
         self._template: jinja2.Template | None = None
         self._problem = "this model has no chat template; send the prompt as text instead"
         try:
-            if source := _source(folder / CHAT_TEMPLATE, settings.get("chat_template")):
+            if source := _source(folder / model_files.CHAT_TEMPLATE, settings.get("chat_template")):
                 self._template = _ENVIRONMENT.from_string(source)
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
             self._problem = f"this model's chat template cannot be read: {first_line(error)}"

@@ -18,7 +18,6 @@ from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Histogram
 from tokenloom.runtime.trust import ANYONE, Trust
 from tokenloom.v1 import tokenizer_pb2 as pb
 from tokenloom.v1 import tokenizer_pb2_grpc
-from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom_tokenizer.encoder import Encoder
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -45,7 +44,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
         self._models = {encoder.card.tokenizer_hash: name for name, encoder in every}
         self._large = ThreadPoolExecutor(1, "large-texts")
         for name in self._models.values():
-            _start_series(name)
+            _TEXTS.add(0, name)
+            _SECONDS.observe(0, name, times=0)
 
     async def _encoder(self, tokenizer_hash: str, context: Context) -> Encoder:
         if tokenizer_hash not in self._encoders:
@@ -114,13 +114,8 @@ async def serving(
             await server.stop(grace=_DRAIN_SECONDS)
 
 
-def _start_series(model: str) -> None:
-    _TEXTS.add(0, model)
-    _SECONDS.observe(0, model, times=0)
-
-
 @contextlib.contextmanager
-def _observed(model: str, items: Sequence[EncodeItem]) -> Iterator[None]:
+def _observed(model: str, items: Sequence[pb.EncodeItem]) -> Iterator[None]:
     start = time.monotonic()
     spans = [tracing.child_span("tokenize", each) for each in {item.traceparent for item in items}]
     try:

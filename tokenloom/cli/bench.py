@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import random
 import signal
@@ -16,7 +15,7 @@ from typing import Any
 import click
 
 from tokenloom.cli import connection, reporting
-from tokenloom.cli.options import SECONDS, Number, option
+from tokenloom.cli.options import SECONDS, Number, option, settings_from
 from tokenloom.cli.printing import table, write, write_json
 from tokenloom.client.aio import AsyncClient
 from tokenloom.client.results import TokenloomError, Usage
@@ -166,8 +165,7 @@ def bench(as_json: bool, **flags: Any) -> int:
 
     Ctrl-C ends the run early and reports what had finished.
     """
-    names = (field.name for field in dataclasses.fields(Workload))
-    workload = Workload(**{name: flags[name] for name in names})
+    workload = settings_from(Workload, flags)
     with connection.client(flags):
         timings, seconds = asyncio.run(_measure(workload, flags))
     figures = summarise(timings, seconds)

@@ -38,10 +38,10 @@ def as_flags(values: Mapping[str, object]) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            flags += [f"--{flag}={each}" for each in value]
         elif value is not None:
-            flags += [
-                f"--{flag}={each}" for each in (value if isinstance(value, list) else [value])
-            ]
+            flags.append(f"--{flag}={value}")
     return flags
 
 

@@ -3,22 +3,21 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import grpc
-from click.core import ParameterSource
 
 from tokenloom.cli import options, worker_flags
 from tokenloom.cli.options import FILE, group, option
 from tokenloom.cli.own_service import own_service
-from tokenloom.client.gateways import Gateways
 from tokenloom.client.results import TokenloomError
 from tokenloom.client.sync import Client
 from tokenloom.runtime.errors import FatalError
 from tokenloom.tls import Tls
 from tokenloom_model.settings import WorkerSettings
 
+T = TypeVar("T")
 access_flags = group(
     option("--api-key", metavar="KEY", help="For --address. Prefer its variable."),
     option("--tls", is_flag=True, help="Call --address over TLS."),
@@ -26,16 +25,16 @@ access_flags = group(
     option("--client-cert", type=FILE, help="For mutual TLS. Implies --tls."),
     option("--client-key", type=FILE, help="The certificate's key."),
 )
-_service_flags = options.group(
-    options.option(
+_service_flags = group(
+    option(
         "--address",
         metavar="HOST:PORT",
         show_default="start the service for this run",
         help="The gateway to call, or several separated by commas, to fail over between.",
     ),
     access_flags,
-    options.option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
-    options.option(
+    option("--timeout", type=options.SECONDS, help="Seconds to allow for the answers."),
+    option(
         "--redis-url",
         metavar="URL",
         show_default="the embedded queue",
@@ -53,9 +52,10 @@ def access(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"address": values["address"], "api_key": values["api_key"], "tls": tls}
 
 
-def gateways(values: Mapping[str, Any]) -> Gateways:
+def opened(kind: Callable[..., T], values: Mapping[str, Any], **more: Any) -> T:
+    """`kind` takes a client's arguments."""
     try:
-        return Gateways(grpc, **access(values), retry_timeout=0)
+        return kind(**access(values), **more)
     except ValueError as error:
         raise FatalError(str(error)) from error
 
@@ -63,16 +63,12 @@ def gateways(values: Mapping[str, Any]) -> Gateways:
 @contextlib.contextmanager
 def client(values: Mapping[str, Any]) -> Iterator[Client]:
     """One whose gateway has answered."""
-    try:
-        opened = Client(**access(values), model=values["model"] or "")
-    except ValueError as error:
-        raise FatalError(str(error)) from error
-    with opened:
+    with opened(Client, values, model=values["model"] or "") as client:
         try:
-            opened.list_models(timeout=10)
+            client.list_models(timeout=10)
         except TokenloomError as error:
             raise unanswered(values, error.code, error.message) from error
-        yield opened
+        yield client
 
 
 def unanswered(values: Mapping[str, Any], code: grpc.StatusCode, message: str) -> FatalError:
@@ -87,13 +83,13 @@ def unanswered(values: Mapping[str, Any], code: grpc.StatusCode, message: str) -
 
 
 def flags_with(default_model: str) -> Callable[[options.Command], options.Command]:
-    model = options.option(
+    model = option(
         "--model",
         metavar="MODEL",
         show_default=f"{default_model}, or the gateway's only model of its kind",
         help="A hub id or a folder; with --address, a model that the gateway serves.",
     )
-    return options.group(model, _service_flags)
+    return group(model, _service_flags)
 
 
 flags = flags_with(options.DEFAULT_MODEL)
@@ -101,19 +97,12 @@ flags = flags_with(options.DEFAULT_MODEL)
 
 def connect(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
     options.start_reporting(values)
-    return _remote(values) if values["address"] else _embedded(values)
-
-
-def _remote(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
-    context = click.get_current_context()
+    if not values["address"]:
+        settings = dataclasses.asdict(worker_flags.settings_from(values))
+        settings |= {"model": values["model"], "log_level": values["log_level"]}
+        return own_service(settings, values["redis_url"])
     for name in ("redis_url", *(field.name for field in dataclasses.fields(WorkerSettings))):
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+        if options.on_command_line(name):
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} sets up a local service, so it excludes --address.")
     return client(values)
-
-
-def _embedded(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Client]:
-    settings = dataclasses.asdict(worker_flags.settings_from(values))
-    settings |= {"model": values["model"], "log_level": values["log_level"]}
-    return own_service(settings, values["redis_url"])

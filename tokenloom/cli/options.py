@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from tokenloom.cli import children, reporting
 from tokenloom.runtime.hub import ModelSource
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_model.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 DEFAULT_MODEL = "openai-community/gpt2"
 Command = TypeVar("Command", bound=Callable[..., Any])
-Settings = TypeVar("Settings", GatewaySettings, WorkerSettings)
+Settings = TypeVar("Settings", bound="DataclassInstance")
 
 FILE = click.Path(path_type=Path, readable=False)  # Whoever reads it says what is wrong.
 PORT = click.IntRange(0, 65535)
@@ -73,6 +77,11 @@ def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
 
 
+def on_command_line(name: str) -> bool:
+    """As against a flag's default or its variable."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def start_reporting(flags: Mapping[str, Any]) -> reporting.Reporter:
     if flags["supervised"]:
         children.stop_with_parent()
@@ -89,12 +98,15 @@ def logs(default: str = "info") -> Callable[[Command], Command]:
     )
 
 
-def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) -> Any:
-    names = [source.name for source in sources]
-    for name in names:
-        if names.count(name) > 1:
+def once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
             raise click.BadParameter(f"{name!r} is given twice")
-    return sources
+    return dict(pairs)
+
+
+def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) -> Any:
+    return tuple(once_each([(source.name, source) for source in sources]).values())
 
 
 def _text_encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:

@@ -72,8 +72,8 @@ class Printer(ABC):
                 self._turn, self._deltas = self._turn + 1, []
                 yield answer
 
-    @abstractmethod
-    def _print_delta(self, delta: Generation, first: bool) -> None: ...
+    def _print_delta(self, delta: Generation, first: bool) -> None:  # noqa: B027
+        """For a printer that streams."""
 
     @abstractmethod
     def _print_end(self, answer: Generation) -> None: ...
@@ -106,9 +106,6 @@ class TextPrinter(Printer):
 
 
 class JsonPrinter(Printer):
-    def _print_delta(self, delta: Generation, first: bool) -> None:
-        pass
-
     def _print_end(self, answer: Generation) -> None:
         record: dict[str, object] = {"prompt": self._prompts[self._turn]}
         if answer.error:

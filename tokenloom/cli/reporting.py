@@ -1,5 +1,6 @@
 """Where a command's logs, progress and failure go: standard error, or the parent that ran it."""
 
+import contextlib
 import json
 import logging
 import sys
@@ -104,11 +105,9 @@ class PipeReporter(Reporter):
     """Writes each call as a JSON line on standard output, for `children.Child` to replay."""
 
     def _send(self, *call: Any) -> None:
-        with self._lock:
-            try:
-                print(json.dumps(call), flush=True)
-            except OSError:
-                return  # The parent is gone, and so this process is on its way out.
+        # A failure means that the parent is gone, and so this process is on its way out.
+        with self._lock, contextlib.suppress(OSError):
+            print(json.dumps(call), flush=True)
 
     def log(self, level: int, message: str, fields: logs.Fields | None = None) -> None:
         self._send("log", level, message)

@@ -1,7 +1,6 @@
 """The flags that set a generation request's fields. The gateway checks their ranges."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -23,16 +22,9 @@ def _number(flag: str, text: str) -> Any:
     return option(flag, type=float, metavar="X", help=text)
 
 
-def _once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    for name, count in Counter(name for name, _ in pairs).items():
-        if count > 1:
-            raise click.BadParameter(f"{name!r} is given twice")
-    return dict(pairs)
-
-
 def _template_args(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     try:
-        value = text and json.loads(text, object_pairs_hook=_once_each)
+        value = text and json.loads(text, object_pairs_hook=options.once_each)
     except ValueError as error:
         raise click.BadParameter(f"not valid JSON: {error}") from error
     if text and not isinstance(value, dict):
@@ -59,7 +51,7 @@ def _logit_bias(context: click.Context, parameter: click.Parameter, texts: Seque
             pairs.append((COUNT.convert(int(token), parameter, context), float(bias)))
         except ValueError:
             raise click.BadParameter(f"{text!r} is not ID=BIAS, such as 50256=-100") from None
-    return _once_each(pairs) or None
+    return options.once_each(pairs) or None
 
 
 class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.

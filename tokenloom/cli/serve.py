@@ -9,15 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.cli import options, server_flags, worker_flags
-from tokenloom.cli.children import (
-    Child,
-    Supervisor,
-    as_flags,
-    keep_reporting_ready,
-    stop_all,
-    supervising,
-)
+from tokenloom.cli import children, options, server_flags, worker_flags
+from tokenloom.cli.children import Child, Supervisor, as_flags
 from tokenloom.cli.fetching import fetch_draft, fetch_model
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import rpc
@@ -84,10 +77,10 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         values = {"model": list(arguments.values()), "port": 0} | shared
         return Child("the tokenizer worker", ["tokenizer", *as_flags(values)], secret)
 
-    async def run(children: list[Child], stop: Stop) -> None:
+    async def run(processes: list[Child], stop: Stop) -> None:
         # Workers take the longest to start, so all else is done meanwhile.
-        workers = {name: Supervisor(partial(start_worker, name), children) for name in folders}
-        tokenizer = Supervisor(start_tokenizer, children)
+        workers = {name: Supervisor(partial(start_worker, name), processes) for name in folders}
+        tokenizer = Supervisor(start_tokenizer, processes)
         from tokenloom.runtime.queue.embedded import EmbeddedQueue
         from tokenloom_gateway.app import serving
 
@@ -100,24 +93,24 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
                     _keep_tokenizer(tokenizer, gateway, silence),
                     *(_keep_worker(name, each, gateway, silence) for name, each in workers.items()),
                 ):
-                    await _serve(gateway, list(folders), children, stop)
+                    await _serve(gateway, list(folders), processes, stop)
             finally:  # Before the gateway goes, or they would report having lost it.
-                await asyncio.to_thread(stop_all, children)
+                await asyncio.to_thread(children.stop_all, processes)
 
-    with supervising() as children:
-        run_until_signalled(partial(run, children))
+    with children.supervising() as processes:
+        run_until_signalled(partial(run, processes))
 
 
 async def _serve(
-    gateway: "Gateway", names: Sequence[str], children: Sequence[Child], stop: Stop
+    gateway: "Gateway", names: Sequence[str], processes: Sequence[Child], stop: Stop
 ) -> None:
-    first, models = list(children), frozenset(names)
+    first, models = list(processes), frozenset(names)
     for child in first:
         await unless_stopped(stop, asyncio.wrap_future(child.ready))
     await unless_stopped(stop, gateway.become_ready(models))
     _log.info("Serving %s on %s", ", ".join(names), gateway.address)
     identity = ",".join(child.identity for child in first)
-    async with running(keep_reporting_ready(gateway.address, identity)):
+    async with running(children.keep_reporting_ready(gateway.address, identity)):
         async with running(gateway.answer_for_children(models)):
             await stop.asked.wait()
         await gateway.drain(stop)

@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from tokenloom.cli import connection, reporting
 from tokenloom.cli.options import option
 from tokenloom.cli.printing import table, write, write_json
+from tokenloom.client.gateways import Gateways
 from tokenloom.client.requests import DEFAULT_ADDRESS
 from tokenloom.runtime.errors import FatalError
 from tokenloom.v1 import status_pb2 as pb
@@ -49,7 +50,7 @@ def status(as_json: bool, **flags: Any) -> int:
 
 
 def _ask(flags: dict[str, Any]) -> pb.GetStatusResponse:
-    gateways = connection.gateways(flags)
+    gateways = connection.opened(Gateways, flags, library=grpc, retry_timeout=0)
     with gateways.channels[0] as channel:
         try:
             answer: pb.GetStatusResponse = StatusServiceStub(channel).GetStatus(

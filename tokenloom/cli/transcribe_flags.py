@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, cast, get_args
 
 import click
-from click.core import ParameterSource
 
 from tokenloom.cli import options
 from tokenloom.cli.options import option
@@ -69,12 +68,11 @@ cue_flags = options.group(
 
 
 def cue_limits(values: Mapping[str, Any], kind: str) -> CueLimits:
-    source_of = click.get_current_context().get_parameter_source
     for name in RANGES:
-        if kind not in subtitles.FORMATS and source_of(name) is ParameterSource.COMMANDLINE:
+        if kind not in subtitles.FORMATS and options.on_command_line(name):
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} shapes subtitles; give --format srt or vtt too.")
-    return CueLimits(**{name: values[name] for name in RANGES})
+    return options.settings_from(CueLimits, values)
 
 
 def transcribe_options(values: Mapping[str, Any], kind: str) -> TranscribeOptions:

@@ -7,33 +7,22 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import requests, streams, transcripts, unary
+from tokenloom.client import streams, transcripts, unary
 from tokenloom.client.audio_sources import AsyncLiveSource, Audio, file_source
-from tokenloom.client.gateways import RETRY_SECONDS, Gateways
+from tokenloom.client.gateways import BaseClient
 from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
 from tokenloom.client.retries import Retries, kept_status, translated_errors
 from tokenloom.client.transcripts import TranscribeOptions, Transcription
 from tokenloom.client.unary import ScoreOptions, TokenizeOptions
 from tokenloom.client.uploads import LiveUpload, Upload, send_async
-from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """`Client` for asyncio, with the same calls. Make it inside the loop that will use it."""
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = requests.DEFAULT_ADDRESS,
-        *,
-        model: str = "",
-        api_key: str | None = None,
-        tls: Tls | bool = False,
-        retry_timeout: float = RETRY_SECONDS,
-    ):
-        self._model = model
-        self._gateways = Gateways(grpc.aio, address, api_key, tls, retry_timeout)
+    _library = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self

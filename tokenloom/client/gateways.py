@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.client.requests import CHANNEL_OPTIONS
+from tokenloom.client.requests import CHANNEL_OPTIONS, DEFAULT_ADDRESS
 from tokenloom.tls import Tls
 
 RETRY_SECONDS = 15.0
@@ -50,3 +50,21 @@ class Gateways:
         if (kind, index) not in self._stubs:
             self._stubs[kind, index] = kind(self.channels[index])
         return self._stubs[kind, index]
+
+
+class BaseClient:
+    """The constructor of both clients."""
+
+    _library: Any  # `grpc` or `grpc.aio`.
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+        retry_timeout: float = RETRY_SECONDS,
+    ):
+        self._model = model
+        self._gateways = Gateways(self._library, address, api_key, tls, retry_timeout)

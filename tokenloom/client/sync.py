@@ -7,20 +7,19 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import requests, streams, transcripts, unary
+from tokenloom.client import streams, transcripts, unary
 from tokenloom.client.audio_sources import Audio, LiveSource, file_source
-from tokenloom.client.gateways import RETRY_SECONDS, Gateways
+from tokenloom.client.gateways import BaseClient
 from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
 from tokenloom.client.retries import Retries, translated_errors
 from tokenloom.client.transcripts import TranscribeOptions, Transcription
 from tokenloom.client.unary import ScoreOptions, TokenizeOptions
 from tokenloom.client.uploads import LiveUpload, Upload, send
-from tokenloom.tls import Tls
 from tokenloom.v1 import generation_pb2 as pb
 
 
-class Client:
+class Client(BaseClient):
     """A connection to a gateway, safe to share between threads. Failures raise TokenloomError.
 
     `model` is used by every call that names none. A `timeout` is in seconds, for the whole call.
@@ -28,17 +27,7 @@ class Client:
     as something gets through every `retry_timeout` seconds; a stream resumes where it was.
     """
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = requests.DEFAULT_ADDRESS,
-        *,
-        model: str = "",
-        api_key: str | None = None,
-        tls: Tls | bool = False,
-        retry_timeout: float = RETRY_SECONDS,
-    ):
-        self._model = model
-        self._gateways = Gateways(grpc, address, api_key, tls, retry_timeout)
+    _library = grpc
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,8 @@
 """The two failures that are expected, and so are reported without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 import grpc
 
 from tokenloom.v1 import generation_pb2
@@ -9,6 +12,15 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 class FatalError(Exception):
     """Ends the process with one line that names the cause."""
+
+
+@contextlib.contextmanager
+def fatal_os_errors(action: str) -> Iterator[None]:
+    """Reports an OSError as "cannot ACTION: REASON"."""
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(f"cannot {action}: {error.strerror}") from error
 
 
 class RequestError(Exception):

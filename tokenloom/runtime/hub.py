@@ -46,25 +46,8 @@ def fetch(
 
     If weights are to be downloaded, `before_weights` is first shown the small files, and may raise.
     """
-    folder = Path(source.location).expanduser()
-    if source.location and folder.is_dir():
+    if folder := _local_folder(location := source.location):
         return folder
-    if folder.is_file():
-        raise FatalError(
-            f"model {source.location!r} is a file; give the folder that holds {CONFIG}"
-        )
-    if source.location.startswith(("/", ".", "~")) or source.location.count("/") > 1:
-        raise FatalError(f"model folder {source.location!r} does not exist")
-    return _download(source.location, weights, progress, before_weights, licences)
-
-
-def _download(
-    location: str,
-    weights: bool,
-    progress: Progress,
-    before_weights: Callable[[Path], None],
-    licences: bool,
-) -> Path:
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
     repository, _, revision = location.partition("@")
@@ -111,6 +94,18 @@ def _download(
     # It comes last so that the record never points at a partial download.
     get(CONFIG, revision or None)
     return folder
+
+
+def _local_folder(location: str) -> Path | None:
+    """None if it may be a hub id."""
+    folder = Path(location).expanduser()
+    if location and folder.is_dir():
+        return folder
+    if folder.is_file():
+        raise FatalError(f"model {location!r} is a file; give the folder that holds {CONFIG}")
+    if location.startswith(("/", ".", "~")) or location.count("/") > 1:
+        raise FatalError(f"model folder {location!r} does not exist")
+    return None
 
 
 def _cached(repository: str, revision: str, error: Exception) -> Path:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import grpc
 
-from tokenloom.runtime.errors import FatalError, RequestError, overloaded
+from tokenloom.runtime.errors import FatalError, RequestError, fatal_os_errors, overloaded
 from tokenloom.runtime.trust import checked_tls
 from tokenloom.tls import Tls
 from tokenloom_gateway.admission import limits
@@ -150,11 +150,8 @@ def read_keys(path: Path, default_limit: int) -> dict[str, int]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise FatalError(f"cannot read --api-keys {path}: {error.strerror}") from error
+    with fatal_os_errors(f"read --api-keys {path}"), path.open("rb") as file:
+        data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise FatalError(f"--api-keys {path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

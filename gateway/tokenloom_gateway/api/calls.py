@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -54,6 +54,13 @@ def writer(gate: Gate, context: Context) -> Callable[[Message], Awaitable[None]]
         await gate.delivered(context.write(message))
 
     return write
+
+
+async def write_all(gate: Gate, context: Context, deltas: AsyncGenerator[Message, None]) -> None:
+    write = writer(gate, context)
+    async with contextlib.aclosing(deltas):
+        async for delta in deltas:
+            await write(delta)
 
 
 async def _send_headers(context: Context) -> None:

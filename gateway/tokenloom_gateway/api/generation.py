@@ -1,6 +1,5 @@
 """GenerationService: each call is a thin shape around the one request path."""
 
-import contextlib
 from collections.abc import AsyncIterator
 from itertools import chain
 
@@ -10,7 +9,7 @@ from tokenloom.v1.tokenizer_pb2 import EncodeItem
 from tokenloom_gateway.admission import limits, sampling, validation
 from tokenloom_gateway.admission.gate import Gate
 from tokenloom_gateway.admission.slices import all_in_slices, copy_ids, in_thread
-from tokenloom_gateway.api.calls import Context, call, writer
+from tokenloom_gateway.api.calls import Context, call, write_all, writer
 from tokenloom_gateway.api.exchange import Exchange
 from tokenloom_gateway.dispatch.attempts import Group
 from tokenloom_gateway.dispatch.catalog import Catalog
@@ -32,13 +31,8 @@ class GenerationService(GenerationServiceServicer):
             return await self._generator.answer(request, caller)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with (
-            call(self._gate, context) as caller,
-            contextlib.aclosing(self._generator.stream(request, caller)) as deltas,
-        ):
-            write = writer(self._gate, context)
-            async for delta in deltas:
-                await write(delta)
+        async with call(self._gate, context) as caller:
+            await write_all(self._gate, context, self._generator.stream(request, caller))
 
     async def GenerateBatch(
         self, request: pb.GenerateBatchRequest, context: Context

@@ -1,6 +1,5 @@
 """TranscriptionService: each call is a thin shape around the Transcriber."""
 
-import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from tokenloom.runtime.errors import invalid
@@ -9,7 +8,7 @@ from tokenloom.v1.transcription_pb2_grpc import TranscriptionServiceServicer
 from tokenloom_gateway.admission import validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.gate import Gate
-from tokenloom_gateway.api.calls import Context, call, writer
+from tokenloom_gateway.api.calls import Context, call, write_all
 from tokenloom_gateway.speech.transcriber import Audio, Transcriber, next_in_time
 from tokenloom_gateway.speech.transcript import Deltas
 
@@ -30,7 +29,7 @@ class TranscriptionService(TranscriptionServiceServicer):
     async def TranscribeStream(self, request: pb.TranscribeRequest, context: Context) -> None:  # type: ignore[override]
         async with call(self._gate, context, request) as caller:
             deltas = self._transcriber.stream(request.config, request.audio, caller)
-            await self._write(deltas, context)
+            await write_all(self._gate, context, deltas)
 
     async def TranscribeUpload(self, request_iterator: Requests, context: Context) -> None:  # type: ignore[override]
         await self._converse(self._transcriber.stream, request_iterator, context)
@@ -47,13 +46,8 @@ class TranscriptionService(TranscriptionServiceServicer):
         async with call(self._gate, context) as caller:
             first = await next_in_time(requests := aiter(requests)) or pb.TranscribeRequest()
             validation.check_known_fields(first)
-            await self._write(transcribe(first.config, _audio(first, requests), caller), context)
-
-    async def _write(self, deltas: Deltas, context: Context) -> None:
-        write = writer(self._gate, context)
-        async with contextlib.aclosing(deltas):
-            async for delta in deltas:
-                await write(delta)
+            deltas = transcribe(first.config, _audio(first, requests), caller)
+            await write_all(self._gate, context, deltas)
 
 
 async def _audio(first: pb.TranscribeRequest, rest: Requests) -> AsyncIterator[bytes]:

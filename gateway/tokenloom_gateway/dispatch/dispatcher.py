@@ -77,26 +77,24 @@ class Dispatcher:
 
     def submit(self, attempts: Sequence[Attempt]) -> None:
         """Takes all of one request's attempts, or none."""
-        first = attempts[0]
+        first, job = attempts[0], attempts[0].job
         workers = self.registry.of_fingerprint(first.fingerprint)
-        if not (workers or first.job.pinned):
+        if not (workers or job.pinned):
             raise StrandedError
         able = [worker for worker in workers if first.needs <= worker.abilities]
         if workers and not able:
-            if first.job.pinned or first.needs <= first.job.needs:
+            if job.pinned or first.needs <= job.needs:
                 raise self._lacking(first)
-            first.job.needs = first.needs  # It is routed once more, knowing what it needs.
+            job.needs = first.needs  # It is routed once more, knowing what it needs.
             raise StrandedError
         for worker in able:  # Any of them may get it.
             check_fits(first.row, len(first.prompt), worker.hello)
-        self._check_backlog(
-            first.job.caller, len(attempts), first.job.bulk, first.job.group.rows > 1
-        )
-        if not first.job.admitted:
-            backlog = self.feeders[first.fingerprint].backlogs[first.job.bulk]
+        self._check_backlog(job.caller, len(attempts), job.bulk, job.group.rows > 1)
+        if not job.admitted:
+            backlog = self.feeders[first.fingerprint].backlogs[job.bulk]
             claimed = sum(len(worker.claims) for worker in workers)
-            backlog.throughput.check(backlog.rows_ahead(first.job), claimed)
-            first.job.admitted = True
+            backlog.throughput.check(backlog.rows_ahead(job), claimed)
+            job.admitted = True
         for attempt in attempts:
             self._enqueue(attempt, retry=bool(attempt.tokens or attempt.strikes))
 

@@ -86,9 +86,8 @@ class _Queue:
         while batch := self._next_batch():
             try:
                 response = await self._call([waiter.item for waiter in batch])
-                for index, (waiter, ids) in enumerate(
-                    zip(batch, unpadded(response.ids), strict=True)
-                ):
+                rows = zip(batch, unpadded(response.ids), strict=True)
+                for index, (waiter, ids) in enumerate(rows):
                     if not waiter.future.done():
                         _settle(waiter, ids, response, index)
             except Exception as error:

@@ -165,9 +165,6 @@ class Tokenizers:
                 reachable = True
             await asyncio.sleep(_REFRESH_SECONDS if reachable else _RETRY_SECONDS)
 
-    async def close(self) -> None:
-        await self.replicas.close()
-
     def _loading(self, tokenizer_hash: str) -> asyncio.Task[ModelTokenizer]:
         task = self._loaded.get(tokenizer_hash)
         if not task or (task.done() and task.exception()):
@@ -180,9 +177,8 @@ class Tokenizers:
             response: pb.EncodeResponse = await self._call("Encode", request)
             return response
 
-        found = await self._call(
-            "GetTokenizer", pb.GetTokenizerRequest(tokenizer_hash=tokenizer_hash)
-        )
+        request = pb.GetTokenizerRequest(tokenizer_hash=tokenizer_hash)
+        found = await self._call("GetTokenizer", request)
         return ModelTokenizer(
             hash=tokenizer_hash,
             encoder=BatchingEncoder(encode),

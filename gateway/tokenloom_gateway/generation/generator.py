@@ -51,9 +51,8 @@ class Generator:
             validation.check_request(request)
             time = fingerprints.split(request.fingerprint).time
             bulk = validation.is_bulk(request.priority)
-            job = Job(
-                caller, bulk, request.cache_salt, group or Group(), pinned=bool(request.received)
-            )
+            job = Job(caller, bulk, request.cache_salt, group or Group())
+            job.pinned = bool(request.received)
             record.timed = not job.bulk
             self._dispatcher.check_room(job.caller, job.bulk)
             route_to = self._catalog.route_to_resume if request.received else self._catalog.route
@@ -198,9 +197,8 @@ async def run_list(
     caller: Caller,
 ) -> list[T]:
     """Runs each by its index, as many at once as stay within that many sequences."""
-    places = asyncio.Semaphore(
-        sequences // max(map(sampling.sequence_count, requests), default=1) or 1
-    )
+    widest = max(map(sampling.sequence_count, requests), default=1)
+    places = asyncio.Semaphore(sequences // widest or 1)
 
     async def one(index: int) -> T:
         async with places:

@@ -76,26 +76,21 @@ class Scorer:
 
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         with requests.observed("score") as record:
-            response = await self._routed(request, caller)
-            record.usage = response.usage
-            return response
-
-    async def _routed(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
-        limits.check_text("context", request.context)
-        limits.check_texts("texts", request.texts)
-        validation.check_salt(request.cache_salt)
-        job = Job(caller, validation.is_bulk(request.priority), request.cache_salt)
-        job.record.timed = not job.bulk
-        self._dispatcher.check_room(job.caller, job.bulk)
-        width = min(self._rows_in_flight, caller.limit)
-        width = width if request.HasField("stride") else min(width, len(request.texts))
-        with caller.holding(width), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
-            while True:
-                route = await self._catalog.route(request.model, request.fingerprint, job.needs)
-                try:
-                    return await self._score(request, route, job, width)
-                except StrandedError:
-                    await self._catalog.wait_for_worker(route.model)
+            limits.check_text("context", request.context)
+            limits.check_texts("texts", request.texts)
+            validation.check_salt(request.cache_salt)
+            job = Job(caller, validation.is_bulk(request.priority), request.cache_salt)
+            record.timed = not job.bulk
+            self._dispatcher.check_room(caller, job.bulk)
+            width = min(self._rows_in_flight, caller.limit)
+            width = width if request.HasField("stride") else min(width, len(request.texts))
+            with caller.holding(width), caller.keeping(request.ByteSize() * _HELD_A_BYTE):
+                while True:
+                    route = await self._catalog.route(request.model, request.fingerprint, job.needs)
+                    try:
+                        return await self._score(request, route, job, width)
+                    except StrandedError:
+                        await self._catalog.wait_for_worker(route.model)
 
     async def _score(
         self, request: pb.ScoreRequest, route: Route, job: Job, width: int
@@ -122,17 +117,15 @@ class Scorer:
 
         await all_of(work() for _ in range(min(width, len(rows))))
         parts = (reports[index].score for index in range(len(rows)))
-        response = pb.ScoreResponse(
-            usage=pb.Usage(
-                prompt_tokens=sum(window.end - window.start for _, window in rows),
-                cached_tokens=sum(report.cached_tokens for report in reports.values()),
-            ),
-        )
+        response = pb.ScoreResponse()
+        response.usage.prompt_tokens = sum(window.end - window.start for _, window in rows)
+        response.usage.cached_tokens = sum(report.cached_tokens for report in reports.values())
         steps = (
             _add_up(response.scores.add(), text, islice(parts, len(plan)))
             for text, plan in zip(texts, plans, strict=True)
         )
         await all_in_slices(chain.from_iterable(steps), job.caller)
+        job.record.usage = response.usage
         return response
 
 

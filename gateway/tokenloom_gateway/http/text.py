@@ -11,7 +11,7 @@ from tokenloom_gateway.admission.limits import MAX_CALL_TOKENS
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http import chat, completions
-from tokenloom_gateway.http.answering import Answer, Order
+from tokenloom_gateway.http.answering import Answer
 from tokenloom_gateway.http.body import read_json
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.reply import Reply
@@ -33,12 +33,10 @@ class TextRoutes:
 
     async def _complete(self, request: web.Request, caller: Caller, reply: Reply) -> None:
         order = await read_json(request, caller, completions.read_order, MAX_CALL_TOKENS)
-        await self._answer(order, caller, reply)
+        await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)
 
     async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
-        await self._answer(await read_json(request, caller, chat.read_order), caller, reply)
-
-    async def _answer(self, order: Order, caller: Caller, reply: Reply) -> None:
+        order = await read_json(request, caller, chat.read_order)
         await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)
 
     async def _list_models(self, request: web.Request, caller: Caller, reply: Reply) -> None:

@@ -1,7 +1,6 @@
 """Runs one call's clips on the workers, each as an ordinary row."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -135,9 +134,8 @@ class ClipRunner:
     async def _run(
         self, attempt: Attempt, ask: ClipOptions, watch: Callable[[Hypothesis], None]
     ) -> Hypothesis:
-        with contextlib.ExitStack() as stack:
-            while not self._submit(attempt, stack):  # noqa: ASYNC110 (nothing signals room)
-                await asyncio.sleep(_RETRY_SECONDS)
+        await self._submit(attempt)
+        try:
             while not attempt.report:
                 await next_change(attempt)
             heard = self._begin(attempt.report.speech, ask)
@@ -151,21 +149,23 @@ class ClipRunner:
                 if output.finish_reason:
                     break
                 watch(heard)
+        finally:
+            self._dispatcher.withdraw(attempt)
         self.usage.prompt_tokens += len(attempt.prompt)
         heard.text = self.text_of(heard).strip().encode()
         heard.cut_short = output.finish_reason == FINISH_REASON_LENGTH
         heard.token_ends = attempt.token_ends
         return heard
 
-    def _submit(self, attempt: Attempt, stack: contextlib.ExitStack) -> bool:
+    async def _submit(self, attempt: Attempt) -> None:
         """A call that has begun waits for room in the backlog, which its own rows may fill."""
-        try:
-            stack.enter_context(self._dispatcher.running([attempt]))
-        except RequestError as error:
-            if self._job.admitted and error.code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-                return False
-            raise
-        return True
+        while True:
+            try:
+                return self._dispatcher.submit([attempt])
+            except RequestError as error:
+                if not (self._job.admitted and error.code is grpc.StatusCode.RESOURCE_EXHAUSTED):
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)  # Nothing signals room.
 
     def _begin(self, report: SpeechReport, ask: ClipOptions) -> Hypothesis:
         codes = {token: code for code, token in self.controls.languages.items()}

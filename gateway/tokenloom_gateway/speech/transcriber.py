@@ -54,12 +54,11 @@ class Transcriber:
         async with (
             self._admitted(config, caller) as transcript,
             self._recorder.record(_chunks(audio), _pcm(config), caller) as recording,
-            contextlib.aclosing(
-                FileTranscription(recording, transcript, self._lookahead).deltas()
-            ) as deltas,
         ):
-            async for delta in deltas:
-                yield delta
+            file = FileTranscription(recording, transcript, self._lookahead)
+            async with contextlib.aclosing(file.deltas()) as deltas:
+                async for delta in deltas:
+                    yield delta
 
     async def live(self, config: TranscriptionConfig, audio: Audio, caller: Caller) -> Deltas:
         feed = Feed()

@@ -1,7 +1,6 @@
 """One call's text so far: what each window adds to it, and what the caller is told."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import replace
 
 from tokenloom.v1 import transcription_pb2 as pb
 from tokenloom_gateway.admission.callers import Caller
@@ -38,10 +37,9 @@ class Transcript:
         watch: Callable[[Hypothesis], None] = lambda heard: None,
     ) -> Refiner:
         """For one window."""
-        config = self.config
-        ask = ClipOptions(self.runner.language, timestamps, config.temperature, beams)
-        ask = replace(ask, most_tokens=most_tokens, thorough=True)
-        return Refiner(self.runner, config, ask, watch)
+        language, temperature = self.runner.language, self.config.temperature
+        ask = ClipOptions(language, timestamps, temperature, beams, most_tokens, thorough=True)
+        return Refiner(self.runner, self.config, ask, watch)
 
     def report(self, last: bool = False) -> pb.TranscribeResponse:
         return pb.TranscribeResponse(

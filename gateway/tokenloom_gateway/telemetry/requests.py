@@ -78,9 +78,8 @@ class Record:
         facts: dict[str, str | int | float] = {"request_id": self.id, "call_id": call_id}
         facts |= {"model": self.model, "code": code, "failovers": self.failovers}
         if self.usage:
-            facts |= {
-                name: getattr(self.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name
-            }
+            names = pb.Usage.DESCRIPTOR.fields_by_name
+            facts |= {name: getattr(self.usage, name) for name in names}
         self.span.end({f"tokenloom.{name}": value for name, value in facts.items()}, problem)
         facts |= {"kind": kind, "seconds": round(seconds, 4)}
         if self._first_token:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
-from click.core import ParameterSource
 
 from tokenloom.cli import connection, reporting, request_flags
 from tokenloom.cli.batch import openai_requests, pinning
@@ -23,7 +22,7 @@ from tokenloom.cli.batch.record import AFRESH, JobRecord, load_record, save_reco
 from tokenloom.cli.batch.rows import INPUT_RULES, Layout, Spool
 from tokenloom.cli.batch.table_quotes import QUOTES
 from tokenloom.cli.batch.tasks import Generate, Score, Task
-from tokenloom.cli.options import encoding, option
+from tokenloom.cli.options import encoding, on_command_line, option, settings_from
 from tokenloom.cli.score import score_flags
 from tokenloom.cli.text_input import check_argument
 from tokenloom.client.results import TokenloomError
@@ -87,15 +86,11 @@ def batch(file: BinaryIO, **flags: Any) -> int:
         tempfile.TemporaryFile(dir=output.path.parent) as copy,
     ):
         earlier = None if output.is_empty else load_record(output.path)
-        layout = _layout(flags, earlier)
+        rules = earlier.input_rules if earlier else INPUT_RULES
+        layout = settings_from(Layout, flags | {"rules": rules})
         spool = Spool(read_rows(file, name, layout, task.row_settings), copy, task.is_chat)
-        record = JobRecord(
-            task.name,
-            spool.count,
-            spool.sha256,
-            dict(task.settings),
-            date=pinning.asked_date(flags),
-        )
+        date = pinning.asked_date(flags)
+        record = JobRecord(task.name, spool.count, spool.sha256, dict(task.settings), date=date)
         if earlier:
             if difference := earlier.difference(record):
                 raise FatalError(f"{output.path} is from a job that {difference}; {AFRESH}")
@@ -117,17 +112,10 @@ def batch(file: BinaryIO, **flags: Any) -> int:
             task.begin(model, record)
             call["fingerprint"] = model.fingerprint
             job = Job(task, client, call, flags["concurrency"])
-            with contextlib.closing(
-                job.answers(islice(spool.read(), output.rows, None))
-            ) as answers:
+            unanswered = islice(spool.read(), output.rows, None)
+            with contextlib.closing(job.answers(unanswered)) as answers:
                 _write(answers, output, spool.count)
     return SOME_ROWS_FAILED if output.failed_rows or output.cut_formats else 0
-
-
-def _layout(flags: Mapping[str, Any], earlier: JobRecord | None) -> Layout:
-    names = ("format", "column", "id_column", "encoding", "quotes", "ignored")
-    rules = earlier.input_rules if earlier else INPUT_RULES
-    return Layout(**{name: flags[name] for name in names}, rules=rules)
 
 
 def _check_output(path: Path, source: BinaryIO) -> None:
@@ -139,10 +127,8 @@ def _check_output(path: Path, source: BinaryIO) -> None:
 
 def _task(flags: Mapping[str, Any]) -> Task:
     kind, other = (Score, Generate) if flags["score"] else (Generate, Score)
-    context = click.get_current_context()
-    for parameter in context.command.params:
-        source = context.get_parameter_source(name := parameter.name or "")
-        if name in _FLAGS[other] and source is ParameterSource.COMMANDLINE:
+    for parameter in click.get_current_context().command.params:
+        if parameter.name in _FLAGS[other] and on_command_line(parameter.name):
             relation = "does not go with" if flags["score"] else "needs"
             raise click.UsageError(f"{parameter.opts[0]} {relation} --score.")
     check_argument(flags["context"])

@@ -102,9 +102,8 @@ def options(settings: Mapping[str, Any]) -> dict[str, Any]:
         if type(result.get("seed")) is int:
             result["seed"] %= 2**64
         if isinstance(stop := result.get("stop"), str | list):
-            result["stop"] = [
-                each for each in ([stop] if isinstance(stop, str) else stop) if each != ""
-            ]
+            stops = [stop] if isinstance(stop, str) else stop
+            result["stop"] = [each for each in stops if each != ""]
     return result
 
 
@@ -165,9 +164,8 @@ def messages(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _message(path: str, written: dict[str, Any]) -> dict[str, Any]:
     # An answer that is sent back whole has these too. `parsed` repeats its content.
     empty = [name for name in ("tool_calls", "annotations") if written.get(name) == []]
-    message = _only(
-        path, _members(written, {*empty, "parsed"}), "role", "content", "name", "refusal"
-    )
+    given = _members(written, {*empty, "parsed"})
+    message = _only(path, given, "role", "content", "name", "refusal")
     content = message.get("content", "")
     if isinstance(content, list):
         content = "\n".join(_text(f"{path}.content[{at}]", each) for at, each in enumerate(content))
@@ -181,9 +179,8 @@ def _text(path: str, part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "refusal"):
         raise BadRowError(f"{path} has the type {_shown(kind)}; only parts of text are supported")
-    if not isinstance(
-        text := _only(path, part, "type", kind, "prompt_cache_breakpoint").get(kind), str
-    ):
+    text = _only(path, part, "type", kind, "prompt_cache_breakpoint").get(kind)
+    if not isinstance(text, str):
         raise BadRowError(f"{path}.{kind} must be text")
     return text
 

@@ -13,7 +13,7 @@ from tokenloom.cli.batch.record import AFRESH
 from tokenloom.cli.batch.rows import Row
 from tokenloom.cli.batch.tasks import Task
 from tokenloom.cli.printing import json_line
-from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.errors import FatalError, fatal_os_errors
 
 VERSION = 1  # Of a line.
 
@@ -53,7 +53,7 @@ class Output:
         line = json_line(_finite(self._opening(number, row) | fields)).encode()
         if os.fstat(self._file.fileno()).st_size > self._end:
             self._file.truncate(self._end)
-        with _naming(self.path):
+        with fatal_os_errors(f"write {self.path}"):
             written = 0
             while written < len(line):  # Unbuffered, so that a failure leaves nothing to flush.
                 written += os.write(self._file.fileno(), line[written:])
@@ -86,7 +86,7 @@ def open_output(path: Path, task: Task) -> Iterator[Output]:
         raise FatalError(f"{path} is not a regular file, which a job needs in order to continue")
     is_new = not path.exists()
     with contextlib.ExitStack() as stack:
-        with _naming(path):
+        with fatal_os_errors(f"write {path}"):
             file = stack.enter_context(path.open("a+b"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -97,19 +97,11 @@ def open_output(path: Path, task: Task) -> Iterator[Output]:
         output = Output(path, file, task)
         try:
             yield output
-            with _naming(path):
+            with fatal_os_errors(f"write {path}"):
                 os.fsync(file.fileno())
         finally:
             if is_new and output.is_empty:
                 path.unlink()
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FatalError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from types import TracebackType
 
 from tokenloom.runtime.queue import QueueError
 
@@ -23,9 +22,7 @@ class Outage:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, QueueError):
             if not self.error:
                 self._since = time.monotonic()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from tokenloom.runtime.tasks import Signal, running
 from tokenloom.v1.transcription_pb2 import RawPcm
-from tokenloom_gateway.speech.audio.ffmpeg import Blocks, decode_stream
+from tokenloom_gateway.speech.audio.ffmpeg import decode_stream
 from tokenloom_gateway.speech.audio.samples import RATE, SAMPLE_BYTES, Samples, from_bytes
 from tokenloom_gateway.speech.audio.spool import CallThread
 
@@ -55,7 +55,7 @@ class Feed:
                 blocks = decode_stream(pipe, pcm, start)
                 thread.clean_up.callback(blocks.close)
                 async with running(pipe.fill(chunks)):
-                    while (block := await thread.run(_next_block, blocks)) is not None:
+                    while (block := await thread.run(lambda: next(blocks, None))) is not None:
                         self._held += block
                         self._changed.notify()
                         while len(self) > _HELD_SAMPLES:
@@ -64,10 +64,6 @@ class Feed:
         except Exception as error:
             self._error = error
         self._changed.notify()
-
-
-def _next_block(blocks: Blocks) -> bytes | None:
-    return next(blocks, None)
 
 
 class _Pipe:

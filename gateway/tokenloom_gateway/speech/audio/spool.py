@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, Self, TypeVar, TypeVarTuple, cast
 
-from tokenloom.runtime.errors import FatalError, invalid, overloaded
+from tokenloom.runtime.errors import fatal_os_errors, invalid, overloaded
 from tokenloom_gateway.admission.limits import Allowance, Take
 
 _IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memory than a window.
@@ -22,10 +22,8 @@ class Spool:
         self.room = Allowance(capacity, "bytes of disk for audio in use")
         self._folder = str(folder) if folder else None
         if folder:  # Without one, a gateway for text runs where nothing can be written.
-            try:
+            with fatal_os_errors(f"spool audio in {folder}"):
                 tempfile.TemporaryFile(dir=folder).close()
-            except OSError as error:
-                raise FatalError(f"cannot spool audio in {folder}: {error.strerror}") from error
 
     def open(self) -> BinaryIO:
         """The file has no name, so nothing is left however the process ends."""
