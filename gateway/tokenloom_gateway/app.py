@@ -161,6 +161,10 @@ async def serving(
         routes = text.TextRoutes(catalog, generator, settings.max_backlog).table
         routes |= audio.AudioRoutes(transcriber, uploads.Uploads(spool)).table
         http = server.HttpServer(settings, gate, health, routes)
+    address = rpc.join_address(settings.host, port)
+    gateway = Gateway(
+        address, worker_address, dispatcher, settings, tokenizers, health, gate, public, http
+    )
     with contextlib.suppress(QueueError):  # Now, or the first internal calls would be refused.
         await queue.advertise(worker_address, _FIRST_ADVERTISED_SECONDS)
     await internal.start()
@@ -172,17 +176,7 @@ async def serving(
             http.listening(access.tls) if http else contextlib.nullcontext(),
             running(tokenizers.keep_listed(), dispatcher.run()),
         ):
-            yield Gateway(
-                rpc.join_address(settings.host, port),
-                worker_address,
-                dispatcher,
-                settings,
-                tokenizers,
-                health,
-                gate,
-                public,
-                http,
-            )
+            yield gateway
     finally:
         await public.stop(grace=None)
         await internal.stop(grace=None)

@@ -23,6 +23,7 @@ Settings = TypeVar("Settings", bound="DataclassInstance")
 
 FILE = click.Path(path_type=Path, readable=False)  # Whoever reads it says what is wrong.
 PORT = click.IntRange(0, 65535)
+COUNT = click.IntRange(0, 2**32 - 1)
 POSITIVE = click.IntRange(1, 2**31 - 1)
 
 
@@ -30,10 +31,9 @@ class Number(click.FloatRange):
     """Click's own range lets NaN through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{number} is not a finite number.", param, ctx)
-        return number
+        if not math.isfinite(value := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return value
 
 
 class Models(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
@@ -55,6 +55,20 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     elif kind is FILE:
         settings["metavar"] = "FILE"
     return click.option(flag, *names, envvar=variable, cls=_Option, **settings)
+
+
+def setting(owner: type, flag: str, text: str, **settings: Any) -> Callable[[Command], Command]:
+    """A flag whose default is that of its field in the dataclass `owner`."""
+    field = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+    return option(flag, default=getattr(owner, field), help=text, **settings)
+
+
+def count(flag: str, text: str) -> Callable[[Command], Command]:
+    return option(flag, type=COUNT, help=text)
+
+
+def number(flag: str, text: str) -> Callable[[Command], Command]:
+    return option(flag, type=float, metavar="X", help=text)
 
 
 class _Option(click.Option):
@@ -99,8 +113,8 @@ def logs(default: str = "info") -> Callable[[Command], Command]:
 
 
 def once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    for name, count in Counter(name for name, _ in pairs).items():
-        if count > 1:
+    for name, times in Counter(name for name, _ in pairs).items():
+        if times > 1:
             raise click.BadParameter(f"{name!r} is given twice")
     return dict(pairs)
 
@@ -140,4 +154,4 @@ redis_prefix = option(
     default="tokenloom",
     help="Starts every Redis key. Deployments with different prefixes never meet.",
 )
-host = option("--host", default=GatewaySettings.host, help="The interface to listen on.")
+host = setting(GatewaySettings, "--host", "The interface to listen on.")

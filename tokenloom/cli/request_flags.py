@@ -7,19 +7,9 @@ from typing import Any, cast
 import click
 
 from tokenloom.cli import options
-from tokenloom.cli.options import option
+from tokenloom.cli.options import COUNT, count, number, option
 from tokenloom.cli.text_input import check_argument, decode
 from tokenloom.client.requests import GenerateOptions
-
-COUNT = click.IntRange(0, 2**32 - 1)
-
-
-def _count(flag: str, text: str, **settings: Any) -> Any:
-    return option(flag, type=COUNT, help=text, **settings)
-
-
-def _number(flag: str, text: str) -> Any:
-    return option(flag, type=float, metavar="X", help=text)
 
 
 def _template_args(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -66,27 +56,27 @@ class _Whole(click.ParamType):  # type: ignore[type-arg]  # Generic only in rece
 
 cache_salt = option("--cache-salt", type=_Whole(), help="Use the prefix cache of this name.")
 flags = options.group(
-    _count("--max-new-tokens", "The most tokens to generate.  [default: 256, or what fits]"),
-    _count("--min-new-tokens", "Allow no end token before this many."),
+    count("--max-new-tokens", "The most tokens to generate.  [default: 256, or what fits]"),
+    count("--min-new-tokens", "Allow no end token before this many."),
     option("--ignore-eos", is_flag=True, help="Treat the end token as an ordinary one."),
-    _number("--temperature", "0 is greedy.  [default: 1 if a sampling flag is given, else 0]"),
-    _count("--top-k", "Sample from the N likeliest tokens."),
-    _number("--top-p", "Sample from the likeliest tokens that hold this much probability."),
-    _number("--min-p", "Sample from tokens at least this likely, relative to the best."),
+    number("--temperature", "0 is greedy.  [default: 1 if a sampling flag is given, else 0]"),
+    count("--top-k", "Sample from the N likeliest tokens."),
+    number("--top-p", "Sample from the likeliest tokens that hold this much probability."),
+    number("--min-p", "Sample from tokens at least this likely, relative to the best."),
     option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeatable."),
-    _count("--num-sequences", "How many samples or beams to return."),
+    count("--num-sequences", "How many samples or beams to return."),
     option(
         "--model-defaults",
         is_flag=True,
         help="Sample as the checkpoint recommends, and let an answer fill the context.",
     ),
-    _count("--num-beams", "Search with this many beams."),
-    _number("--length-penalty", "Beams score log-probability / length ** X.  [default: 1]"),
+    count("--num-beams", "Search with this many beams."),
+    number("--length-penalty", "Beams score log-probability / length ** X.  [default: 1]"),
     option("--early-stopping", is_flag=True, help="End the search once enough beams have ended."),
-    _number("--repetition-penalty", "Above 1, discourages tokens seen before."),
-    _number("--presence-penalty", "Lowers the logit of each token generated before."),
-    _number("--frequency-penalty", "Lowers it once for each time."),
-    _count("--no-repeat-ngram-size", "Let no run of N tokens come twice."),
+    number("--repetition-penalty", "Above 1, discourages tokens seen before."),
+    number("--presence-penalty", "Lowers the logit of each token generated before."),
+    number("--frequency-penalty", "Lowers it once for each time."),
+    count("--no-repeat-ngram-size", "Let no run of N tokens come twice."),
     option(
         "--logit-bias",
         metavar="ID=BIAS",
@@ -109,9 +99,9 @@ flags = options.group(
         help="Answer with JSON that is valid for this schema.",
     ),
     option("--regex", type=_Whole(), help="Answer with text that matches this in full."),
-    _count("--logprobs", "Report log-probabilities, with N alternatives. Implies --json."),
-    _count("--prompt-logprobs", "The same for the prompt's tokens."),
-    _count("--truncate-prompt-tokens", "Keep N tokens: the last ones, or a chat's last turns."),
+    count("--logprobs", "Report log-probabilities, with N alternatives. Implies --json."),
+    count("--prompt-logprobs", "The same for the prompt's tokens."),
+    count("--truncate-prompt-tokens", "Keep N tokens: the last ones, or a chat's last turns."),
     option("--literal-special-tokens", is_flag=True, help="Read control tokens as plain text."),
     option(
         "--priority",

@@ -8,9 +8,9 @@ import click
 import grpc
 
 from tokenloom.cli import connection, reporting
-from tokenloom.cli.options import encoding, group, option
+from tokenloom.cli.options import count, encoding, group, option
 from tokenloom.cli.printing import write_json
-from tokenloom.cli.request_flags import COUNT, cache_salt
+from tokenloom.cli.request_flags import cache_salt
 from tokenloom.cli.text_input import check_argument, decode
 from tokenloom.client.results import Score, Scores, TokenloomError
 
@@ -18,7 +18,7 @@ _LINES_PER_CALL = 128
 
 score_flags = group(
     option("--context", default="", show_default=False, help="Text that comes before every line."),
-    option("--stride", type=COUNT, help="Score a line past the context in windows this far apart."),
+    count("--stride", "Score a line past the context in windows this far apart."),
     option("--per-token", is_flag=True, help="Also give each token's id and log-probability."),
 )
 

@@ -1,7 +1,8 @@
 """The flags of the servers: a gateway's settings, trust between roles, probes and telemetry."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 from tokenloom.cli import options, reporting
-from tokenloom.cli.options import FILE, PORT, POSITIVE, SECONDS, Command, Number, group, option
+from tokenloom.cli.options import FILE, PORT, POSITIVE, SECONDS, Number, group, option
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.trust import Trust, checked_tls
@@ -18,13 +19,7 @@ from tokenloom_gateway.settings import GatewaySettings
 
 TLS_FILES = ("internal_tls_ca", "internal_tls_cert", "internal_tls_key")
 _log = logging.getLogger(__name__)
-
-
-def _setting(flag: str, text: str, **settings: Any) -> Callable[[Command], Command]:
-    """A flag whose default is that of its field in GatewaySettings."""
-    default = getattr(GatewaySettings, flag.removeprefix("--").replace("-", "_"))
-    return option(flag, default=default, help=text, **settings)
-
+_setting = partial(options.setting, GatewaySettings)
 
 health_port = option(
     "--health-port", type=PORT, help="A port for probes: gRPC health alone, never with TLS."

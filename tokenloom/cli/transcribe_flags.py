@@ -1,68 +1,58 @@
 """The flags that set a transcription's fields, whose ranges the gateway checks, and cue limits."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast, get_args
 
 import click
 
 from tokenloom.cli import options
-from tokenloom.cli.options import option
-from tokenloom.cli.request_flags import COUNT
+from tokenloom.cli.options import count, number, option
 from tokenloom.cli.text_input import check_argument
 from tokenloom.client import subtitles
 from tokenloom.client.subtitles import RANGES, CueLimits
 from tokenloom.client.transcripts import Encoding, TranscribeOptions
 
+_setting = partial(options.setting, CueLimits)
 flags = options.group(
     option("--language", metavar="CODE", show_default="detect it", help="What is spoken."),
     option("--translate", is_flag=True, help="Write English, whatever is spoken."),
     option("--prompt", help="Text that seems to come before, to suggest names and style."),
     option("--timestamps", is_flag=True, help="Split even a short clip into timed segments."),
     option("--word-timestamps", is_flag=True, help="Give the times of each word, in text or JSON."),
-    option(
-        "--temperature",
-        type=float,
-        metavar="X",
-        help="Of the first try at each window, from 0 to 1.  [default: 0]",
-    ),
-    option(
+    number("--temperature", "Of the first try at each window, from 0 to 1.  [default: 0]"),
+    count(
         "--num-beams",
-        type=COUNT,
-        help="Search with this many beams.  [default: 5 for a file of over 30 s, otherwise 1]",
+        "Search with this many beams.  [default: 5 for a file of over 30 s, otherwise 1]",
     ),
-    option(
+    number(
         "--no-speech-threshold",
-        type=float,
-        metavar="X",
-        help="Above this chance of no speech, unsure text is dropped.  [default: 0.6]",
+        "Above this chance of no speech, unsure text is dropped.  [default: 0.6]",
     ),
-    option("--start", type=float, metavar="X", help="Seconds of each file to pass over."),
+    number("--start", "Seconds of each file to pass over."),
     option("--previous-language", metavar="CODE", help="What was spoken before --start."),
     option("--fingerprint", help="Take answers only from a worker with this fingerprint."),
-    option("--sample-rate", type=COUNT, help="The files are raw PCM at this rate."),
-    option("--channels", type=COUNT, help="Of raw PCM.  [default: 1]"),
+    count("--sample-rate", "The files are raw PCM at this rate."),
+    count("--channels", "Of raw PCM.  [default: 1]"),
     option(
         "--encoding", type=click.Choice(get_args(Encoding)), help="Of raw PCM.  [default: s16le]"
     ),
 )
 cue_flags = options.group(
-    option(
+    _setting(
         "--max-line-width",
+        "Characters in a line of subtitles. Wide ones, as in Chinese, count double.",
         type=click.IntRange(*RANGES["max_line_width"]),
-        default=CueLimits.max_line_width,
-        help="Characters in a line of subtitles. Wide ones, as in Chinese, count double.",
     ),
-    option(
+    _setting(
         "--max-line-count",
+        "Lines in a cue of subtitles.",
         type=click.IntRange(*RANGES["max_line_count"]),
-        default=CueLimits.max_line_count,
-        help="Lines in a cue of subtitles.",
     ),
-    option(
+    _setting(
         "--max-cue-seconds",
+        "How long a cue of subtitles may stay.",
         type=options.Number(*RANGES["max_cue_seconds"]),
-        default=CueLimits.max_cue_seconds,
-        help="How long a cue of subtitles may stay.",
     ),
 )
 

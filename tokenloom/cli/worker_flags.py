@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import click
@@ -10,6 +11,8 @@ from tokenloom.cli import options
 from tokenloom.cli.options import POSITIVE, Number, group, option
 from tokenloom_model import settings
 from tokenloom_model.settings import CPU_SIZES, CPU_SPEECH_SIZES, GPU_SIZES, WorkerSettings
+
+_setting = partial(options.setting, WorkerSettings)
 
 
 def _device(context: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -37,12 +40,11 @@ def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
 
 
 flags = group(
-    option(
+    _setting(
         "--device",
+        "Where the model runs; auto takes a GPU if there is one.",
         metavar="[auto|cpu|cuda|cuda:N]",
-        default=WorkerSettings.device,
         callback=_device,
-        help="Where the model runs; auto takes a GPU if there is one.",
     ),
     option(
         "--threads",
@@ -57,16 +59,14 @@ flags = group(
         show_default="an export's own; on a GPU, the checkpoint's 16-bit type; or float32",
         help="What the model computes in. float16 needs a GPU, and int8 the CPU.",
     ),
-    option(
+    _setting(
         "--backend",
+        "The CPU kernels to run; auto takes the fastest.",
         type=click.Choice(settings.BACKENDS),
-        default=WorkerSettings.backend,
-        help="The CPU kernels to run; auto takes the fastest.",
     ),
-    option(
+    _setting(
         "--cublas/--no-cublas",
-        default=WorkerSettings.cublas,
-        help="On a GPU, run linear layers through cuBLAS. Answers are then not exact.",
+        "On a GPU, run linear layers through cuBLAS. Answers are then not exact.",
     ),
     option(
         "--step-tokens",
@@ -95,10 +95,9 @@ flags = group(
         help="How much of the memory left after loading the KV cache may grow into. "
         "auto/N is an Nth of the default.",
     ),
-    option(
+    _setting(
         "--prefix-cache/--no-prefix-cache",
-        default=WorkerSettings.prefix_cache,
-        help="Keep finished requests' KV blocks for later prompts that start alike.",
+        "Keep finished requests' KV blocks for later prompts that start alike.",
     ),
     option(
         "--prefix-cache-tokens",
@@ -106,21 +105,18 @@ flags = group(
         show_default="three quarters of the weights' size, or --kv-cache-tokens",
         help="How much of the KV cache may hold such blocks.",
     ),
-    option(
+    _setting(
         "--speculation",
+        "Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
         type=click.Choice(settings.SPECULATIONS),
-        default=WorkerSettings.speculation,
-        help="Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
     ),
     option(
         "--draft-model",
         metavar="MODEL",
         help="A smaller model with the same vocabulary to draft with: a hub id or a folder.",
     ),
-    option(
+    _setting(
         "--screen-head/--no-screen-head",
-        default=WorkerSettings.screen_head,
-        help="On the CPU, rule out tokens with an int8 copy of the output head. "
-        "Answers are the same.",
+        "On the CPU, rule out tokens with an int8 copy of the output head. Answers are the same.",
     ),
 )
