@@ -1,4 +1,4 @@
-"""A process that compiles formats as a worker will, so that no worker meets one that is unfit.
+"""A process that compiles formats as a worker will, so that no worker gets one that fails.
 
 A thread would not do: a schema can make llguidance overflow its stack or run for minutes.
 """
@@ -12,7 +12,7 @@ import threading
 
 from tokenloom.runtime.grammars import GrammarError, Grammars
 from tokenloom.runtime.matching import Matcher, Matchers, allows
-from tokenloom_gateway.structured.checkers import Question, Verdict
+from tokenloom_gateway.structured.checkers import CheckRequest, CheckResult
 from tokenloom_gateway.structured.translation import regex_grammar, schema_grammar
 
 _MEMORY_BYTES = 2 << 30
@@ -20,26 +20,26 @@ _STACK_BYTES = 1 << 20  # Less than any thread of a worker has.
 _TRANSLATIONS = {"json_schema": schema_grammar, "regex": regex_grammar}
 
 
-def judge(question: Question, grammars: Grammars) -> Verdict:
+def run_check(check: CheckRequest, grammars: Grammars) -> CheckResult:
     try:
-        matcher = Matcher(Matchers(grammars), _TRANSLATIONS[question.field](question.source))
+        matcher = Matcher(Matchers(grammars), _TRANSLATIONS[check.field](check.source))
         matcher.prepare()
     except GrammarError as error:
-        return Verdict("", question.field, f"cannot be used: {error}")
-    for index, tokens in question.received.items():
+        return CheckResult("", check.field, f"cannot be used: {error}")
+    for index, tokens in check.received.items():
         kept = matcher.accepted(tokens)
         if kept == len(tokens) - 1 and tokens[-1] in grammars.end_tokens:
             kept += allows(matcher.mask(tokens[:-1]), tokens[-1])
         if kept < len(tokens):
-            where = f"for index {index} breaks the {question.field} at token {kept}"
+            where = f"for index {index} breaks the {check.field} at token {kept}"
             fix = "give the tokens that this request streamed"
-            return Verdict("", "received", f"{where} (id {tokens[kept]}); {fix}")
-    return Verdict(matcher.grammar)
+            return CheckResult("", "received", f"{where} (id {tokens[kept]}); {fix}")
+    return CheckResult(matcher.grammar)
 
 
-def _indexed(question: Question) -> Grammars:
-    """Neither the vocabulary's time nor earlier formats' memory may count against a format."""
-    grammars = Grammars(lambda: question.definition, question.vocab_size, question.end_tokens, 1)
+def _indexed(check: CheckRequest) -> Grammars:
+    """Indexes the vocabulary off the clock, and caches one grammar so as to stay within memory."""
+    grammars = Grammars(lambda: check.definition, check.vocab_size, check.end_tokens, 1)
     with contextlib.suppress(GrammarError):
         grammars.compiled(regex_grammar("."))
     return grammars
@@ -48,13 +48,13 @@ def _indexed(question: Question) -> Grammars:
 def _serve() -> None:
     by_hash: dict[str, Grammars] = {}
     with contextlib.suppress(EOFError, BrokenPipeError):  # The gateway is gone.
-        while question := pickle.load(sys.stdin.buffer):
-            if question.definition:
-                by_hash[question.tokenizer_hash] = _indexed(question)
-            signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal is fatal.
-            verdict = judge(question, by_hash[question.tokenizer_hash])
+        while check := pickle.load(sys.stdin.buffer):
+            if check.definition:
+                by_hash[check.tokenizer_hash] = _indexed(check)
+            signal.setitimer(signal.ITIMER_PROF, check.cpu_seconds)  # SIGPROF kills the process.
+            result = run_check(check, by_hash[check.tokenizer_hash])
             signal.setitimer(signal.ITIMER_PROF, 0)
-            pickle.dump(verdict, sys.stdout.buffer)
+            pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
 
 

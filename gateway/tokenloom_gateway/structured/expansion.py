@@ -1,4 +1,4 @@
-"""Multiplies a schema's allOf, anyOf, oneOf, not and conditions out into a list of shapes."""
+"""Expands allOf, anyOf, oneOf, not and conditions into a union of shapes: disjunctive form."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,8 +13,8 @@ from tokenloom_gateway.structured.shapes import (
     ANYTHING,
     KINDS,
     NUMBERS,
+    AnyOf,
     Bound,
-    Choice,
     Formula,
     Goal,
     Members,
@@ -24,7 +24,7 @@ from tokenloom_gateway.structured.shapes import (
     Scalar,
     Shape,
     Span,
-    without,
+    lacking_property,
 )
 
 _MOST_STEPS = 100_000
@@ -33,19 +33,19 @@ _PARTS_A_STEP = 20
 
 class Expansion:
     def __init__(self) -> None:
-        self._outlines: dict[Goal, list[Shape]] = {}
+        self._expansions: dict[Goal, list[Shape]] = {}
         self._shapes: dict[Goal, list[Shape]] = {}
         self._impossible: dict[Goal, bool] = {}
         self._entered: set[Node] = set()
         self._steps = 0.0
 
     def shapes(self, goal: Goal) -> list[Shape]:
-        """Every value that fits one of them is valid."""
+        """An under-approximation: every value that fits one of them is valid."""
         if goal not in self._shapes:
-            outline = self._outline(goal)
-            found = [each for shape in outline for each in self._settled(shape)]
+            expanded = self._expanded(goal)
+            found = [each for shape in expanded for each in self._apply_deferred(shape)]
             self._shapes[goal] = found or [
-                each for shape in outline for each in self._settled(shape, lenient=True)
+                each for shape in expanded for each in self._apply_deferred(shape, lenient=True)
             ]
         return self._shapes[goal]
 
@@ -54,30 +54,30 @@ class Expansion:
         if self._steps > _MOST_STEPS:
             raise GrammarError(TOO_COMPLEX)
 
-    def _outline(self, goal: Goal) -> list[Shape]:
-        """Every valid value fits one of them, since what is pending has yet to be applied."""
-        if goal not in self._outlines:
+    def _expanded(self, goal: Goal) -> list[Shape]:
+        """An over-approximation, since it leaves negations and narrowings deferred."""
+        if goal not in self._expansions:
             found = [ANYTHING]
             for formula in goal:
-                found = self._product(found, self._of(formula))
-            self._outlines[goal] = found
-        return self._outlines[goal]
+                found = self._product(found, self._of_formula(formula))
+            self._expansions[goal] = found
+        return self._expansions[goal]
 
-    def _of(self, formula: Formula) -> list[Shape]:
+    def _of_formula(self, formula: Formula) -> list[Shape]:
         match formula:
             case Shape():
                 return [formula]
             case Not() | Narrowing():
-                return [Shape(pending=(formula,))]
-            case Choice(only_one=True):
-                return self._only_one(formula.goals)
-            case Choice():
-                outlines = map(self._outline, formula.goals)
-                return list(dict.fromkeys(shape for each in outlines for shape in each))
+                return [Shape(deferred=(formula,))]
+            case AnyOf(exactly_one=True):
+                return self._exactly_one(formula.goals)
+            case AnyOf():
+                expansions = map(self._expanded, formula.goals)
+                return list(dict.fromkeys(shape for each in expansions for shape in each))
         if formula in self._entered:
             raise GrammarError("a $ref leads back to itself without entering an object or an array")
         self._entered.add(formula)
-        found = self._outline(tuple(formula.parts))
+        found = self._expanded(tuple(formula.parts))
         self._entered.remove(formula)
         return found
 
@@ -85,12 +85,14 @@ class Expansion:
         if left == [ANYTHING]:
             self.spend(len(right) / _PARTS_A_STEP)
             return [shape for shape in right if shape.kinds]
-        self.spend(len(left) * len(right) + _parts(left) * len(right) + _parts(right) * len(left))
+        self.spend(
+            len(left) * len(right) + _copy_cost(left) * len(right) + _copy_cost(right) * len(left)
+        )
         return [shape for one in left for other in right if (shape := one & other).kinds]
 
-    def _only_one(self, goals: list[Goal]) -> list[Shape]:
-        """Choices that a tag tells apart need not be compared, which keeps a long list cheap."""
-        tags = [_tags(self._outline(goal)) for goal in goals]
+    def _exactly_one(self, goals: list[Goal]) -> list[Shape]:
+        """Each branch excludes the others, except those that a discriminator already rules out."""
+        tags = [_tags(self._expanded(goal)) for goal in goals]
         counts = Counter(name for each in tags for name in each)
         tag = max(counts, key=counts.__getitem__, default=None)
         untagged = {index for index, each in enumerate(tags) if tag not in each}
@@ -103,31 +105,31 @@ class Expansion:
             rivals = set(range(len(goals))) if index in untagged else untagged.copy()
             rivals.update(*(by_value[value] for value in tags[index].get(tag, ())))
             self.spend(len(rivals))
-            pending = tuple(Not(goals[rival]) for rival in sorted(rivals - {index}))
-            found += self._product(self._outline(goal), [Shape(pending=pending)])
+            deferred = tuple(Not(goals[rival]) for rival in sorted(rivals - {index}))
+            found += self._product(self._expanded(goal), [Shape(deferred=deferred)])
         return found
 
-    def _settled(self, shape: Shape, lenient: bool = False) -> list[Shape]:
-        found = [replace(shape, pending=())] if shape.pending else [shape]
-        for each in shape.pending:
+    def _apply_deferred(self, shape: Shape, lenient: bool = False) -> list[Shape]:
+        found = [replace(shape, deferred=())] if shape.deferred else [shape]
+        for each in shape.deferred:
             if isinstance(each, Narrowing):
                 narrowed = self._narrowed(found, each.goal, lenient)
                 found = narrowed or (found if lenient and each.optional else [])
                 continue
-            for other in self._outline(each.goal):
+            for other in self._expanded(each.goal):
                 found = [rest for one in found for rest in self._minus(one, other)]
         return found
 
     def _narrowed(self, shapes: list[Shape], goal: Goal, lenient: bool = False) -> list[Shape]:
-        merged = filter(self._may_hold, self._product(shapes, self._outline(goal)))
-        return [each for shape in merged for each in self._settled(shape, lenient)]
+        merged = filter(self._may_hold, self._product(shapes, self._expanded(goal)))
+        return [each for shape in merged for each in self._apply_deferred(shape, lenient)]
 
     def _minus(self, shape: Shape, other: Shape) -> list[Shape]:
         if not any(map(self._may_hold, self._product([shape], [other]))):
             return [shape]
-        ways = self._product([shape], list(breaches(other, shape)))
+        ways = self._product([shape], list(negation(other, shape)))
         found = list(filter(self._may_hold, ways))
-        for each in other.pending:
+        for each in other.deferred:
             if isinstance(each, Not):
                 found += self._narrowed([shape], each.goal)
         return found
@@ -145,19 +147,19 @@ class Expansion:
 
     def _is_impossible(self, goal: Goal) -> bool:
         if goal not in self._impossible:
-            self._impossible[goal] = False  # For a goal that is met again within itself.
-            self._impossible[goal] = not any(map(self._may_hold, self._outline(goal)))
+            self._impossible[goal] = False  # Ends the recursion of a goal that contains itself.
+            self._impossible[goal] = not any(map(self._may_hold, self._expanded(goal)))
         return self._impossible[goal]
 
 
-def _parts(shapes: list[Shape]) -> float:
+def _copy_cost(shapes: list[Shape]) -> float:
     """What copying them costs, in steps."""
     lists = (
         part
         for each in shapes
         for part in (each.scalars or (), each.banned, each.prefix, each.members, each.required)
     )
-    return (sum(map(len, lists)) + sum(len(each.pending) for each in shapes)) / _PARTS_A_STEP
+    return (sum(map(len, lists)) + sum(len(each.deferred) for each in shapes)) / _PARTS_A_STEP
 
 
 def _tags(shapes: list[Shape]) -> dict[str | None, frozenset[Scalar]]:
@@ -183,8 +185,8 @@ def _only_scalars(shape: Shape) -> frozenset[Scalar] | None:
     return shape.scalars if shape.kinds <= {"string", *NUMBERS} else None
 
 
-def breaches(shape: Shape, context: Shape) -> Iterator[Shape]:
-    """`context` is what the value is known to be, and suggests names that could be at fault."""
+def negation(shape: Shape, context: Shape) -> Iterator[Shape]:
+    """Shapes that violate `shape`. `context`, which the value fits, suggests property names."""
     yield Shape(KINDS - shape.kinds)
     for kinds, ways in (
         (NUMBERS, _of_numbers(shape)),
@@ -227,7 +229,7 @@ def _of_arrays(shape: Shape, context: Shape) -> Iterator[Shape]:
 
 def _of_objects(shape: Shape, context: Shape) -> Iterator[Shape]:
     yield from (Shape(member_count=span) for span in shape.member_count.outside())
-    yield from map(without, shape.required)
+    yield from map(lacking_property, shape.required)
     for name in dict.fromkeys(context.declared() + shape.declared()):
         if (goal := shape.member(name)) and not set(goal) <= set(context.member(name)):
             yield Shape(members=(Members({name: (Not(goal),)}, {}, ()),), required=(name,))

@@ -1,21 +1,16 @@
-"""What Pydantic's schemas leave unsaid, though its models insist on it. Each only narrows."""
+"""Constraints that Pydantic's models enforce but leave out of their schemas."""
 
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from tokenloom_gateway.structured.shapes import KINDS, NOTHING, Formula, Members, Narrowing, Shape
+from tokenloom_gateway.structured.shapes import KINDS, NOTHING, Members, Shape
 
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"  # How it starts, in the releases that write one.
 
 
-def implied(schema: dict[str, Any], in_field: bool) -> Iterator[Formula]:
-    """`in_field` says that it has a title, as each field does, or is the type of a field's part."""
-    for shape in _implied(schema, in_field):
-        yield Narrowing((shape,), optional=True)
-
-
-def _implied(schema: dict[str, Any], in_field: bool) -> Iterator[Shape]:
+def implied(schema: dict[str, Any], in_field: bool) -> Iterator[Shape]:
+    """`in_field`: it describes a model's field, as a title shows, or a part of one."""
     match schema:
         case {"discriminator": {"propertyName": str(tag)}}:  # It is read even if it has a default.
             yield Shape(required=(tag,))

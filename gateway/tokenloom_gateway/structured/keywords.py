@@ -1,4 +1,4 @@
-"""Reads a schema's keywords as formulas. One that JSON Schema does not know is only a note."""
+"""Parses a schema's keywords into formulas. An unknown keyword is an annotation, and ignored."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,26 +7,10 @@ from typing import Any
 
 from tokenloom.runtime.errors import quoted
 from tokenloom.runtime.grammars import GrammarError
-from tokenloom_gateway.structured import idioms, patterns
+from tokenloom_gateway.structured import idioms, patterns, shapes
 from tokenloom_gateway.structured.numbers import LARGEST_BOUND, PLACES
 from tokenloom_gateway.structured.references import Document, Located
-from tokenloom_gateway.structured.shapes import (
-    KINDS,
-    NOTHING,
-    NUMBERS,
-    Bound,
-    Choice,
-    Formula,
-    Goal,
-    Members,
-    Narrowing,
-    Node,
-    Not,
-    Shape,
-    Span,
-    kind_of,
-    without,
-)
+from tokenloom_gateway.structured.shapes import AnyOf, Formula, Goal, Narrowing, Not, Shape, Span
 from tokenloom_gateway.structured.string_formats import FORMATS
 
 _LATEST = 2020
@@ -46,36 +30,36 @@ _MEMBERS = ("properties", "patternProperties", "additionalProperties")
 _TYPES = {
     **{name: {name} for name in ("null", "integer", "string", "array", "object")},
     "boolean": {"true", "false"},
-    "number": set(NUMBERS),
+    "number": set(shapes.NUMBERS),
 }
 _LARGEST_COUNT = 2**31 - 2  # llguidance counts repeats in 32 bits.
 _OBJECT = frozenset({"object"})
 
 
-class _UnfitError(Exception):
-    """Completes a sentence about a keyword."""
+class _KeywordError(Exception):
+    """Its message follows "the keyword K at POINTER"."""
 
 
-def read(root: Any) -> Node:
-    """Only what the root leads to is read. Raises GrammarError."""
-    return _Reader(root).read()
+def read(root: Any) -> shapes.Node:
+    """Parses only what is reachable from the root. Raises GrammarError."""
+    return _SchemaParser(root).read()
 
 
-class _Reader:
+class _SchemaParser:
     def __init__(self, root: Any):
         named = str(root.get("$schema", "")) if isinstance(root, dict) else ""
         draft = re.search(r"json-schema\.org/draft[-/](\d+)", named)
         self._draft = int(draft[1]) if draft else _LATEST
         self._document = Document(root, self._draft)
-        self._nodes: dict[tuple[int, str], Node] = {}
-        self._queue: list[tuple[Located, Node, bool]] = []
+        self._nodes: dict[tuple[int, str], shapes.Node] = {}
+        self._queue: list[tuple[Located, shapes.Node, bool]] = []
         self._in_field = False  # Of the schema that is being read.
 
-    def read(self) -> Node:
+    def read(self) -> shapes.Node:
         root = self._node(self._document.root)
         for here, node, titled in self._queue:
             if isinstance(here.value, bool):
-                node.parts = [] if here.value else [NOTHING]
+                node.parts = [] if here.value else [shapes.NOTHING]
             elif isinstance(here.value, dict):
                 self._in_field = titled or "title" in here.value
                 node.parts = self._parts(here)
@@ -84,9 +68,9 @@ class _Reader:
                 raise GrammarError(f"the value at {where} must be an object, true or false")
         return root
 
-    def _node(self, located: Located, titled: bool = False) -> Node:
+    def _node(self, located: Located, titled: bool = False) -> shapes.Node:
         if (key := (id(located.value), located.pointer)) not in self._nodes:
-            self._nodes[key] = node = Node(located.pointer)
+            self._nodes[key] = node = shapes.Node(located.pointer)
             self._queue.append((located, node, titled))
         return self._nodes[key]
 
@@ -109,30 +93,35 @@ class _Reader:
         return {name: self._goal(here, keyword, name) for name in names}
 
     def _parts(self, here: Located) -> list[Formula]:
-        """A keyword that the schema's draft would ignore is kept to where it can be."""
+        """Also enforces a keyword that the schema's draft ignores, unless no value is left."""
         parts: list[Formula] = []
         for keyword in here.value:
             try:
                 found = tuple(self._formulas(here, keyword))
-            except (_UnfitError, GrammarError) as error:
-                problem = error if isinstance(error, _UnfitError) else f"cannot be kept to: {error}"
+            except (_KeywordError, GrammarError) as error:
+                problem = (
+                    error if isinstance(error, _KeywordError) else f"cannot be kept to: {error}"
+                )
                 where = f"the keyword {quoted(keyword)} at {quoted(here.pointer)}"
                 raise GrammarError(f"{where} {problem}") from None
-            eclipsed = self._draft <= 7 and "$ref" in here.value and keyword != "$ref"
-            if found and (eclipsed or self._draft not in _DRAFTS.get(keyword, [self._draft])):
+            beside_ref = self._draft <= 7 and "$ref" in here.value and keyword != "$ref"
+            if found and (beside_ref or self._draft not in _DRAFTS.get(keyword, [self._draft])):
                 found = (Narrowing(found, optional=True),)
             parts += found
-        return [*parts, *idioms.implied(here.value, self._in_field)]
+        implied = idioms.implied(here.value, self._in_field)
+        return [*parts, *(Narrowing((shape,), optional=True) for shape in implied)]
 
     def _formulas(self, here: Located, keyword: str) -> Iterator[Formula]:
         value = here.value[keyword]
         if keyword in _UNSUPPORTED or (self._draft == 3 and keyword in _UNSUPPORTED_IN_DRAFT_3):
-            raise _UnfitError("is not supported")
+            raise _KeywordError("is not supported")
         if keyword.startswith("unevaluated") and here.value.keys() & _APPLIED_IN_PLACE:
             if keyword in _DRAFTS and value is not True:
-                raise _UnfitError("is not supported beside $ref, allOf, anyOf, oneOf or conditions")
+                raise _KeywordError(
+                    "is not supported beside $ref, allOf, anyOf, oneOf or conditions"
+                )
         elif keyword == "unevaluatedItems" and "contains" in here.value and value is not True:
-            raise _UnfitError("is not supported beside contains")
+            raise _KeywordError("is not supported beside contains")
         elif keyword in _OF_VALUE:
             yield _OF_VALUE[keyword](value)
         else:
@@ -148,16 +137,16 @@ class _Reader:
                 try:
                     yield self._node(self._document.target(_checked(value, str, "a string"), here))
                 except LookupError as error:
-                    raise _UnfitError(f"has {quoted(value)}, which {error}") from None
+                    raise _KeywordError(f"has {quoted(value)}, which {error}") from None
             case "allOf":
                 yield from (node for goal in self._listed(here, keyword) for node in goal)
             case "anyOf" | "oneOf":
-                yield Choice(self._listed(here, keyword), only_one=keyword == "oneOf")
+                yield AnyOf(self._listed(here, keyword), exactly_one=keyword == "oneOf")
             case "not":
                 yield Not(self._goal(here, keyword))
             case "if" if here.value.keys() & {"then", "else"}:
                 test, then, otherwise = (self._goal(here, each) for each in ("if", "then", "else"))
-                yield Narrowing((Choice([(*test, *then), (Not(test), *otherwise)]),))
+                yield Narrowing((AnyOf([(*test, *then), (Not(test), *otherwise)]),))
             case "format" if isinstance(value, str) and value in FORMATS:
                 yield Narrowing((Shape(patterns=((FORMATS[value], True),)),), optional=True)
 
@@ -175,11 +164,11 @@ class _Reader:
                 yield Shape(prefix=prefix, items=self._goal(here, keyword))
             case "unevaluatedItems" if isinstance(schema["items"], list):
                 yield Shape(prefix=((),) * len(schema["items"]), items=self._goal(here, keyword))
-            case "contains":  # The first items are those that it asks for.
+            case "contains":  # Satisfied by making the first items match.
                 goal, least = self._goal(here, keyword), _count(schema.get("minContains", 1))
                 least = max(least, self._draft < 2019)
                 if least > min(_count(schema.get("maxContains", least)), 1000):
-                    raise _UnfitError("has a minContains above its maxContains, or above 1000")
+                    raise _KeywordError("has a minContains above its maxContains, or above 1000")
                 rest: Goal = (Not(goal),) if "maxContains" in schema else ()
                 yield Narrowing(
                     (Shape(prefix=(goal,) * least, items=rest, item_count=Span(least)),)
@@ -202,30 +191,30 @@ class _Reader:
                     else:
                         goal = self._goal(here, keyword, name)
                     present = Shape(_OBJECT, required=(name,))
-                    yield Narrowing((Choice([(without(name),), (present, *goal)]),))
+                    yield Narrowing((AnyOf([(shapes.lacking_property(name),), (present, *goal)]),))
 
     def _members(self, here: Located, others: str) -> Shape:
         named, patterned = self._named(here, "properties"), self._named(here, "patternProperties")
         for pattern in patterned:
             _pattern(pattern)
-        return Shape(members=(Members(named, patterned, self._goal(here, others)),))
+        return Shape(members=(shapes.Members(named, patterned, self._goal(here, others)),))
 
 
 def _checked(value: Any, expected: type, words: str) -> Any:
     if not isinstance(value, expected):
-        raise _UnfitError(f"must be {words}")
+        raise _KeywordError(f"must be {words}")
     return value
 
 
 def _number(value: Any) -> Fraction:
     if type(value) not in (int, float):
-        raise _UnfitError("must be a number")
+        raise _KeywordError("must be a number")
     return Fraction(repr(value))
 
 
 def _count(value: Any) -> int:
     if type(value) not in (int, float) or value < 0 or value % 1:
-        raise _UnfitError("must be a whole number, 0 or more")
+        raise _KeywordError("must be a whole number, 0 or more")
     return min(int(value), _LARGEST_COUNT)
 
 
@@ -234,20 +223,20 @@ def _bounds(schema: dict[str, Any], keyword: str) -> Iterator[Shape]:
         return
     inward = 1 if keyword.endswith("inimum") else -1
     exclusive = keyword.startswith("exclusive")
-    if exclusive and isinstance(schema[keyword], bool):  # Draft 4's, which the bound reads.
+    if exclusive and isinstance(schema[keyword], bool):  # Draft 4: read with its bound, below.
         return
     if (value := _number(schema[keyword])) * inward > LARGEST_BOUND:
-        raise _UnfitError("leaves only numbers beyond 2^53")
+        raise _KeywordError("leaves only numbers beyond 2^53")
     exclusive |= schema.get(f"exclusive{keyword.title()}") is True
-    bound = Bound(value, inward * exclusive)
+    bound = shapes.Bound(value, inward * exclusive)
     yield Shape(low=bound) if inward > 0 else Shape(high=bound)
 
 
 def _step(value: Any) -> Shape:
     if (step := _number(value)) <= 0:
-        raise _UnfitError("must be above 0")
+        raise _KeywordError("must be above 0")
     if (step * 10**PLACES).denominator > 1:
-        raise _UnfitError(f"has more than {PLACES} decimal places")
+        raise _KeywordError(f"has more than {PLACES} decimal places")
     return Shape(step=step)
 
 
@@ -255,18 +244,20 @@ def _types(value: Any) -> Shape:
     names = value if isinstance(value, list) else [value]
     for name in names:
         if not isinstance(name, str) or name not in _TYPES:
-            raise _UnfitError(f"has {quoted(str(name))}, which is not one of {', '.join(_TYPES)}")
-    return Shape(KINDS & {kind for name in names for kind in _TYPES[name]})
+            raise _KeywordError(f"has {quoted(str(name))}, which is not one of {', '.join(_TYPES)}")
+    return Shape(shapes.KINDS & {kind for name in names for kind in _TYPES[name]})
 
 
 def _pattern(value: Any) -> Shape:
-    patterns.terminal(_checked(value, str, "a string"), patterns.Reading.SURE)  # To refuse it here.
+    patterns.terminal(
+        _checked(value, str, "a string"), patterns.Strictness.CERTAIN
+    )  # To refuse it here.
     return Shape(patterns=((value, True),))
 
 
 def _required(value: Any) -> Shape:
     if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
-        raise _UnfitError("must be a list of names, beside the object's properties")
+        raise _KeywordError("must be a list of names, beside the object's properties")
     return Shape(required=tuple(dict.fromkeys(value)))
 
 
@@ -279,15 +270,15 @@ def _one_of(values: list[Any]) -> Formula:
             containers.append(Shape(frozenset({"array"}), prefix=prefix, item_count=count))
         elif isinstance(value, dict):
             named: dict[str, Goal] = {name: (_one_of([each]),) for name, each in value.items()}
-            members = Members(named, {}, (NOTHING,))
+            members = shapes.Members(named, {}, (shapes.NOTHING,))
             containers.append(Shape(_OBJECT, members=(members,), required=tuple(value)))
         elif value is None or isinstance(value, bool):
             kinds.add({None: "null", True: "true", False: "false"}[value])
         else:
             scalars.add(scalar := value if isinstance(value, str) else _number(value))
-            kinds.add(kind_of(scalar))
+            kinds.add(shapes.kind_of(scalar))
     plain = Shape(frozenset(kinds), frozenset(scalars))
-    return Choice([(each,) for each in (plain, *containers)]) if containers else plain
+    return AnyOf([(each,) for each in (plain, *containers)]) if containers else plain
 
 
 _OF_VALUE: dict[str, Callable[[Any], Formula]] = {

@@ -69,7 +69,7 @@ class Rules:
         return found
 
     def text(self, start: str, productive: set[str]) -> str:
-        """Leaves out each choice that an answer could begin and never finish."""
+        """Omits unproductive choices, which an answer could begin and never finish."""
         lines, queue, reached = [_OPTIONS, f"start: {start}"], [start], {start}
         bodies = {name: expression for expression, name in self._terminals.items()}
         for name in queue:

@@ -1,4 +1,4 @@
-"""Terminals for a shape's numbers. Each has a bounded run of digits, so that an answer closes."""
+"""Terminals for a shape's numbers. Each has a bounded run of digits, so that an answer ends."""
 
 import json
 import math
@@ -13,7 +13,7 @@ _WHOLE_DIGITS = 19  # Enough for 64 bits.
 PLACES = 17  # Enough for a double.
 _EXACT_DIGITS = 15  # That many survive a trip through a double.
 _MOST_REMAINDERS = 4096  # Past that, llguidance gives up part of the way through a number.
-_LISTED_MULTIPLES = 4000  # Then those nearest to zero are listed.
+_LISTED_MULTIPLES = 4000  # If there are more, those nearest to zero are listed.
 _INTEGER = f"-?(?:0|[1-9][0-9]{{0,{_WHOLE_DIGITS - 1}}})"
 _EXPONENT = "[eE][+-]?(?:[01]?[0-9]{1,2}|2[0-8][0-9])"  # No number overflows a double.
 _NUMBER = rf"{_INTEGER}(?:\.[0-9]{{1,{PLACES}}})?(?:{_EXPONENT})?"
@@ -34,7 +34,9 @@ def terminal(shape: Shape) -> str | None:
     if not (regex := _regex(shape, step)):
         return None
     parts = [f"/{regex}/"]
-    parts += [patterns.terminal(each, patterns.Reading.SURE) for each in shape.number_patterns]
+    parts += [
+        patterns.terminal(each, patterns.Strictness.CERTAIN) for each in shape.number_patterns
+    ]
     if "integer" not in kinds:  # Short enough that no double rounds it to a whole number.
         parts.append(r"/-?[0-9]{1,8}\.[0-9]{0,6}[1-9]0*/")
     joined = " & ".join(parts)
@@ -84,7 +86,7 @@ def _multiples(shape: Shape, step: Fraction) -> str | None:
     if last - first > _LISTED_MULTIPLES and (zeros := re.fullmatch("1(0+)", str(step))):
         whole = _signed(int(first * step), int(last * step), 0)
         return f"/{whole}/ & /0|.*{zeros[1]}/"
-    if last - first > 1 and _can_count_remainders(step):
+    if last - first > 1 and _fits_llguidance(step):
         fields = {"minimum": first * step, "maximum": last * step, "multipleOf": step}
         schema = {keyword: json.loads(_spelled(value)) for keyword, value in fields.items()}
         schema["type"] = "integer" if step.denominator == 1 else "number"
@@ -96,8 +98,8 @@ def _multiples(shape: Shape, step: Fraction) -> str | None:
     return f"/{listed}/" if listed else None
 
 
-def _can_count_remainders(step: Fraction) -> bool:
-    """Only llguidance's own compiler can, after it scales a double to a whole number."""
+def _fits_llguidance(step: Fraction) -> bool:
+    """Whether llguidance's %json can check multipleOf, once it scales the step to an integer."""
     scaled = float(min(step, Fraction(LARGEST_BOUND)))
     while scaled % 1:
         scaled *= 10

@@ -1,6 +1,7 @@
 r"""From a schema's pattern to a terminal for the inside of a JSON string that it matches.
 
-A character has one spelling, with no \u, so that no additional property can pass for another.
+Each character has one JSON encoding, never \u, so an additional property cannot spell the name of
+a declared one.
 """
 
 import json
@@ -35,16 +36,16 @@ _SPACING = re.compile(r"(?:\s|#.*)*")
 _SURROGATES = re.compile(r"(?:\\u[dD][89abAB]\w\w)(?:\\u[dD][c-fC-F]\w\w)", re.ASCII)
 
 
-class Reading(Enum):
-    r"""Of \d and \w, which are ASCII to JSON Schema and Unicode to many validators."""
+class Strictness(Enum):
+    r"""How to read \d and \w, which are ASCII to JSON Schema and Unicode to many validators."""
 
-    EXACT = 0
-    SURE = 1  # What both readings match.
-    POSSIBLE = -1  # At least what either matches.
+    EXACT = 0  # As JSON Schema does.
+    CERTAIN = 1  # What both readings match.
+    POSSIBLE = -1  # At least what either matches, for a pattern that is negated.
 
 
 class _Group(NamedTuple):
-    """One that holds an anchor or a look-ahead, which llguidance's regexes cannot."""
+    """A group that holds an anchor or a look-ahead, which llguidance's regexes lack."""
 
     kind: str  # =, ! or nothing.
     choices: "list[list[_Part]]"
@@ -60,10 +61,10 @@ _ANCHORS = {"^": _Anchor.START, r"\A": _Anchor.START, "$": _Anchor.END, r"\z": _
 
 
 @lru_cache(64)
-def terminal(pattern: str, reading: Reading) -> str:
+def terminal(pattern: str, strictness: Strictness) -> str:
     """The pattern may match anywhere in the string. Raises GrammarError."""
     parser = _Parser(pattern)
-    whole = _Group("", parser.choices("", reading))
+    whole = _Group("", parser.choices("", strictness))
     if parser.at < len(pattern):
         raise GrammarError("a pattern is not valid: unopened group")
     first, later = (_followed([whole], ANYTHING, at_start) for at_start in (True, False))
@@ -75,7 +76,7 @@ def matches(pattern: str, text: str) -> bool:
     spelled = json.dumps(text, ensure_ascii=False)
     if not lark.matches(f'"\\"" {ANYTHING} "\\""', spelled):
         raise GrammarError("a pattern applies to a name or a value that holds a control character")
-    return lark.matches(f'"\\"" {terminal(pattern, Reading.EXACT)} "\\""', spelled)
+    return lark.matches(f'"\\"" {terminal(pattern, Strictness.EXACT)} "\\""', spelled)
 
 
 def _either(ways: list[str | None]) -> str | None:
@@ -87,7 +88,7 @@ def _either(ways: list[str | None]) -> str | None:
 
 def _followed(parts: list[_Part], rest: str | None, at_start: bool) -> str | None:
     """The parts and then `rest`, up to the string's end. None if nothing can match."""
-    leading = len(list(takewhile(_has_no_width, parts)))
+    leading = len(list(takewhile(_is_zero_width, parts)))
     for index, part in reversed(list(enumerate(parts))):
         first = at_start and index <= leading
         if rest is None:
@@ -113,7 +114,7 @@ def _followed(parts: list[_Part], rest: str | None, at_start: bool) -> str | Non
     return rest
 
 
-def _has_no_width(part: _Part) -> bool:
+def _is_zero_width(part: _Part) -> bool:
     return isinstance(part, _Anchor) or (isinstance(part, _Group) and bool(part.kind))
 
 
@@ -128,7 +129,7 @@ class _Parser:
         self._pattern = pattern
         self.at = 0
 
-    def choices(self, flags: str, reading: Reading) -> list[list[_Part]]:
+    def choices(self, flags: str, strictness: Strictness) -> list[list[_Part]]:
         """Reads up to a closing parenthesis or the end."""
         choices: list[list[_Part]] = [[]]
         while (found := self._next(flags)) and found[0] != ")":
@@ -138,7 +139,7 @@ class _Parser:
             elif found["flags"]:
                 flags = _with_flags(flags, text[2:-1])
             elif found["group"]:
-                parts.append(self._group(text, flags, reading))
+                parts.append(self._group(text, flags, strictness))
             elif found["repeat"]:
                 parts.append(_repeated(parts.pop() if parts else None, text))
             elif text in _ANCHORS:
@@ -150,7 +151,7 @@ class _Parser:
                 self.at = pair.end()
             else:
                 text = self._class(found.start()) if text == "[" else text
-                parts.append(_character(text, flags, reading))
+                parts.append(_character(text, flags, strictness))
         return list(map(_joined, choices))
 
     def _next(self, flags: str) -> re.Match[str] | None:
@@ -158,12 +159,12 @@ class _Parser:
             self.at = spacing.end()
         return _PART.match(self._pattern, self.at)
 
-    def _group(self, opening: str, flags: str, reading: Reading) -> _Part:
+    def _group(self, opening: str, flags: str, strictness: Strictness) -> _Part:
         if opening in ("(?<=", "(?<!"):
             raise GrammarError("a pattern has a look-behind, which is not supported")
         kind = opening[-1] if opening in ("(?=", "(?!") else ""
         flags = _with_flags(flags, opening[2:-1]) if opening.endswith(":") else flags
-        choices = self.choices(flags, Reading(-reading.value) if kind == "!" else reading)
+        choices = self.choices(flags, Strictness(-strictness.value) if kind == "!" else strictness)
         if self.at == len(self._pattern):
             raise GrammarError("a pattern is not valid: unclosed group")
         self.at += 1
@@ -208,7 +209,7 @@ def _repeated(part: _Part | None, times: str) -> _Part:
 
 
 @lru_cache(4096)
-def _character(text: str, flags: str, reading: Reading) -> str:
+def _character(text: str, flags: str, strictness: Strictness) -> str:
     """A regex for the spellings of a character, an escape or a class."""
     if text == "\\":
         raise GrammarError("a pattern ends with a lone backslash")
@@ -221,9 +222,9 @@ def _character(text: str, flags: str, reading: Reading) -> str:
             return re.sub(r"[\\.+*?()|\[\]{}^$/]", r"\\\g<0>", text[-1])
         text = rf"\x{{{ord(text[-1]):x}}}"
     members = regex_to_lark(text, "dw")
-    if reading is Reading.SURE and re.search(r"\\[DW]|\[\^.*\\[dw]", text):
+    if strictness is Strictness.CERTAIN and re.search(r"\\[DW]|\[\^.*\\[dw]", text):
         members = f"{members}&&{regex_to_lark(text, '')}"
-    elif reading is Reading.POSSIBLE and re.search(r"\\[dw]", text):
+    elif strictness is Strictness.POSSIBLE and re.search(r"\\[dw]", text):
         members += r"[^\x00-\x7f]"
     scope = "(?" + "".join(flag for flag in flags if flag in "ix") + ":"
     escapes = [

@@ -15,8 +15,8 @@ from tokenloom.runtime.grammars import GrammarError
 from tokenloom_gateway.structured import lark, numbers, patterns
 from tokenloom_gateway.structured.expansion import Expansion
 from tokenloom_gateway.structured.lark import Rules
-from tokenloom_gateway.structured.patterns import CHARACTER, Reading
-from tokenloom_gateway.structured.shapes import NOTHING, Goal, Node, Shape, Span, both
+from tokenloom_gateway.structured.patterns import CHARACTER, Strictness
+from tokenloom_gateway.structured.shapes import NOTHING, Goal, Node, Shape, Span, conjoin
 
 _STRING = Shape(frozenset({"string"}))
 _WORDS = {"null", "true", "false"}
@@ -42,10 +42,10 @@ class _Value:
 
 def grammar(root: Node) -> str:
     """Raises GrammarError."""
-    return _Writer().grammar((root,))
+    return _GrammarBuilder().grammar((root,))
 
 
-class _Writer:
+class _GrammarBuilder:
     def __init__(self) -> None:
         self._rules = lark.Rules()
         self._expansion = Expansion()
@@ -62,7 +62,7 @@ class _Writer:
             except GrammarError as error:
                 raise GrammarError(f"at {quoted(value.pointer)}, {error}") from None
         if start not in (productive := self._rules.productive()):
-            where = quoted(self._culprit(root, productive))
+            where = quoted(self._unsatisfiable_at(root, productive))
             raise GrammarError(f"no value can be written that satisfies the schema at {where}")
         header = repeats.header(self._places(root)) if self._may_repeat else ""
         return header + self._rules.text(start, productive)
@@ -83,7 +83,7 @@ class _Writer:
         for shape in self._expansion.shapes(goal):
             self._expansion.spend(len(shape.scalars or ()) / 20)
             scalars += [lark.literal(word) for word in sorted(shape.kinds & _WORDS)]
-            scalars += filter(None, (terminal(shape), numbers.terminal(shape)))
+            scalars += filter(None, (string_terminal(shape), numbers.terminal(shape)))
             if "array" in shape.kinds:
                 choices += [self._between("[", each, "]") for each in self._items(shape, value)]
             if "object" in shape.kinds:
@@ -113,29 +113,29 @@ class _Writer:
         value.needed += (*prefix, shape.items)[:least]
         if shape.unique and most > 1:
             for goal in (*prefix, shape.items):
-                value.finite |= not all(map(is_endless, self._expansion.shapes(goal)))
+                value.finite |= not all(map(is_free_string, self._expansion.shapes(goal)))
             value.unique = self._may_repeat = True
         return [""] * (least == 0) + [f" {comma} ".join([*items, each]) for each in rest]
 
     def _members(self, shape: Shape, value: _Value) -> list[str]:
-        spellings = self._expansion.shapes((_STRING, *shape.names))
+        key_shapes = self._expansion.shapes((_STRING, *shape.names))
         names, required = shape.declared(), set(shape.required)
-        self._expansion.spend(len(names) * (4 + len(shape.members) + len(spellings)) / 20)
+        self._expansion.spend(len(names) * (4 + len(shape.members) + len(key_shapes)) / 20)
         entries, free = [], []
         for name in names:
-            allowed = any(each.holds(name) for each in spellings)
+            allowed = any(each.holds(name) for each in key_shapes)
             goal = shape.member(name) if allowed else (NOTHING,)
             value.named[name].append(goal)
             value.needed += [goal] * (name in required)
-            symbols = self._member(literal(name), goal, value)
+            symbols = self._member(string_literal(name), goal, value)
             entries.append(Entry(symbols, Span(int(name in required), 1)))
         for matched, goal in _undeclared(shape, self._expansion):
             rest = Shape(patterns=tuple(matched.items()), banned=frozenset(names))
-            for spelling in spellings if self._expansion.shapes(goal) else ():
-                if expression := terminal(spelling & rest):
+            for key_shape in key_shapes if self._expansion.shapes(goal) else ():
+                if expression := string_terminal(key_shape & rest):
                     free.append(self._member(expression, goal, value))
                     value.others.append(goal)
-                    value.finite |= any(matched.values()) or not is_endless(spelling)
+                    value.finite |= any(matched.values()) or not is_free_string(key_shape)
         if free:
             entries.append(Entry(self._rules.rule(free), Span()))
             self._may_repeat = True
@@ -145,8 +145,8 @@ class _Writer:
         key, colon = self._rules.terminal(name), self._rules.terminal(COLON)
         return f"{key} {colon} {self._rule(goal, value.pointer)}"
 
-    def _culprit(self, goal: Goal, productive: set[str]) -> str:
-        """The innermost place that is needed and that nothing satisfies."""
+    def _unsatisfiable_at(self, goal: Goal, productive: set[str]) -> str:
+        """The pointer of the innermost required value that nothing satisfies."""
         seen = {goal}
         while unmet := [
             each
@@ -159,7 +159,7 @@ class _Writer:
         return self._values[goal].pointer
 
     def _places(self, root: Goal) -> list[repeats.Place]:
-        """Only those on the way to a set, or to an object whose names could run out."""
+        """For the repeat guard: paths to uniqueItems, and to objects with finitely many keys."""
         outer = defaultdict(list)
         for goal, value in self._values.items():
             for each in value.within():
@@ -184,14 +184,13 @@ class _Writer:
 
 
 def _undeclared(shape: Shape, expansion: Expansion) -> Iterator[tuple[dict[str, bool], Goal]]:
-    """The names that are not declared, parted by which patterns they match, with their goals."""
+    """Partitions undeclared property names by the patterns they match, each with its goal."""
     patterns = list(dict.fromkeys(each for part in shape.members for each in part.patterned))
     groups: list[dict[str, bool]] = [{}]
     for index, pattern in enumerate(patterns):
         expansion.spend(len(groups))
-        overlaps = index and _can_match(
-            pattern, "|".join(f"(?:{each})" for each in patterns[:index])
-        )
+        earlier = "|".join(f"(?:{each})" for each in patterns[:index])
+        overlaps = index and _can_match(pattern, earlier)
         parted = []
         for group in groups:
             matched = [each for each, wanted in group.items() if wanted]
@@ -203,14 +202,13 @@ def _undeclared(shape: Shape, expansion: Expansion) -> Iterator[tuple[dict[str, 
     for group in groups:
         goals = []
         for part in shape.members:
-            goals += [goal for each, goal in part.patterned.items() if group.get(each)] or [
-                part.others
-            ]
-        yield group, both(*goals)
+            matching = [goal for each, goal in part.patterned.items() if group.get(each)]
+            goals += matching or [part.others]
+        yield group, conjoin(*goals)
 
 
 def _can_match(*patterns: str) -> bool:
-    return terminal(Shape(patterns=tuple((each, True) for each in patterns))) is not None
+    return string_terminal(Shape(patterns=tuple((each, True) for each in patterns))) is not None
 
 
 class Entry(NamedTuple):
@@ -271,34 +269,36 @@ def _splits(wanted: Span, left: Span, right: Span) -> list[tuple[Span, Span]]:
     return [*exact, (free, right)]
 
 
-def literal(text: str) -> str:
+def string_literal(text: str) -> str:
     return lark.literal(json.dumps(text, ensure_ascii=False))
 
 
-def terminal(shape: Shape) -> str | None:
+def string_terminal(shape: Shape) -> str | None:
     """None if it allows no string."""
     if "string" not in shape.kinds:
         return None
     if shape.scalars is not None:
         listed = sorted(each for each in shape.scalars if isinstance(each, str))
-        return " | ".join(map(literal, listed)) or None
-    parts = [patterns.terminal(each, Reading.SURE) for each, wanted in shape.patterns if wanted]
+        return " | ".join(map(string_literal, listed)) or None
+    parts = [
+        patterns.terminal(each, Strictness.CERTAIN) for each, wanted in shape.patterns if wanted
+    ]
     if shape.length != Span() or not parts:
         least, most = shape.length
         parts.append(f"/{CHARACTER}{{{least},{most if most < math.inf else ''}}}/")
     parts += [
-        f"~{patterns.terminal(each, Reading.POSSIBLE)}"
+        f"~{patterns.terminal(each, Strictness.POSSIBLE)}"
         for each, wanted in shape.patterns
         if not wanted
     ]
     expression = f'"\\"" ({" & ".join(parts)}) "\\""'
     if shape.banned:
-        expression += f" & ~({' | '.join(map(literal, sorted(shape.banned)))})"
+        expression += f" & ~({' | '.join(map(string_literal, sorted(shape.banned)))})"
     may_be_empty = "&" in expression and (shape.patterns or shape.length.most < math.inf)
     return None if may_be_empty and lark.is_empty(expression) else expression
 
 
-def is_endless(shape: Shape) -> bool:
-    """Whether any start of such a string can go on in countless ways."""
+def is_free_string(shape: Shape) -> bool:
+    """Whether it is a string of which every prefix has infinitely many completions."""
     free = shape.scalars is None and not shape.patterns and shape.length.most == math.inf
     return free and shape.kinds == {"string"}

@@ -48,7 +48,7 @@ class Document:
 
     def _id(self, value: Any) -> str:
         if not isinstance(value, dict) or (self._draft <= 7 and "$ref" in value and self._ids):
-            return ""  # Old drafts ignore all beside a $ref, though a root's own name is harmless.
+            return ""  # Drafts up to 7 ignore a $ref's siblings. The root's id is harmless.
         found = value.get("id" if self._draft <= 4 else "$id")
         return found if isinstance(found, str) else ""
 
@@ -58,7 +58,7 @@ class Document:
         return located
 
     def _indexed(self, located: Located) -> Iterator[Located]:
-        """Notes its names, and gives what within it may be a schema."""
+        """Records its $id and anchors, and yields the children that may be schemas."""
         if isinstance(value := located.value, list):
             yield from (self.child(located, index) for index in range(len(value)))
         if not isinstance(value, dict):

@@ -1,4 +1,8 @@
-"""What a schema says, in a form that can be intersected and negated."""
+"""A schema as logic that can be intersected and negated.
+
+A *shape* is one set of constraints on a value. A *formula* is a shape or a combinator, and a *goal*
+is a conjunction of formulas.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -22,9 +26,9 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class AnyOf:
     goals: "list[Goal]"
-    only_one: bool = False
+    exactly_one: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Not:
 
 @dataclass(frozen=True, eq=False)
 class Narrowing:
-    """Answers keep to it, but breaking it is not taken to prove that a value is invalid."""
+    """Enforced on answers but never negated, since it may be stricter than the schema."""
 
     goal: "Goal"
     optional: bool = False  # It is left out if no value would remain.
@@ -103,13 +107,13 @@ class Shape:
     required: tuple[str, ...] = ()
     names: "Goal" = ()
     member_count: Span = _ANY_COUNT
-    pending: tuple[Not | Narrowing, ...] = ()  # To be applied once all else is known.
+    deferred: tuple[Not | Narrowing, ...] = ()  # Applied after every intersection.
 
     def item(self, index: int) -> "Goal":
         return self.prefix[index] if index < len(self.prefix) else self.items
 
     def member(self, name: str) -> "Goal":
-        return both(*(each.goal(name) for each in self.members))
+        return conjoin(*(each.goal(name) for each in self.members))
 
     def declared(self) -> list[str]:
         named = (name for each in self.members for name in each.named)
@@ -130,7 +134,7 @@ class Shape:
         )
 
     def __and__(self, other: "Shape") -> "Shape":
-        """Has no kinds if it is plain, without looking within, that no value fits both."""
+        """The intersection. It has no kinds if it is empty whatever its items and members are."""
         if not (kinds := self.kinds & other.kinds):
             return NOTHING
         listed = [each.scalars for each in (self, other) if each.scalars is not None]
@@ -145,15 +149,15 @@ class Shape:
             length=self.length & other.length,
             patterns=tuple(dict.fromkeys(self.patterns + other.patterns)),
             banned=self.banned | other.banned,
-            prefix=tuple(both(self.item(index), other.item(index)) for index in places),
-            items=both(self.items, other.items),
+            prefix=tuple(conjoin(self.item(index), other.item(index)) for index in places),
+            items=conjoin(self.items, other.items),
             item_count=self.item_count & other.item_count,
             unique=self.unique or other.unique,
             members=tuple(dict.fromkeys(self.members + other.members)),
             required=tuple(dict.fromkeys(self.required + other.required)),
-            names=both(self.names, other.names),
+            names=conjoin(self.names, other.names),
             member_count=self.member_count & other.member_count,
-            pending=tuple(dict.fromkeys(self.pending + other.pending)),
+            deferred=tuple(dict.fromkeys(self.deferred + other.deferred)),
         )._pruned()
 
     def _pruned(self) -> "Shape":
@@ -171,12 +175,12 @@ class Shape:
         return replace(self, kinds=frozenset(kinds), scalars=scalars)
 
 
-Formula = Node | Shape | Choice | Not | Narrowing
+Formula = Node | Shape | AnyOf | Not | Narrowing
 Goal = tuple[Formula, ...]  # All must hold.
 ANYTHING, NOTHING = Shape(), Shape(frozenset())
 
 
-def both(*goals: Goal) -> Goal:
+def conjoin(*goals: Goal) -> Goal:
     return tuple(dict.fromkeys(formula for goal in goals for formula in goal))
 
 
@@ -186,7 +190,7 @@ def kind_of(scalar: Scalar) -> str:
     return "integer" if scalar.denominator == 1 else "fraction"
 
 
-def without(name: str) -> Shape:
+def lacking_property(name: str) -> Shape:
     return Shape(members=(Members({name: (NOTHING,)}, {}, ()),))
 
 

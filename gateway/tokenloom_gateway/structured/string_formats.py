@@ -1,6 +1,6 @@
-"""A pattern for each format that is enforced. Any other format is only a note.
+"""A pattern for each format that is enforced. Any other format is an annotation.
 
-Each keeps to what both the format's RFC and the usual parsers take, and bounds its runs of digits.
+Each matches only what the format's RFC and the usual parsers accept, with bounded digits.
 """
 
 _HEX = "[0-9a-fA-F]"

@@ -10,14 +10,14 @@ from tests.support import tiny
 from tests.support.formats import END
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.structured import checkers as module
-from tokenloom_gateway.structured.checkers import Checkers, Question, Verdict
+from tokenloom_gateway.structured.checkers import Checkers, CheckRequest, CheckResult
 
 DEFINITION = tiny.byte_level_tokenizer().to_str()
 
 
 def question(schema, cpu_seconds=5.0):
     model = "hash", tiny.VOCAB_SIZE, (END,), DEFINITION
-    return Question("json_schema", json.dumps(schema), {}, *model, cpu_seconds)
+    return CheckRequest("json_schema", json.dumps(schema), {}, *model, cpu_seconds)
 
 
 @pytest.mark.integration
@@ -27,7 +27,7 @@ async def test_a_crash_and_a_timeout_are_refusals_and_later_checks_work():
     fields = {f"p{n}": {"pattern": f"^[a-z]{{1,{n}}}x{n}$"} for n in range(1, 2000)}
     slow = question({"properties": fields}, cpu_seconds=0.01)
     checkers = Checkers()
-    asked = (checkers.ask(each, Caller("a")) for each in (deep, slow, question({})))
+    asked = (checkers.run(each, Caller("a")) for each in (deep, slow, question({})))
     crashed, stalled, fine = await asyncio.gather(*asked)
     assert "nested too deeply" in crashed.problem
     assert "takes over 0.01 s to compile" in stalled.problem
@@ -48,10 +48,10 @@ class Stalled:
     def kill(self):
         self.killed.set()
 
-    def ask(self, question):
+    def run(self, question):
         if question.source != "{}":
             self.killed.wait(60)
-        return Verdict("grammar")
+        return CheckResult("grammar")
 
 
 @pytest.fixture
@@ -70,9 +70,9 @@ def processes(monkeypatch):
 )
 async def test_slow_formats_leave_a_process_for_a_small_one(processes, size, hog):
     checkers = Checkers()
-    slow = [asyncio.create_task(checkers.ask(question("x" * size), hog(n))) for n in range(8)]
+    slow = [asyncio.create_task(checkers.run(question("x" * size), hog(n))) for n in range(8)]
     await asyncio.sleep(0)
-    assert (await checkers.ask(question({}), Caller("b"))).grammar
+    assert (await checkers.run(question({}), Caller("b"))).grammar
     assert not any(task.done() for task in slow)
     for task in slow:
         task.cancel()
@@ -80,15 +80,15 @@ async def test_slow_formats_leave_a_process_for_a_small_one(processes, size, hog
 
 async def test_checks_that_nobody_awaits_are_ended_or_never_begun(processes):
     checkers, caller = Checkers(), Caller("a")
-    slow = [asyncio.create_task(checkers.ask(question("x"), caller)) for _ in range(8)]
+    slow = [asyncio.create_task(checkers.run(question("x"), caller)) for _ in range(8)]
     await asyncio.sleep(0)
     for task in slow:
         task.cancel()
-    assert (await checkers.ask(question({}), caller)).grammar
+    assert (await checkers.run(question({}), caller)).grammar
     assert [process.alive for process in processes] == [False, False, True]
 
 
 async def test_a_process_that_hangs_is_ended(processes, monkeypatch):
     monkeypatch.setattr(module, "_HUNG_SECONDS", 0.01)
-    await Checkers().ask(question("x"), Caller("a"))
+    await Checkers().run(question("x"), Caller("a"))
     assert not processes[0].alive

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import tiny
 from tests.support.formats import DIGIT, END, record, tiny_matchers
-from tokenloom_gateway.structured.checker import judge
-from tokenloom_gateway.structured.checkers import Question
+from tokenloom_gateway.structured.checker import run_check
+from tokenloom_gateway.structured.checkers import CheckRequest
 
 TOKENIZER = tiny.byte_level_tokenizer()
 DRAFT = "http://json-schema.org/draft-0{}/schema#"
@@ -16,8 +16,8 @@ GRAMMARS = tiny_matchers(TOKENIZER).grammars
 
 
 def refusal(field, source, received=None):
-    verdict = judge(Question(field, source, received or {}, "", 0, (), "", 0), GRAMMARS)
-    return f"{verdict.field} {verdict.problem}".strip()
+    result = run_check(CheckRequest(field, source, received or {}, "", 0, (), "", 0), GRAMMARS)
+    return f"{result.field} {result.problem}".strip()
 
 
 @pytest.mark.parametrize(
