@@ -144,10 +144,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
         raise click.UsageError("Missing option '--redis-url'.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # Nothing to drain yet.
     reporter = server_flags.start_telemetry("worker", flags)
-    names = ("host", "health_port", "drain_timeout", "step_timeout")
-    serving = ServingSettings(
-        **{name: flags[name] for name in names}, trust=server_flags.trust(flags)
-    )
+    serving = options.settings_from(ServingSettings, flags | {"trust": server_flags.trust(flags)})
     if serving.health_port is not None:
         rpc.check_port(serving.host, serving.health_port)
     if redis_url and not flags["supervised"]:  # `serve` has checked, and rides out what follows.

@@ -1,5 +1,6 @@
 """The gateways that a client may call: it stays with one until that fails."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,17 +40,13 @@ class Gateways:
         self.current = 0
         self.closed = False
         self.reached = False  # Whether any of them has ever answered.
-        self._stubs: dict[tuple[type, int], Any] = {}
+        channels = self.channels  # Not through `self`: a cycle would keep dropped channels open.
+        self.stub = functools.cache(lambda kind, index: kind(channels[index]))
 
     def close(self) -> list[Any]:
         """Returns what each channel's `close` does, which for asyncio must be awaited."""
         self.closed = True
         return [channel.close() for channel in self.channels]
-
-    def stub(self, kind: type, index: int) -> Any:
-        if (kind, index) not in self._stubs:
-            self._stubs[kind, index] = kind(self.channels[index])
-        return self._stubs[kind, index]
 
 
 class BaseClient:

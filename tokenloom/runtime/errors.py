@@ -46,8 +46,12 @@ def invalid(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
-def unavailable(message: str) -> RequestError:
-    return RequestError(grpc.StatusCode.UNAVAILABLE, message)
+def failed_precondition(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def unavailable(message: str, retry_after: float | None = None) -> RequestError:
+    return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after)
 
 
 def overloaded(message: str, retry_after: float = 1.0) -> RequestError:

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable
 
-import grpc
-
-from tokenloom.runtime.errors import RequestError, overloaded
+from tokenloom.runtime.errors import RequestError, overloaded, unavailable
 from tokenloom.runtime.tasks import Signal
 from tokenloom_gateway.admission import limits
 from tokenloom_gateway.admission.callers import CALLER_NAME, Caller, Callers
@@ -15,7 +13,7 @@ from tokenloom_gateway.admission.limits import Allowance
 
 def stopping() -> RequestError:
     problem = "this gateway is stopping; send or resume the request on another"
-    return RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=0)
+    return unavailable(problem, retry_after=0)
 
 
 class Gate:

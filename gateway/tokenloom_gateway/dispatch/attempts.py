@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from tokenloom.runtime import features
-from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.errors import RequestError, failed_precondition
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.registry import Worker
@@ -133,7 +133,7 @@ def _drop_replayed(output: generation_pb2.Output, position: int, known: list[int
     expected = known[position : None if output.finish_reason else position + len(output.token_ids)]
     if output.token_ids[:replayed] != expected:
         problem = f"output {output.index} does not start with the tokens already received"
-        raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        raise failed_precondition(problem)
     del output.token_ids[:replayed], output.logprobs[:replayed], output.alternatives[:replayed]
 
 

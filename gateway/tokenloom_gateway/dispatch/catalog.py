@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from tokenloom.runtime import errors
 from tokenloom.runtime.errors import RequestError, invalid, overloaded, quoted, unavailable
 from tokenloom.v1.generation_pb2 import Model
 from tokenloom.v1.worker_pb2 import SamplingDefaults
@@ -70,7 +71,7 @@ class Catalog:
             workers = [worker for worker in every if _named(worker, bool(defaults)) == wanted]
             if not workers:
                 live = sorted({_named(worker, bool(defaults)) for worker in every})
-                raise _mismatch(
+                raise errors.failed_precondition(
                     f"no worker of {model} has fingerprint {quoted(wanted)}; "
                     f"there are: {', '.join(live) or 'none'}"
                 )
@@ -99,7 +100,7 @@ class Catalog:
                         await self._registry.changed.wait()
         for worker in self._registry.of_fingerprint(workers):
             if not worker.hello.exact:
-                raise _mismatch(
+                raise errors.failed_precondition(
                     f"{model} runs on a back end ({worker.hello.backend}) that is not exact, so "
                     "a stream cannot be resumed; send the request anew"
                 )
@@ -181,10 +182,6 @@ class Catalog:
 def _named(worker: Worker, with_defaults: bool) -> str:
     defaults = fingerprints.of_defaults(worker.hello.sampling_defaults) if with_defaults else ""
     return str(fingerprints.Parts(worker.hello.fingerprint, defaults, ""))
-
-
-def _mismatch(message: str) -> RequestError:
-    return RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def _entry(workers: list[Worker]) -> Model:

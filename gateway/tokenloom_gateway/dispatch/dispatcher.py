@@ -287,7 +287,7 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(attempt.fingerprint)
         lacked = sorted({name for w in workers for name in attempt.needs - w.abilities})
         problem = f"the model workers are of an earlier release, and lack {', '.join(lacked)}"
-        return RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1.0)
+        return unavailable(problem, retry_after=1.0)
 
     def _enqueue(self, attempt: Attempt, retry: bool) -> None:
         attempt.renew()

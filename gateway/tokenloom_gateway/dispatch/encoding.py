@@ -5,9 +5,7 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import grpc
-
-from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.errors import unavailable
 from tokenloom.runtime.padding import Ids, unpadded
 from tokenloom.runtime.tasks import all_of
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
@@ -104,7 +102,7 @@ def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> 
         waiter.future.set_exception(FieldError("chat", "{field}: {}", response.refusals[index]))
     elif item.HasField("chat") and chat is None and _needs_report(item):
         problem = "the tokenizer worker is of an earlier release, and would misread this chat"
-        waiter.future.set_exception(RequestError(grpc.StatusCode.UNAVAILABLE, problem, 1.0))
+        waiter.future.set_exception(unavailable(problem, retry_after=1.0))
     else:
         length, counted = response.full_lengths[index], index not in response.uncounted
         waiter.future.set_result(Encoded(ids, length, counted, chat))

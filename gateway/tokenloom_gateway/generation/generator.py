@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -81,7 +82,7 @@ class Generator:
         group: Group | None = None,
     ) -> pb.GenerateResponse:
         whole, size = pb.GenerateResponse(), size or AnswerSize()
-        joined: dict[int, outputs.Joined] = {}
+        joined = defaultdict[int, outputs.Joined](lambda: outputs.Joined(whole.outputs.add()))
 
         def count_prompt(route: Route, ids: list[int]) -> None:
             size.withdraw()  # A request that lost its workers is prepared again.
@@ -92,8 +93,6 @@ class Generator:
             async for delta in deltas:
                 for part in delta.outputs:
                     size.add_output(request, len(part.token_ids))
-                    if part.index not in joined:
-                        joined[part.index] = outputs.Joined(whole.outputs.add())
                     joined[part.index].add(part)
                 delta.ClearField("outputs")
                 whole.MergeFrom(delta)

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import grpc
-
-from tokenloom.runtime.errors import RequestError
+from tokenloom.runtime.errors import RequestError, failed_precondition
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
 from tokenloom_gateway.admission import limits, sampling, validation
@@ -133,10 +131,9 @@ class Planner:
     async def plan(self, request: GenerateRequest, route: Route, job: Job, time: str) -> Plan:
         prompt = await make_prompt(request, route.tokenizer, job.caller, time)
         if request.received and prompt.chat and prompt.chat.time and not time:
-            raise RequestError(
-                grpc.StatusCode.FAILED_PRECONDITION,
+            raise failed_precondition(
                 "the chat template reads the clock, so received needs the whole fingerprint that "
-                "the stream reported, with its date",
+                "the stream reported, with its date"
             )
         if prompt.chat and prompt.chat.continued:
             validation.check_prefill(request)

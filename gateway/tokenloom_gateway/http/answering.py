@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from tokenloom.runtime.errors import RequestError
@@ -89,7 +89,7 @@ class Answer:
         self._echoed_characters = 0
         self._events = 0
         self._prompts: dict[int, tuple[Route, list[int]]] = {}
-        self._names: dict[Vocabulary, TokenNames] = {}
+        self._names = cache(TokenNames)  # By vocabulary.
         self._choices: dict[int, Choice] = {}
         self._outputs: dict[int, pb.Output] = {}
 
@@ -167,9 +167,8 @@ class Answer:
                 "model": route.model,
                 "system_fingerprint": delta.fingerprint,
             }
-        if (vocabulary := route.tokenizer.vocabulary) not in self._names:
-            self._names[vocabulary] = TokenNames(vocabulary)
-        prompt = Prompt(request, ids, delta.prompt_score, vocabulary, self._names[vocabulary])
+        vocabulary = route.tokenizer.vocabulary
+        prompt = Prompt(request, ids, delta.prompt_score, vocabulary, self._names(vocabulary))
         for number in numbers:
             self._choices[number] = self._order.new_choice(prompt)
             if self._order.streaming:  # OpenAI's libraries need a first with no token.

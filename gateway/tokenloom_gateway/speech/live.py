@@ -87,8 +87,8 @@ async def _read(feed: Feed, window: Window, transcript: Transcript) -> list[Segm
 
 
 async def _guess(feed: Feed, window: Window, transcript: Transcript) -> TranscribeResponse:
-    ask = ClipOptions(transcript.language, most_tokens=_most_tokens(window))
-    heard = await transcript.runner.hear(_samples(feed, window), ask)
+    options = ClipOptions(transcript.language, most_tokens=_most_tokens(window))
+    heard = await transcript.runner.hear(_samples(feed, window), options)
     if fallback.is_silence(heard, transcript.no_speech_threshold):
         return transcript.report()
     return transcript.guess(window, heard)

@@ -28,21 +28,21 @@ class Refiner:
         self,
         runner: ClipRunner,
         config: TranscriptionConfig,
-        ask: ClipOptions,
+        options: ClipOptions,
         watch: Callable[[Hypothesis], None] = lambda heard: None,
     ):
         """`watch` sees the tokens of the first try as they come."""
         self._runner = runner
-        self._ask = ask
+        self._options = options
         self._watch = watch
         self._threshold = settings.no_speech_threshold(config)
         self._parts_left = _MOST_PARTS
         self._found_nothing = False
 
     async def read(self, clip: Clip, previous: Previous) -> list[Segment]:
-        heard = await self._runner.hear(clip.samples, self._ask, self._watch)
+        heard = await self._runner.hear(clip.samples, self._options, self._watch)
         found = segments.in_order(await self._follow_language(clip, heard, previous))
-        if self._ask.timestamps:
+        if self._options.timestamps:
             return found
         runs = groupby(found, lambda segment: segment.heard.language)
         return [reduce(segments.joined, run) for _, run in runs]
@@ -50,7 +50,7 @@ class Refiner:
     async def _follow_language(
         self, clip: Clip, heard: Hypothesis, previous: Previous
     ) -> list[Segment]:
-        if self._ask.language:
+        if self._options.language:
             return await self._settle(clip, heard)
         if parts := await self._by_language(clip, heard):
             found: list[Segment] = []
@@ -100,8 +100,9 @@ class Refiner:
         while fallback.fails(heard) and not fallback.is_silence(heard, self._threshold):
             if not temperatures:
                 return replace(fallback.least_bad(tries), unreliable=True)
-            ask = replace(self._ask, language=heard.language, temperature=temperatures.pop(0))
-            tries.append(heard := await self._runner.hear(clip.samples, ask))
+            temperature = temperatures.pop(0)
+            options = replace(self._options, language=heard.language, temperature=temperature)
+            tries.append(heard := await self._runner.hear(clip.samples, options))
         return heard
 
     async def _fill_holes(self, clip: Clip, found: list[Segment], language: str) -> list[Segment]:
@@ -129,13 +130,13 @@ class Refiner:
         found = []
         for part in parts:
             brief = part.speech < _BRIEF_SPEECH
-            heard = await self._hear(part, language if brief else self._ask.language)
+            heard = await self._hear(part, language if brief else self._options.language)
             if not (brief and fallback.is_noise(heard, self._threshold)):
                 found += await self._follow_language(part, heard, so_far)
         return found
 
     async def _hear(self, clip: Clip, language: str) -> Hypothesis:
-        return await self._runner.hear(clip.samples, replace(self._ask, language=language))
+        return await self._runner.hear(clip.samples, replace(self._options, language=language))
 
     def _spend(self, parts: Sequence[Clip]) -> bool:
         if not 0 < len(parts) <= self._parts_left:

@@ -94,51 +94,52 @@ class ClipRunner:
     async def hear(
         self,
         samples: Samples,
-        ask: ClipOptions,
+        options: ClipOptions,
         watch: Callable[[Hypothesis], None] = lambda heard: None,
     ) -> Hypothesis:
         """`watch` is called as tokens come. Several clips may be heard at once."""
         while True:
             route = self._route
             try:
-                return await self._run(self._attempt(samples, ask), ask, watch)
+                return await self._run(self._attempt(samples, options), options, watch)
             except StrandedError:
                 async with self._rerouting:
                     if self._route is route:
                         await self._catalog.wait_for_worker(route.model)
                         await self.prepare()
 
-    def _attempt(self, samples: Samples, ask: ClipOptions) -> Attempt:
+    def _attempt(self, samples: Samples, options: ClipOptions) -> Attempt:
+        controls, translate = self.controls, self._config.translate
         prompt = settings.decoder_prompt(
-            self.controls, self._preamble, ask.language, self._config.translate, ask.timestamps
+            controls, self._preamble, options.language, translate, options.timestamps
         )
         room = self._route.tokenizer.context_length - len(prompt)
         row = Row(
-            max_new_tokens=min(room, ask.most_tokens or room),
-            end_tokens=[self.controls.end],
+            max_new_tokens=min(room, options.most_tokens or room),
+            end_tokens=[controls.end],
             repetition_penalty=1,
             audio=Audio(
                 samples=samples.tobytes(),
-                detect_language=not ask.language,
-                align=ask.thorough,
-                survey_languages=ask.thorough and not ask.language,
+                detect_language=not options.language,
+                align=options.thorough,
+                survey_languages=options.thorough and not options.language,
             ),
         )
-        if ask.temperature:  # Each temperature has its own seed, the same on every call.
-            seed = round(ask.temperature * 1000)
-            row.sampling.CopyFrom(Sampling(temperature=ask.temperature, top_p=1, seed=seed))
-        elif ask.beams > 1:
-            row.beams.CopyFrom(Beams(width=ask.beams, returned=1, length_penalty=1))
+        if options.temperature:  # Each temperature has its own seed, the same on every call.
+            seed = round(options.temperature * 1000)
+            row.sampling.CopyFrom(Sampling(temperature=options.temperature, top_p=1, seed=seed))
+        elif options.beams > 1:
+            row.beams.CopyFrom(Beams(width=options.beams, returned=1, length_penalty=1))
         return self._job.attempt(row, prompt, self._route.fingerprint, asyncio.Event())
 
     async def _run(
-        self, attempt: Attempt, ask: ClipOptions, watch: Callable[[Hypothesis], None]
+        self, attempt: Attempt, options: ClipOptions, watch: Callable[[Hypothesis], None]
     ) -> Hypothesis:
         await self._submit(attempt)
         try:
             while not attempt.report:
                 await next_change(attempt)
-            heard = self._begin(attempt.report.speech, ask)
+            heard = self._begin(attempt.report.speech, options)
             while True:
                 while not attempt.outputs:
                     await next_change(attempt)
@@ -167,7 +168,7 @@ class ClipRunner:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)  # Nothing signals room.
 
-    def _begin(self, report: SpeechReport, ask: ClipOptions) -> Hypothesis:
+    def _begin(self, report: SpeechReport, options: ClipOptions) -> Hypothesis:
         codes = {token: code for code, token in self.controls.languages.items()}
         stretches = {
             Span(each.start * STEP, each.end * STEP): {
@@ -176,9 +177,9 @@ class ClipRunner:
             for each in report.stretches
         }
         return Hypothesis(
-            ask.language or codes[report.language_token],
+            options.language or codes[report.language_token],
             report.language_probability,
             stretches,
             report.no_speech_probability,
-            ask.temperature,
+            options.temperature,
         )

@@ -38,8 +38,8 @@ class Transcript:
     ) -> Refiner:
         """For one window."""
         language, temperature = self.runner.language, self.config.temperature
-        ask = ClipOptions(language, timestamps, temperature, beams, most_tokens, thorough=True)
-        return Refiner(self.runner, self.config, ask, watch)
+        options = ClipOptions(language, timestamps, temperature, beams, most_tokens, thorough=True)
+        return Refiner(self.runner, self.config, options, watch)
 
     def report(self, last: bool = False) -> pb.TranscribeResponse:
         return pb.TranscribeResponse(
