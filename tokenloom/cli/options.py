@@ -2,23 +2,28 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from tokenloom.cli import children, reporting
 from tokenloom.runtime.hub import ModelSource
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_model.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 DEFAULT_MODEL = "openai-community/gpt2"
 Command = TypeVar("Command", bound=Callable[..., Any])
-Settings = TypeVar("Settings", GatewaySettings, WorkerSettings)
+Settings = TypeVar("Settings", bound="DataclassInstance")
 
 FILE = click.Path(path_type=Path, readable=False)  # Whoever reads it says what is wrong.
 PORT = click.IntRange(0, 65535)
+COUNT = click.IntRange(0, 2**32 - 1)
 POSITIVE = click.IntRange(1, 2**31 - 1)
 
 
@@ -26,10 +31,9 @@ class Number(click.FloatRange):
     """Click's own range lets NaN through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{number} is not a finite number.", param, ctx)
-        return number
+        if not math.isfinite(value := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return value
 
 
 class Models(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
@@ -53,6 +57,20 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     return click.option(flag, *names, envvar=variable, cls=_Option, **settings)
 
 
+def setting(owner: type, flag: str, text: str, **settings: Any) -> Callable[[Command], Command]:
+    """A flag whose default is that of its field in the dataclass `owner`."""
+    field = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+    return option(flag, default=getattr(owner, field), help=text, **settings)
+
+
+def count(flag: str, text: str) -> Callable[[Command], Command]:
+    return option(flag, type=COUNT, help=text)
+
+
+def number(flag: str, text: str) -> Callable[[Command], Command]:
+    return option(flag, type=float, metavar="X", help=text)
+
+
 class _Option(click.Option):
     def get_help_extra(self, ctx: click.Context) -> Any:
         extra = super().get_help_extra(ctx)
@@ -73,6 +91,11 @@ def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
 
 
+def on_command_line(name: str) -> bool:
+    """As against a flag's default or its variable."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def start_reporting(flags: Mapping[str, Any]) -> reporting.Reporter:
     if flags["supervised"]:
         children.stop_with_parent()
@@ -89,12 +112,15 @@ def logs(default: str = "info") -> Callable[[Command], Command]:
     )
 
 
-def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) -> Any:
-    names = [source.name for source in sources]
-    for name in names:
-        if names.count(name) > 1:
+def once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    for name, times in Counter(name for name, _ in pairs).items():
+        if times > 1:
             raise click.BadParameter(f"{name!r} is given twice")
-    return sources
+    return dict(pairs)
+
+
+def _distinct(context: click.Context, parameter: click.Parameter, sources: Any) -> Any:
+    return tuple(once_each([(source.name, source) for source in sources]).values())
 
 
 def _text_encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -128,4 +154,4 @@ redis_prefix = option(
     default="tokenloom",
     help="Starts every Redis key. Deployments with different prefixes never meet.",
 )
-host = option("--host", default=GatewaySettings.host, help="The interface to listen on.")
+host = setting(GatewaySettings, "--host", "The interface to listen on.")

@@ -2,28 +2,21 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import click
 
 from tokenloom.cli import options
 from tokenloom.cli.options import POSITIVE, Number, group, option
-from tokenloom_model.settings import (
-    AUTO_PRECISION,
-    BACKENDS,
-    CPU_SIZES,
-    CPU_SPEECH_SIZES,
-    DEVICE_PATTERN,
-    GPU_SIZES,
-    PRECISIONS,
-    SPECULATIONS,
-    AutoFraction,
-    WorkerSettings,
-)
+from tokenloom_model import settings
+from tokenloom_model.settings import CPU_SIZES, CPU_SPEECH_SIZES, GPU_SIZES, WorkerSettings
+
+_setting = partial(options.setting, WorkerSettings)
 
 
 def _device(context: click.Context, parameter: click.Parameter, value: str) -> str:
-    if not re.fullmatch(DEVICE_PATTERN, value):
+    if not re.fullmatch(settings.DEVICE_PATTERN, value):
         raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
     return value
 
@@ -31,7 +24,7 @@ def _device(context: click.Context, parameter: click.Parameter, value: str) -> s
 class _Fraction(Number):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if auto := re.fullmatch(r"auto(?:/([1-9][0-9]{0,8}))?", str(value)):
-            return AutoFraction(int(auto[1] or 1))
+            return settings.AutoFraction(int(auto[1] or 1))
         return super().convert(value, param, ctx)
 
 
@@ -40,19 +33,18 @@ def _by_device(size: str) -> str:
 
 
 def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
-    settings = options.settings_from(WorkerSettings, values)
-    if settings.draft_model and settings.speculation != "auto":
-        raise click.UsageError(f"--draft-model excludes --speculation {settings.speculation}.")
-    return settings
+    chosen = options.settings_from(WorkerSettings, values)
+    if chosen.draft_model and chosen.speculation != "auto":
+        raise click.UsageError(f"--draft-model excludes --speculation {chosen.speculation}.")
+    return chosen
 
 
 flags = group(
-    option(
+    _setting(
         "--device",
+        "Where the model runs; auto takes a GPU if there is one.",
         metavar="[auto|cpu|cuda|cuda:N]",
-        default=WorkerSettings.device,
         callback=_device,
-        help="Where the model runs; auto takes a GPU if there is one.",
     ),
     option(
         "--threads",
@@ -62,21 +54,19 @@ flags = group(
     ),
     option(
         "--precision",
-        type=click.Choice([AUTO_PRECISION, *PRECISIONS]),
-        default=AUTO_PRECISION,
+        type=click.Choice([settings.AUTO_PRECISION, *settings.PRECISIONS]),
+        default=settings.AUTO_PRECISION,
         show_default="an export's own; on a GPU, the checkpoint's 16-bit type; or float32",
         help="What the model computes in. float16 needs a GPU, and int8 the CPU.",
     ),
-    option(
+    _setting(
         "--backend",
-        type=click.Choice(BACKENDS),
-        default=WorkerSettings.backend,
-        help="The CPU kernels to run; auto takes the fastest.",
+        "The CPU kernels to run; auto takes the fastest.",
+        type=click.Choice(settings.BACKENDS),
     ),
-    option(
+    _setting(
         "--cublas/--no-cublas",
-        default=WorkerSettings.cublas,
-        help="On a GPU, run linear layers through cuBLAS. Answers are then not exact.",
+        "On a GPU, run linear layers through cuBLAS. Answers are then not exact.",
     ),
     option(
         "--step-tokens",
@@ -105,10 +95,9 @@ flags = group(
         help="How much of the memory left after loading the KV cache may grow into. "
         "auto/N is an Nth of the default.",
     ),
-    option(
+    _setting(
         "--prefix-cache/--no-prefix-cache",
-        default=WorkerSettings.prefix_cache,
-        help="Keep finished requests' KV blocks for later prompts that start alike.",
+        "Keep finished requests' KV blocks for later prompts that start alike.",
     ),
     option(
         "--prefix-cache-tokens",
@@ -116,21 +105,18 @@ flags = group(
         show_default="three quarters of the weights' size, or --kv-cache-tokens",
         help="How much of the KV cache may hold such blocks.",
     ),
-    option(
+    _setting(
         "--speculation",
-        type=click.Choice(SPECULATIONS),
-        default=WorkerSettings.speculation,
-        help="Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
+        "Where draft tokens come from; lookup keeps no draft model. Answers do not change.",
+        type=click.Choice(settings.SPECULATIONS),
     ),
     option(
         "--draft-model",
         metavar="MODEL",
         help="A smaller model with the same vocabulary to draft with: a hub id or a folder.",
     ),
-    option(
+    _setting(
         "--screen-head/--no-screen-head",
-        default=WorkerSettings.screen_head,
-        help="On the CPU, rule out tokens with an int8 copy of the output head. "
-        "Answers are the same.",
+        "On the CPU, rule out tokens with an int8 copy of the output head. Answers are the same.",
     ),
 )

@@ -1,9 +1,10 @@
 """The gateways that a client may call: it stays with one until that fails."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.client.requests import CHANNEL_OPTIONS
+from tokenloom.client.requests import CHANNEL_OPTIONS, DEFAULT_ADDRESS
 from tokenloom.tls import Tls
 
 RETRY_SECONDS = 15.0
@@ -39,14 +40,28 @@ class Gateways:
         self.current = 0
         self.closed = False
         self.reached = False  # Whether any of them has ever answered.
-        self._stubs: dict[tuple[type, int], Any] = {}
+        channels = self.channels  # Not through `self`: a cycle would keep dropped channels open.
+        self.stub = functools.cache(lambda kind, index: kind(channels[index]))
 
     def close(self) -> list[Any]:
         """Returns what each channel's `close` does, which for asyncio must be awaited."""
         self.closed = True
         return [channel.close() for channel in self.channels]
 
-    def stub(self, kind: type, index: int) -> Any:
-        if (kind, index) not in self._stubs:
-            self._stubs[kind, index] = kind(self.channels[index])
-        return self._stubs[kind, index]
+
+class BaseClient:
+    """The constructor of both clients."""
+
+    _library: Any  # `grpc` or `grpc.aio`.
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        tls: Tls | bool = False,
+        retry_timeout: float = RETRY_SECONDS,
+    ):
+        self._model = model
+        self._gateways = Gateways(self._library, address, api_key, tls, retry_timeout)

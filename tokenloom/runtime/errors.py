@@ -1,5 +1,8 @@
 """The two failures that are expected, and so are reported without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 import grpc
 
 from tokenloom.v1 import generation_pb2
@@ -9,6 +12,15 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 class FatalError(Exception):
     """Ends the process with one line that names the cause."""
+
+
+@contextlib.contextmanager
+def fatal_os_errors(action: str) -> Iterator[None]:
+    """Reports an OSError as "cannot ACTION: REASON"."""
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(f"cannot {action}: {error.strerror}") from error
 
 
 class RequestError(Exception):
@@ -34,8 +46,12 @@ def invalid(message: str) -> RequestError:
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
-def unavailable(message: str) -> RequestError:
-    return RequestError(grpc.StatusCode.UNAVAILABLE, message)
+def failed_precondition(message: str) -> RequestError:
+    return RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def unavailable(message: str, retry_after: float | None = None) -> RequestError:
+    return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after)
 
 
 def overloaded(message: str, retry_after: float = 1.0) -> RequestError:

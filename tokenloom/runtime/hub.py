@@ -8,17 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenloom.runtime import model_files
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
-from tokenloom.runtime.model_files import (
-    CONFIG,
-    SMALL_FILES,
-    WEIGHTS,
-    WEIGHTS_INDEX,
-    is_licence,
-    refuse_adapter,
-    shard_names,
-)
+from tokenloom.runtime.model_files import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
@@ -53,25 +46,8 @@ def fetch(
 
     If weights are to be downloaded, `before_weights` is first shown the small files, and may raise.
     """
-    folder = Path(source.location).expanduser()
-    if source.location and folder.is_dir():
+    if folder := _local_folder(location := source.location):
         return folder
-    if folder.is_file():
-        raise FatalError(
-            f"model {source.location!r} is a file; give the folder that holds {CONFIG}"
-        )
-    if source.location.startswith(("/", ".", "~")) or source.location.count("/") > 1:
-        raise FatalError(f"model folder {source.location!r} does not exist")
-    return _download(source.location, weights, progress, before_weights, licences)
-
-
-def _download(
-    location: str,
-    weights: bool,
-    progress: Progress,
-    before_weights: Callable[[Path], None],
-    licences: bool,
-) -> Path:
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
     repository, _, revision = location.partition("@")
@@ -82,7 +58,7 @@ def _download(
     except Exception as error:  # The hub client's errors have no common base.
         return _cached(repository, revision, error)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
-    refuse_adapter(f"model {location!r}", lambda name: name in listed)
+    model_files.refuse_adapter(f"model {location!r}", lambda name: name in listed)
 
     def get(name: str, at: str | None = info.sha) -> Path:
         bar = _progress_bar(f"Downloading {repository} {name}", progress)
@@ -96,7 +72,11 @@ def _download(
             ) from error
 
     for name in sorted(listed):
-        if name in SMALL_FILES or name == MANIFEST or (licences and is_licence(name)):
+        if (
+            name in model_files.SMALL_FILES
+            or name == MANIFEST
+            or (licences and model_files.is_licence(name))
+        ):
             get(name)
     folder = get(CONFIG).parent
     large = []
@@ -105,7 +85,7 @@ def _download(
     elif weights and WEIGHTS in listed:
         large = [WEIGHTS]
     elif weights and WEIGHTS_INDEX in listed:
-        large = shard_names(get(WEIGHTS_INDEX))
+        large = model_files.shard_names(get(WEIGHTS_INDEX))
     if not all((folder / name).exists() for name in large):
         before_weights(folder)
     for name in large:
@@ -114,6 +94,18 @@ def _download(
     # It comes last so that the record never points at a partial download.
     get(CONFIG, revision or None)
     return folder
+
+
+def _local_folder(location: str) -> Path | None:
+    """None if it may be a hub id."""
+    folder = Path(location).expanduser()
+    if location and folder.is_dir():
+        return folder
+    if folder.is_file():
+        raise FatalError(f"model {location!r} is a file; give the folder that holds {CONFIG}")
+    if location.startswith(("/", ".", "~")) or location.count("/") > 1:
+        raise FatalError(f"model folder {location!r} does not exist")
+    return None
 
 
 def _cached(repository: str, revision: str, error: Exception) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -51,9 +52,8 @@ class Generator:
             validation.check_request(request)
             time = fingerprints.split(request.fingerprint).time
             bulk = validation.is_bulk(request.priority)
-            job = Job(
-                caller, bulk, request.cache_salt, group or Group(), pinned=bool(request.received)
-            )
+            job = Job(caller, bulk, request.cache_salt, group or Group())
+            job.pinned = bool(request.received)
             record.timed = not job.bulk
             self._dispatcher.check_room(job.caller, job.bulk)
             route_to = self._catalog.route_to_resume if request.received else self._catalog.route
@@ -82,7 +82,7 @@ class Generator:
         group: Group | None = None,
     ) -> pb.GenerateResponse:
         whole, size = pb.GenerateResponse(), size or AnswerSize()
-        joined: dict[int, outputs.Joined] = {}
+        joined = defaultdict[int, outputs.Joined](lambda: outputs.Joined(whole.outputs.add()))
 
         def count_prompt(route: Route, ids: list[int]) -> None:
             size.withdraw()  # A request that lost its workers is prepared again.
@@ -93,8 +93,6 @@ class Generator:
             async for delta in deltas:
                 for part in delta.outputs:
                     size.add_output(request, len(part.token_ids))
-                    if part.index not in joined:
-                        joined[part.index] = outputs.Joined(whole.outputs.add())
                     joined[part.index].add(part)
                 delta.ClearField("outputs")
                 whole.MergeFrom(delta)
@@ -198,9 +196,8 @@ async def run_list(
     caller: Caller,
 ) -> list[T]:
     """Runs each by its index, as many at once as stay within that many sequences."""
-    places = asyncio.Semaphore(
-        sequences // max(map(sampling.sequence_count, requests), default=1) or 1
-    )
+    widest = max(map(sampling.sequence_count, requests), default=1)
+    places = asyncio.Semaphore(sequences // widest or 1)
 
     async def one(index: int) -> T:
         async with places:
