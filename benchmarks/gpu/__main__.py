@@ -14,7 +14,8 @@ NEEDED = (
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=")
-    parser.add_argument("--only", action="append", choices=("gpt2", "llama", "qwen3", "whisper"))
+    models = ("gpt2", "llama", "qwen3", "gemma3_text", "phi3", "whisper")
+    parser.add_argument("--only", action="append", choices=models)
     parser.add_argument("--rounds", type=int, default=3, help="of each timing; 0 leaves them out")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny models")
     arguments = parser.parse_args()

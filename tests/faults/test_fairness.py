@@ -80,7 +80,11 @@ def test_a_key_that_fills_the_backlog_is_refused_and_another_is_answered(shared)
             try:
                 ann.generate("the", max_new_tokens=1, num_sequences=2, timeout=1)
             except TokenloomError as error:
-                return "limit is 40" in str(error)
+                if "limit is 40" in str(error):
+                    return True
+            # That request may have held two places while the list was filling the backlog.
+            Reader(ann, ["the"] * 4, raise_errors=False, **ENDLESS)
+            return False
 
         wait_until(refused)
         assert shared.client(gateway, api_key=BOB, retry_timeout=0).generate("a", **SMALL).usage

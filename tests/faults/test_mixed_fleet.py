@@ -21,6 +21,7 @@ def as_the_first_release():
     features.FEATURES, features.tasks_of, wire.read_row = (), lambda speech: [], read_row
 
 
+@pytest.mark.integration
 def test_a_request_goes_only_to_a_worker_that_has_its_features(tiny_model):
     with Cluster(tiny_model) as cluster:
         cluster.redis()

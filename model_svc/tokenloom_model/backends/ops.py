@@ -47,6 +47,8 @@ class AttentionSpec:
     head_dim: int
     scale: float
     window: int | None = None  # How many positions a query sees, its own included.
+    group: int = 0  # Its columns of the block table are this one and every `groups`-th after it.
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,6 @@ class FlatBatch:
     block_table: Tensor  # [sequences, most blocks], in the order of the model's `CacheLayout`
     wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
     rotary_rows: Tensor | None = None  # [tokens], of the rotary table, if not the positions
-
-
-class Group(NamedTuple):
-    """A layer's columns of the block table: every `stride`-th, from `first` on."""
-
-    first: int = 0
-    stride: int = 1
-
-    def of(self, batch: FlatBatch) -> Tensor:
-        return batch.block_table[:, self.first :: self.stride]
-
-
-ONLY_GROUP = Group()
 
 
 class StepLimits(NamedTuple):
@@ -182,9 +171,7 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """Returns [blocks, layers, ...], in memory that is claimed only as blocks are written."""
 
     @abstractmethod
-    def prepare_attention(
-        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
-    ) -> AttentionT:
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> AttentionT:
         """Binds an attention layer to its part of the cache."""
 
     @abstractmethod

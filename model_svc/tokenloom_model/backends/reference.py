@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_model.backends.ops import (
-    ONLY_GROUP,
     Activation,
     AttentionSpec,
     CacheShape,
     FlatBatch,
-    Group,
     Ops,
     StepLimits,
     TextModel,
@@ -47,7 +45,6 @@ class Linear:
 class Attention:
     spec: AttentionSpec
     cache: Tensor  # [blocks, BLOCK_SIZE, keys and values, kv_heads, head_dim]
-    group: Group
 
 
 class ReferenceOps(Ops[Linear, Attention]):
@@ -66,10 +63,8 @@ class ReferenceOps(Ops[Linear, Attention]):
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
-    def prepare_attention(
-        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
-    ) -> Attention:
-        return Attention(spec, cache[:, layer], group)
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
+        return Attention(spec, cache[:, layer])
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return table.weight[ids]
@@ -150,7 +145,7 @@ class ReferenceOps(Ops[Linear, Attention]):
 def _sequences(batch: FlatBatch, layer: Attention) -> Iterable[tuple[slice, Tensor]]:
     """Each sequence's tokens and its blocks."""
     spans = [slice(start, end) for start, end in pairwise(batch.starts.tolist())]
-    return zip(spans, layer.group.of(batch), strict=True)
+    return zip(spans, batch.block_table[:, layer.spec.group :: layer.spec.groups], strict=True)
 
 
 def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tokenloom.runtime.model_config import class_defaults, read_stated
-from tokenloom_model.backends.ops import CacheShape, FlatBatch, Group, KvCache, Ops
+from tokenloom_model.backends.ops import CacheShape, FlatBatch, KvCache, Ops
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.config import Config
 from tokenloom_model.layers.attention import Attention
@@ -85,16 +86,12 @@ class Model(ABC):
         return CacheShape(self.layout.layers_per_block, *heads)
 
     def new_cache(self, blocks: int) -> KvCache:
-        cache, groups = (
-            KvCache(self.ops.new_cache(self.cache_shape, blocks), {}),
-            self.layout.groups,
-        )
+        store, groups = self.ops.new_cache(self.cache_shape, blocks), len(self.layout.groups)
+        bound = {}
         for layer, slot in zip(self.attention_layers, self.layout.slots, strict=True):
-            group = Group(slot.group, len(groups))
-            cache.layers[layer] = self.ops.prepare_attention(
-                layer.spec, cache.blocks, slot.layer, group
-            )
-        return cache
+            spec = replace(layer.spec, group=slot.group, groups=groups)
+            bound[layer] = self.ops.prepare_attention(spec, store, slot.layer)
+        return KvCache(store, bound)
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         return self.vocabulary.logits(self.final_norm(hidden), best)

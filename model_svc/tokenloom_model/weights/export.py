@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.manifest import (
-    AGAIN,
-    MANIFEST,
-    PACKED_WEIGHTS,
-    read_manifest,
-)
+from tokenloom.runtime.manifest import AGAIN, MANIFEST, PACKED_WEIGHTS, read_manifest
 from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.ops import NUMERICS_VERSION, Ops
 from tokenloom_model.weights.array_file import ArrayFile

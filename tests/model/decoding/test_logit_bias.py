@@ -51,7 +51,7 @@ def tokens(model, row):
 
 
 def test_the_worker_says_that_it_applies_a_bias(model):
-    assert wire.hello(model).logit_bias
+    assert "logit_bias" in wire.hello(model).features
 
 
 @pytest.mark.parametrize("way", ["greedy", "beams"])

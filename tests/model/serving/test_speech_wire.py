@@ -139,6 +139,7 @@ def test_the_worker_announces_its_tasks_and_features(model):
 
 
 @pytest.mark.parametrize("part", ["Row", "Audio", "Sampling", "Beams"])
+@pytest.mark.integration
 def test_a_row_with_a_field_that_the_worker_does_not_know_is_rejected(model, part):
     message = row_message(model)
     field_15_000 = b"\xc0\xa9\x07\x01"

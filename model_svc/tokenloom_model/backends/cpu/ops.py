@@ -22,13 +22,11 @@ from tokenloom_model.backends.cpu.weights import (
 )
 from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
 from tokenloom_model.backends.ops import (
-    ONLY_GROUP,
     Activation,
     AttentionSpec,
     CacheShape,
     FlatBatch,
     Forward,
-    Group,
     Ops,
     StepLimits,
     TextModel,
@@ -44,10 +42,10 @@ _DRAFT_SHARE = 0.29  # The most that int8 copies may add to the two, leaving som
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, cache: Tensor, group: Group):
+    def __init__(self, spec: AttentionSpec, cache: Tensor):
         self._cache = cache
         self._struct = library.AttentionStruct(
-            *(cache.data_ptr(), cache.stride(0), *group),
+            *(cache.data_ptr(), cache.stride(0), spec.group, spec.groups),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
         )
         self.outputs = spec.heads * spec.head_dim
@@ -144,10 +142,8 @@ class CpuOps(Ops[Linear, Attention]):
         floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
         return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats)
 
-    def prepare_attention(
-        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
-    ) -> Attention:
-        return Attention(spec, cache[:, layer], group)
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
+        return Attention(spec, cache[:, layer])
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         count = ids.shape[0]

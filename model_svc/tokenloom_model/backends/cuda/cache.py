@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_model.backends.cuda.launch import kernel, launch, span, tiles
-from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch, Group
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.cache.pool import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -22,7 +22,6 @@ BATCH_ARGUMENTS = ("positions", "starts", "table", "sequences", "table_row", "ta
 class Attention:
     spec: AttentionSpec
     cache: Tensor  # [blocks, the keys' heads and then the values', BLOCK_SIZE, head_dim]
-    group: Group
 
 
 def block_shape(shape: CacheShape) -> tuple[int, ...]:
@@ -30,7 +29,7 @@ def block_shape(shape: CacheShape) -> tuple[int, ...]:
 
 
 def batch_arguments(batch: FlatBatch, layer: Attention) -> tuple[Tensor | int, ...]:
-    table = layer.group.of(batch)
+    table = batch.block_table[:, layer.spec.group :: layer.spec.groups]
     return batch.positions, batch.starts, table, len(table), *table.stride()
 
 

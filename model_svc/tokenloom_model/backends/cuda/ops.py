@@ -16,12 +16,10 @@ from tokenloom_model.backends.cuda.cache import Attention
 from tokenloom_model.backends.cuda.linear import Linear
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.ops import (
-    ONLY_GROUP,
     Activation,
     AttentionSpec,
     CacheShape,
     FlatBatch,
-    Group,
     Ops,
     StepLimits,
     TextModel,
@@ -68,10 +66,8 @@ class CudaOps(Ops[Linear, Attention]):
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, *paged.block_shape(shape), dtype=self.dtype, device=self.device)
 
-    def prepare_attention(
-        self, spec: AttentionSpec, cache: Tensor, layer: int, group: Group = ONLY_GROUP
-    ) -> Attention:
-        return Attention(spec, cache[:, layer], group)
+    def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
+        return Attention(spec, cache[:, layer])
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return linear.embed(table, ids)
