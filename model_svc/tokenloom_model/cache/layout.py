@@ -7,6 +7,7 @@ any block can serve any group. A sequence lists its blocks by position and then 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
@@ -86,6 +87,11 @@ class CacheLayout:
     @property
     def layers_per_block(self) -> int:
         return 1 + max(slot.layer for slot in self.slots)
+
+    @cached_property
+    def windows(self) -> list[tuple[int, Window]]:
+        """The groups that have one."""
+        return [(group, kind) for group, kind in enumerate(self.groups) if isinstance(kind, Window)]
 
     @property
     def without_windows(self) -> "CacheLayout":

@@ -105,9 +105,11 @@ class Sequence(BlockTable):
             shared, self.blocks[at] = self.blocks[at], pool.take()
             pool.release([shared])
             copies.append((shared, self.blocks[at]))
-        self.grow(pool, end)
+        if end > len(self.blocks) // len(self.layout.groups) * BLOCK_SIZE:
+            self.grow(pool, end)
         # Published before they are computed, so that rows which start in one step share a prompt.
-        self._publish(pool, end, owner)
+        if end // BLOCK_SIZE > self.computed // BLOCK_SIZE:
+            self._publish(pool, end, owner)
         return copies
 
     def room(self, pool: BlockPool) -> int:
@@ -130,8 +132,9 @@ class Sequence(BlockTable):
 
     def advance(self, pool: BlockPool, computed: int) -> None:
         """Also frees the blocks that have left their windows. The prefix cache may keep them."""
-        self.computed, groups = computed, len(self.layout.groups)
-        for group, kind in enumerate(self.layout.groups):
+        self.computed = computed
+        for group, kind in self.layout.windows:
+            groups = len(self.layout.groups)
             at = (kind.first_block(computed) - 1) * groups + group
             while at >= 0 and self.blocks[at] != NO_BLOCK:
                 pool.release([self.blocks[at]])

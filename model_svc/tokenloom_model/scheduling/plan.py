@@ -29,18 +29,18 @@ class Chunk(NamedTuple):
     probe: Probe | None = None
 
     @classmethod
-    def of(cls, row: Row, sequence: Sequence, end: int, query: Query | None) -> "Chunk":
+    def of(
+        cls, row: Row, sequence: Sequence, end: int, query: Query | None, decoding: bool = False
+    ) -> "Chunk":
         """The sequence's next tokens."""
-        unscored, tokens = sequence.unscored, sequence.tokens
+        tokens, start, unscored = sequence.tokens, sequence.computed, sequence.unscored
+        offset = (sequence.layout.rescale_after or 0) if sequence.rescaled else 0
+        scored = unscored and range(unscored.start, min(unscored.stop, end + 1))
+        audio = row.clip.audio if row.clip else None
+        probe = row.probe(sequence) if audio and end == len(tokens) else None
         return cls(
-            *(tokens, sequence.computed, end, sequence.blocks.copy(), query),
-            rotary_offset=(sequence.layout.rescale_after or 0) if sequence.rescaled else 0,
-            decoding=sequence.decoding,
-            may_edit=row.may_edit,
-            scored=range(unscored.start, min(unscored.stop, end + 1)),
-            alternatives=row.prompt.alternatives,
-            audio=row.clip.audio if row.clip else None,
-            probe=row.probe(sequence) if end == len(tokens) else None,
+            *(tokens, start, end, sequence.blocks.copy(), query, offset, decoding, 0),
+            *(row.may_edit, scored, row.prompt.alternatives, audio, probe),
         )
 
 

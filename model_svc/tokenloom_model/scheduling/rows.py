@@ -96,7 +96,7 @@ class Row(ABC):
     @property
     def pending(self) -> int:
         """The work, in tokens, that it has waiting."""
-        return sum(table.pending for table in self.tables)
+        return sum(s.pending for s in self.sequences) + (self.clip.pending if self.clip else 0)
 
     @property
     def blocks_to_come(self) -> int:

@@ -256,9 +256,7 @@ class Scheduler:
                 row.cached_tokens = start
             budget.plan.step.copies += sequence.extend(self.blocks, end, row.cache_owner)
             query = row.query(sequence) if end == len(sequence.tokens) else None
-            chunk = Chunk.of(row, sequence, end, query)
-            # A prefix hit can leave one token to compute, which is still prefill.
-            budget.plan.step.chunks.append(chunk if decoding else chunk._replace(decoding=False))
+            budget.plan.step.chunks.append(Chunk.of(row, sequence, end, query, decoding))
             budget.plan.owners.append((row, sequence))
             budget.rows.add(row)
             budget.sequences.add(sequence)

@@ -43,7 +43,7 @@ def hello(model: ServedModel) -> worker_pb2.Hello:
         cache_tokens=model.engine.scheduler.longest_sequence(model.card.context_length),
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
-        frees_blocks=model.engine.scheduler.layout != model.engine.scheduler.layout.without_windows,
+        frees_blocks=bool(model.engine.scheduler.layout.windows),
         tasks=features.tasks_of(model.card.speech is not None),
         features=features.FEATURES,
         own_list=f"{model.fingerprint}:worker:{secrets.token_hex(8)}",
