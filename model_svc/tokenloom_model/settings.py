@@ -51,7 +51,7 @@ class WorkerSettings:
     kv_cache_tokens: int | None = None  # None: by memory_fraction.
     memory_fraction: float | AutoFraction = AutoFraction()  # noqa: RUF009 (never changed)
     prefix_cache: bool = True
-    prefix_cache_tokens: int | None = None  # None: see cache/sizing.py.
+    prefix_cache_tokens: int | None = None  # None: see cache_size.py.
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True

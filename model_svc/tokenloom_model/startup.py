@@ -158,9 +158,8 @@ def _new_pool(
     unused = unused_blocks(settings, model.span_bytes, model.weight_bytes) * groups
     if settings.prefix_cache_tokens:
         return BlockPool(blocks * groups, unused, max_unused=unused)
-    if (
-        model.ops.device.type != "cpu"
-    ):  # It is all claimed at start, so an empty block saves nothing.
+    if model.ops.device.type != "cpu":
+        # A GPU's cache is all claimed at start, so an empty block saves nothing.
         return BlockPool(blocks * groups, None if unused else 0)
     pool = BlockPool(blocks * groups, unused)
     if card.speech:

@@ -62,6 +62,10 @@ class FlatBatch:
     wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
     rotary_rows: Tensor | None = None  # [tokens], of the rotary table, if not the positions
 
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self.positions if self.rotary_rows is None else self.rotary_rows
+
 
 class StepLimits(NamedTuple):
     tokens: int

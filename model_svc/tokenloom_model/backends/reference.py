@@ -154,8 +154,9 @@ def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tens
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for span, blocks in _sequences(batch, layer):
         past = torch.arange(int(last_seen[span][-1]) + 1, device=queries.device)
-        cached = layer.cache[blocks[past // BLOCK_SIZE], past % BLOCK_SIZE]
-        cached[blocks[past // BLOCK_SIZE] == NO_BLOCK] = 0
+        block_of = blocks[past // BLOCK_SIZE]
+        cached = layer.cache[block_of, past % BLOCK_SIZE]
+        cached[block_of == NO_BLOCK] = 0
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, dim=2).unbind(1)
         age = last_seen[span, None] - past  # [queries, past]
         hidden = (age < 0) | (age >= (spec.window or len(past)))

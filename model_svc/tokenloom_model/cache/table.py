@@ -17,13 +17,8 @@ class BlockTable(ABC):
 
     @property
     @abstractmethod
-    def pending(self) -> int:
-        """The work, in tokens, that it has waiting."""
-
-    @property
-    @abstractmethod
     def blocks_to_come(self) -> int:
-        """How many more it will hold to get that work done."""
+        """How many more it will hold once all its known tokens are computed."""
 
     @abstractmethod
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:

@@ -25,7 +25,7 @@ from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
 from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
-from tokenloom_model.weights.base import LinearSpec, Scope, Weights
+from tokenloom_model.weights.base import LinearSpec, OnRead, Scope, Weights
 from tokenloom_model.weights.export import PART, REPEATED, ExportedWeights, layer_size
 
 
@@ -136,7 +136,7 @@ def write_export(
 
 
 def _pack(
-    name: str, folder: Path, precision: str, on_read: Callable[[int, int], None]
+    name: str, folder: Path, precision: str, on_read: OnRead
 ) -> tuple[RecordedWeights, Manifest]:
     """Builds the model as a worker would. The manifest says nothing yet of the files."""
     ops = CpuOps(runnable_builds()[-1], available_cores(), precision)

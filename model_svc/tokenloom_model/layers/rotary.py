@@ -140,7 +140,7 @@ class Rotary:
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, batch: FlatBatch) -> None:
         """Turns the queries and keys in place."""
-        rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+        rows = batch.rotary_positions
         self._ops.rotary(qkv, spec.heads + spec.kv_heads, spec.head_dim, rows, self._table)
 
 

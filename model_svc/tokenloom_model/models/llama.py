@@ -42,12 +42,8 @@ class Llama(CausalModel):
                 out_bias=bias,
                 qk_norm=QkNorm(at / "self_attn", spec, eps) if family == "qwen3" else None,
             )
-            return Block(
-                RmsNorm(at / "input_layernorm", width, eps),
-                attention,
-                RmsNorm(at / "post_attention_layernorm", width, eps),
-                Mlp.gated(at / "mlp", width, inner, activation, bias=mlp_bias),
-            )
+            mlp = Mlp.gated(at / "mlp", width, inner, activation, bias=mlp_bias)
+            return Block.with_rms_norms(at, width, eps, attention, mlp)
 
         self.ops, tied = at.ops, config.get("tie_word_embeddings", False)
         self.vocabulary = Vocabulary(

@@ -44,12 +44,9 @@ class Phi3(CausalModel):
             qkv = Linear(at / "self_attn.qkv_proj", width, queries + 2 * keys)
             out = Linear(at / "self_attn.o_proj", queries, width)
             gate_up = Linear(at / "mlp.gate_up_proj", width, 2 * inner, gated=True)
-            return Block(
-                RmsNorm(at / "input_layernorm", width, eps),
-                SelfAttention(at.ops, spec, qkv, out, rotary),
-                RmsNorm(at / "post_attention_layernorm", width, eps),
-                Mlp(gate_up, activation, Linear(at / "mlp.down_proj", inner, width)),
-            )
+            attention = SelfAttention(at.ops, spec, qkv, out, rotary)
+            mlp = Mlp(gate_up, activation, Linear(at / "mlp.down_proj", inner, width))
+            return Block.with_rms_norms(at, width, eps, attention, mlp)
 
         self.ops, tied = at.ops, config.get("tie_word_embeddings", False)
         self.rescale_after = rotary.rescale_after

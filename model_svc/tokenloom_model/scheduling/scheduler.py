@@ -110,8 +110,9 @@ class Scheduler:
 
     def add(self, row: Row) -> None:
         assert self.can_run(row)
+        _, layout = self._layout_for(row)
         for sequence in row.sequences:
-            sequence.layout = self._layout_for(row)[1]
+            sequence.layout = layout
             sequence.rescale(self.blocks)
         (self._bulk if row.bulk else self._interactive).add(row)
 

@@ -111,14 +111,13 @@ class Replay:
 def _values(batch: FlatBatch) -> list[int]:
     """The sizes, and then the addresses."""
     assert batch.wanted is not None
-    rotary_rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
     tensors = (
         batch.token_ids,
         batch.positions,
         batch.starts,
         batch.block_table,
         batch.wanted,
-        rotary_rows,
+        batch.rotary_positions,
     )
     sizes = *batch.token_ids.shape, *batch.block_table.shape, *batch.wanted.shape
     return [*sizes, *(tensor.data_ptr() for tensor in tensors)]

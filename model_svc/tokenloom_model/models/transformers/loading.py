@@ -1,6 +1,5 @@
 """From a model folder to a transformers model that has passed its trial."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from tokenloom_model.models.transformers.model import FallbackModel
 from tokenloom_model.models.transformers.runner import FallbackRunner
 from tokenloom_model.models.transformers.weights import load_module
 from tokenloom_model.scheduling.plan import Chunk
+from tokenloom_model.weights.base import OnRead
 
 BACKEND = "transformers"
 # Each pass as (sequence, start, end): one sequence joins late, and the two swap places.
@@ -64,9 +64,7 @@ def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     return architecture
 
 
-def load_fallback(
-    folder: Path, ops: Ops[Any, Any], on_read: Callable[[int, int], None]
-) -> LoadedModel:
+def load_fallback(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> LoadedModel:
     """`ops` gives the device and the precision, and picks the tokens from the logits."""
     architecture = check_fallback(folder, ops)
     vocab_size = TextConfig(folder).vocab_size

@@ -1,7 +1,6 @@
 """Fills a transformers class with a checkpoint's weights."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.models.transformers.architecture import Architecture, refusing
+from tokenloom_model.weights.base import OnRead
 from tokenloom_model.weights.checkpoint import opened, weight_files
 
 # Masks and tables that older releases of transformers saved with the weights.
@@ -22,7 +22,7 @@ def load_module(
     folder: Path,
     device: torch.device,
     dtype: torch.dtype,
-    on_read: Callable[[int, int], None],
+    on_read: OnRead,
 ) -> tuple[Any, str]:
     """Returns the model, and an identity that differs whenever the weights or the options do."""
     tensors = _mapped_tensors(folder)
@@ -52,7 +52,7 @@ def _mapped_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _digest(tensors: dict[str, Tensor], on_read: Callable[[int, int], None]) -> str:
+def _digest(tensors: dict[str, Tensor], on_read: OnRead) -> str:
     digest = xxhash.xxh3_128()
     done, total = 0, sum(tensor.numel() for tensor in tensors.values())
     for name, tensor in sorted(tensors.items()):

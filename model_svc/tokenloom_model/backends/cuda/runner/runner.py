@@ -94,10 +94,8 @@ class StaticRunner(Runner):
     def _stage(self, step: Step, size: int) -> int:
         """Writes the forward pass's inputs, and returns how many words are then in use."""
         host, batch = self._inputs.host, flatten(step.chunks)
-        rotary_rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
-        for name, values in zip(
-            _BY_TOKEN, (batch.token_ids, batch.positions, rotary_rows), strict=True
-        ):
+        by_token = batch.token_ids, batch.positions, batch.rotary_positions
+        for name, values in zip(_BY_TOKEN, by_token, strict=True):
             host[name][: len(values)] = values.numpy()
             host[name][len(values) : size] = 0
         table = batch.block_table.numpy()
