@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.mel import MelBank, mel_decades
+from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
@@ -135,9 +136,9 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
 
     @abstractmethod
     def prepare_linear(
-        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
     ) -> LinearT:
-        """Stacks [outputs, inputs] matrices of any float type and strides, on any device.
+        """Stacks [outputs, inputs] matrices that are quantised, or of any float type and strides.
 
         The first half of a gated layer's outputs is activated and then scales the second half.
         """

@@ -18,6 +18,7 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
+from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.backends.reference_sampling import draw_token
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.table import NO_BLOCK
@@ -56,9 +57,9 @@ class ReferenceOps(Ops[Linear, Attention]):
         return PagedRunner(model, self, blocks)
 
     def prepare_linear(
-        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        return Linear(torch.cat([part.float() for part in parts]).contiguous(), bias, gated)
+        return Linear(torch.cat([dense(part).float() for part in parts]).contiguous(), bias, gated)
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)

@@ -31,6 +31,7 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
+from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
@@ -81,8 +82,11 @@ class CpuOps(Ops[Linear, Attention]):
         return PagedRunner(model, self, blocks)
 
     def prepare_linear(
-        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
+        return self._prepare_floats(list(map(dense, parts)), bias, gated)
+
+    def _prepare_floats(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Linear:
         dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(parts)
         parts = [part.to(dtype).contiguous() for part in parts]
         shape = parts[0].shape[1], sum(map(len, parts)) // (2 if gated else 1), gated

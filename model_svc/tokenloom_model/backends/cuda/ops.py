@@ -24,6 +24,7 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
+from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Edits, SamplingParams
 
@@ -56,9 +57,9 @@ class CudaOps(Ops[Linear, Attention]):
         return StaticRunner(model, self.device, blocks, limits)
 
     def prepare_linear(
-        self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
     ) -> Linear:
-        return linear.pack(parts, bias, gated, self.device, self.dtype)
+        return linear.pack(list(map(dense, parts)), bias, gated, self.device, self.dtype)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
