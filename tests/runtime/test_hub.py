@@ -50,8 +50,8 @@ def test_weights_are_downloaded_only_once_the_config_has_passed(tmp_path, monkey
     )
     source = ModelSource.parse("org/model")
 
-    tiny.edit_json(remote / "config.json", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(FatalError, match="quantization_config"):
+    tiny.edit_json(remote / "config.json", add_cross_attention=True)
+    with pytest.raises(FatalError, match="add_cross_attention"):
         fetch_model(source, WorkerSettings())
     assert not (cache / "model.safetensors").exists()
 

@@ -40,6 +40,8 @@ class Model(ABC):
     # How the names in `architectures` may end, and what such a model is.
     classes: ClassVar[tuple[str, ...]] = ("ForCausalLM", "Model")
     purpose: ClassVar[str] = "text generation"
+    # Options that say how the weights are stored. Their reader checks them.
+    storage: ClassVar[tuple[str, ...]] = ()
 
     ops: Ops[Any, Any]
     vocabulary: Vocabulary
@@ -66,7 +68,7 @@ class Model(ABC):
         vocab_size = class_defaults(options["model_type"]).get("vocab_size")
         config = Config({"vocab_size": vocab_size} | options, harmless=cls.harmless)
         config.get("model_type", "")
-        config.refuse_unimplemented(*cls.implemented)
+        config.refuse_unimplemented(*cls.implemented, *cls.storage)
         names: list[object] = config.get("architectures", [])
         if not all(str(name).endswith(cls.classes) for name in names):
             raise config.refusal("architectures", f"which is not a {cls.purpose} model")
@@ -98,6 +100,7 @@ class Model(ABC):
 
 
 class CausalModel(Model):
+    storage = ("quantization_config",)
     blocks: Sequence[Block]
 
     @property

@@ -28,7 +28,6 @@ def folder(tmp_path):
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

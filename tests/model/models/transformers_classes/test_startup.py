@@ -48,7 +48,6 @@ def load(folder):
         ({"model_type": "opt", "ffn_dim": 2**31}, "the weights take"),
         ({"model_type": "opt"}, "has no tokenizer.json"),
         ({"model_type": "llama4", "text_config": {"quantization_config": {}}}, "text_config.quant"),
-        ({"model_type": "gemma3", "text_config": {"quantization_config": {}}}, "quantization_conf"),
         ({"model_type": ["opt"]}, "model_type"),
     ],
 )
