@@ -30,6 +30,7 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "auto_map": ({},),  # Remote code.
     "clip_qkv": (),
+    "compression_config": (),
     "dual_chunk_attention_config": (),
     "final_logit_softcapping": (),
     "is_causal": (True,),
@@ -60,7 +61,14 @@ _HARMLESS = (
 
 
 class Config:
-    def __init__(self, values: Mapping[str, Any], prefix: str = "", harmless: Iterable[str] = ()):
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        prefix: str = "",
+        harmless: Iterable[str] = (),
+        file: str = "config.json",
+    ):
+        self.file = file
         self.values = values
         self.prefix = prefix
         self._harmless = (*_HARMLESS, *harmless)
@@ -72,7 +80,7 @@ class Config:
     def refusal(self, name: str, why: str) -> FatalError:
         value = repr(self.values.get(name))
         value = value if len(value) <= 80 else f"{value[:80]}..."
-        return FatalError(f"config.json: {self.prefix}{name} is {value}, {why}")
+        return FatalError(f"{self.file}: {self.prefix}{name} is {value}, {why}")
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         value = self.values.get(name)

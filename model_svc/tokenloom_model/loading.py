@@ -35,6 +35,8 @@ from tokenloom_model.settings import (
 from tokenloom_model.weights.base import OnRead, Scope, Weights
 from tokenloom_model.weights.checkpoint import CheckpointWeights
 from tokenloom_model.weights.export import ExportedWeights
+from tokenloom_model.weights.quantised.checkpoint import QuantisedWeights
+from tokenloom_model.weights.quantised.methods import read_quantisation
 
 FAMILIES: dict[str, type[Model]] = {
     "gemma3": Gemma3,
@@ -79,6 +81,7 @@ def check_model(folder: Path, settings: WorkerSettings) -> None:
     """Refuses what can be told without the weights."""
     if family := family_of(folder):
         family.read_config(folder)
+        read_quantisation(folder)
     else:
         from tokenloom_model.models.transformers.loading import check_fallback  # Slow, and large.
 
@@ -86,7 +89,13 @@ def check_model(folder: Path, settings: WorkerSettings) -> None:
 
 
 def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
-    weights = (ExportedWeights if is_export(folder) else CheckpointWeights)(folder, ops, on_read)
+    weights: Weights
+    if is_export(folder):
+        weights = ExportedWeights(folder, ops, on_read)
+    elif scheme_of := read_quantisation(folder):
+        weights = QuantisedWeights(folder, ops, on_read, scheme_of)
+    else:
+        weights = CheckpointWeights(folder, ops, on_read)
     refuse_if_too_large(weights.values, ops, weights.stored_bytes)
     return weights
 

@@ -19,12 +19,14 @@ CHAT_TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # Where a model that takes images may keep it.
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_CONFIG = "processor_config.json"  # It may hold the former as `feature_extractor`.
+GPTQ_CONFIG = "quantize_config.json"  # These two are read if config.json names no quantisation.
+AWQ_CONFIG = "quant_config.json"
 _SETTINGS = (
     *(CONFIG, GENERATION_CONFIG),
     *(TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, PROCESSOR_TEMPLATE),
 )
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
-_ONLY_CHECKED = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
+_ONLY_CHECKED = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
 SMALL_FILES = {*_SETTINGS, *_ONLY_CHECKED, *_VOCABULARIES[0], *_VOCABULARIES[1]} - {CONFIG}
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)

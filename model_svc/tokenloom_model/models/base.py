@@ -100,7 +100,7 @@ class Model(ABC):
 
 
 class CausalModel(Model):
-    storage = ("quantization_config",)
+    storage = ("quantization_config", "compression_config")
     blocks: Sequence[Block]
 
     @property

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -18,6 +18,7 @@ from tokenloom_model.backends.ops import Ops
 from tokenloom_model.weights.base import OnRead
 from tokenloom_model.weights.named import NamedWeights
 
+FLOATS = ("F32", "F16", "BF16", "F64")
 # The body's tensors have one of these in front, unless the body was saved without its head.
 _PREFIX = re.compile(r"^(transformer\.|(model\.)?(language_model\.(model\.)?)?)")
 # The parts that see images, in a model that is served for its text.
@@ -47,40 +48,60 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-class CheckpointWeights(NamedWeights[tuple[Path, str]]):
+class StoredTensor(NamedTuple):
+    path: Path
+    key: str
+    dtype: str  # As safetensors names it.
+    shape: tuple[int, ...]
+
+    def load(self, *shapes: tuple[int, ...]) -> Tensor:
+        """It must have one of `shapes`. It may be a view of the file."""
+        if self.shape not in shapes:
+            raise FatalError(
+                f"tensor {self.key} has shape {list(self.shape)}; "
+                f"config.json implies {list(shapes[0])}"
+            )
+        # Opened for each tensor, so that the pages read so far do not stay mapped.
+        with opened(self.path) as file:
+            tensor: Tensor = file.get_tensor(self.key)
+        return tensor
+
+
+class CheckpointWeights(NamedWeights[StoredTensor]):
+    stored_bytes: int
+
     def __init__(self, folder: Path, ops: Ops[Any, Any], on_read: OnRead):
         super().__init__(ops, on_read)
-        self.values = self.stored_bytes = 0
         for path in weight_files(folder):
             with opened(path) as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     name = _PREFIX.sub("", key)
                     if not (key.endswith(_BUFFERS) or name.startswith(_VISION)):
-                        self._unread[name] = path, key
                         stored = file.get_slice(key)
-                        self.values += (count := math.prod(stored.get_shape()))
-                        self.stored_bytes += count * (2 if stored.get_dtype().endswith("16") else 4)
+                        dtype, shape = stored.get_dtype(), tuple(stored.get_shape())
+                        self._unread[name] = StoredTensor(path, key, dtype, shape)
+        self.values, self.stored_bytes = self._size_of_unread()
+
+    def _size_of_unread(self) -> tuple[int, int]:
+        """In values and in bytes, if all are floats."""
+        counts = [(math.prod(stored.shape), stored.dtype) for stored in self._unread.values()]
+        size = sum(count * (2 if dtype.endswith("16") else 4) for count, dtype in counts)
+        return sum(count for count, _ in counts), size
 
     def _take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise FatalError(f"the checkpoint has no tensor {name}")
-        path, key = self._unread.pop(name)
-        # Opened for each tensor, so that the pages read so far do not stay mapped.
-        with opened(path) as file:
-            tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape:
-            raise FatalError(
-                f"tensor {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}"
-            )
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
-            raise FatalError(f"tensor {key} is {tensor.dtype}, which is not implemented")
+        stored = self._unread.pop(name)
+        tensor = stored.load(shape)
+        if stored.dtype not in FLOATS:
+            raise FatalError(f"tensor {stored.key} is {tensor.dtype}, which is not implemented")
         tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
         self._note_read(name, _digest(tensor), tensor.numel())
         return tensor
 
     def finish(self) -> str:
         if self._unread:
-            names = sorted(key for _, key in self._unread.values())
+            names = sorted(stored.key for stored in self._unread.values())
             raise FatalError(
                 f"the checkpoint has {len(names)} tensors that this architecture does not use, "
                 f"such as {', '.join(names[:3])}"

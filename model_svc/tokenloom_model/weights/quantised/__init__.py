@@ -1,0 +1,1 @@
+"""Quantised safetensors checkpoints: one module for each `quant_method`, and what they share."""
