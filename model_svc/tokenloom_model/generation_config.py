@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, read_json
+from tokenloom.runtime.model_files import CONFIG, GENERATION_CONFIG, has_file, origin, read_json
 from tokenloom_model.decoding.rules import NO_BANS, Bans
 
 # Older releases of transformers wrote these defaults of theirs into every config.json.
@@ -153,7 +153,7 @@ def read_bans(folder: Path, card: ModelCard) -> Bans:
 
 def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
     """As in transformers, config.json speaks for a checkpoint that is older than the other file."""
-    if (path := folder / GENERATION_CONFIG).exists():
-        return path, read_json(path)
+    if has_file(path := folder / GENERATION_CONFIG):
+        return origin(path), read_json(path)
     config = read_json(path := folder / CONFIG)
     return path, {k: v for k, v in config.items() if (k, v) not in _LIBRARY_DEFAULTS.items()}

@@ -1,4 +1,4 @@
-"""From a model folder to a model on its device."""
+"""From a model folder or a GGUF file to a model on its device."""
 
 import json
 from functools import partial
@@ -9,6 +9,7 @@ import torch
 
 from tokenloom.runtime.manifest import is_export
 from tokenloom.runtime.model_config import read_stated
+from tokenloom.runtime.model_files import is_gguf
 from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.config import Config
@@ -90,10 +91,15 @@ def check_model(folder: Path, settings: WorkerSettings) -> None:
 
 def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
     weights: Weights
-    if is_export(folder):
+    if is_gguf(folder):
+        from tokenloom_model.weights.gguf import GgufWeights  # It loads `gguf`.
+
+        weights = GgufWeights(folder, ops, on_read)
+    elif is_export(folder):
         weights = ExportedWeights(folder, ops, on_read)
     elif scheme_of := read_quantisation(folder):
         weights = QuantisedWeights(folder, ops, on_read, scheme_of)
+        weights.quantised = True
     else:
         weights = CheckpointWeights(folder, ops, on_read)
     refuse_if_too_large(weights.values, ops, weights.stored_bytes)

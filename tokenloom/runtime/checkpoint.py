@@ -12,7 +12,7 @@ from tokenloom.runtime import model_files
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import TextConfig
-from tokenloom.runtime.model_files import GENERATION_CONFIG, read_json
+from tokenloom.runtime.model_files import GENERATION_CONFIG, has_file, read_file, read_json
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
 from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings, splits_special_tokens
 
@@ -92,12 +92,12 @@ def _hash(folder: Path, facts: str, amendments: list[AddedToken]) -> str:
     """added_tokens.json and chat_template.json count only where they say something new."""
     names = [model_files.TOKENIZER_CONFIG, model_files.SPECIAL_TOKENS, model_files.CHAT_TEMPLATE]
     settings = read_json(folder / model_files.TOKENIZER_CONFIG, optional=True)
-    if not (settings.get("chat_template") or (folder / model_files.CHAT_TEMPLATE).is_file()):
+    if not (settings.get("chat_template") or has_file(folder / model_files.CHAT_TEMPLATE)):
         names.append(model_files.PROCESSOR_TEMPLATE)
     digest = hashlib.sha256(facts.encode())
     for path in [*model_files.vocabulary_files(folder), *(folder / name for name in names)]:
-        if path.is_file():
-            digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        if has_file(path):
+            digest.update(path.name.encode() + hashlib.sha256(read_file(path)).digest())
     for token in amendments:
         digest.update(json.dumps(token.content).encode())
     return digest.hexdigest()[:32]

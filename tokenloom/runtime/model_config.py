@@ -11,6 +11,7 @@ from tokenloom.runtime.model_files import (
     CONFIG,
     WEIGHTS,
     WEIGHTS_INDEX,
+    origin,
     read_json,
     refuse_adapter,
 )
@@ -47,7 +48,7 @@ class TextConfig:
     """The options of the part that generates text, which a model with images keeps apart."""
 
     def __init__(self, folder: Path):
-        self._path = folder / CONFIG
+        self._path = origin(folder / CONFIG)
         self.stated = config = read_stated(folder)
         self._defaults = class_defaults(config.get("model_type"))
         if isinstance(text := config.get("text_config"), dict):

@@ -1,4 +1,8 @@
-"""The files of a model folder: their names, and which of them are read."""
+"""The files of a model folder: their names, and which of them are read.
+
+A GGUF file takes the place of a folder. `folder / CONFIG` is then made from its header, so small
+files are reached through `has_file` and `read_file`, and named in messages by their `origin`.
+"""
 
 import json
 import re
@@ -6,12 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.errors import FatalError, fatal_os_errors
+from tokenloom.runtime.gguf_files.names import has_suffix
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
@@ -25,20 +31,41 @@ _SETTINGS = (
     *(CONFIG, GENERATION_CONFIG),
     *(TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, PROCESSOR_TEMPLATE),
 )
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
+_VOCABULARIES = ((TOKENIZER,), ("vocab.json", "merges.txt"))
 _ONLY_CHECKED = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
 SMALL_FILES = {*_SETTINGS, *_ONLY_CHECKED, *_VOCABULARIES[0], *_VOCABULARIES[1]} - {CONFIG}
+_IN_GGUF = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)
 
 
+def is_gguf(folder: Path) -> bool:
+    return has_suffix(folder.name) and folder.is_file()
+
+
+def origin(path: Path) -> Path:
+    """The file on disk that a small file is, or is made from."""
+    return path.parent if is_gguf(path.parent) else path
+
+
+def has_file(path: Path) -> bool:
+    return path.name in _IN_GGUF if is_gguf(path.parent) else path.is_file()
+
+
+def read_file(path: Path) -> bytes:
+    if is_gguf(path.parent) and path.name in _IN_GGUF:
+        from tokenloom.runtime.gguf_files.small_files import small_file  # It loads `gguf`.
+
+        return small_file(path.parent, path.name)
+    with fatal_os_errors(f"read {path}"):
+        return path.read_bytes()
+
+
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not has_file(path):
         return {}
     try:
-        value = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is fine.
-    except OSError as error:
-        raise FatalError(f"cannot read {path}: {error.strerror}") from error
+        value = json.loads(read_file(path))  # From bytes, so that a byte-order mark is fine.
     except ValueError as error:
         raise FatalError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -58,7 +85,7 @@ def shard_names(index: Path) -> list[str]:
 
 def vocabulary_files(folder: Path) -> list[Path]:
     for names in _VOCABULARIES:
-        if all((folder / name).is_file() for name in names):
+        if all(has_file(folder / name) for name in names):
             return [folder / name for name in names]
     raise FatalError(
         f"{folder} has no tokenizer.json; write one with "
@@ -68,7 +95,7 @@ def vocabulary_files(folder: Path) -> list[Path]:
 
 def deciding_files(folder: Path) -> list[Path]:
     """The small files that are there and are read."""
-    return [*vocabulary_files(folder), *filter(Path.is_file, (folder / name for name in _SETTINGS))]
+    return [*vocabulary_files(folder), *filter(has_file, (folder / name for name in _SETTINGS))]
 
 
 def refuse_adapter(model: str, holds: Callable[[str], bool]) -> None:

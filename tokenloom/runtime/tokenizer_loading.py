@@ -28,7 +28,7 @@ def build_tokenizer(folder: Path) -> tuple[Tokenizer, list[AddedToken]]:
         raise FatalError(f"{folder} needs a tokenizer.json: vocab.json is enough only for GPT-2")
     try:
         if len(files) == 1:
-            tokenizer = Tokenizer.from_str(files[0].read_text(encoding="utf-8-sig"))
+            tokenizer = Tokenizer.from_str(model_files.read_file(files[0]).decode("utf-8-sig"))
         else:
             tokenizer = _gpt2_tokenizer(files[0], files[1], bool(settings.get("add_prefix_space")))
         amendments = _add_listed(tokenizer, settings) + _add_unlisted(tokenizer, settings, folder)

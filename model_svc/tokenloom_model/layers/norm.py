@@ -19,9 +19,7 @@ class LayerNorm:
 class RmsNorm:
     def __init__(self, at: Scope, width: int, eps: float, offset: float = 0.0):
         self._ops, self._eps = at.ops, eps
-        self.weight = at.tensor("weight", width)
-        if offset:
-            self.weight = self.weight + offset
+        self.weight = at.weights.norm((at / "weight").name, width, offset)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._ops.rms_norm(x, self.weight, self._eps)

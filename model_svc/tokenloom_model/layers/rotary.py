@@ -16,6 +16,7 @@ from tokenloom.runtime.model_config import scaled_context
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, Ops
 from tokenloom_model.config import Config
+from tokenloom_model.weights.base import Scope
 
 _ROWS_AT_ONCE = 4096
 
@@ -85,15 +86,17 @@ _SCALINGS: dict[str, Scaling] = {
 }
 
 
+def _factors(settings: Config, name: str, count: int) -> list[float]:
+    factors = settings.get(name, list[float]())
+    if [type(each) in (int, float) and each > 0 for each in factors] != [True] * count:
+        raise settings.refusal(name, f"but must be {count} positive numbers")
+    return factors
+
+
 def _longrope(settings: Config, frequencies: Floats, context: int) -> tuple[Floats, float]:
     """Gives two rows of frequencies: for sequences within the original length, and longer ones."""
     original = settings.size("original_max_position_embeddings")
-    factors = []
-    for name in ("short_factor", "long_factor"):
-        factors.append(settings.get(name, list[float]()))
-        positive = [type(each) in (int, float) and each > 0 for each in factors[-1]]
-        if positive != [True] * len(frequencies):
-            raise settings.refusal(name, f"but must be {len(frequencies)} positive numbers")
+    factors = [_factors(settings, f"{span}_factor", len(frequencies)) for span in ("short", "long")]
     factor = max(settings.number("factor", context / original), 1)
     amplitude = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
     return frequencies / np.array(factors), settings.number("attention_factor", amplitude)
@@ -103,10 +106,10 @@ def _longrope(settings: Config, frequencies: Floats, context: int) -> tuple[Floa
 PHI3_SCALINGS = {"default": _plain} | dict.fromkeys(("longrope", "su", "yarn"), _longrope)
 
 
-def rope_settings(config: Config, theta: float = 10_000.0) -> Config:
-    """The rotary settings of a model that has one table, wherever its config keeps them."""
+def rope_settings(config: Config, at: Scope, theta: float = 10_000.0) -> Config:
+    """The rotary settings of a model that has one table, wherever its files keep them."""
     key = "rope_scaling" if config.optional("rope_scaling", dict) else "rope_parameters"
-    values = {"rope_theta": config.number("rope_theta", theta)}
+    values = {"rope_theta": config.number("rope_theta", theta)} | at.weights.rotary_settings()
     values |= {k: v for k, v in (config.optional(key, dict) or {}).items() if v is not None}
     if original := config.optional("original_max_position_embeddings", int):
         values["original_max_position_embeddings"] = original
@@ -151,6 +154,8 @@ def _frequencies(
         raise FatalError(f"config.json: rope_theta is {theta:g}, but must be above 1")
     scaling = settings.choice("rope_type", scalings, settings.get("type", "default"))
     plain = np.array([theta ** (-pair / dim) for pair in range(0, dim, 2)])
+    if "frequency_factors" in settings:  # A GGUF file has Llama 3's scaling in this form.
+        plain /= _factors(settings, "frequency_factors", len(plain))
     scaled = scaling(settings, plain, context)
     for name in settings.unread():
         if (name, settings.values[name]) != ("partial_rotary_factor", 1):

@@ -33,7 +33,7 @@ class Llama(CausalModel):
         bias = config.get("attention_bias", False) and family in ("llama", "qwen3")
         mlp_bias = config.get("mlp_bias", False) and family == "llama"
         windows = self.windows(config)
-        rotary = Rotary(at.ops, config, rope_settings(config), spec.head_dim)
+        rotary = Rotary(at.ops, config, rope_settings(config, at), spec.head_dim)
 
         def block(at: Scope, window: int | None) -> Block:
             attention = SelfAttention.separate(

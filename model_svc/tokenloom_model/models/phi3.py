@@ -31,7 +31,7 @@ class Phi3(CausalModel):
         spec = replace(config.attention(), window=window)
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
-        rope = rope_settings(config)
+        rope = rope_settings(config, at)
         rope.size("original_max_position_embeddings", 4096)  # Stated even with no scaling.
         for name in ("short_mscale", "long_mscale"):  # transformers passes them over.
             rope.optional(name, float)

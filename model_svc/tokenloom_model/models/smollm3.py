@@ -24,7 +24,7 @@ class SmolLm3(CausalModel):
         spec, layers = config.attention(), config.size("num_hidden_layers")
         eps, activation = config.get("rms_norm_eps", 1e-6), config.activation("hidden_act", "silu")
         bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-        rotary = Rotary(at.ops, config, rope_settings(config, theta=2e6), spec.head_dim)
+        rotary = Rotary(at.ops, config, rope_settings(config, at, theta=2e6), spec.head_dim)
 
         interval = config.size("no_rope_layer_interval", 4)
         usual = [int((n + 1) % interval != 0) for n in range(layers)]

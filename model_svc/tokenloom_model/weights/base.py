@@ -48,10 +48,20 @@ class Weights(ABC):
     values: int  # How many the checkpoint has.
     stored_bytes: int | None = None  # Set: a back end may hold them in the type they are stored in.
     mapped_bytes = 0  # The system counts a mapped file as free memory, but a worker needs it.
+    quantised = False  # Whether the files hold matrices in fewer bits than a float's.
 
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float32 tensor on the device, never to be written."""
+
+    def norm(self, name: str, width: int, offset: float) -> Tensor:
+        """A norm's weight. A checkpoint holds it less `offset`."""
+        weight = self.tensor(name, width)
+        return weight + offset if offset else weight
+
+    def rotary_settings(self) -> dict[str, Any]:
+        """Those that the format keeps as tensors, named as in a config's `rope_scaling`."""
+        return {}
 
     @abstractmethod
     def linear(self, spec: LinearSpec) -> Any:
