@@ -13,7 +13,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-loading bench-faults format stubs kernels redis valkey espeak examples clean
-.PHONY: images test-images test-cluster chart-tools
+.PHONY: images test-images test-cluster chart-tools llama-cpp
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -25,7 +25,7 @@ check: lint
 	$(BY_FILE) --numprocesses 2 -m "not integration and not triton" $(ARGS)
 
 # Many tests wait on other processes, so more run at once than there are cores to spare.
-test: lint redis valkey espeak examples chart-tools
+test: lint redis valkey espeak examples chart-tools llama-cpp
 	$(BY_FILE) --numprocesses 3 $(ARGS)
 
 chaos: .venv/installed-dev redis
@@ -101,6 +101,9 @@ examples: examples/node/node_modules
 chart-tools:
 	@scripts/install_program.sh helm helm kubernetes-helm
 	@scripts/install_promtool.sh
+
+llama-cpp: | $(BIN)/pip
+	@scripts/install_llama_cpp.sh $(BIN)/python
 
 .tools/cluster:
 	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge \
