@@ -87,7 +87,7 @@ def flags_with(default_model: str) -> Callable[[options.Command], options.Comman
         "--model",
         metavar="MODEL",
         show_default=f"{default_model}, or the gateway's only model of its kind",
-        help="A hub id or a folder; with --address, a model that the gateway serves.",
+        help="A hub id, a folder or a GGUF file; with --address, a model that the gateway serves.",
     )
     return group(model, _service_flags)
 

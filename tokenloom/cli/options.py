@@ -140,7 +140,10 @@ encoding = option(
     callback=_text_encoding,
     help="Of input with no byte-order mark, such as cp1252 for a CSV file from Excel.",
 )
-MODEL_HELP = "A hub id (ID or ID@REVISION) or a folder. NAME=MODEL serves it under another name."
+MODEL_HELP = (
+    "A hub id (ID, or ID:TAG for a GGUF file, with an optional @REVISION), a folder or a GGUF "
+    "file. NAME=MODEL serves it under another name."
+)
 models = option(
     *("--model", "models"),
     type=Models(),

@@ -1,15 +1,17 @@
-"""Turns a `--model` value into a folder on disk, downloading from the Hugging Face hub."""
+"""Turns a `--model` value into a folder or a GGUF file, downloading from the Hugging Face hub."""
 
 import io
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenloom.runtime import model_files
-from tokenloom.runtime.errors import FatalError, first_line
+from tokenloom.runtime.errors import FatalError, fatal_os_errors, first_line
+from tokenloom.runtime.gguf_files import names
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
 from tokenloom.runtime.model_files import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from tokenloom.runtime.progress import Progress, no_progress
@@ -21,18 +23,18 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # What requests call it.
-    location: str  # A folder, or a hub id with an optional @revision.
+    location: str  # A folder, a GGUF file, or a hub id with an optional :tag and @revision.
 
     @classmethod
     def parse(cls, value: str) -> "ModelSource":
-        """A folder's own name may hold `=` or `@`, so a reading that finds a folder wins."""
-        if os.path.isdir(value):
+        """A path may hold `=` or `@`, so a reading that finds a folder or a file wins."""
+        if os.path.exists(value):
             return cls(value, value)
         named = [
             cls(value[:at], value[at + 1 :]) for at in range(1, len(value)) if value[at] == "="
         ]
-        folders = [source for source in named if os.path.isdir(source.location)]
-        return (*folders, *named, cls(value.partition("@")[0], value))[0]
+        local = [source for source in named if os.path.exists(source.location)]
+        return (*local, *named, cls(value.partition("@")[0], value))[0]
 
 
 def fetch(
@@ -42,23 +44,23 @@ def fetch(
     before_weights: Callable[[Path], None] = lambda folder: None,
     licences: bool = False,
 ) -> Path:
-    """Only JSON, text and safetensors files are ever downloaded.
+    """Only JSON, text, safetensors and GGUF files are ever downloaded.
 
     If weights are to be downloaded, `before_weights` is first shown the small files, and may raise.
+    A GGUF file's header takes their place.
     """
-    if folder := _local_folder(location := source.location):
-        return folder
+    if path := _local_path(location := source.location):
+        return path
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
-    repository, _, revision = location.partition("@")
+    repository, tag, revision = _parts(location)
     try:
         info = huggingface_hub.model_info(
             repository, revision=revision or None, timeout=_HUB_TIMEOUT
         )
     except Exception as error:  # The hub client's errors have no common base.
-        return _cached(repository, revision, error)
+        return _cached(location, weights, error)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
-    model_files.refuse_adapter(f"model {location!r}", lambda name: name in listed)
 
     def get(name: str, at: str | None = info.sha) -> Path:
         bar = _progress_bar(f"Downloading {repository} {name}", progress)
@@ -71,6 +73,26 @@ def fetch(
                 f"cannot download {name} of model {location!r}: {first_line(error)}"
             ) from error
 
+    if tag:
+        from tokenloom.runtime.gguf_files.remote import download_header  # It loads `gguf`.
+
+        parts = names.split_names(_tagged_file(listed, repository, tag))
+        cached = partial(huggingface_hub.try_to_load_from_cache, repository, revision=info.sha)
+        if not all(isinstance(cached(name), str) for name in parts):
+            url = huggingface_hub.hf_hub_url(repository, parts[0], revision=info.sha)
+            header = download_header(location, url)
+            if not weights:
+                return header
+            before_weights(header)
+        first, *_ = map(get, parts)
+        get(parts[0], revision or None)  # Records the revision's commit, as below.
+        return first
+
+    model_files.refuse_adapter(f"model {location!r}", lambda name: name in listed)
+    if not listed & {PACKED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX} and (tags := names.listing(listed)):
+        raise FatalError(
+            f"model {location!r} holds GGUF files; choose one as {repository}:TAG, of: {tags}"
+        )
     for name in sorted(listed):
         if (
             name in model_files.SMALL_FILES
@@ -96,31 +118,62 @@ def fetch(
     return folder
 
 
-def _local_folder(location: str) -> Path | None:
+def _parts(location: str) -> tuple[str, str, str]:
+    """Of REPOSITORY[:TAG][@REVISION]."""
+    model, _, revision = location.partition("@")
+    repository, _, tag = model.partition(":")
+    return repository, tag, revision
+
+
+def _tagged_file(listed: set[str], repository: str, tag: str) -> str:
+    if name := names.tagged(listed, tag, repository):
+        return name
+    if tags := names.listing(listed):
+        raise FatalError(f"{repository} has no GGUF file tagged {tag}; it has: {tags}")
+    raise FatalError(f"{repository} has no GGUF files; leave out :{tag}")
+
+
+def _local_path(location: str) -> Path | None:
     """None if it may be a hub id."""
-    folder = Path(location).expanduser()
-    if location and folder.is_dir():
-        return folder
-    if folder.is_file():
-        raise FatalError(f"model {location!r} is a file; give the folder that holds {CONFIG}")
-    if location.startswith(("/", ".", "~")) or location.count("/") > 1:
+    path = Path(location).expanduser()
+    if location and path.is_dir():
+        if not (path / CONFIG).exists() and (files := _gguf_files(path)):
+            raise FatalError(
+                f"model {location!r} is a folder with no {CONFIG}; "
+                f"give the path of one of its GGUF files: {', '.join(files)}"
+            )
+        return path
+    if path.is_file():
+        if not (names.has_suffix(path.name) or _starts_as_gguf(path)):
+            raise FatalError(
+                f"model {location!r} is a file; give a GGUF file, or the folder that holds {CONFIG}"
+            )
+        return path
+    if names.has_suffix(location) and ":" not in location:
+        raise FatalError(
+            f"model file {location!r} does not exist; one on the Hugging Face hub is given as "
+            "ID:TAG, such as owner/model-GGUF:Q4_K_M"
+        )
+    if location.startswith(("/", ".", "~")) or _parts(location)[0].count("/") > 1:
         raise FatalError(f"model folder {location!r} does not exist")
     return None
 
 
-def _cached(repository: str, revision: str, error: Exception) -> Path:
-    import huggingface_hub
+def _gguf_files(folder: Path) -> list[str]:
+    return names.models_among(path.name for path in folder.glob("*"))
 
-    try:
-        config = huggingface_hub.try_to_load_from_cache(
-            repository, CONFIG, revision=revision or None
-        )
-    except ValueError:
-        config = None
-    if isinstance(config, str):
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Ollama, for one, names a file by its hash."""
+    with fatal_os_errors(f"read {path}"), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _cached(location: str, weights: bool, error: Exception) -> Path:
+    repository, tag, revision = _parts(location)
+    if path := _cached_gguf(location, weights) if tag else _cached_folder(repository, revision):
         _log.info("Using the cached copy of %s; the hub said: %s", repository, first_line(error))
-        return Path(config).parent
-    location = f"{repository}@{revision}" if revision else repository
+        return path
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         raise FatalError(
@@ -131,6 +184,26 @@ def _cached(repository: str, revision: str, error: Exception) -> Path:
         f"model {location!r} is not a folder and cannot be fetched from the Hugging Face hub: "
         f"{first_line(error)}"
     ) from error
+
+
+def _cached_folder(repository: str, revision: str) -> Path | None:
+    import huggingface_hub
+
+    try:
+        config = huggingface_hub.try_to_load_from_cache(
+            repository, CONFIG, revision=revision or None
+        )
+    except ValueError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _cached_gguf(location: str, weights: bool) -> Path | None:
+    from tokenloom.runtime.gguf_files.remote import cached_model, header_copy
+
+    repository, tag, revision = _parts(location)
+    whole, header = cached_model(repository, revision, tag), header_copy(location)
+    return whole or (header if not weights and header.exists() else None)
 
 
 def _progress_bar(task: str, progress: Progress) -> Any:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.runtime.errors import FatalError, fatal_os_errors
-from tokenloom.runtime.gguf_files.names import has_suffix
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -40,7 +39,8 @@ _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.tx
 
 
 def is_gguf(folder: Path) -> bool:
-    return has_suffix(folder.name) and folder.is_file()
+    """No other kind of file gets past `hub.fetch`."""
+    return folder.is_file()
 
 
 def origin(path: Path) -> Path:

@@ -47,7 +47,7 @@ class GgufWeights(NamedWeights[StoredTensor]):
             _check_readable(tensor)
         if widened:
             _log.warning(
-                "%s: there are no kernels for %s, so those tensors are widened to %d MiB of float32",
+                "%s: tensors of %s have no kernels, and are widened to %d MiB of float32",
                 *(path, ", ".join(sorted(widened)), widened_bytes >> 20),
             )
 
@@ -74,7 +74,9 @@ class GgufWeights(NamedWeights[StoredTensor]):
 
     def linear(self, spec: LinearSpec) -> Any:
         """No metadata says which projections have a bias."""
-        parts = tuple(part._replace(bias=f"{part.name}.bias" in self._unread) for part in spec.parts)
+        parts = tuple(
+            part._replace(bias=f"{part.name}.bias" in self._unread) for part in spec.parts
+        )
         return super().linear(replace(spec, parts=parts))
 
     def norm(self, name: str, width: int, offset: float) -> Tensor:

@@ -118,8 +118,10 @@ def _merges(tokens: list[str], kinds: list[int], scores: list[float]) -> list[tu
         if kind == TokenType.NORMAL
     }
     if len(set(pieces.values())) == 1:
-        # Converted without its tokenizer.model. Ids follow the scores, but runs of spaces come last.
-        pieces = {text: -at if text.strip(_MARK) else -len(tokens) for at, text in enumerate(pieces)}
+        # Converted without its tokenizer.model. Ids give the order, but runs of spaces are last.
+        pieces = {
+            text: -at if text.strip(_MARK) else -len(tokens) for at, text in enumerate(pieces)
+        }
     for text, kind in zip(tokens, kinds, strict=True):
         if kind == TokenType.USER_DEFINED and not text.strip(_MARK):
             pieces[text] = float("inf")

@@ -59,4 +59,6 @@ class Vocabulary:
     def named_tokens(self) -> dict[str, str]:
         """As in a tokenizer_config.json, where naming a word would make it a control token."""
         roles = self.roles.items()
-        return {f"{role}_token": self.tokens[id_] for role, id_ in roles if self.kinds[id_] in ADDED}
+        return {
+            f"{role}_token": self.tokens[id_] for role, id_ in roles if self.kinds[id_] in ADDED
+        }
