@@ -6,9 +6,10 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.backends.quantised import Matrix
-from tokenloom_model.weights.base import LinearSpec, OnRead, Projection
+from tokenloom_model.weights.base import LinearSpec, OnRead, Projection, Stored
 from tokenloom_model.weights.checkpoint import CheckpointWeights, StoredTensor
 from tokenloom_model.weights.quantised.module import Module
 from tokenloom_model.weights.quantised.scheme import Scheme, SchemeOf
@@ -59,6 +60,9 @@ class QuantisedWeights(CheckpointWeights):
         if name not in self._unread or self._unread[name] not in self._modules:
             return super()._matrix(spec, part)
         module, scheme = self._modules[self._unread.pop(name)]
+        # GPTQ and AWQ pack a Conv1D as they do a Linear. A square one would hide any other layout.
+        if spec.stored is not Stored.ROWS and "qweight" not in module:
+            raise FatalError(f"{module.key} is a Conv1D, and {scheme.name} is only for a Linear")
         matrix = scheme.read(module, part.outputs, spec.inputs)
         # `finish` refuses what the scheme had no use for.
         self._unread |= {stored.key: stored for stored in module.unread.values()}

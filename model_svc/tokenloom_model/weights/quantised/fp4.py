@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.quantised import GROUP_UNIT, Blocks, Matrix
-from tokenloom_model.weights.quantised.module import Module
+from tokenloom_model.weights.quantised.module import EXPONENTS, Module
 from tokenloom_model.weights.quantised.packing import row_pieces, unpack
 from tokenloom_model.weights.quantised.scheme import Scheme, widen
 
@@ -37,12 +37,11 @@ class MxFp4(_Fp4):
 
     def read(self, module: Module, outputs: int, inputs: int) -> Matrix:
         pairs, groups = self.pairs(module, outputs, inputs), self.groups(inputs)
-        exponents = module.take("weight_scale", ("U8", "F8_E8M0"), (outputs, groups))
+        exponents = module.take("weight_scale", EXPONENTS, (outputs, groups))
         # GGUF's block is the exponent, then 16 bytes that each hold values n and n + 16.
         blocks = np.empty((outputs, groups, 17), np.uint8)
         blocks[..., 0] = exponents.view(torch.uint8).numpy()
-        if blocks[..., 0].max() == 0xFF:
-            raise module.fault("weight_scale", "has a scale that is not finite")
+        module.check_scales("weight_scale", torch.tensor(blocks[..., 0].max() - 127.0).exp2())
         for rows in row_pieces(outputs, inputs):
             codes = unpack(pairs[rows], 4, inputs).numpy().view("<u8").reshape(-1, 4)
             joined = np.empty((len(codes), 2), "<u8")
@@ -63,7 +62,8 @@ class NvFp4(_Fp4):
         scales = module.scales("weight_scale", (outputs, self.groups(inputs)))
         if not (divisor := module.scales("weight_global_scale", (1, 1))) > 0:
             raise module.fault("weight_global_scale", "is not positive")
+        module.check_scales("weight_global_scale", scales := scales / divisor)
         values = np.empty((*pairs.shape, 2), np.float32)
         for rows in row_pieces(outputs, inputs):
             np.take(_PAIRS, pairs[rows], axis=0, out=values[rows], mode="wrap")
-        return widen(torch.from_numpy(values).flatten(1), self.group, scales / divisor)
+        return widen(torch.from_numpy(values).flatten(1), self.group, scales)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tokenloom_model.backends.quantised import Matrix
-from tokenloom_model.weights.quantised.module import Module
+from tokenloom_model.weights.quantised.module import EXPONENTS, FLOAT_SCALES, Module
 from tokenloom_model.weights.quantised.options import Options
 from tokenloom_model.weights.quantised.scheme import (
     WHOLE,
@@ -24,7 +24,7 @@ class Fp8(Float8Scheme):
     def read(self, module: Module, outputs: int, inputs: int) -> Matrix:
         values = module.float8(outputs, inputs)
         shape = shares(outputs, self.height), self.groups(inputs)
-        scales = module.scales(_scale_name(module), shape)
+        scales = module.scales(_scale_name(module), shape, (*FLOAT_SCALES, *EXPONENTS))
         return self.matrix(values, for_each_output(scales, self.height, outputs))
 
 

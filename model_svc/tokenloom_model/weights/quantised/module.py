@@ -11,8 +11,10 @@ from tokenloom_model.weights.checkpoint import FLOATS, StoredTensor
 
 Shape = tuple[int, ...]
 _PACKED = ("qweight", "weight_packed")
-_EXPONENTS = ("U8", "F8_E8M0")  # A scale of 2 ** (byte - 127).
-_SCALES = ("F32", "F16", "BF16", "F8_E4M3", *_EXPONENTS)
+_NEED_CODES = ("qzeros", "weight_scale", "weight_scale_inv")
+FLOAT_SCALES = ("F32", "F16", "BF16", "F8_E4M3")
+EXPONENTS = ("U8", "F8_E8M0")  # A scale of 2 ** (byte - 127).
+_LARGEST_SCALE = 2.0**118  # Its product with any code, at most 448, is a finite float32.
 
 
 def layouts(rows: int, columns: int) -> list[Shape]:
@@ -35,7 +37,15 @@ class Module:
         """The tensors tell. The configs' lists of skipped modules are matched in many ways."""
         weight = tensors.get("weight")
         narrow = weight is not None and weight.dtype not in FLOATS
-        return narrow or any(part in tensors for part in _PACKED)
+        if narrow or any(part in tensors for part in _PACKED):
+            return True
+        for part in _NEED_CODES:
+            if part in tensors:
+                found = f"are {weight.dtype}" if weight else "are missing"
+                raise FatalError(
+                    f"tensor {tensors[part].key} is for quantised weights, but its module's {found}"
+                )
+        return False
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -67,15 +77,20 @@ class Module:
         self.digest.update(tensor.view(torch.uint8).numpy().data)
         return tensor
 
-    def scales(self, part: str, shape: tuple[int, int]) -> Tensor:
-        """As float32."""
-        exponents = part in self and self.unread[part].dtype in _EXPONENTS
-        scales = self.take(part, _SCALES, *layouts(*shape))
+    def scales(
+        self, part: str, shape: tuple[int, int], dtypes: tuple[str, ...] = FLOAT_SCALES
+    ) -> Tensor:
+        """As float32. They may be 0 or negative, as AutoRound's are."""
+        exponents = part in self and self.unread[part].dtype in EXPONENTS
+        scales = self.take(part, dtypes, *layouts(*shape))
         if exponents:
             scales = torch.exp2(scales.view(torch.uint8).double() - 127)
-        if not (scales := scales.float()).sum(dtype=torch.float64).isfinite():
-            raise self.fault(part, "has a scale that is not finite")
+        self.check_scales(part, scales := scales.float())
         return scales
+
+    def check_scales(self, part: str, scales: Tensor) -> None:
+        if not (largest := scales.abs().max().item()) <= _LARGEST_SCALE:
+            raise self.fault(part, f"has a scale of {largest:g}, so weights would not be finite")
 
     def float8(self, outputs: int, inputs: int) -> Tensor:
         values = self.take("weight", ("F8_E4M3",), (outputs, inputs))

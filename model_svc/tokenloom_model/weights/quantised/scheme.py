@@ -64,7 +64,7 @@ class IntegerScheme(Scheme):
             return values if order is None else values[:, order.argsort()]
         bits = 4 if self.bits <= 4 else 8
         size = shares(codes.shape[1], GROUP_UNIT) * GROUP_UNIT
-        size = size if self.group == WHOLE else self.group
+        size = size if self.group == WHOLE else min(size, self.group)
         symmetric = (zeros.numpy() == 2 ** (bits - 1)).all()
         offsets = None if symmetric else zeros.contiguous()
         return Groups(bits, size, codes, scales.contiguous(), offsets, order)
