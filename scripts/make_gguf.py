@@ -1,7 +1,7 @@
 """Makes GGUF files with llama.cpp's own converter and quantiser, for tests and benchmarks.
 
-    make llama-cpp
-    .venv/bin/python -m scripts.make_gguf CHECKPOINT_FOLDER model.gguf Q4_K_M
+make llama-cpp
+.venv/bin/python -m scripts.make_gguf CHECKPOINT_FOLDER model.gguf Q4_K_M
 """
 
 import contextlib

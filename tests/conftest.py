@@ -15,7 +15,7 @@ import pytest
 import transformers
 from hypothesis import HealthCheck, settings
 
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.forked import ForkedDeployment
 from tests.support.processes import Deployment
 from tests.support.speech import WHISPER_TINY
@@ -64,6 +64,11 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     tiny.save_model(folder, max_position_embeddings=500_000)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory, integration):
+    return gguf_files.Sample(tmp_path_factory.mktemp("gguf"))
 
 
 # A service is forked in under a second, which is less than it would use by idling through the run.

@@ -7,7 +7,7 @@ image:
 
 # Each model gets a Deployment of workers, and may set any key of `worker` for itself.
 models:
-  - source: openai-community/gpt2 # A hub id, or a folder on a mounted volume.
+  - source: openai-community/gpt2 # A hub id or ID:TAG, or a path on a mounted volume.
     # name: gpt2                # What requests call it. The default is the source.
     # revision: 607a30d         # Pin a commit, or pods that start later may get other weights.
     # previous: ID@REVISION     # What it is replacing. `helm upgrade` finds this by itself.

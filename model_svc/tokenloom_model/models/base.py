@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tokenloom.runtime.model_config import class_defaults, read_stated
+from tokenloom.runtime.model_files import CONFIG, origin
 from tokenloom_model.backends.ops import CacheShape, FlatBatch, KvCache, Ops
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.config import Config
@@ -66,7 +67,8 @@ class Model(ABC):
         """Refuses what the small files rule out."""
         options = cls.options(read_stated(folder))
         vocab_size = class_defaults(options["model_type"]).get("vocab_size")
-        config = Config({"vocab_size": vocab_size} | options, harmless=cls.harmless)
+        file = origin(folder / CONFIG).name
+        config = Config({"vocab_size": vocab_size} | options, harmless=cls.harmless, file=file)
         config.get("model_type", "")
         config.refuse_unimplemented(*cls.implemented, *cls.storage)
         names: list[object] = config.get("architectures", [])

@@ -8,7 +8,7 @@ from typing import IO
 from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from tokenloom.runtime.errors import FatalError, fatal_os_errors, first_line
 from tokenloom.runtime.gguf_files.header import CutError, read_header

@@ -96,7 +96,7 @@ def _spaces(vocabulary: Vocabulary) -> dict[str, Any]:
     ]
     if prefixed := prefixed and scheme != "never":
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    pre_tokenizer = None
+    pre_tokenizer: dict[str, Any] | None = None
     if prefixed and scheme:
         pre_tokenizer = {"type": "Metaspace", "replacement": _MARK}
         pre_tokenizer |= {"prepend_scheme": scheme, "split": False}
