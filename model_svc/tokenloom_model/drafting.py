@@ -1,6 +1,8 @@
 """Gives an engine its cost model and its speculation, with the model that --draft-model names."""
 
+import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,15 @@ from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import Drafter, DraftModel, Int8Drafter
+from tokenloom_model.speculation.drafters import Drafter, DraftModel, CopyDrafter
 from tokenloom_model.speculation.speculator import Speculator
 from tokenloom_model.weights.base import OnRead
 
+_log = logging.getLogger(__name__)
 _CACHE_TOKENS = 8192  # A draft model pays only while few rows run.
 _MEMORY_SHARE = 0.1  # Of what is available, the most that its cache takes.
 _INT8_SHARE = 0.25  # The int8 copy's bytes, against the model's.
+_INT4_COSTS = 0.3, 0.55  # A first guess at the 4-bit copy's fetching and arithmetic, likewise.
 
 
 def check_draft(folder: Path, draft: Path, precision: str) -> None:
@@ -58,7 +62,8 @@ class SmallModel:
             raise FatalError(
                 f"--draft-model needs the native CPU kernels, not the {ops.name} back end"
             )
-        self.model = model = load_model(folder, ops, on_read)
+        with ops.keeping_quantised():
+            self.model = model = load_model(folder, ops, on_read)
         self.context = TextConfig(folder).context_length
         affordable = int(ops.available_memory() * _MEMORY_SHARE) // model.span_bytes
         self.blocks = max(1, min(blocks_for(_CACHE_TOKENS), affordable)) * len(model.layout.groups)
@@ -89,6 +94,15 @@ def timed_engine(
     if small:
         timed = metered(small.model.new_runner(small.blocks, limits), small.model, small.context)
         drafter = DraftModel(timed, small.blocks, small.context, small.model.layout)
-    elif runner.int8_draft:
-        drafter = Int8Drafter(metered(runner.int8_draft, model, limits.context, _INT8_SHARE))
-    return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, limits.tokens, drafter)))
+    elif runner.draft_copy and not model.ops.unrounded_bytes:
+        drafter = CopyDrafter(metered(runner.draft_copy, model, limits.context, _INT8_SHARE))
+    advisor = Advisor(exact.cost, limits.tokens, drafter)
+
+    def make_copy(copy: Runner) -> Iterator[None]:
+        """The cache is in use by then, so the copy cannot be timed before it drafts."""
+        yield from model.round_drafts()
+        advisor.drafter = CopyDrafter(MeteredRunner(copy, exact.cost.scaled(*_INT4_COSTS), clock))
+        _log.info("A 4-bit copy of the model now drafts for it")
+
+    chores = [make_copy(runner.draft_copy)] if runner.draft_copy and not drafter else []
+    return Engine(scheduler, exact, Speculator(pool, advisor), chores)

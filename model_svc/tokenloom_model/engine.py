@@ -1,7 +1,7 @@
 """A scheduler and a runner, stepped together."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from tokenloom_model.backends.errors import fatal_if_the_gpu_fails
 from tokenloom_model.scheduling.plan import Runner
@@ -15,9 +15,17 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     speculator: Speculator | None = None
+    # Work that was left until after start. Each step does one turn of it.
+    chores: list[Iterator[None]] = field(default_factory=list)
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self.chores
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Event]:
         """`meanwhile` is called once the runner has been started."""
+        if self.chores and next(self.chores[0], self) is self:
+            del self.chores[0]
         plan = self.scheduler.plan()
         if not (plan.step.chunks or plan.step.encodings):
             return []

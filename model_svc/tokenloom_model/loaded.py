@@ -1,17 +1,17 @@
 """A model of any kind on its device, as the engine sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.ops import Ops, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
 from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.settings import CPU_PRECISIONS, STORED
 
 NewRunner = Callable[[int, StepLimits], Runner]  # Takes the number of cache blocks.
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 5, STORED: 32}
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class LoadedModel:
     exact: bool
     layout: CacheLayout = ONE_GROUP
     mapped_bytes: int = 0  # As in `Weights`.
+    round_drafts: Callable[[], Iterator[None]] = lambda: iter(())  # See `Ops.round_layers`.
 
     @property
     def span_bytes(self) -> int:
@@ -33,10 +34,14 @@ class LoadedModel:
         return self.block_bytes * len(self.layout.groups)
 
 
-def refuse_if_too_large(values: int, ops: Ops[Any, Any], stored_bytes: int | None = None) -> None:
-    needed = values * getattr(torch, ops.precision).itemsize
-    if stored_bytes and ops.keeps_16_bits:
+def refuse_if_too_large(
+    values: int, ops: Ops[Any, Any], stored_bytes: int | None = None, quantised: bool = False
+) -> None:
+    needed = values * _BITS[ops.precision] // 8
+    if stored_bytes and ops.keeps_16_bits and not quantised:
         needed = min(needed, stored_bytes)
+    elif stored_bytes and ops.precision in CPU_PRECISIONS:
+        needed = stored_bytes
     if needed > (available := ops.available_memory()):
         raise FatalError(
             f"the weights take {needed >> 20} MiB in {ops.precision} "

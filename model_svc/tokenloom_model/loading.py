@@ -12,6 +12,7 @@ from tokenloom.runtime.model_config import read_stated
 from tokenloom.runtime.model_files import is_gguf
 from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
+from tokenloom_model.calibration import round_drafts, round_weights
 from tokenloom_model.config import Config
 from tokenloom_model.loaded import LoadedModel, NewRunner, refuse_if_too_large
 from tokenloom_model.models.base import CausalModel, Model
@@ -64,9 +65,18 @@ def is_native_text(folder: Path) -> bool:
     return (family := family_of(folder)) is not None and issubclass(family, CausalModel)
 
 
+def is_quantised(folder: Path) -> bool:
+    if is_gguf(folder):
+        from tokenloom_model.weights.gguf import has_blocks  # It loads `gguf`.
+
+        return has_blocks(folder)
+    return read_quantisation(folder) is not None
+
+
 def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
     native = family_of(folder) is not None
-    ops = open_device(settings, threads if native else 1, partial(gpu_precision, folder))
+    quantised = native and is_quantised(folder)
+    ops = open_device(settings, threads if native else 1, partial(gpu_precision, folder), quantised)
     if not native:
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
     return ops
@@ -102,7 +112,7 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
         weights.quantised = True
     else:
         weights = CheckpointWeights(folder, ops, on_read)
-    refuse_if_too_large(weights.values, ops, weights.stored_bytes)
+    refuse_if_too_large(weights.values, ops, weights.stored_bytes, weights.quantised)
     return weights
 
 
@@ -119,18 +129,20 @@ def load_model(
     config.report_unknown()
     del config.used["architectures"]
     identity = weights.finish() + json.dumps(config.used, sort_keys=True)
+    round_weights(model, folder)
     new_runner, block_bytes = _runners(model, folder, config)
     return LoadedModel(
         ops=ops,
         new_runner=new_runner,
         identity=identity,
-        weight_bytes=weights.values * ops.dtype.itemsize,
+        weight_bytes=ops.weight_bytes(weights.values),
         block_bytes=block_bytes + ops.block_bytes(model.cache_shape),
         backend=ops.name,
         family=ops.family,
         exact=ops.exact,
         layout=model.layout,
         mapped_bytes=weights.mapped_bytes,
+        round_drafts=partial(round_drafts, model, folder),
     )
 
 

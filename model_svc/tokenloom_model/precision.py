@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import is_export, read_manifest
 from tokenloom.runtime.model_config import TextConfig
-from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+from tokenloom_model.settings import AUTO_PRECISION, CPU_PRECISIONS, WorkerSettings
 
 _16_BIT = {"BF16": "bfloat16", "F16": "float16"}  # By their names in a safetensors file.
 
@@ -43,7 +43,7 @@ def with_precision_of(folder: Path, settings: WorkerSettings) -> WorkerSettings:
         )
     if precision != "float32" and settings.backend == "reference":
         raise FatalError(f"{opening} --backend reference, which takes only a float32 export")
-    if precision == "int8" and settings.device.startswith("cuda"):
+    if precision in CPU_PRECISIONS and settings.device.startswith("cuda"):
         raise FatalError(
             f"{opening} --device {settings.device}, which takes a float32 or bfloat16 export"
         )

@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
-AUTO_PRECISION = "auto"  # An export's own; on a GPU, a checkpoint's 16-bit type; or float32.
-PRECISIONS = ("float32", "float16", "bfloat16", "int8")
+AUTO_PRECISION = "auto"  # See precision.py.
+STORED = "stored"  # The precision of a quantised model whose weights are run as they are.
+PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4", STORED)
+CPU_PRECISIONS = ("int8", "int4", STORED)  # A GPU has no kernels for these.
+CODED_PRECISIONS = ("int4", STORED)  # Their cache is 16-bit unless another is asked for.
+KV_PRECISIONS = (AUTO_PRECISION, "float32", "float16")
 SPECULATIONS = ("auto", "lookup", "off")
 
 
@@ -43,6 +47,7 @@ class AutoFraction:
 class WorkerSettings:
     threads: int | None = None  # None: the cores available.
     precision: str = AUTO_PRECISION
+    kv_precision: str = AUTO_PRECISION
     backend: str = "auto"
     device: str = "auto"
     cublas: bool = False

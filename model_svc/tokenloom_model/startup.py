@@ -89,12 +89,13 @@ def load(
     if settings.draft_model:
         small = SmallModel(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
     elif settings.speculation == "auto" and is_native_text(folder):
-        ops.prepare_int8_draft()
+        ops.prepare_draft()
     keep_freed_memory()
 
     settings = settings.sized_by(default_sizes(folder, ops))
     limits = StepLimits(*settings.sizes()[:2], card.context_length)
-    pool = _new_pool(model, card, settings, limits, small.reserved_bytes if small else 0)
+    reserved = small.reserved_bytes if small else ops.unrounded_bytes
+    pool = _new_pool(model, card, settings, limits, reserved)
     runner = model.new_runner(pool.size, limits)
     progress(f"Warming up {name}", 0, 1)
     step_seconds = warm_up(model, runner, card, pool.size, limits.tokens)
@@ -170,6 +171,7 @@ def _new_pool(
 def _fingerprint(model: LoadedModel, card: ModelCard, bans: Bans) -> str:
     parts = (
         *(model.identity, card.tokenizer_hash, model.ops.precision, model.family, NUMERICS_VERSION),
+        *([str(model.ops.cache_type)] if model.ops.cache_type != model.ops.dtype else []),
         *([bans.first, bans.sequences] if bans else []),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -8,7 +8,7 @@ from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import DraftModel, Int8Drafter
+from tokenloom_model.speculation.drafters import DraftModel, CopyDrafter
 from tokenloom_model.speculation.speculator import Speculator
 
 
@@ -115,7 +115,7 @@ class Machine:
         if drafter:
             self.drafter, metered = self.metered(drafter, seconds[1])
             drafter = (
-                DraftModel(metered, *draft_cache, layout) if draft_cache else Int8Drafter(metered)
+                DraftModel(metered, *draft_cache, layout) if draft_cache else CopyDrafter(metered)
             )
         if not speculate:
             return Engine(scheduler, exact)

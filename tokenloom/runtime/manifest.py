@@ -12,7 +12,7 @@ from tokenloom.runtime.model_files import read_json
 MANIFEST = "tokenloom.json"
 # Not model.safetensors, which other programs would take for a checkpoint.
 PACKED_WEIGHTS = "tokenloom.safetensors"
-EXPORT_PRECISIONS = ("float32", "bfloat16", "int8")
+EXPORT_PRECISIONS = ("float32", "bfloat16", "int8", "int4")
 VERSION = 1
 AGAIN = "copy the export again, or make it anew"
 

@@ -14,7 +14,13 @@ from tokenloom_model.backends.cpu.ops import CpuOps
 from tokenloom_model.backends.gpu_presence import count_gpus
 from tokenloom_model.backends.ops import CPU, Ops
 from tokenloom_model.backends.reference import ReferenceOps
-from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+from tokenloom_model.settings import (
+    AUTO_PRECISION,
+    CODED_PRECISIONS,
+    CPU_PRECISIONS,
+    STORED,
+    WorkerSettings,
+)
 
 _log = logging.getLogger(__name__)
 _OLDEST_TRITON = (3, 6)
@@ -26,7 +32,11 @@ def available_backends() -> list[str]:
 
 
 def open_backend(
-    name: str, threads: int, precision: str = "float32", screen: bool = True
+    name: str,
+    threads: int,
+    precision: str = "float32",
+    screen: bool = True,
+    kv_precision: str = AUTO_PRECISION,
 ) -> Ops[Any, Any]:
     available = available_backends()
     if name == "auto":
@@ -41,10 +51,15 @@ def open_backend(
     if name == "reference":
         if precision != "float32":
             raise FatalError(f"--precision {precision} needs the native CPU kernels")
+        if kv_precision == "float16":
+            raise FatalError("--kv-precision float16 needs the native CPU kernels")
         torch.set_num_threads(threads)
         return ReferenceOps()
     torch.set_num_threads(1)  # Torch's idle threads would spin on the kernels' cores.
-    return CpuOps(name.removeprefix("cpu-"), threads, precision, screen)
+    if kv_precision == AUTO_PRECISION:
+        kv_precision = "float16" if precision in CODED_PRECISIONS else "float32"
+    cache_type = getattr(torch, kv_precision)
+    return CpuOps(name.removeprefix("cpu-"), threads, precision, screen, cache_type)
 
 
 class _NoGpuError(Exception):
@@ -52,12 +67,18 @@ class _NoGpuError(Exception):
 
 
 def open_device(
-    settings: WorkerSettings, threads: int, gpu_precision: Callable[[], str] = lambda: "float32"
+    settings: WorkerSettings,
+    threads: int,
+    gpu_precision: Callable[[], str] = lambda: "float32",
+    quantised: bool = False,
 ) -> Ops[Any, Any]:
     """`gpu_precision` says what `auto` is if a GPU is taken."""
+    precision = settings.precision
     if settings.device.startswith("cuda"):
-        if settings.precision == "int8":
-            raise FatalError(f"--precision int8 runs on the CPU, not on --device {settings.device}")
+        if precision in CPU_PRECISIONS:
+            raise FatalError(
+                f"--precision {precision} runs on the CPU, not on --device {settings.device}"
+            )
         if settings.backend != "auto":
             raise FatalError(
                 f"--backend {settings.backend} runs on the CPU, not on --device {settings.device}"
@@ -68,8 +89,8 @@ def open_device(
             raise FatalError(f"--device {settings.device} cannot be used: {error}") from error
     if settings.device == settings.backend == "auto":
         gpus, fault = count_gpus()
-        if gpus and settings.precision == "int8":
-            _log.info("Running on the CPU, since a GPU has no int8 kernels")
+        if gpus and precision in CPU_PRECISIONS:
+            _log.info("Running on the CPU, since a GPU has no %s kernels", precision)
         elif gpus:
             try:
                 return _open_gpu(settings, gpu_precision)
@@ -77,10 +98,16 @@ def open_device(
                 fault = str(error)
         if fault:
             _log.warning("Running on the CPU, since the GPU cannot be used: %s", fault)
-    if settings.precision == "float16":
-        raise FatalError("--precision float16 needs a GPU; the CPU has float32, bfloat16 and int8")
-    precision = "float32" if settings.precision == AUTO_PRECISION else settings.precision
-    return open_backend(settings.backend, threads, precision, settings.screen_head)
+    if precision == "float16":
+        raise FatalError(
+            "--precision float16 needs a GPU; the CPU has float32, bfloat16, int8 and int4"
+        )
+    if precision == AUTO_PRECISION:
+        has_kernels = settings.backend != "reference" and runnable_builds()
+        precision = STORED if quantised and has_kernels else "float32"
+    return open_backend(
+        settings.backend, threads, precision, settings.screen_head, settings.kv_precision
+    )
 
 
 def _find_gpu(index: int) -> torch.device:
@@ -109,6 +136,11 @@ def _open_gpu(settings: WorkerSettings, gpu_precision: Callable[[], str]) -> Ops
     from tokenloom_model.backends.cuda.ops import CudaOps
 
     precision = gpu_precision() if settings.precision == AUTO_PRECISION else settings.precision
+    if settings.kv_precision not in (AUTO_PRECISION, precision):
+        raise FatalError(
+            f"--kv-precision {settings.kv_precision} cannot be used on a GPU, "
+            f"whose cache is in the model's precision, {precision}"
+        )
     try:
         return CudaOps(device, getattr(torch, precision), settings.cublas)
     except Exception as error:  # It runs a first kernel, for which Triton needs a C compiler.

@@ -1,7 +1,7 @@
 """What every back end implements. `reference.py` is the readable specification."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
@@ -113,15 +113,28 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     family: str  # Back ends of one family give the same bits.
     exact: bool  # Whether a row's result is independent of the rest of the batch.
     device = CPU
-    dtype = torch.float32  # Of the cache, and of the linear layers' inputs.
+    dtype = torch.float32  # Of the linear layers' inputs.
     keeps_16_bits = False  # Whether 16-bit weights take no more than that in float32.
     maps_exports = False  # Whether it has `restore_linear`.
-    has_int8_draft = False  # Whether the layers have int8 copies, for `in_int8`.
+    draft_bits = 0  # Of the layers' copies for `drafting`, if they have any.
 
     @property
     def precision(self) -> str:
         """As --precision names it: that of the linear layers' weights."""
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def cache_type(self) -> torch.dtype:
+        return self.dtype
+
+    def weight_bytes(self, values: int) -> int:
+        """The size of a model of so many values, once its layers are made."""
+        return values * self.dtype.itemsize
+
+    @property
+    def unrounded_bytes(self) -> int:
+        """The memory that `round_layers` will claim."""
+        return 0
 
     def available_memory(self) -> int:
         """The bytes that can still be claimed on the device."""
@@ -149,21 +162,37 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """A layer on the arrays that an export of this precision holds. Copies nothing."""
         raise NotImplementedError
 
-    def prepare_screen(self, head: LinearT) -> None:
-        """Readies a layer, which has no bias or gate, for `head`."""
+    def keeping_quantised(self) -> AbstractContextManager[None]:
+        """Meanwhile a back end with kernels for quantised matrices widens none, in any precision."""
+        return nullcontext()
 
-    def prepare_int8_draft(self) -> None:
-        """Gives the layers so far int8 copies, if the back end sees fit."""
+    def prepare_head(self, head: LinearT, screened: bool = True) -> None:
+        """Readies a layer, which has no gate, for `head`. It is `screened` if told what is best."""
 
-    def in_int8(self) -> AbstractContextManager[None]:
-        """Meanwhile the linear layers are their int8 copies, if `has_int8_draft`."""
+    def take_outputs(self, layer: LinearT, ids: Tensor) -> LinearT:
+        """A layer of these outputs of one that `embed` takes."""
+        return self.prepare_linear([self.embed(layer, ids)])
+
+    def prepare_draft(self) -> None:
+        """Gives the layers so far copies in fewer bits, if the back end sees fit."""
+
+    def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
+        """Finishes the layers and copies that wait to see some inputs, a little at each turn.
+
+        Each turn of `sample` takes some tokens further through the model. Between turns, the
+        layers that do not wait may be used.
+        """
+        return iter(())
+
+    def drafting(self) -> AbstractContextManager[None]:
+        """Meanwhile the linear layers are their copies, if there are `draft_bits`."""
         return nullcontext()
 
     def compile(self, forward: Forward) -> Forward:
         """Takes a function that computes through this back end alone, and may give a faster one.
 
         Its batches must say what is `wanted`, and a result is valid until the next call. Call it
-        always inside `in_int8`, or never.
+        always inside `drafting`, or never.
         """
         return forward
 

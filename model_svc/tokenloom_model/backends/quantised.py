@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# The GGUF types that have kernels, in the order of `BlockType` in cpu/src/gguf_blocks.h.
+# The GGUF types that have kernels, in the order of `BlockType` in cpu/src/coded_packing.h.
 BLOCK_TYPES = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ4_NL", "IQ4_XS", "MXFP4"),

@@ -12,14 +12,15 @@ from torch import Tensor
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS, Manifest, is_export, read_manifest
-from tokenloom.runtime.model_files import CONFIG, deciding_files, is_licence, read_json
+from tokenloom.runtime.model_files import CONFIG, deciding_files, is_gguf, is_licence, read_json
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
 from tokenloom_model.backends.cpu.library import runnable_builds
 from tokenloom_model.backends.cpu.ops import CpuOps
-from tokenloom_model.backends.cpu.weights import Linear
+from tokenloom_model.backends.cpu.weights import Layer
 from tokenloom_model.backends.ops import NUMERICS_VERSION
+from tokenloom_model.calibration import round_weights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
@@ -27,6 +28,7 @@ from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
 from tokenloom_model.weights.base import LinearSpec, OnRead, Scope, Weights
 from tokenloom_model.weights.export import PART, REPEATED, ExportedWeights, layer_size
+from tokenloom_model.weights.quantised.methods import read_quantisation
 
 
 class RecordedWeights(Weights):
@@ -35,7 +37,7 @@ class RecordedWeights(Weights):
     def __init__(self, source: Weights):
         self.values = source.values
         self._source = source
-        self._given: dict[str, Tensor | Linear] = {}
+        self._given: dict[str, Tensor | Layer] = {}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._given[name] = self._source.tensor(name, *shape)
@@ -61,14 +63,14 @@ class RecordedWeights(Weights):
         return {
             name: layer_size(given.inputs, given.outputs, given.gated)
             for name, given in self._given.items()
-            if isinstance(given, Linear)
+            if isinstance(given, Layer)
         }
 
     def arrays(self) -> dict[str, Tensor]:
         """With the int8 copies that the layers have been given since."""
         arrays: dict[str, Tensor] = {}
         for name, given in self._given.items():
-            if isinstance(given, Linear):
+            if isinstance(given, Layer):
                 arrays |= {
                     f"{name}{PART}{part}": given.arrays[part] for part in sorted(given.arrays)
                 }
@@ -79,6 +81,11 @@ class RecordedWeights(Weights):
 
 def check(folder: Path, precision: str) -> str:
     """Refuses what the small files rule out, and returns the precision to write."""
+    if is_gguf(folder) or read_quantisation(folder):
+        raise FatalError(
+            f"{folder} cannot be exported: a GGUF file or a quantised checkpoint is served as it "
+            "is; for an export, use the checkpoint that it was made from"
+        )
     own = read_manifest(folder).precision if is_export(folder) else "float32"
     precision = own if precision == AUTO_PRECISION else precision
     if own not in ("float32", precision):
@@ -144,9 +151,9 @@ def _pack(
     weights = RecordedWeights(source)
     family = family_of(folder)
     assert family
-    family(config := family.read_config(folder), Scope(weights, ops))
+    round_weights(family(config := family.read_config(folder), Scope(weights, ops)), folder)
     if is_native_text(folder):
-        ops.prepare_int8_draft()
+        ops.prepare_draft()
     config.report_unknown()
     identity, numerics = weights.finish(), NUMERICS_VERSION
     if isinstance(source, ExportedWeights):

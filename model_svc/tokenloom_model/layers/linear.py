@@ -68,8 +68,7 @@ class Vocabulary:
             at.name, (size, width), tied, head
         )
         self._subsets: dict[tuple[int, ...], Any] = {}
-        if screened:
-            at.ops.prepare_screen(self._head)
+        at.ops.prepare_head(self._head, screened)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding, token_ids)
@@ -81,5 +80,5 @@ class Vocabulary:
         """Of these tokens alone."""
         if tokens not in self._subsets:
             ids = torch.tensor(tokens, dtype=torch.int32, device=self._ops.device)
-            self._subsets[tokens] = self._ops.prepare_linear([self._ops.embed(self._head, ids)])
+            self._subsets[tokens] = self._ops.take_outputs(self._head, ids)
         return self._ops.linear(x, self._subsets[tokens])

@@ -16,15 +16,15 @@ class PagedRunner(Runner):
     def __init__(
         self, model: TextModel, ops: Ops[Any, Any], blocks: int, drafts_on: KvCache | None = None
     ):
-        """With `drafts_on`, it runs the int8 copy on that cache: what it writes must be redone."""
+        """With `drafts_on`, it runs the draft copy on that cache: what it writes must be redone."""
         self.speculates = ops.exact  # Otherwise a step's shape would show in the answers.
         self._model, self._device = model, ops.device
         self._cache = drafts_on or model.new_cache(blocks)
-        self._weights = ops.in_int8 if drafts_on else nullcontext
+        self._weights = ops.drafting if drafts_on else nullcontext
         self._reader = ChunkReader(ops)
         self._forward = ops.compile(partial(model.forward, cache=self._cache))
-        if ops.has_int8_draft and not drafts_on:
-            self.int8_draft = PagedRunner(model, ops, blocks, self._cache)
+        if ops.draft_bits and not drafts_on:
+            self.draft_copy = PagedRunner(model, ops, blocks, self._cache)
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[ChunkOutput]:

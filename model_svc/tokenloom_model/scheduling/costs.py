@@ -57,6 +57,13 @@ class StepCost:
         self._prices = [weights, token, unread, weights * key_share, 2 * token * key_share]
         self._evidence = [0.0] * len(self._prices)
 
+    def scaled(self, fetching: float, arithmetic: float) -> "StepCost":
+        """That of a model with other weights, and the same attention."""
+        weights, read, unread, *attention = self._prices
+        cost = StepCost(0, 0)
+        cost._prices = [weights * fetching, read * arithmetic, unread * arithmetic, *attention]
+        return cost
+
     def seconds(self, load: Load) -> float:
         weights, read, unread, key, pair = self._prices
         arithmetic = read * load.read + unread * load.unread

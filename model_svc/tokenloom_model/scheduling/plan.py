@@ -78,7 +78,7 @@ class DraftQuery(NamedTuple):
 class Runner(ABC):
     overlaps = False  # Whether `start` returns while a device does the work.
     speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
-    int8_draft: "Runner | None" = None  # The model's int8 copy, on the same cache.
+    draft_copy: "Runner | None" = None  # The model in fewer bits, on the same cache.
 
     @abstractmethod
     def run(self, step: Step) -> list[ChunkOutput]:

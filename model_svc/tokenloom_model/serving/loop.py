@@ -68,7 +68,7 @@ class EngineLoop:
 
         while True:
             with self._changed:
-                if scheduler.idle and not (self._added or self._error):
+                if self._engine.idle and not (self._added or self._error):
                     self._changed.wait(HEARTBEAT_SECONDS)
                 for row in self._added:
                     scheduler.add(row)

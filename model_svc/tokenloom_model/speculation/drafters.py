@@ -1,4 +1,4 @@
-"""Drafts from a cheaper model: the served model's int8 copy, or a smaller one."""
+"""Drafts from a cheaper model: the served model's copy in fewer bits, or a smaller one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
@@ -81,7 +81,7 @@ def _query(draft: Draft) -> Query:
     return draft.row.draft_query(draft.sequence.tokens)
 
 
-class Int8Drafter(Drafter):
+class CopyDrafter(Drafter):
     """Works in the served model's cache. The step that checks a draft overwrites all it wrote."""
 
     def reach(self, row: SingleRow) -> int:

@@ -25,6 +25,10 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _KEPT = (*_FLOATS, *BLOCK_TYPES)
 
 
+def has_blocks(path: Path) -> bool:
+    return any(each.info.type.name in BLOCK_TYPES for each in read_tensors(path).values())
+
+
 class GgufWeights(NamedWeights[StoredTensor]):
     """`read_tensors` has checked that the tensors are those that the model will ask for."""
 
@@ -42,7 +46,7 @@ class GgufWeights(NamedWeights[StoredTensor]):
                 widened[tensor.info.type.name] = tensor
                 widened_bytes += 4 * count
         self.stored_bytes += widened_bytes
-        self.quantised = any(each.info.type.name in BLOCK_TYPES for each in self._unread.values())
+        self.quantised = has_blocks(path)
         for tensor in widened.values():
             _check_readable(tensor)
         if widened:

@@ -35,7 +35,7 @@ def test_weights_that_fit_16_bits_are_held_so_and_give_the_bits_of_float32(dtype
     for ops in builds("float32"):
         small = ops.prepare_linear([weight])
         with mock.patch(
-            "tokenloom_model.backends.cpu.ops.smallest_type", return_value=torch.float32
+            "tokenloom_model.backends.cpu.layers.smallest_type", return_value=torch.float32
         ):
             large = ops.prepare_linear([weight])
         assert large.arrays["panels"].dtype == torch.float32
@@ -134,16 +134,27 @@ def test_the_int8_draft_is_the_int8_layer():
     ops, int8 = open_backend("auto", 1), open_backend("auto", 1, "int8")
     layer = ops.prepare_linear([weight])
     before = ops.linear(x, layer)
-    ops.prepare_int8_draft()
-    with ops.in_int8():
+    ops.prepare_draft()
+    with ops.drafting():
         assert torch.equal(ops.linear(x, layer), int8.linear(x, int8.prepare_linear([weight])))
     assert torch.equal(ops.linear(x, layer), before)
 
 
-@pytest.mark.parametrize(("dtype", "kept"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_there_is_no_int8_draft_where_it_would_add_over_30_percent(monkeypatch, dtype, kept):
-    monkeypatch.setattr("tokenloom_model.backends.cpu.ops._RUNTIME_BYTES", 0)
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 8), (torch.bfloat16, 4)])
+def test_the_draft_has_the_most_bits_that_add_under_30_percent(monkeypatch, dtype, bits):
+    monkeypatch.setattr("tokenloom_model.backends.cpu.layers._RUNTIME_BYTES", 0)
     ops = open_backend("auto", 1)
-    layer = ops.prepare_linear([torch.randn(64, 64).to(dtype).float()])
-    ops.prepare_int8_draft()
-    assert ops.has_int8_draft == ("int8" in layer.arrays) == kept
+    layer = ops.prepare_linear([torch.randn(64, 256).to(dtype).float()])
+    ops.prepare_draft()
+    assert ops.draft_bits == bits
+    assert ("int8" in layer.arrays) == (bits == 8)
+    assert ops.unrounded_bytes < 0.3 * layer.arrays["panels"].nbytes
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_rounded_weights_get_no_draft(precision):
+    ops = open_backend("auto", 1, precision)
+    layer = ops.prepare_linear([torch.randn(64, 256)])
+    ops.prepare_draft()
+    assert not ops.draft_bits
+    assert layer.draft is None

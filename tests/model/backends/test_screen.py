@@ -18,7 +18,7 @@ def ops(request):
 
 def screened(ops, weight):
     layer = ops.prepare_linear([weight])
-    ops.prepare_screen(layer)
+    ops.prepare_head(layer)
     return layer
 
 

@@ -15,10 +15,16 @@ KERNELS = {
     "tl_stop_team": "p",
     "tl_replay": "pi",
     "tl_pack": "ppp",
+    "tl_pack_blocks": "ppip",
+    "tl_pack_groups": "ppippp",
     "tl_quantise": "ppp",
+    "tl_choose_spread": "pppp",
+    "tl_round_to_codes": "ppp",
     "tl_embed": "pppTp",
     "tl_add_rows": "ppTipp",
     "tl_add": "ppTip",
+    "tl_multiply": "ppTip",
+    "tl_put_columns": "ppTipii",
     "tl_scale": "ppTif",
     "tl_take_rows": "ppipTp",
     "tl_mel_decades": "pppppiipip",
@@ -56,6 +62,10 @@ class LinearStruct(ctypes.Structure):
         ("centre", c_void_p),
         ("spread", c_void_p),
         ("lengths", c_void_p),
+        ("codes", c_int64),
+        ("scaling", c_int64),
+        ("blocks_per_scale", c_int64),
+        ("order", c_void_p),
     )
 
 
@@ -72,6 +82,7 @@ class AttentionStruct(ctypes.Structure):
         ("head_dim", c_int64),
         ("window", c_int64),
         ("scale", c_double),
+        ("halves", c_int64),
     )
 
 

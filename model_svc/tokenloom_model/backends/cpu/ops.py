@@ -11,15 +11,9 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.cpu import library, memory
+from tokenloom_model.backends.cpu.layers import Layers, Stack
 from tokenloom_model.backends.cpu.replay import KernelsOnly, Recording, Replay
-from tokenloom_model.backends.cpu.weights import (
-    Linear,
-    empty_panels,
-    int8_arrays,
-    round_up,
-    row_addresses,
-    smallest_type,
-)
+from tokenloom_model.backends.cpu.weights import Layer, Linear, round_up
 from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
 from tokenloom_model.backends.ops import (
     Activation,
@@ -31,15 +25,13 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
-from tokenloom_model.backends.quantised import Matrix, dense
+from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
 
 _LANES = 16  # kLanes in simd.h
-_RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
-_DRAFT_SHARE = 0.29  # The most that int8 copies may add to the two, leaving some for their scales.
 
 
 class Attention:
@@ -48,29 +40,37 @@ class Attention:
         self._struct = library.AttentionStruct(
             *(cache.data_ptr(), cache.stride(0), spec.group, spec.groups),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
+            cache.dtype == torch.float16,
         )
         self.outputs = spec.heads * spec.head_dim
         self.address = ctypes.addressof(self._struct)
 
 
-class CpuOps(Ops[Linear, Attention]):
+class CpuOps(Ops[Layer, Attention]):
     """Use an instance from one thread at a time."""
 
     exact = keeps_16_bits = maps_exports = True
 
-    def __init__(self, build: str, threads: int, precision: str = "float32", screen: bool = True):
+    def __init__(
+        self,
+        build: str,
+        threads: int,
+        precision: str = "float32",
+        screen: bool = True,
+        cache_type: torch.dtype = torch.float32,
+    ):
         self.name = f"cpu-{build}"
-        self._precision = precision
+        self._precision, self._cache_type = precision, cache_type
         self._kernels: Any = library.load(build)
         # Those instructions round the inputs too, so they give other bits than any other processor.
-        self._rounds_inputs = precision == "bfloat16" and self._kernels.tl_multiplies_bfloat16()
-        self.family = "cpu-bf16" if self._rounds_inputs else "cpu"
-        self._screen = screen and precision != "int8" and not self._rounds_inputs
-        self._layers: weakref.WeakSet[Linear] = weakref.WeakSet()
-        self._in_int8 = False
+        rounds_inputs = precision == "bfloat16" and self._kernels.tl_multiplies_bfloat16()
+        self.family = "cpu-bf16" if rounds_inputs else "cpu"
+        self._screen = screen and not rounds_inputs
+        self._drafting = False
         self._empty: Callable[..., Tensor] = torch.empty
         self._team = self._kernels.tl_start_team(threads)
-        self._arena = memory.Arena()
+        self._layers = Layers(self._kernels, self._team, precision, rounds_inputs)
+        self._rounding = self._layers.rounding
         # At exit another thread may still be inside a kernel, so the team is left to the system.
         weakref.finalize(self, self._kernels.tl_stop_team, self._team).atexit = False
 
@@ -78,56 +78,75 @@ class CpuOps(Ops[Linear, Attention]):
     def precision(self) -> str:
         return self._precision
 
+    @property
+    def cache_type(self) -> torch.dtype:
+        return self._cache_type
+
+    def weight_bytes(self, values: int) -> int:
+        if self._precision in ("int4", "stored"):
+            return self._layers.held_bytes
+        return super().weight_bytes(values)
+
+    @property
+    def unrounded_bytes(self) -> int:
+        return self._rounding.bytes_to_come
+
     def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
         return PagedRunner(model, self, blocks)
 
     def prepare_linear(
         self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
-    ) -> Linear:
-        return self._prepare_floats(list(map(dense, parts)), bias, gated)
-
-    def _prepare_floats(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Linear:
-        dtype = torch.bfloat16 if self._precision == "bfloat16" else smallest_type(parts)
-        parts = [part.to(dtype).contiguous() for part in parts]
-        shape = parts[0].shape[1], sum(map(len, parts)) // (2 if gated else 1), gated
-        zeros = torch.zeros if self._precision == "int8" else self._arena.zeros
-        layer = Linear(*shape, empty_panels(*shape, bias, dtype, zeros))
-        rows = row_addresses(parts, gated)
-        self._kernels.tl_pack(self._team, layer.address, rows.data_ptr())
-        if self._precision == "int8":
-            self._add_copy(layer)
-            del layer.arrays["panels"]
-        return self.restore_linear(*shape, layer.arrays)
+    ) -> Layer:
+        return self._layers.prepare(parts, bias, gated)
 
     def restore_linear(
         self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
-    ) -> Linear:
-        layer = Linear(inputs, outputs, gated, arrays, self._rounds_inputs)
-        self._layers.add(layer)
-        return layer
+    ) -> Layer:
+        return self._layers.restore(inputs, outputs, gated, arrays)
 
-    def prepare_screen(self, head: Linear) -> None:
-        if self._screen:
-            self._add_copy(head)
+    @contextlib.contextmanager
+    def keeping_quantised(self) -> Iterator[None]:
+        widens, self._layers.widens = self._layers.widens, False
+        try:
+            yield
+        finally:
+            self._layers.widens = widens
 
-    def prepare_int8_draft(self) -> None:
-        held = sum(each.nbytes for layer in self._layers for each in layer.arrays.values())
-        added = sum(layer.inputs * layer.rows for layer in self._layers if not layer.copy_address)
-        if self._precision != "int8" and added <= _DRAFT_SHARE * (held + _RUNTIME_BYTES):
-            for layer in self._layers:
-                self._add_copy(layer)
-            self.has_int8_draft = True
+    def prepare_head(self, head: Layer, screened: bool = True) -> None:
+        self._rounding.mark_head(head)
+        if screened and self._screen and isinstance(head, Linear) and head.holds_floats:
+            self._layers.add_int8_copy(head)
+
+    def take_outputs(self, layer: Layer, ids: Tensor) -> Layer:
+        if isinstance(layer, Linear):
+            return super().take_outputs(layer, ids)
+        return self._layers.unrounded(self.embed(layer, ids))
+
+    def prepare_draft(self) -> None:
+        self.draft_bits = self._layers.add_drafts()
+
+    def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
+        while self._rounding.waiting:
+            # What the layers see must not depend on the cache that the worker was given.
+            cache_type, self._cache_type = self._cache_type, torch.float32
+            try:
+                with self.drafting():
+                    if next(sample, self) is self and self._rounding.waiting:
+                        self._rounding.round_any()
+            finally:
+                self._cache_type = cache_type
+            yield
 
     def compile(self, forward: Forward) -> Forward:
         return Replay(self._kernels, partial(self._record, forward))
 
     @contextlib.contextmanager
-    def in_int8(self) -> Iterator[None]:
-        self._in_int8 = self.has_int8_draft
+    def drafting(self) -> Iterator[None]:
+        self._drafting = bool(self.draft_bits)
         try:
             yield
         finally:
-            self._in_int8 = False
+            self._drafting = False
 
     def _record(self, forward: Forward, recording: Recording, batch: FlatBatch) -> Tensor:
         kernels, self._kernels, self._empty = self._kernels, recording, recording.empty
@@ -137,19 +156,16 @@ class CpuOps(Ops[Linear, Attention]):
         finally:
             self._kernels, self._empty = kernels, torch.empty
 
-    def _add_copy(self, layer: Linear) -> None:
-        if not layer.copy_address:
-            layer.extend(int8_arrays(layer, self._arena.zeros))
-            self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
-
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
-        return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats)
+        return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats, dtype=self._cache_type)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
         return Attention(spec, cache[:, layer])
 
-    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+    def embed(self, table: Layer, ids: Tensor) -> Tensor:
+        if not table.address:
+            return self._rounding.rows_of(table, ids)
         count = ids.shape[0]
         out = self._empty(count, table.inputs)
         self._kernels.tl_embed(self._team, table.address, ids.data_ptr(), count, out.data_ptr())
@@ -183,8 +199,9 @@ class CpuOps(Ops[Linear, Attention]):
         )
         return out
 
-    def head(self, x: Tensor, layer: Linear, best: Sequence[int] | None = None) -> Tensor:
-        if best is None or self._in_int8 or not (self._screen and layer.copy_address):
+    def head(self, x: Tensor, layer: Layer, best: Sequence[int] | None = None) -> Tensor:
+        screens = self._screen and layer.copy_address not in (0, layer.address)
+        if best is None or self._drafting or not screens:
             return self.linear(x, layer)
         rows = x.shape[0]
         assert len(best) == rows
@@ -199,17 +216,41 @@ class CpuOps(Ops[Linear, Attention]):
     def linear(
         self,
         x: Tensor,
-        layer: Linear,
+        layer: Layer,
         activation: Activation = Activation.IDENTITY,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(layer, Stack):
+            return self._stacked(x, layer, activation, residual)
+        if self._drafting and layer.draft:
+            layer = layer.draft
+        if not layer.address:
+            self._rounding.round(layer, x)
         rows = x.shape[0]
         out = self._empty(rows, layer.outputs)
-        address = layer.copy_address if self._in_int8 else layer.address
+        address = (self._drafting and layer.copy_address) or layer.address
         added = None if residual is None else residual.data_ptr()
         self._kernels.tl_linear(
             self._team, address, x.data_ptr(), rows, activation, added, out.data_ptr()
         )
+        return out
+
+    def _stacked(
+        self, x: Tensor, layer: Stack, activation: Activation, residual: Tensor | None
+    ) -> Tensor:
+        if layer.gated:
+            out, values = self.linear(x, layer.parts[0], activation), self.linear(x, layer.parts[1])
+            self._kernels.tl_multiply(self._team, out.data_ptr(), *out.shape, values.data_ptr())
+        else:
+            out, first = self._empty(x.shape[0], layer.outputs), 0
+            for part in layer.parts:
+                y = self.linear(x, part, activation)
+                self._kernels.tl_put_columns(
+                    self._team, y.data_ptr(), *y.shape, out.data_ptr(), first, layer.outputs
+                )
+                first += part.outputs
+        if residual is not None:
+            self.add(out, residual)
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

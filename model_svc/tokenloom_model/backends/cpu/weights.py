@@ -17,7 +17,7 @@ _GATES = PANEL // 2
 _CHECKED_AT_ONCE = 1 << 18
 
 Zeros = Callable[..., Tensor]  # Takes a shape and a dtype, as torch.zeros does.
-_Layout = tuple[tuple[int, ...], torch.dtype]
+Layout = tuple[tuple[int, ...], torch.dtype]
 
 
 class Form(IntEnum):
@@ -26,17 +26,39 @@ class Form(IntEnum):
     BFLOAT16 = 2
     BFLOAT16_ROUNDED = 3
     INT8 = 4
+    FLOAT8 = 5
+    CODED = 6
 
 
-_FORMS = {torch.float32: Form.FLOAT32, torch.float16: Form.FLOAT16, torch.bfloat16: Form.BFLOAT16}
+_FORMS = {
+    torch.float32: Form.FLOAT32,
+    torch.float16: Form.FLOAT16,
+    torch.bfloat16: Form.BFLOAT16,
+    torch.float8_e4m3fn: Form.FLOAT8,
+}
 
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-class Linear:
-    """`arrays` has float "panels", their int8 copy, or both; and perhaps a "bias"."""
+class Layer:
+    """A linear layer in any layout."""
+
+    def __init__(self, inputs: int, outputs: int, gated: bool):
+        self.inputs, self.outputs, self.gated = inputs, outputs, gated
+        self.depth, self.rows = round_up(inputs, _DEPTH_UNIT), _padded_rows(outputs, gated)
+        self.arrays: dict[str, Tensor] = {}
+        self.address = 0  # Of what the kernels take.
+        self.copy_address = 0  # The same for its int8 copy, if it has one.
+        self.draft: Layer | None = None  # Its 4-bit copy.
+
+
+class Linear(Layer):
+    """`arrays` has float "panels", their int8 copy, or both; and perhaps a "bias".
+
+    Panels of 8-bit floats have "scales" and no copy.
+    """
 
     def __init__(
         self,
@@ -47,12 +69,15 @@ class Linear:
         rounds_inputs: bool = False,
     ):
         """Raises ValueError if the arrays are not those of such a layer."""
-        self.inputs, self.outputs, self.gated = inputs, outputs, gated
-        self.rows = _padded_rows(outputs, gated)
-        self.arrays: dict[str, Tensor] = {}
+        super().__init__(inputs, outputs, gated)
         self._rounds_inputs = rounds_inputs
         self._struct, self._copy = LinearStruct(), LinearStruct()
         self.extend(arrays)
+
+    @property
+    def holds_floats(self) -> bool:
+        """Of 16 bits or more."""
+        return "panels" in self.arrays and self.arrays["panels"].itemsize > 1
 
     def extend(self, arrays: dict[str, Tensor]) -> None:
         arrays = self.arrays | arrays
@@ -69,7 +94,8 @@ class Linear:
             form = _FORMS[arrays["panels"].dtype]
             if self._rounds_inputs and form == Form.BFLOAT16:
                 form = Form.BFLOAT16_ROUNDED
-            self._struct.__init__(at["panels"], *common, form)  # type: ignore[misc]
+            scales = at["scales"] if form == Form.FLOAT8 else None
+            self._struct.__init__(at["panels"], *common, form, scales)  # type: ignore[misc]
             self.address = ctypes.addressof(self._struct)
 
     def dense(self) -> tuple[Tensor, Tensor | None]:
@@ -94,12 +120,19 @@ class Linear:
             dtype = arrays["panels"].dtype if "panels" in arrays else torch.float32
             dtype = dtype if dtype in _FORMS else torch.float32
             expected["panels"] = _panels_shape(self.rows, self.inputs, dtype), dtype
-        if "bias" in arrays:
-            expected["bias"] = (self.rows,), torch.float32
-        for name in sorted(expected.keys() | arrays.keys()):
-            found = (tuple(arrays[name].shape), arrays[name].dtype) if name in arrays else None
-            if found != expected.get(name) or not arrays[name].is_contiguous():
-                raise ValueError(f"{name} is {found or 'missing'}, not {expected.get(name)}")
+            if _FORMS[dtype] == Form.FLOAT8:
+                expected["scales"] = _int8_layouts(self)["scales"]
+        check_layouts(self, arrays, expected)
+
+
+def check_layouts(layer: Layer, arrays: dict[str, Tensor], expected: dict[str, Layout]) -> None:
+    """Raises ValueError unless the arrays are those expected, and perhaps a bias."""
+    if "bias" in arrays:
+        expected = expected | {"bias": ((layer.rows,), torch.float32)}
+    for name in sorted(expected.keys() | arrays.keys()):
+        found = (tuple(arrays[name].shape), arrays[name].dtype) if name in arrays else None
+        if found != expected.get(name) or not arrays[name].is_contiguous():
+            raise ValueError(f"{name} is {found or 'missing'}, not {expected.get(name)}")
 
 
 def smallest_type(parts: Sequence[Tensor]) -> torch.dtype:
@@ -122,13 +155,17 @@ def empty_panels(
 ) -> dict[str, Tensor]:
     """A layer's arrays, with panels for the kernels to fill."""
     panels = zeros(*_panels_shape(_padded_rows(outputs, gated), inputs, dtype), dtype=dtype)
-    return {"panels": panels} | ({} if bias is None else {"bias": _by_panel(bias, gated)})
+    return {"panels": panels} | bias_array(bias, gated)
+
+
+def bias_array(bias: Tensor | None, gated: bool) -> dict[str, Tensor]:
+    return {} if bias is None else {"bias": by_panel(bias, gated)}
 
 
 def row_addresses(parts: Sequence[Tensor], gated: bool) -> Tensor:
     """Where each column of each panel is stored, or 0 for padding."""
     rows = [part.data_ptr() + torch.arange(len(part)) * part[0].nbytes for part in parts]
-    return _by_panel(torch.cat(rows), gated)
+    return by_panel(torch.cat(rows), gated)
 
 
 def int8_arrays(layer: Linear, zeros: Zeros) -> dict[str, Tensor]:
@@ -137,8 +174,8 @@ def int8_arrays(layer: Linear, zeros: Zeros) -> dict[str, Tensor]:
     return {name: zeros(*shape, dtype=dtype) for name, (shape, dtype) in layouts}
 
 
-def _int8_layouts(layer: Linear) -> dict[str, _Layout]:
-    panels, depth = layer.rows // PANEL, round_up(layer.inputs, _DEPTH_UNIT)
+def _int8_layouts(layer: Linear) -> dict[str, Layout]:
+    panels, depth = layer.rows // PANEL, layer.depth
     return {
         "int8": (_panels_shape(layer.rows, layer.inputs, torch.int8), torch.int8),
         "scales": ((panels, -(-depth // _GROUP), PANEL), torch.float32),
@@ -164,9 +201,10 @@ def _padded_rows(outputs: int, gated: bool) -> int:
     return 2 * round_up(outputs, _GATES) if gated else round_up(outputs, PANEL)
 
 
-def _by_panel(values: Tensor, gated: bool) -> Tensor:
-    """Pads one value for each output. A gated panel has 16 gates and then their 16 values."""
+def by_panel(values: Tensor, gated: bool) -> Tensor:
+    """Pads the last dimension, of outputs. A gated panel has 16 gates and then their 16 values."""
+    outputs = values.shape[-1]
     if not gated:
-        return functional.pad(values, (0, -len(values) % PANEL)).contiguous()
-    halves = functional.pad(values.view(2, -1), (0, -(len(values) // 2) % _GATES))
-    return halves.view(2, -1, _GATES).transpose(0, 1).flatten()
+        return functional.pad(values, (0, -outputs % PANEL)).contiguous()
+    halves = functional.pad(values.unflatten(-1, (2, -1)), (0, -(outputs // 2) % _GATES))
+    return halves.unflatten(-1, (-1, _GATES)).transpose(-3, -2).flatten(-3)

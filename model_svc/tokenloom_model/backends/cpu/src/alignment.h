@@ -1,10 +1,11 @@
 // What token times are made from: one head's attention weights, standardised and smoothed.
 #pragma once
 
-#include "full_attention.h"
+#include "attention_bands.h"
 
 // queries is [tokens][head_dim] and out is [tokens][length]. The weights are those of attention.h.
-static void attention_weights(Team& team, const Attention& layer, int64_t head,
+template <class T>
+static void attention_weights(Team& team, const Cached<T>& layer, int64_t head,
                               const int32_t* blocks, int64_t length, const float* queries,
                               int64_t tokens, float* out) {
   team.run(ceil_div(tokens, kTileQueries), [&](int64_t task, Scratch& scratch) {

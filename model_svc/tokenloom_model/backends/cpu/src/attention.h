@@ -14,26 +14,42 @@ constexpr int kMaxGroups = 4;
 
 // One layer. Per block and key-value head: keys [padded_dim][kBlock], values [kBlock][padded_dim].
 struct Attention {
-  float* cache;
+  void* cache;
   int64_t block_stride;
   int64_t group, groups;  // A block table has an entry for each group, for each kBlock positions.
   int64_t heads, kv_heads, head_dim;
   int64_t window;  // How many positions a query sees, itself included; 0 for all.
   double scale;
+  int64_t halves;  // Whether the cache holds Half rather than float.
 
   int64_t padded_dim() const { return round_up(head_dim, kLanes); }
   int64_t qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
   int64_t block(const int32_t* table, int64_t index) const { return table[index * groups + group]; }
-  float* keys(int64_t block, int64_t head) const {
-    return cache + block * block_stride + head * 2 * kBlock * padded_dim();
-  }
-  float* values(int64_t block, int64_t head) const {
-    return keys(block, head) + kBlock * padded_dim();
-  }
   int64_t first_visible(int64_t position) const {
     return window ? std::max<int64_t>(0, position + 1 - window) : 0;
   }
 };
+
+enum class Half : int16_t {};
+
+static INLINE Vec load(const Half* from) { return load_halves(reinterpret_cast<const char*>(from)); }
+
+// A layer whose cache holds numbers of type T.
+template <class T>
+struct Cached : Attention {
+  static constexpr int kPerLine = 64 / sizeof(T);
+
+  T* keys(int64_t block, int64_t head) const {
+    return static_cast<T*>(cache) + block * block_stride + head * 2 * kBlock * padded_dim();
+  }
+  T* values(int64_t block, int64_t head) const { return keys(block, head) + kBlock * padded_dim(); }
+};
+
+template <class F>
+static INLINE void with_cache(const Attention& layer, F f) {
+  if (layer.halves) f(Cached<Half>{layer});
+  else f(Cached<float>{layer});
+}
 
 struct Batch {
   const int32_t* positions;  // [tokens]
@@ -62,12 +78,12 @@ constexpr int lane_groups(int queries) {
   return fit >= kMaxGroups ? kMaxGroups : fit >= 2 ? 2 : 1;
 }
 
-template <int Q>
-static void score(const Attention& layer, const QueryTile& tile) {
+template <int Q, class T>
+static void score(const Cached<T>& layer, const QueryTile& tile) {
   constexpr int Blocks = lane_groups(Q), Vecs = Blocks * kParts;
   const int64_t last = (tile.end - 1) / kBlock, to_values = kBlock * layer.padded_dim();
   for (int64_t block = tile.begin / kBlock; block <= last; block += Blocks) {
-    const float* keys[Blocks];
+    const T* keys[Blocks];
     UNROLL for (int b = 0; b < Blocks; b++) {
       keys[b] = layer.keys(layer.block(tile.blocks, std::min(block + b, last)), tile.kv_head);
     }
@@ -123,8 +139,8 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
 
 // Writes Groups * 16 dimensions of each output, from dimension d on. The sums can be taken over
 // several spans of positions: without totals they are left in the output, for the next to resume.
-template <int Q, int Groups>
-static void mix_group(const Attention& layer, const QueryTile& tile, bool resume,
+template <int Q, int Groups, class T>
+static void mix_group(const Cached<T>& layer, const QueryTile& tile, bool resume,
                       const float* totals, int64_t d) {
   constexpr int Vecs = Groups * kParts;
   const int64_t dim = layer.padded_dim();
@@ -136,12 +152,12 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
       }
     }
   }
-  const auto add = [&](const float* row, const float* weights) __attribute__((always_inline)) {
+  const auto add = [&](const T* row, const float* weights) __attribute__((always_inline)) {
     Vec value[Vecs];
     UNROLL for (int v = 0; v < Vecs; v++) value[v] = load(row + v * kWidth);
     // The next head's keys follow, and are this thread's next task.
     if constexpr (Q < kTileQueries) {
-      UNROLL for (int g = 0; g < Groups; g++) prefetch(row + kBlock * dim + g * kLanes);
+      UNROLL for (int i = 0; i < Groups * kLanes; i += layer.kPerLine) prefetch(row + kBlock * dim + i);
     }
     UNROLL for (int q = 0; q < Q; q++) {
       const Vec weight = splat(weights[q * tile.stride]);
@@ -150,7 +166,7 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
   };
   const float* weights = tile.scores;
   for (int64_t start = tile.origin(); start < tile.end; start += kBlock, weights += kBlock) {
-    const float* rows = layer.values(layer.block(tile.blocks, start / kBlock), tile.kv_head) + d;
+    const T* rows = layer.values(layer.block(tile.blocks, start / kBlock), tile.kv_head) + d;
     const int64_t from = std::max(tile.begin, start) - start, to = tile.end - start;
     if (Q == kTileQueries && from == 0 && to >= kBlock) {
       _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i++) add(rows + i * dim, weights + i);
@@ -166,8 +182,8 @@ static void mix_group(const Attention& layer, const QueryTile& tile, bool resume
   }
 }
 
-template <int Q>
-static void mix(const Attention& layer, const QueryTile& tile, bool resume, const float* totals) {
+template <int Q, class T>
+static void mix(const Cached<T>& layer, const QueryTile& tile, bool resume, const float* totals) {
   constexpr int Wide = lane_groups(Q);
   int64_t d = 0;
   for (; d + Wide * kLanes <= layer.padded_dim(); d += Wide * kLanes) {
@@ -176,8 +192,8 @@ static void mix(const Attention& layer, const QueryTile& tile, bool resume, cons
   for (; d < layer.padded_dim(); d += kLanes) mix_group<Q, 1>(layer, tile, resume, totals, d);
 }
 
-template <int Q>
-static void attend(const Attention& layer, QueryTile& tile, Scratch& scratch) {
+template <int Q, class T>
+static void attend(const Cached<T>& layer, QueryTile& tile, Scratch& scratch) {
   tile.begin = layer.first_visible(tile.position[0]);
   tile.end = tile.position[Q - 1] + 1;
   const int64_t origin = tile.origin(), count = round_up(tile.end, kBlock) - origin;
@@ -197,8 +213,23 @@ static int64_t run_of(const int32_t* firsts, int64_t runs, int64_t item) {
   return std::upper_bound(firsts, firsts + runs, item) - firsts - 1;
 }
 
+// Writes numbers `Step` apart.
+template <int Step>
+static INLINE void put(float* to, const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; i++) to[i * Step] = from[i];
+}
+
+template <int Step>
+static INLINE void put(Half* to, const float* from, int64_t count) {
+  for (int64_t first = 0; first < count; first += kWidth) {  // The cache has room for padding.
+    const Shorts halves = round_to_halves(load(from + first, count - first));
+    UNROLL for (int i = 0; i < kWidth; i++) to[(first + i) * Step] = Half(halves[i]);
+  }
+}
+
 // Each token's keys and then its values, [2][kv_heads][head_dim], lie `stride` floats apart.
-static void write_cache(Team& team, const Attention& layer, const Batch& batch, const float* kv,
+template <class T>
+static void write_cache(Team& team, const Cached<T>& layer, const Batch& batch, const float* kv,
                         int64_t stride) {
   const int64_t dim = layer.head_dim, tokens = batch.starts[batch.sequences];
   team.for_rows(tokens, layer.kv_heads * dim * kBlock, [&](int64_t token) {
@@ -207,14 +238,13 @@ static void write_cache(Team& team, const Attention& layer, const Batch& batch, 
     const int64_t block = layer.block(batch.blocks + sequence * batch.table_width, position / kBlock);
     for (int64_t head = 0; head < layer.kv_heads; head++) {
       const float* key = kv + token * stride + head * dim;
-      float* keys = layer.keys(block, head);
+      T* keys = layer.keys(block, head);
       // A decoding row's block is in main memory, and stores alone would miss one at a time.
       if (batch.starts[sequence] == token) {
-        for (int64_t d = 0; d < dim; d++) prefetch(keys + d * kBlock);
+        for (int64_t i = 0; i < dim * kBlock; i += layer.kPerLine) prefetch(keys + i);
       }
-      for (int64_t d = 0; d < dim; d++) keys[d * kBlock + slot] = key[d];
-      memcpy(layer.values(block, head) + slot * layer.padded_dim(), key + layer.kv_heads * dim,
-             dim * sizeof(float));
+      put<kBlock>(keys + slot, key, dim);
+      put<1>(layer.values(block, head) + slot * layer.padded_dim(), key + layer.kv_heads * dim, dim);
     }
   });
 }
@@ -251,15 +281,5 @@ static void for_tiles(Team& team, const Attention& layer, const Batch& batch, co
       if (batch.positions) tile.position[q] = batch.positions[token];
     }
     task(tiles, count, scratch);
-  });
-}
-
-// qkv is [tokens][heads + 2 * kv_heads][head_dim].
-static void attention(Team& team, const Attention& layer, const Batch& batch, const float* qkv,
-                      float* out) {
-  write_cache(team, layer, batch, qkv + layer.heads * layer.head_dim, layer.qkv_width());
-  for_tiles<1>(team, layer, batch, qkv, layer.qkv_width(), out,
-               [&](QueryTile* tile, int count, Scratch& scratch) {
-    with_constant<kTileQueries>(count, [&](auto Q) { attend<Q()>(layer, *tile, scratch); });
   });
 }

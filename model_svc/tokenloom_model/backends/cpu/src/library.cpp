@@ -1,7 +1,9 @@
 // The C interface that library.py loads. This one source is compiled once per instruction set.
 #include "alignment.h"
-#include "attention.h"
-#include "full_attention.h"
+#include "attention_bands.h"
+#include "coded_linear.h"
+#include "coded_packing.h"
+#include "coded_rounding.h"
 #include "linear.h"
 #include "logits.h"
 #include "mel.h"
@@ -34,7 +36,11 @@ EXPORT void tl_stop_team(Team* team) { delete team; }
 EXPORT void tl_embed(Team* team, const Linear* table, const int32_t* ids, int64_t count,
                      float* out) {
   team->for_rows(count, table->inputs * kLanes, [&](int64_t i) {
-    read_output(*table, ids[i], out + i * table->inputs);
+    float* row = out + i * table->inputs;
+    if (table->form != kCoded) return read_output(*table, ids[i], row);
+    with_codes(*table, [&](auto codes) {
+      read_coded_output(CodedPanels<decltype(codes)>{*table}, ids[i], row);
+    });
   });
 }
 
@@ -49,6 +55,17 @@ EXPORT void tl_add(Team* team, float* x, int64_t rows, int64_t n, const float* y
   team->for_rows(rows, n, [&](int64_t r) {
     for (int64_t i = r * n; i < (r + 1) * n; i++) x[i] += y[i];
   });
+}
+
+EXPORT void tl_multiply(Team* team, float* x, int64_t rows, int64_t n, const float* y) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    for (int64_t i = r * n; i < (r + 1) * n; i++) x[i] *= y[i];
+  });
+}
+
+EXPORT void tl_put_columns(Team* team, const float* x, int64_t rows, int64_t n, float* out,
+                           int64_t first, int64_t width) {
+  team->for_rows(rows, n, [&](int64_t r) { std::copy_n(x + r * n, n, out + r * width + first); });
 }
 
 EXPORT void tl_scale(Team* team, float* x, int64_t rows, int64_t n, float factor) {
@@ -70,9 +87,29 @@ EXPORT void tl_mel_decades(Team* team, const double* cos, const double* sin, con
 
 EXPORT void tl_pack(Team* team, const Linear* layer, const char* const* rows) {
   team->run(layer->panel_count(), [&](int64_t p, Scratch&) {
-    const auto pack = layer->form == kFloat16 ? pack_panel<uint16_t> : pack_panel<uint32_t>;
-    pack(rows + p * kPanel, layer->inputs * (layer->form == kFloat32 ? 4 : 2), layer->panel(p));
+    const auto pack = layer->form == kFloat8    ? pack_panel<uint8_t>
+                      : layer->form == kFloat16 ? pack_panel<uint16_t>
+                                                : pack_panel<uint32_t>;
+    pack(rows + p * kPanel, layer->inputs * layer->weight_bytes(), layer->panel(p));
   });
+}
+
+EXPORT void tl_pack_blocks(Team* team, const Linear* layer, int64_t type,
+                           const uint8_t* const* rows) {
+  pack_blocks(*team, *layer, type, rows);
+}
+
+EXPORT void tl_pack_groups(Team* team, const Linear* layer, int64_t size, const uint8_t* const* rows,
+                           const float* const* scales, const uint8_t* const* zeros) {
+  pack_groups(*team, *layer, size, rows, scales, zeros);
+}
+
+EXPORT void tl_choose_spread(Team* team, const Linear* from, const Linear* to, const float* sizes) {
+  choose_spread(*team, *from, *to, sizes);
+}
+
+EXPORT void tl_round_to_codes(Team* team, const Linear* from, const Linear* to) {
+  round_to_codes(*team, *from, *to);
 }
 
 EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
@@ -81,7 +118,7 @@ EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
 
 EXPORT void tl_linear(Team* team, const Linear* layer, const float* x, int64_t rows,
                       int64_t activation, const float* residual, float* out) {
-  linear(*team, *layer, x, rows, activation, residual, out);
+  (layer->form == kCoded ? coded_linear : linear)(*team, *layer, x, rows, activation, residual, out);
 }
 
 EXPORT void tl_screened_head(Team* team, const Linear* head, const Linear* copy, const float* x,
@@ -123,27 +160,33 @@ EXPORT void tl_rotary(Team* team, float* qkv, int64_t rows, int64_t width, int64
 EXPORT void tl_attention(Team* team, const Attention* layer, const float* qkv,
                          const int32_t* positions, const int32_t* starts, const int32_t* blocks,
                          int64_t sequences, int64_t table_width, float* out) {
-  attention(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, qkv, out);
+  const Batch batch{positions, starts, blocks, sequences, table_width};
+  with_cache(*layer, [&](const auto& cached) { attention(*team, cached, batch, qkv, out); });
 }
 
 EXPORT void tl_write_cache(Team* team, const Attention* layer, const float* kv,
                            const int32_t* positions, const int32_t* starts, const int32_t* blocks,
                            int64_t sequences, int64_t table_width) {
-  write_cache(*team, *layer, Batch{positions, starts, blocks, sequences, table_width}, kv,
-              2 * layer->kv_heads * layer->head_dim);
+  const Batch batch{positions, starts, blocks, sequences, table_width};
+  const int64_t stride = 2 * layer->kv_heads * layer->head_dim;
+  with_cache(*layer, [&](const auto& cached) { write_cache(*team, cached, batch, kv, stride); });
 }
 
 EXPORT void tl_full_attention(Team* team, const Attention* layer, const float* queries,
                               const int32_t* starts, const int32_t* blocks, int64_t sequences,
                               int64_t table_width, int64_t length, float* out) {
-  full_attention(*team, *layer, Batch{nullptr, starts, blocks, sequences, table_width}, length,
-                 queries, out);
+  const Batch batch{nullptr, starts, blocks, sequences, table_width};
+  with_cache(*layer, [&](const auto& cached) {
+    full_attention(*team, cached, batch, length, queries, out);
+  });
 }
 
 EXPORT void tl_attention_weights(Team* team, const Attention* layer, int64_t head,
                                  const int32_t* blocks, int64_t length, const float* queries,
                                  int64_t tokens, float* out) {
-  attention_weights(*team, *layer, head, blocks, length, queries, tokens, out);
+  with_cache(*layer, [&](const auto& cached) {
+    attention_weights(*team, cached, head, blocks, length, queries, tokens, out);
+  });
 }
 
 EXPORT void tl_add_standardised(Team* team, float* total, int64_t rows, int64_t columns,
@@ -186,6 +229,8 @@ EXPORT void tl_replay(const Call* calls, int64_t count) {
 REPLAYABLE(tl_embed)
 REPLAYABLE(tl_add_rows)
 REPLAYABLE(tl_add)
+REPLAYABLE(tl_multiply)
+REPLAYABLE(tl_put_columns)
 REPLAYABLE(tl_scale)
 REPLAYABLE(tl_take_rows)
 REPLAYABLE(tl_linear)

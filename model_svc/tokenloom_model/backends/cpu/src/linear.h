@@ -9,13 +9,15 @@ constexpr int kSlabRows = 264;  // Taken past all the panels together, while the
 // Words of a panel that all the tiles use before any goes on. They stay in the first-level cache,
 // so reading them again does not compete with fetching the next from memory.
 constexpr int64_t kSpan = 128;
+static_assert(kSpan == kGroup, "a span of a kFloat8 panel has one scale for each output");
 constexpr int kFewTiles = 4;
 
 // Cuts the batch into tiles of nearly equal height.
 struct Tiling {
   int64_t rows, count;
 
-  explicit Tiling(int64_t rows) : rows(rows), count(ceil_div(rows, kTileRows)) {}
+  explicit Tiling(int64_t rows, int tallest = kTileRows)
+      : rows(rows), count(ceil_div(rows, tallest)) {}
   int64_t first(int64_t tile) const { return rows * tile / count; }
   int height(int64_t tile) const { return first(tile + 1) - first(tile); }
 };
@@ -107,9 +109,13 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
       const char* span = layer.panel(p) + word * bytes_per_word;
       const bool last = word + kSpan >= words;
       Tile tile{nullptr, std::min(kSpan, words - word), span, nullptr, nullptr, word > 0};
-      if (kOnFloats) tile.panel = (const char*)widen(layer, span, tile.words, scratch);
-      if (layer.form == kInt8) {
+      if (layer.scales) {
         tile.scales = layer.panel_scales(p) + word * Products::kInputsPerWord / kGroup * kPanel;
+      }
+      if (kOnFloats) {
+        tile.panel = (const char*)(layer.form == kFloat8
+                                       ? widen_float8(span, tile.scales, tile.words, scratch)
+                                       : widen(layer, span, tile.words, scratch));
       }
       Lookahead lookahead{span + fetching.distance, fetching.lines_per_strip};
       const char* fetched = lookahead.next + kSpan * bytes_per_word;
@@ -150,7 +156,8 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
   with_products(layer, [&](auto products) {
     using Products = decltype(products);
     // Many tiles share one widening of a 16-bit panel; a few do better to widen as they read.
-    const bool widened = Products::kInputsPerWord == 1 && rows > kFewTiles * kTileRows;
+    const bool widened = layer.form == kFloat8 ||
+                         (Products::kInputsPerWord == 1 && rows > kFewTiles * kTileRows);
     const auto run = widened ? linear_slab<FloatProducts<Float32Weights>> : linear_slab<Products>;
     for (int64_t first = 0; first < rows; first += slab) {
       const int64_t offset = first * layer.outputs;

@@ -13,6 +13,9 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -27,12 +30,19 @@ constexpr int kWidth = 8, kAccumulators = 12;
 constexpr int kWidth = 4, kAccumulators = 24;
 #endif
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;  // Then `fma` is many instructions.
+#endif
+
 constexpr int kLanes = 16;
 constexpr int kParts = kLanes / kWidth;
 constexpr float kInfinity = __builtin_inff();
 
 typedef float Vec __attribute__((vector_size(kWidth * 4)));
 typedef int32_t Ints __attribute__((vector_size(kWidth * 4)));
+typedef uint32_t Words __attribute__((vector_size(kWidth * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kWidth * 2)));  // One for each float of a Vec.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -158,6 +168,69 @@ INLINE Vec load_halves(const char* from) {
 #endif
 }
 
+// The nearest half-precision numbers that are finite, and of two the even one. NaN gives the lowest.
+INLINE Shorts round_to_halves(Vec x) {
+  constexpr float kLargest = 65504;
+  x = x > -kLargest ? x : splat(-kLargest);
+  x = x < kLargest ? x : splat(kLargest);
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Shorts)vcvt_f16_f32(x);
+#else
+  const Ints size = (Ints)x & INT32_MAX;
+  const Ints normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Ints subnormal = (Ints)((Vec)size + 0.5f) - (Ints)splat(0.5f);  // In steps of 2^-24.
+  const Ints sign = (Ints)x >> 31 & 0x8000;
+  return __builtin_convertvector((size < 113 << 23 ? subnormal : normal) | sign, Shorts);
+#endif
+}
+
+// Replaces each byte, which is below 16, by that entry of the table.
+INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(-1, read<__m128i>(table)),
+                                    (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)),
+                                    (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)bytes);
+#else
+  uint8_t each[sizeof bytes];
+  memcpy(each, &bytes, sizeof bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return read<Words>(each);
+#endif
+}
+
+// Reads kWidth signed bytes.
+INLINE Shorts load_bytes(const char* from) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kWidth)));
+  return __builtin_convertvector(read<Bytes>(from), Shorts);
+#endif
+}
+
+// Writes integers from -128 to 127 as kWidth bytes.
+INLINE void store_bytes(void* to, Ints v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
+                                         _mm256_extracti128_si256((__m256i)v, 1));
+  const __m128i bytes = _mm_packs_epi16(shorts, shorts);
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kWidth)));
+  const Bytes bytes = __builtin_convertvector(v, Bytes);
+#endif
+  memcpy(to, &bytes, kWidth);
+}
+
 // Reads 2 * kWidth signed bytes as pairs of 16-bit integers.
 INLINE Ints load_byte_pairs(const char* from) {
 #if defined(__AVX512F__)
@@ -185,6 +258,43 @@ INLINE Ints add_pair_products(Ints a, Ints b, Ints sums) {
 #endif
 }
 
+#if defined(__AVX2__)
+// Multiplies unsigned bytes by signed ones, and adds each pair's two products, which must fit 16
+// bits, to a 16-bit sum that may wrap around.
+INLINE Ints add_byte_products(Words a, Ints b, Ints sums) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(a), "v"(b));
+  return sums;
+}
+
+// The sum of each pair of 16-bit integers.
+INLINE Ints sum_pairs(Ints pairs) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+#else
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+#endif
+}
+#endif
+
+#if defined(__aarch64__)
+// Armv8.2's dot product, of four signed bytes by four, is chosen at run time.
+inline bool has_dot_products() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
+
+INLINE Ints add_dot_products(Words a, Ints b, Ints sums) {
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+}
+#endif
+
 // Instructions that only some AVX-512 processors have. They are written in assembly so that one
 // build can hold them and choose at run time.
 #if defined(__AVX512F__)
@@ -193,6 +303,12 @@ inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16"
 
 INLINE Ints add_pair_products_by_vnni(Ints a, Ints b, Ints sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+// Of four unsigned bytes by four signed ones.
+INLINE Ints add_quad_products_by_vnni(Words a, Ints b, Ints sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 }
 
@@ -218,6 +334,23 @@ INLINE Ints iota(int32_t first) {
 }
 
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec to_floats(Ints v) { return __builtin_convertvector(v, Vec); }
+
+// Element i is element i ^ Bit.
+template <int Bit, class Vector>
+INLINE Vector exchange(Vector v) {
+  Vector exchanged;
+  UNROLL for (int i = 0; i < kWidth; i++) exchanged[i] = v[i ^ Bit];
+  return exchanged;
+}
+
+// Combines the elements whose places are the same below `Bit`, and gives each of them the result.
+template <int Bit, class Combine>
+INLINE Ints fold(Ints v, Combine combine) {
+  if constexpr (Bit >= kWidth) return v;
+  else return fold<2 * Bit>(combine(v, exchange<Bit>(v)), combine);
+}
 
 INLINE float largest(Vec v) {
   float best = v[0];
