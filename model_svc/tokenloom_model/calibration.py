@@ -1,6 +1,5 @@
 """Runs a model on made-up tokens, so that rounding can learn how large each layer's inputs are."""
 
-import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,30 +11,29 @@ from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.scheduling.plan import Chunk
 
 
-_TOKENS = int(os.environ.get("TOKENS", 256))  # Part of what int4 is: another number would give other weights.
-_DRAFT_TOKENS = 48
+_TOKENS = 64  # Part of what int4 is: another number would give other weights.
+_LEAST_POWER = 8
 
 
 def round_weights(model: Model, folder: Path) -> None:
-    for _ in model.ops.round_layers(_sample_run(model, folder, _TOKENS)):
+    for _ in round_by_turns(model, folder):
         pass
 
 
-def round_drafts(model: Model, folder: Path) -> Iterator[None]:
-    return model.ops.round_layers(_sample_run(model, folder, _DRAFT_TOKENS))
+def round_by_turns(model: Model, folder: Path) -> Iterator[None]:
+    return model.ops.round_layers(_sample_run(model, folder))
 
 
-def _sample_run(model: Model, folder: Path, length: int) -> Iterator[None]:
+def _sample_run(model: Model, folder: Path) -> Iterator[None]:
     """Yields after each block. A model of speech is not run."""
     if not isinstance(model, CausalModel):
         return
     config = TextConfig(folder)
-    vocab_size, length = config.vocab_size, min(length, config.context_length)
+    vocab_size, length = config.vocab_size, min(_TOKENS, config.context_length)
     # Low ids are the common tokens, so each power of two gets as many draws, as in Zipf's law.
     draw, top = random.Random(0).random, vocab_size.bit_length()
-    low = int(os.environ.get("LOW", 8))
-    sizes = (min(1 << low + int(draw() * (top - low + 1)), vocab_size) for _ in range(length))
-    tokens = [int(draw() * size) for size in sizes]
+    powers = [_LEAST_POWER + int(draw() * (top + 1 - _LEAST_POWER)) for _ in range(length)]
+    tokens = [int(draw() * min(1 << power, vocab_size)) for power in powers]
     blocks = list(range(blocks_for(length) * len(model.layout.groups)))
     batch, cache = flatten([Chunk(tokens, 0, length, blocks, None)]), model.new_cache(len(blocks))
     x = model.embed(batch)

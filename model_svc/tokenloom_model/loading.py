@@ -12,7 +12,7 @@ from tokenloom.runtime.model_config import read_stated
 from tokenloom.runtime.model_files import is_gguf
 from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
-from tokenloom_model.calibration import round_drafts, round_weights
+from tokenloom_model.calibration import round_by_turns, round_weights
 from tokenloom_model.config import Config
 from tokenloom_model.loaded import LoadedModel, NewRunner, refuse_if_too_large
 from tokenloom_model.models.base import CausalModel, Model
@@ -142,7 +142,7 @@ def load_model(
         exact=ops.exact,
         layout=model.layout,
         mapped_bytes=weights.mapped_bytes,
-        round_drafts=partial(round_drafts, model, folder),
+        round_drafts=partial(round_by_turns, model, folder),
     )
 
 

@@ -21,10 +21,11 @@ class Codes(IntEnum):
     EIGHT_BITS = 3
     NONLINEAR = 4
     FLOAT4 = 5
+    FROM_ZERO = 6
 
     @property
     def bits(self) -> int:
-        return (4, 5, 6, 8, 4, 4)[self]
+        return (4, 5, 6, 8, 4, 4, 4)[self]
 
 
 class Scaling(IntEnum):
@@ -54,11 +55,11 @@ class Coding(NamedTuple):
 
 BLOCK_CODINGS = {
     "Q4_0": Coding(Codes.FOUR_BITS, Scaling.HALVES),
-    "Q4_1": Coding(Codes.FOUR_BITS, Scaling.HALVES_AND_MINIMA),
+    "Q4_1": Coding(Codes.FROM_ZERO, Scaling.HALVES_AND_MINIMA),
     "Q5_0": Coding(Codes.FIVE_BITS, Scaling.HALVES),
     "Q5_1": Coding(Codes.FIVE_BITS, Scaling.HALVES_AND_MINIMA),
     "Q8_0": Coding(Codes.EIGHT_BITS, Scaling.HALVES),
-    "Q4_K": Coding(Codes.FOUR_BITS, Scaling.NESTED_AND_MINIMA),
+    "Q4_K": Coding(Codes.FROM_ZERO, Scaling.NESTED_AND_MINIMA),
     "Q5_K": Coding(Codes.FIVE_BITS, Scaling.NESTED_AND_MINIMA),
     "Q6_K": Coding(Codes.SIX_BITS, Scaling.NESTED),
     "IQ4_NL": Coding(Codes.NONLINEAR, Scaling.HALVES),

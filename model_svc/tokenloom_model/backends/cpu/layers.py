@@ -37,7 +37,8 @@ class Layers:
         self.widens = precision in ("float32", "bfloat16")  # Quantised matrices, to floats.
         self._zeros = memory.Arena().zeros
         self._lasting = Packer(kernels, team, self._zeros)
-        self._passing = Packer(kernels, team, torch.zeros)  # For floats to be rounded.
+        self.scratch = memory.Reused()  # For floats on their way to being rounded.
+        self._passing = Packer(kernels, team, self.scratch.zeros)
         self._made: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
         self.rounding = Rounding(kernels, team, self._zeros)
 
@@ -101,7 +102,7 @@ class Layers:
         floats, size = cast(Sequence[Tensor], parts), layer_size(parts, gated)
         if self._precision == "int4":
             source = partial(self._to_round, floats, bias, gated)
-            return self.rounding.add(size, source, bits_for(*size[:2]), floats[0])
+            return self.rounding.add(size, source, bits_for(*size), floats[0])
         if self._precision == "int8":
             self.add_int8_copy(layer := self._to_round(floats, bias, gated))
             del layer.arrays["panels"]

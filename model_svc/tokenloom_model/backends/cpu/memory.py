@@ -40,6 +40,22 @@ class Arena:
         return taken.view(dtype).view(shape)
 
 
+class Reused:
+    """Gives the same memory each time, since fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self.release()
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._bytes):
+            self._bytes = zeros(size, dtype=torch.uint8)
+        return self._bytes[:size].zero_().view(dtype).view(shape)
+
+    def release(self) -> None:
+        self._bytes = torch.empty(0)
+
+
 def keep_freed_memory() -> None:
     """Returns what loading left behind, then has glibc keep what each step frees for the next.
 

@@ -126,16 +126,17 @@ class CpuOps(Ops[Layer, Attention]):
         self.draft_bits = self._layers.add_drafts()
 
     def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
-        while self._rounding.waiting:
+        while self.unrounded_bytes:
             # What the layers see must not depend on the cache that the worker was given.
             cache_type, self._cache_type = self._cache_type, torch.float32
             try:
                 with self.drafting():
-                    if next(sample, self) is self and self._rounding.waiting:
-                        self._rounding.round_any()
+                    if next(sample, self) is self:
+                        self._rounding.round_unseen()
             finally:
                 self._cache_type = cache_type
             yield
+        self._layers.scratch.release()
 
     def compile(self, forward: Forward) -> Forward:
         return Replay(self._kernels, partial(self._record, forward))

@@ -79,7 +79,7 @@ class Packer:
     def _groups(self, parts: Sequence[Groups], bias: Tensor | None, gated: bool) -> Layer:
         first, zeros = parts[0], [part.zeros for part in parts if part.zeros is not None]
         coding = Coding(
-            Codes.FOUR_BITS if first.bits == 4 else Codes.EIGHT_BITS,
+            Codes.EIGHT_BITS if first.bits == 8 else Codes.FROM_ZERO if zeros else Codes.FOUR_BITS,
             Scaling.FLOATS_AND_ZEROS if zeros else Scaling.FLOATS,
             math.gcd(first.size // BLOCK if first.size < first.shape[1] else 0, STRIPE_BLOCKS),
         )

@@ -1,5 +1,5 @@
-// The linear layer on coded weights. Stripe by stripe, an output adds each whole-number sum times
-// its two scales, and then each offset times its inputs' sum: one chain of fused multiply-adds,
+// The linear layer on coded weights. Block by block, an output adds a whole-number sum times its
+// two scales, and then any offset times its inputs' sum: one chain of fused multiply-adds,
 // whatever the tiling, the batch and the threads.
 #pragma once
 
@@ -10,10 +10,9 @@
 
 constexpr int kCodedRows = kHasFma ? 6 : 2;
 constexpr int kCodedVecs = kWidth == 4 ? 4 : 2;
-constexpr int kCodedSlabRows = 144;
-constexpr int kUnpackFromTiles = 3;  // So many tiles do better to share one unpacking of the codes.
+constexpr int kCodedSlabRows = 132;
 
-// Codes that have been unpacked to a byte each.
+// Codes that have been unpacked to a byte each. Only kSigned ways need their very centre.
 template <int ScaleQuads, int Centre>
 struct Unpacked : EightBits {
   static constexpr int kScaleQuads = ScaleQuads, kCentre = Centre;
@@ -37,6 +36,7 @@ struct CodedTile {
   int blocks;
   const char* codes;
   const StripeScales* scales;
+  bool has_offsets;
   float* sums;  // [rows][kPanel]
 };
 
@@ -57,7 +57,7 @@ __attribute__((noinline)) static void add_codes(const CodedTile<Dots::kSteps> ti
         asm volatile("" : "+r"(x));
         Ints sums[Rows][kCodedVecs];
         UNROLL for (int r = 0; r < Rows; r++) {
-          UNROLL for (Ints& sum : sums[r]) sum = Ints{} + x[r].starts[part];
+          UNROLL for (Ints& sum : sums[r]) sum = Ints{} + (C::kCentre ? x[r].starts[part] : 0);
         }
         UNROLL for (int i = 0; i < C::kScaleQuads * Dots::kSteps; i++) {
           const int word = part * C::kScaleQuads * Dots::kSteps + i;
@@ -70,46 +70,29 @@ __attribute__((noinline)) static void add_codes(const CodedTile<Dots::kSteps> ti
           UNROLL for (int r = 0; r < Rows; r++) {
             const Ints inputs = Ints{} + x[r].words[word];
             UNROLL for (int v = 0; v < kCodedVecs; v++) {
-              sums[r][v] = Dots::add(weights[v], inputs, sums[r][v]);
+              sums[r][v] = Dots::add(weights[v], inputs, sums[r][v], !C::kCentre && !i);
             }
           }
         }
         const float* scales = tile.scales->scales[b * kBlockScales + part] + column;
-        UNROLL for (int r = 0; r < Rows; r++) {
-          const Vec input_scale = splat(x[r].scale);
-          UNROLL for (int v = 0; v < kCodedVecs; v++) {
-            float* total = tile.sums + r * kPanel + column + v * kWidth;
-            const Vec scale = load(scales + v * kWidth) * input_scale;
-            store(total, fma(to_floats(Dots::total(sums[r][v])), scale, load(total)));
+        const float* offsets = tile.scales->offsets[b] + column;
+        const auto add_to_totals = [&](bool with_offsets) __attribute__((always_inline)) {
+          UNROLL for (int r = 0; r < Rows; r++) {
+            const Vec input_scale = splat(x[r].scale), input_sum = splat(x[r].sum);
+            UNROLL for (int v = 0; v < kCodedVecs; v++) {
+              float* total = tile.sums + r * kPanel + column + v * kWidth;
+              const Vec scale = load(scales + v * kWidth) * input_scale;
+              const Vec sum = fma(to_floats(Dots::total(sums[r][v])), scale, load(total));
+              store(total, with_offsets ? fma(load(offsets + v * kWidth), input_sum, sum) : sum);
+            }
           }
-        }
+        };
+        if (!C::kCentre || (kBlockScales == 1 && tile.has_offsets)) add_to_totals(true);
+        else add_to_totals(false);
       }
     }
   }
   lookahead.next = next;
-}
-
-template <int Steps, int Rows>
-__attribute__((noinline)) static void add_offsets(const CodedTile<Steps> tile) {
-  constexpr int Vecs = kHasFma && Rows * kPanelVecs <= 8 ? kPanelVecs : kCodedVecs;
-  for (int column = 0; column < kPanel; column += Vecs * kWidth) {
-    const auto total = [&](int r, int v) { return tile.sums + r * kPanel + column + v * kWidth; };
-    Vec sums[Rows][Vecs];
-    UNROLL for (int r = 0; r < Rows; r++) {
-      UNROLL for (int v = 0; v < Vecs; v++) sums[r][v] = load(total(r, v));
-    }
-    for (int b = 0; b < tile.blocks; b++) {
-      UNROLL for (int r = 0; r < Rows; r++) {
-        UNROLL for (int v = 0; v < Vecs; v++) {
-          const Vec offset = load(tile.scales->offsets[b] + column + v * kWidth);
-          sums[r][v] = add_product(splat(tile.x[b * Rows + r].sum), offset, sums[r][v]);
-        }
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; r++) {
-      UNROLL for (int v = 0; v < Vecs; v++) store(total(r, v), sums[r][v]);
-    }
-  }
 }
 
 __attribute__((noinline)) static void finish_rows(const Linear& layer, int64_t panel,
@@ -125,7 +108,7 @@ template <class C, class Dots>
 static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
                        const float* residual, float* out) {
   using Block = InputBlock<Dots::kSteps>;
-  using Bytes = Unpacked<C::kScaleQuads, Dots::kSigned ? C::kCentre & 128 : 0>;
+  using Bytes = Unpacked<C::kScaleQuads, Dots::kSigned ? C::kCentre : !!C::kCentre>;
   constexpr bool kOnlyBytes = C::kLines == 8 || Dots::kSteps > 1;  // Unpacking is the lesser part.
   const CodedPanels<C> panels{layer};
   const Tiling tiles(rows, kCodedRows);
@@ -148,6 +131,7 @@ static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t 
     }
   });
 
+  constexpr int kUnpackFromTiles = C::kLines == 5 ? 3 : 6;  // So many do better to share the work.
   const bool unpacks = C::kLines < 8 && (kOnlyBytes || tiles.count >= kUnpackFromTiles);
   const int lines = ceil_div(panels.stripe_bytes / 64, kStripeBlocks * tiles.count);
   team.run(layer.panel_count(), [&](int64_t p, Scratch&) {
@@ -158,7 +142,7 @@ static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t 
     for (int64_t s = 0; s < panels.stripes; s++) {
       const char* stripe = panels.stripe(p, s);
       CodedTile<Dots::kSteps> tile{nullptr, panels.blocks_in(s), stripe + panels.scale_bytes,
-                                   &scales, nullptr};
+                                   &scales, panels.has_offsets, nullptr};
       panels.read_scales(stripe, 0, kPanel, scales);
       if (unpacks) unpack_codes<C>(std::exchange(tile.codes, bytes), tile.blocks, bytes);
       Lookahead lookahead{stripe + panels.stripe_bytes, lines};
@@ -169,7 +153,6 @@ static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t 
         with_constant<kCodedRows>(firsts[t + 1] - firsts[t], [&](auto Rows) {
           if (unpacks) add_codes<Bytes, Dots, Rows()>(tile, lookahead);
           else add_codes<std::conditional_t<kOnlyBytes, Bytes, C>, Dots, Rows()>(tile, lookahead);
-          if (panels.has_offsets) add_offsets<Dots::kSteps, Rows()>(tile);
         });
       }
     }

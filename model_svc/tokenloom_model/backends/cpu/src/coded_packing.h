@@ -129,11 +129,11 @@ template <class F>
 static INLINE void with_block_type(int64_t type, F f) {
   switch (type) {
     case kQ4_0: return f(SmallBlock<FourBits, false>());
-    case kQ4_1: return f(SmallBlock<FourBits, true>());
+    case kQ4_1: return f(SmallBlock<FromZero, true>());
     case kQ5_0: return f(SmallBlock<FiveBits, false>());
     case kQ5_1: return f(SmallBlock<FiveBits, true>());
     case kQ8_0: return f(Q8Block());
-    case kQ4_K: return f(KStripe<FourBits>());
+    case kQ4_K: return f(KStripe<FromZero>());
     case kQ5_K: return f(KStripe<FiveBits>());
     case kQ6_K: return f(Q6Stripe());
     case kIQ4_NL: return f(SmallBlock<Nonlinear, false>());
@@ -185,6 +185,6 @@ static void pack_groups(Team& team, const Linear& layer, int64_t size, const uin
     writer.put_word(0, index, scales[row] + first / size);
     if (zeros) writer.put_byte(floats * kWordLine, index, zeros[row][first / size]);
   };
-  if (layer.codes == kFourBits) pack_codes<FourBits>(team, layer, rows, read_block);
+  if (layer.codes != kEightBits) pack_codes<FourBits>(team, layer, rows, read_block);
   else pack_codes<EightBits>(team, layer, rows, read_block);
 }

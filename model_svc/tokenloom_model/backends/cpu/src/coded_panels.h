@@ -14,7 +14,7 @@ constexpr int kWordLine = kPanel * 4, kHalfLine = kPanel * 2;  // In bytes.
 constexpr uint32_t kEachByte = 0x01010101;
 
 // The values of tokenloom_model.backends.cpu.coded.Codes.
-enum Codes : int64_t { kFourBits, kFiveBits, kSixBits, kEightBits, kNonlinear, kFloat4 };
+enum Codes : int64_t { kFourBits, kFiveBits, kSixBits, kEightBits, kNonlinear, kFloat4, kFromZero };
 
 // The values of tokenloom_model.backends.cpu.coded.Scaling, each with a stripe's lines. A minimum
 // is the weight that code 0 stands for.
@@ -47,6 +47,11 @@ struct FourBits {
       lines[i] = (quads[2 * i] & kLow) | (quads[2 * i + 1] & kLow) << 4;
     }
   }
+};
+
+// Four bits whose offsets make a centre needless.
+struct FromZero : FourBits {
+  static constexpr int kCentre = 0;
 };
 
 // The last line has quad q's fifth bits at bit q.
@@ -122,7 +127,8 @@ static INLINE void with_codes(const Linear& layer, F f) {
     case kSixBits: return f(SixBits());
     case kEightBits: return f(EightBits());
     case kNonlinear: return f(Nonlinear());
-    default: return f(Float4());
+    case kFloat4: return f(Float4());
+    default: return f(FromZero());
   }
 }
 

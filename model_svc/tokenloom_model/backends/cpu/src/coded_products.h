@@ -2,7 +2,8 @@
 // Each gives the same whole number for the products that share a scale.
 //
 // A way takes a quad in kSteps steps. Codes are unsigned, so a sum starts from what takes their
-// centre off again; `start` is given the sums of the inputs at each place in a quad.
+// centre off again; `start` is given the sums of the inputs at each place in a quad. `add` is
+// told when it is given sums of zero.
 #pragma once
 
 #include "products.h"
@@ -16,7 +17,7 @@ struct PairDots {
     return -centre * (sums[0] + sums[1] + sums[2] + sums[3]);
   }
   static INLINE Words weights(Words codes, int step, int) { return codes >> 8 * step & 0x00ff00ff; }
-  static INLINE Ints add(Words weights, Ints inputs, Ints sums) {
+  static INLINE Ints add(Words weights, Ints inputs, Ints sums, bool) {
     return add_pair_products(inputs, (Ints)weights, sums);
   }
   static INLINE Ints total(Ints sums) { return sums; }
@@ -27,14 +28,14 @@ struct PairDots {
 struct ByteDots : PairDots {
   static constexpr int kSteps = 1;
   template <class C>
-  static constexpr bool kFits = 2 * C::kScaleQuads * C::kCentre * 127 <= INT16_MAX;
+  static constexpr bool kFits = 2 * C::kScaleQuads * (C::kCentre ? C::kCentre : 15) * 127 <= INT16_MAX;
 
   static INLINE int32_t start(Ints sums, int centre) {
     return uint16_t(-centre * (sums[0] + sums[1])) | uint32_t(-centre * (sums[2] + sums[3])) << 16;
   }
   static INLINE Words weights(Words codes, int, int) { return codes; }
-  static INLINE Ints add(Words weights, Ints inputs, Ints sums) {
-    return add_byte_products(weights, inputs, sums);
+  static INLINE Ints add(Words weights, Ints inputs, Ints sums, bool from_zero) {
+    return from_zero ? byte_products(weights, inputs) : add_byte_products(weights, inputs, sums);
   }
   static INLINE Ints total(Ints sums) { return sum_pairs(sums); }
 };
@@ -44,7 +45,7 @@ struct ByteDots : PairDots {
 struct VnniDots : PairDots {
   static constexpr int kSteps = 1;
   static INLINE Words weights(Words codes, int, int) { return codes; }
-  static INLINE Ints add(Words weights, Ints inputs, Ints sums) {
+  static INLINE Ints add(Words weights, Ints inputs, Ints sums, bool) {
     return add_quad_products_by_vnni(weights, inputs, sums);
   }
 };
@@ -59,7 +60,7 @@ struct ArmDots : PairDots {
   static INLINE Words weights(Words codes, int, int centre) {
     return codes ^ (centre & 128) * kEachByte;
   }
-  static INLINE Ints add(Words weights, Ints inputs, Ints sums) {
+  static INLINE Ints add(Words weights, Ints inputs, Ints sums, bool) {
     return add_dot_products(weights, inputs, sums);
   }
 };

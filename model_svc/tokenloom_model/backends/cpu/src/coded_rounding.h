@@ -8,22 +8,30 @@
 #include "quantise.h"
 #include "rotation.h"
 
-// Each input's `spread`, given the sizes that the inputs are expected to have, or null.
-static void choose_spread(Team& team, const Linear& from, const Linear& to, const float* sizes) {
-  team.run(from.depth() / kDepthUnit, [&](int64_t part, Scratch&) {
-    average(from, part * kDepthUnit, to.spread, [](Vec weights, int64_t) { return weights * weights; });
-  });
+// Each input's `spread`, given some rows like those that the layer will get, or none.
+static void choose_spread(Team& team, const Linear& from, const Linear& to, const float* x,
+                          int64_t rows) {
   const int64_t n = from.inputs;
-  for (int64_t k = 0; k < n; k++) to.spread[k] = __builtin_sqrtf(to.spread[k]);
+  float* sizes = team.shared.get<float>(from.depth());
+  team.run(from.depth() / kDepthUnit, [&](int64_t part, Scratch&) {
+    const int64_t first = part * kDepthUnit;
+    average(from, first, to.spread, [](Vec weights, int64_t) { return weights * weights; });
+    for (int64_t k = first; k < std::min(first + kDepthUnit, n); k++) {
+      double squares = 0;
+      for (int64_t r = 0; r < rows; r++) squares += double(x[r * n + k]) * x[r * n + k];
+      sizes[k] = __builtin_sqrt(squares);
+      to.spread[k] = __builtin_sqrtf(to.spread[k]);
+    }
+  });
   const auto mean = [&](const float* values) {
     return std::max(sum(n, [&](int64_t k) { return load(values + k, n - k); }) / n, 1e-30f);
   };
   // The floor keeps an input that seems to be of no account from being lost altogether.
   constexpr float kFloor = 0.05f;
-  const float usual_weight = mean(to.spread), usual_size = sizes ? mean(sizes) : 1;
+  const float usual_weight = mean(to.spread), usual_size = mean(sizes);
   for (int64_t k = 0; k < n; k++) {
-    const float size = sizes ? sizes[k] / usual_size + kFloor : 1;
-    to.spread[k] = usual_weight * __builtin_sqrtf((to.spread[k] / usual_weight + kFloor) / size);
+    const float weight = to.spread[k] / usual_weight + kFloor, size = sizes[k] / usual_size + kFloor;
+    to.spread[k] = usual_weight * __builtin_sqrtf(weight / size);
   }
 }
 

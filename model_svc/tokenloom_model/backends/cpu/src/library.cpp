@@ -104,11 +104,9 @@ EXPORT void tl_pack_groups(Team* team, const Linear* layer, int64_t size, const 
   pack_groups(*team, *layer, size, rows, scales, zeros);
 }
 
-EXPORT void tl_choose_spread(Team* team, const Linear* from, const Linear* to, const float* sizes) {
-  choose_spread(*team, *from, *to, sizes);
-}
-
-EXPORT void tl_round_to_codes(Team* team, const Linear* from, const Linear* to) {
+EXPORT void tl_round_to_codes(Team* team, const Linear* from, const Linear* to, const float* x,
+                              int64_t rows) {
+  choose_spread(*team, *from, *to, x, rows);
   round_to_codes(*team, *from, *to);
 }
 

@@ -267,6 +267,13 @@ INLINE Ints add_byte_products(Words a, Ints b, Ints sums) {
   return sums;
 }
 
+// The same with no sum.
+INLINE Ints byte_products(Words a, Ints b) {
+  Ints products;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
+  return products;
+}
+
 // The sum of each pair of 16-bit integers.
 INLINE Ints sum_pairs(Ints pairs) {
 #if defined(__AVX512F__)
