@@ -12,7 +12,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-loading bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-large bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools llama-cpp
 
 run: .venv/installed
@@ -67,11 +67,11 @@ lint: .venv/installed-dev
 	$(BIN)/buf lint
 	$(BIN)/python scripts/generate_stubs.py --check
 
-bench: .venv/installed $(PEERS)/installed redis espeak
+bench: .venv/installed $(PEERS)/installed redis espeak llama-cpp
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-loading: .venv/installed redis
-	$(BIN)/python -m benchmarks --peers none --only loading $(ARGS)
+bench-large: .venv/installed $(PEERS)/installed redis llama-cpp
+	$(BIN)/python -m benchmarks --only large $(ARGS)
 
 bench-faults: .venv/installed-dev redis
 	$(BIN)/python -m benchmarks.resilience $(ARGS)

@@ -18,6 +18,13 @@ from benchmarks.live import live
 from benchmarks.peers import roster
 from benchmarks.planning import planning
 from benchmarks.precisions import precisions
+from benchmarks.quantised import (
+    int4,
+    large_speculation,
+    quantised,
+    quantised_quality,
+    quantised_start,
+)
 from benchmarks.serving import gaps, overhead, workers
 from benchmarks.sharing import conversations, fairness
 from benchmarks.sizes import QUICK, Sizes
@@ -36,9 +43,10 @@ GROUPS = {
         *(sampling, beams, scoring, prefix, conversations, fairness),
         *(batch, structured, transcription, recording, live),
     ],
+    "large": [quantised, quantised_start, quantised_quality, int4, large_speculation, loading],
 }
+USUAL_GROUPS = ("speed", "features")  # The other downloads 3.4 GB.
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}
-SECTIONS["loading"] = [loading]  # In no group, since it downloads 3.4 GB.
 
 
 def processor() -> str:
@@ -66,7 +74,7 @@ def parse() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="draw the greedy section as SVG")
     add("--quick", action="store_true", help="tiny sizes, only to check that it all runs")
     arguments = parser.parse_args()
-    chosen = (each for name in arguments.only or GROUPS for each in SECTIONS[name])
+    chosen = (each for name in arguments.only or USUAL_GROUPS for each in SECTIONS[name])
     arguments.sections = list(dict.fromkeys(chosen))
     if arguments.chart and greedy not in arguments.sections:
         parser.error("--chart draws the greedy section, which --only leaves out")

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.comparison import Engine, Engines
 from benchmarks.peers import roster
+from benchmarks.peers.process import Peer
 from benchmarks.service import Service
 from benchmarks.sizes import Sizes
 from benchmarks.workload import MODEL, Job, Prose
@@ -53,11 +54,16 @@ class Bench:
         service.launch()
         return self.warm(service)
 
-    def serve(self, *flags: str, model: str = MODEL, workers: int = 1) -> Service:
-        """Another service, with these worker flags."""
+    def serve(
+        self, *flags: str, model: str = MODEL, workers: int = 1, prose_of: str | None = None
+    ) -> Service:
+        """Another service, with these worker flags. A GGUF file needs its source in `prose_of`."""
         service = self._section.enter_context(Service(model, *self.worker_flags, *flags))
         service.launch(workers)
-        return self.warm(service, model)
+        return self.warm(service, prose_of or model)
+
+    def peer(self, model: str, name: str, *arguments: Any) -> Peer:
+        return self.warm(self._section.enter_context(Peer(name, *arguments)), model)
 
     def peer_names(self, *usual: str, able: Iterable[str] = roster.PEERS.values()) -> list[str]:
         """Of the peers `able` to run a section, those that were chosen or else the `usual` ones."""

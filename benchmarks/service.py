@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import Any
 
+import psutil
+
 from benchmarks import event_loop
 from benchmarks.quality import Prediction
 from benchmarks.workload import THREADS, Clip, Job, Prompt, Request
@@ -18,7 +20,7 @@ class Service(Deployment):
         self._flags = ("--threads", THREADS, *worker_flags)  # Of two alike, the later one counts.
 
     def launch(self, workers: int = 1) -> None:
-        self.redis()
+        self._redis = self.redis()
         start = time.perf_counter()
         self.gateway_process = self.serve(
             "--model", self._model, "--redis-url", self.redis_url, *self._flags
@@ -30,6 +32,9 @@ class Service(Deployment):
             self.worker(self._model, *self._flags).wait_until(lambda n=count: self.workers() == n)
         self.client = event_loop.run(self._connect())
         self.callback(lambda: event_loop.run(self.client.close()))
+
+    def processes(self) -> list[psutil.Process]:
+        return [self._redis, self.gateway_process, *self.gateway_process.children(recursive=True)]
 
     async def _connect(self) -> AsyncClient:
         client = AsyncClient(self.address)
@@ -44,7 +49,7 @@ class Service(Deployment):
     async def generate(self, job: Job) -> list[list[int]]:
         async def stream(prompt: Prompt) -> list[int]:
             deltas = self.client.stream(
-                prompt.text,
+                prompt.messages or prompt.text,
                 max_new_tokens=job.new_tokens,
                 num_beams=job.beams,
                 ignore_eos=True,

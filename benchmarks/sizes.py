@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from benchmarks.workload import LARGE_MODEL, SECOND_MODEL
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -23,6 +25,8 @@ class Sizes:
     clips: int = 16
     recording_seconds: int = 600
     sentences: int = 16
+    large_model: str = LARGE_MODEL
+    large_prompts: tuple[int, int] = (512, 4000)
 
     @property
     def shape(self) -> str:
@@ -48,4 +52,6 @@ QUICK = Sizes(
     clips=2,
     recording_seconds=40,
     sentences=2,
+    large_model=SECOND_MODEL,
+    large_prompts=(24, 48),
 )

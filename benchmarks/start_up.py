@@ -10,11 +10,10 @@ from benchmarks.bench import Bench, folder, prose
 from benchmarks.comparison import heading, row, spread
 from benchmarks.memory import peak_mib
 from benchmarks.service import Service
-from benchmarks.workload import MODEL, THREADS, Job
+from benchmarks.workload import LARGE_MODEL, MODEL, THREADS, Job
 from tests.support import processes
 
 REQUESTS = 10
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _ONE_TOKEN = f"""
 import sys, torch, transformers
 torch.set_num_threads({THREADS})

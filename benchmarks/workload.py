@@ -11,14 +11,18 @@ from tokenizers import Tokenizer
 
 MODEL = "openai-community/gpt2"
 SECOND_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 THREADS = 2
 SCORING_BATCH = 16
+_CHAT_TOPIC_TOKENS = 12
+_CHAT_QUESTION = "Write a long story about this."
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     ids: list[int]
+    messages: list[dict[str, str]] | None = None  # Set if the text is a chat's.
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,20 @@ class Prose:
 
     def take(self, tokens: int) -> Prompt:
         while True:
-            start = self._starts.pop()
+            if (start := self._starts.pop()) + tokens > len(self._ids):
+                continue
             ids = self._ids[start : start + tokens]
             text = self._tokenizer.decode(ids)
             if self._tokenizer.encode(text).ids == ids:  # So that every engine gets the same ids.
                 return Prompt(text, ids)
+
+    def chat(self) -> Prompt:
+        """In SmolLM2's template. The system message is a passage, so no two chats start alike."""
+        turns = {"system": self.take(_CHAT_TOPIC_TOKENS).text, "user": _CHAT_QUESTION}
+        text = "".join(f"<|im_start|>{role}\n{said}<|im_end|>\n" for role, said in turns.items())
+        text += "<|im_start|>assistant\n"
+        messages = [{"role": role, "content": said} for role, said in turns.items()]
+        return Prompt(text, self._tokenizer.encode(text).ids, messages)
 
     def spread(self, count: int, tokens: int) -> list[list[int]]:
         """Passages from all over the text that do not overlap, and are the same in every run."""

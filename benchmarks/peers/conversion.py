@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.peers.process import ENVIRONMENT
+from scripts.make_gguf import make_gguf
 
 STORED = "stored"  # As a precision: the checkpoint's own.
 _PYTHON = ENVIRONMENT / "bin" / "python"
@@ -24,6 +25,16 @@ def cached(peer: str, release: str, folder: Path, precision: str) -> Path:
     return target
 
 
+def cached_gguf(folder: Path, kind: str) -> Path:
+    """From llama.cpp's own converter and quantiser."""
+    target = ENVIRONMENT / "models" / folder.name / f"{kind}.gguf"
+    if not target.exists():
+        print(f"Making a GGUF file in {kind}, once", file=sys.stderr)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        make_gguf(folder, target, kind)
+    return target
+
+
 def _run(module: str, *arguments: object, **environment: str) -> None:
     done = subprocess.run(
         [_PYTHON, "-m", module, *map(str, arguments)],
@@ -36,7 +47,12 @@ def _run(module: str, *arguments: object, **environment: str) -> None:
 
 
 def _openvino(folder: Path, output: Path, precision: str) -> None:
-    formats = {"float32": ["--weight-format=fp32"], "int8": ["--weight-format=int8"], STORED: []}
+    formats = {
+        "float32": ["--weight-format=fp32"],
+        "int8": ["--weight-format=int8"],
+        "int4": ["--weight-format=int4", "--group-size-fallback=adjust"],
+        STORED: [],
+    }
     _run(
         *("optimum.commands.optimum_cli", "export", "openvino", "--model", folder, output),
         *("--task", "text-generation-with-past"),

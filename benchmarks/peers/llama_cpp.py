@@ -12,8 +12,6 @@ from benchmarks.peers.arrivals import replay
 from benchmarks.quality import Prediction, from_logits
 from benchmarks.workload import THREADS, Job, Request
 
-SLOTS, SLOT_TOKENS = 64, 1024
-
 
 @dataclass
 class _Sequence:
@@ -23,12 +21,20 @@ class _Sequence:
 
 
 class LlamaCpp:
-    def __init__(self, file: Path, flash: int = -1, unified: bool = False):
+    def __init__(
+        self,
+        file: Path,
+        slots: int = 64,
+        slot_tokens: int = 1024,
+        flash: int = -1,
+        unified: bool = False,
+    ):
+        self._file, self._slots = file, slots
         set_verbose(False)
         llama.llama_backend_init()
         model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_seq_max, settings.n_ctx = SLOTS, SLOTS * SLOT_TOKENS
+        settings.n_seq_max, settings.n_ctx = slots, slots * slot_tokens
         settings.n_threads = settings.n_threads_batch = THREADS
         settings.flash_attn_type = flash
         settings.kv_unified = unified
@@ -56,13 +62,19 @@ class LlamaCpp:
         replay(requests, add, lambda: self._waiting or self._running, self._step)
         return [s.tokens[-r.new_tokens :] for s, r in zip(sequences, requests, strict=True)]
 
+    def weight_bytes(self, _: None) -> int:
+        return self._file.stat().st_size
+
     def predict(self, ids: list[int]) -> Prediction:
+        return from_logits(self.logits(ids), ids)
+
+    def logits(self, ids: list[int]) -> np.ndarray:
         logits = self._decode([(0, position, token, True) for position, token in enumerate(ids)])
         llama.llama_memory_seq_rm(self._memory, 0, -1, -1)
-        return from_logits(logits, ids)
+        return logits
 
     def _step(self) -> None:
-        for slot in range(SLOTS):
+        for slot in range(self._slots):
             if self._waiting and slot not in self._running:
                 self._running[slot] = self._waiting.popleft()
         entries, choosing = [], []
@@ -92,4 +104,6 @@ class LlamaCpp:
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         shape = sum(wanted for *_, wanted in entries), self._vocabulary
+        if not shape[0]:  # Part of a long prompt.
+            return np.empty(shape)
         return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape)

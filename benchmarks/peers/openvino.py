@@ -56,7 +56,13 @@ class OpenVINO:
         file = self._model / "openvino_model.xml"
         return openvino.Core().compile_model(file, "CPU", self._properties).create_infer_request()
 
+    def weight_bytes(self, _: None) -> int:
+        return (self._model / "openvino_model.bin").stat().st_size
+
     def predict(self, ids: list[int]) -> Prediction:
+        return from_logits(self.logits(ids), ids)
+
+    def logits(self, ids: list[int]) -> np.ndarray:
         self._plain.reset_state()
         inputs = {
             "input_ids": np.array([ids]),
@@ -64,4 +70,4 @@ class OpenVINO:
             "position_ids": np.arange(len(ids))[None],
             "beam_idx": np.zeros(1, np.int32),
         }
-        return from_logits(self._plain.infer(inputs)["logits"][0], ids)
+        return self._plain.infer(inputs)["logits"][0]

@@ -1,6 +1,7 @@
 """An engine that runs in its caller's process gets a process of its own here."""
 
 import multiprocessing
+import os
 import pkgutil
 import site
 import sys
@@ -8,6 +9,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 ENVIRONMENT = Path(__file__).parents[2] / ".tools" / "bench"
 PACKAGES = ENVIRONMENT / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
@@ -33,6 +36,9 @@ class Peer(ProcessPoolExecutor):
     def __init__(self, name: str, *arguments: Any):
         super().__init__(1, multiprocessing.get_context("spawn"))
         self.submit(_build, name, *arguments).result()
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(self.submit(os.getpid).result())]
 
     def timed(self, method: str, job: Any) -> tuple[float, Any]:
         """Timed inside the peer's process, so that passing the job costs it nothing."""
