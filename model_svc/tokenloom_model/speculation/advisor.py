@@ -11,12 +11,18 @@ from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.speculation.acceptance import RowRecord, WorkerRecord
 from tokenloom_model.speculation.drafters import Drafter
-from tokenloom_model.speculation.policy import Offer, Terms, choose
+from tokenloom_model.speculation.policy import Offer, Orders, Terms, choose
 
 MOST_LOOKED_UP = 23
 _HORIZON = 64  # The most steps over which catching up is expected to pay.
 _TOKENS_A_STEP = 2  # What a row is expected to yield in each of them.
 _RETRIAL_STEPS = 128  # A drafter unused for so long is taken at half its cost for a step.
+# Among many rows, drafts must promise this much more. A row that gets ahead saves no step while the
+# others go on, so part of what they promise never comes.
+_CROWD_MARGIN = 0.15
+# Weighing takes time. Once it has found nothing for so many rows, it rests for some steps, or until
+# a quarter of the rows have gone.
+_CROWD, _REST_STEPS = 4, 7
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Advisor:
         self._priors = {greedy: WorkerRecord() for greedy in (True, False)}
         self._records: dict[Row, RowRecord] = {}
         self._unused_steps = 0
+        self._rest_steps = self._rest_rows = 0
 
     def advise(self, plan: Plan) -> Advice:
         rows = {
@@ -44,13 +51,20 @@ class Advisor:
             if plan.step.chunks[index].decoding and isinstance(row, SingleRow) and row.draft_room
         }
         self._follow(list(rows.values()))
-        if not rows:
+        self._rest_steps = self._rest_steps - 1 if len(rows) > self._rest_rows else -1
+        if not rows or self._rest_steps >= 0:
             return Advice()
+        for record in (*self._records.values(), *self._priors.values()):
+            record.step()
         terms = self._terms(plan)
         least = terms.least_gain
         offers = [self._offer(row, least) for row in rows.values()]
-        orders = choose(offers, terms)
+        orders, plain = choose(offers, terms), terms.certain / terms.step_seconds(0)
+        if orders.rate < plain * (1 + _CROWD_MARGIN * (1 - 1 / terms.certain)):
+            orders = Orders({}, {}, plain)
         self._unused_steps = 0 if orders.drafter else self._unused_steps + 1
+        if len(rows) >= _CROWD and not (orders.lookup or orders.drafter):
+            self._rest_steps, self._rest_rows = _REST_STEPS, len(rows) * 3 // 4
 
         indices = list(rows)
         return Advice(
@@ -70,10 +84,6 @@ class Advisor:
             or RowRecord(row.sequences[0].tokens, self._priors[row.greedy])
             for row in rows
         }
-        for record in self._records.values():
-            record.step()
-        for prior in self._priors.values():
-            prior.step()
         if self.drafter:
             self.drafter.keep_only(self._records)
 
