@@ -14,6 +14,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-large bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools llama-cpp
+.PHONY: test-avx512 test-arm test-sanitizers arm-tools
 
 run: .venv/installed
 	@$(BIN)/tokenloom generate --echo --max-new-tokens 32 \
@@ -37,6 +38,16 @@ lm-eval: .venv/installed-dev $(LM_EVAL)
 # The part of `make test` that checks the CUDA back end. It needs no GPU.
 test-triton: .venv/installed-dev
 	$(BIN)/pytest -m triton $(ARGS)
+
+# Builds of the kernels for processors that are not here, and under the sanitizers.
+test-avx512 test-arm test-sanitizers: test-%: .venv/installed-dev
+	$(BIN)/pytest tests/kernels/check_builds.py -k $* $(ARGS)
+
+test-arm: arm-tools
+
+arm-tools:
+	@APT_PACKAGE=g++-aarch64-linux-gnu scripts/install_program.sh aarch64-linux-gnu-g++
+	@APT_PACKAGE=qemu-user scripts/install_program.sh qemu-aarch64
 
 # Installs nothing: it runs the checkout on the packages that $(PYTHON) has.
 gpu-check: SOURCES := $(CURDIR):$(CURDIR)/gateway:$(CURDIR)/tokenizer_svc:$(CURDIR)/model_svc

@@ -1,15 +1,16 @@
 #!/bin/sh
 # Makes sure that a program which the tests or the benchmark run is on PATH.
-# Usage: install_program.sh PROGRAM [HOMEBREW_FORMULA [CONDA_PACKAGE]]
+# Usage: [APT_PACKAGE=NAME] install_program.sh PROGRAM [HOMEBREW_FORMULA [CONDA_PACKAGE]]
 set -eu
 
 program=$1
+apt_package=${APT_PACKAGE:-$program}
 conda_package=${3:-$program}
 has() { command -v "$1" >/dev/null 2>&1; }
 
 from_apt() {
     "$@" apt-get update -qq &&
-        "$@" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$program" 2>/dev/null
+        "$@" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$apt_package" 2>/dev/null
 }
 
 # Each in an environment of its own, since some packages claim the same files.

@@ -1,13 +1,16 @@
 """A row's logits have the same bits whatever happens around it. No tolerance anywhere."""
 
 import hashlib
+from functools import partial
 
 import pytest
 import torch
 
+from scripts.make_gguf import quantise
 from tests.support import tiny
 from tests.support.engines import NATIVE, Bench, random_prompts
 from tests.support.processes import GPT2, SMOLLM2
+from tests.support.quantised_checkpoints import save_quantised
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
 from tokenloom.runtime.hub import ModelSource, fetch
 
@@ -20,38 +23,51 @@ MODELS = {
     "phi3-longrope": {"model_type": "phi3", **tiny.phi3(original=80)},
     "qwen3": {"model_type": "qwen3", "head_dim": 80},
 }
+QUANTISED = ("int4", "gptq-act-order")
 
 
 def bits(results):
     return [(tokens, hashlib.sha256(logits.numpy()).hexdigest()) for tokens, logits in results]
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def folder(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tiny.save_model(folder, **MODELS[request.param])
-    return folder
+@pytest.fixture(
+    scope="module", params=[*MODELS, *QUANTISED, pytest.param("Q4_K_M", marks=pytest.mark.integration)]
+)
+def load(request, tmp_path_factory):
+    """Takes a back end and a number of threads."""
+    folder, name = tmp_path_factory.mktemp("model"), request.param
+    if name in MODELS:
+        tiny.save_model(folder, **MODELS[name])
+        return partial(Bench, folder)
+    if name == "int4":
+        tiny.save_model(folder, **MODELS["gemma3"])
+        return partial(Bench, folder, precision="int4")
+    if name == "Q4_K_M":
+        folder = quantise(request.getfixturevalue("tiny_gguf").whole, folder / "m.gguf", name)
+    else:
+        save_quantised(folder, name)
+    return partial(Bench, folder, precision="stored")
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    bench = Bench(folder, "cpu-portable", threads=1)
+def alone(load):
+    bench = load("cpu-portable", threads=1)
     return bits(bench.greedy([prompt], NEW_TOKENS)[0] for prompt in PROMPTS)
 
 
 @pytest.mark.parametrize("backend", NATIVE)
 class TestOnEachBuild:
     @pytest.mark.parametrize("threads", [1, 2, 5])
-    def test_in_one_batch_at_any_thread_count(self, folder, alone, backend, threads):
-        assert bits(Bench(folder, backend, threads).greedy(PROMPTS, NEW_TOKENS)) == alone
+    def test_in_one_batch_at_any_thread_count(self, load, alone, backend, threads):
+        assert bits(load(backend, threads).greedy(PROMPTS, NEW_TOKENS)) == alone
 
     @pytest.mark.parametrize("step_tokens", [1, 7, 50])
-    def test_under_any_chunking_with_rows_joining(self, folder, alone, backend, step_tokens):
-        results = Bench(folder, backend).greedy(PROMPTS, NEW_TOKENS, 3, step_tokens=step_tokens)
+    def test_under_any_chunking_with_rows_joining(self, load, alone, backend, step_tokens):
+        results = load(backend).greedy(PROMPTS, NEW_TOKENS, 3, step_tokens=step_tokens)
         assert bits(results) == alone
 
-    def test_after_preemption(self, folder, alone, backend):
-        bench = Bench(folder, backend)
+    def test_after_preemption(self, load, alone, backend):
+        bench = load(backend)
         assert bits(bench.greedy(PROMPTS, NEW_TOKENS, blocks=9)) == alone
         assert bench.scheduler.preemptions > 0
 
@@ -78,14 +94,14 @@ def answers(engine, rows):
 
 
 @pytest.fixture(scope="module")
-def mixed_alone(folder):
-    portable = Bench(folder, "cpu-portable", threads=1)
+def mixed_alone(load):
+    portable = load("cpu-portable", threads=1)
     return [answers(portable.engine(), [row])[0] for row in mixed_rows()]
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-def test_every_way_of_decoding_mixed_cold_warm_and_preempted(folder, mixed_alone, backend):
-    bench, alone = Bench(folder, backend), mixed_alone
+def test_every_way_of_decoding_mixed_cold_warm_and_preempted(load, mixed_alone, backend):
+    bench, alone = load(backend), mixed_alone
     assert answers(engine := bench.engine(), mixed_rows()) == alone
     assert answers(engine, warm := mixed_rows()) == alone
     assert warm[0].cached_tokens == 48

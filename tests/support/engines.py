@@ -7,6 +7,7 @@ import torch
 from tests.support.rows import greedy, updates
 from tokenloom_model.backends.devices import available_backends, open_backend
 from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.calibration import round_weights
 from tokenloom_model.engine import Engine
 from tokenloom_model.loading import family_of, open_weights
 from tokenloom_model.runners.paged import PagedRunner
@@ -24,14 +25,15 @@ def native_model(folder, ops):
     model = family(config := family.read_config(folder), Scope(weights, ops))
     config.report_unknown()
     weights.finish()
+    round_weights(model, folder)
     return model
 
 
 class Bench:
     """A loaded model, on which any number of engines can be set up."""
 
-    def __init__(self, folder, backend=BACKENDS[-1], threads=2):
-        self.ops = open_backend(backend, threads)
+    def __init__(self, folder, backend=BACKENDS[-1], threads=2, precision="float32"):
+        self.ops = open_backend(backend, threads, precision)
         self.model = native_model(folder, self.ops)
 
     def engine(self, blocks=256, step_tokens=256, max_sequences=64, **options):

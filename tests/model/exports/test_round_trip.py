@@ -91,7 +91,7 @@ def test_every_array_is_used_where_it_lies_in_the_file(source, tmp_path, monkeyp
     assert mapping.perms == "r--s"
     assert len(layers) == 10
     for layer in layers:
-        assert "int8" in layer.arrays
+        assert ("codes" if precision == "int4" else "int8") in layer.arrays
         for array in layer.arrays.values():
             assert first <= array.data_ptr() < last
             assert array.data_ptr() % 64 == 0

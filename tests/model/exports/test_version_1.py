@@ -1,4 +1,4 @@
-"""Every release must run what the first one exported. Never write these folders again."""
+"""Every release must run what earlier ones exported. Never write these folders again."""
 
 import json
 from pathlib import Path
@@ -22,6 +22,7 @@ EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
         ("gpt2-float32", "reference"),
         ("qwen3-bfloat16", "cpu-portable"),  # Some builds round the inputs too.
         ("llama-int8", "auto"),
+        ("llama-int4", "auto"),
     ],
 )
 def test_an_export_of_version_1_gives_the_answer_that_it_gave(name, backend):

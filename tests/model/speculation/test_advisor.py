@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.rows import greedy
 from tests.support.simulation import Cacheless, Machine, draft_seconds, looping, mistaken, novel
+from tokenloom_model.speculation import advisor
 
 SMALL = (512, 1024)
 
@@ -85,3 +86,13 @@ def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
     engine = machine.engine(Cacheless(novel), Cacheless(novel), SMALL)
     machine.seconds_for(engine, greedy(list(range(900)), 20))
     assert not machine.drafter.sizes
+
+
+def test_a_crowd_with_nothing_to_draft_is_seldom_weighed(monkeypatch):
+    weighed, choose = [], advisor.choose
+    monkeypatch.setattr(advisor, "choose", lambda *given: weighed.append(1) or choose(*given))
+    run(32, novel, new_tokens=80)
+    assert 8 <= len(weighed) <= 20
+    weighed.clear()
+    run(1, novel, new_tokens=80)
+    assert len(weighed) >= 75

@@ -1,0 +1,108 @@
+"""What a worker makes of --precision and --kv-precision, for floats and for quantised weights."""
+
+import pytest
+import torch
+
+from scripts.make_gguf import quantise
+from tests.support import tiny
+from tests.support.exporting import behaviour, export, start
+from tests.support.quantised_checkpoints import save_quantised
+from tests.support.rows import answer, drain, greedy
+from tokenloom.runtime.errors import FatalError
+from tokenloom_model.backends.cpu import layers
+from tokenloom_model.backends.cpu.ops import CpuOps
+
+
+@pytest.fixture(scope="module")
+def floats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("floats")
+    model = tiny.save_model(folder, noise=0.05, hidden_size=256, intermediate_size=512)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def awq(tmp_path_factory):
+    save_quantised(folder := tmp_path_factory.mktemp("awq"), "awq")
+    return folder
+
+
+@pytest.fixture
+def cache_types(monkeypatch):
+    made, new_cache = [], CpuOps.new_cache
+    monkeypatch.setattr(CpuOps, "new_cache", lambda *a: made.append(new_cache(*a)) or made[-1])
+    return lambda: made[-1].dtype
+
+
+@pytest.mark.parametrize(
+    ("model", "asked", "precision", "cache"),
+    [
+        ("floats", "auto", "float32", "float32"),
+        ("floats", "int8", "int8", "float32"),
+        ("floats", "int4", "int4", "float16"),
+        ("awq", "auto", "stored", "float16"),
+        ("awq", "float32", "float32", "float32"),
+    ],
+)
+def test_the_cache_is_16_bit_by_default_only_for_4_bit_and_stored_weights(
+    request, cache_types, model, asked, precision, cache
+):
+    folder = request.getfixturevalue(model)
+    default = start(folder, asked)
+    assert (default.precision, cache_types()) == (precision, getattr(torch, cache))
+    for each in ("float32", "float16"):
+        chosen = start(folder, asked, kv_precision=each)
+        assert cache_types() == getattr(torch, each)
+        assert (chosen.fingerprint == default.fingerprint) == (each == cache)
+
+
+def test_an_int4_export_is_its_source_with_either_cache(floats, tmp_path):
+    exported, settings = export(floats, tmp_path / "m", "int4"), {"kv_precision": "float32"}
+    assert behaviour(start(exported, **settings)) == behaviour(start(floats, "int4", **settings))
+
+
+def test_the_reference_widens_quantised_weights_and_has_no_16_bit_cache(awq):
+    assert start(awq, backend="reference").precision == "float32"
+    with pytest.raises(FatalError, match="--kv-precision float16 needs the native CPU kernels"):
+        start(awq, backend="reference", kv_precision="float16")
+
+
+def test_a_quantised_model_is_not_exported(awq, tiny_gguf, tmp_path):
+    for model in (awq, tiny_gguf.whole):
+        with pytest.raises(FatalError, match="cannot be exported: a GGUF file or a quantised"):
+            export(model, tmp_path / "export")
+
+
+def test_quantised_weights_need_their_own_size_unless_they_are_widened(
+    tiny_gguf, tmp_path, monkeypatch
+):
+    path = quantise(tiny_gguf.whole, tmp_path / "model.gguf", "Q4_K_M")
+    monkeypatch.setattr(CpuOps, "available_memory", lambda self: 2 * path.stat().st_size)
+    assert start(path).precision == "stored"
+    with pytest.raises(FatalError, match="MiB in float32 and only"):
+        start(path, "float32")
+
+
+def test_a_quantised_draft_model_is_not_widened(tiny_gguf, tmp_path, monkeypatch):
+    path = quantise(tiny_gguf.whole, tmp_path / "model.gguf", "Q8_0")
+    widened = []
+    monkeypatch.setattr(layers, "dense", lambda each: widened.append(type(each)) or each)
+    drafting = start(tiny_gguf.whole, draft_model=str(path))
+    assert set(widened) == {torch.Tensor}
+    assert behaviour(drafting) == behaviour(start(tiny_gguf.whole))
+
+
+def test_a_4_bit_copy_is_made_between_steps_and_changes_no_answer(floats, monkeypatch):
+    monkeypatch.setattr(layers, "_RUNTIME_BYTES", 0)
+    drafting, plain = (start(floats, speculation=each).engine for each in ("auto", "off"))
+    assert not drafting.idle
+    assert plain.idle
+    for prompt in ([5, 9, 30], [7, 21, 3, 8]):  # While it is made, and afterwards.
+        rows = [greedy(prompt, 30, alternatives=2, no_repeat_ngram_size=2) for _ in range(2)]
+        assert answer(drain(drafting, rows[0]), rows[0]) == answer(drain(plain, rows[1]), rows[1])
+        assert drafting.idle
+    drafter = drafting.speculator._advisor.drafter
+    drafter.cost._prices = [1e-9] * 5  # So that it is used, whatever this machine's timings.
+    before = drafting.speculator.counts.accepted
+    drain(drafting, greedy([11, 12], 40, no_repeat_ngram_size=2))
+    assert drafting.speculator.counts.accepted - before >= 10
