@@ -10,7 +10,6 @@ from tokenloom_model.models.base import CausalModel, Model
 from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.scheduling.plan import Chunk
 
-
 _TOKENS = 64  # Part of what int4 is: another number would give other weights.
 _LEAST_POWER = 8
 

@@ -20,7 +20,7 @@ from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import Drafter, DraftModel, CopyDrafter
+from tokenloom_model.speculation.drafters import CopyDrafter, Drafter, DraftModel
 from tokenloom_model.speculation.speculator import Speculator
 from tokenloom_model.weights.base import OnRead
 

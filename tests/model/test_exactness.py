@@ -31,7 +31,8 @@ def bits(results):
 
 
 @pytest.fixture(
-    scope="module", params=[*MODELS, *QUANTISED, pytest.param("Q4_K_M", marks=pytest.mark.integration)]
+    scope="module",
+    params=[*MODELS, *QUANTISED, pytest.param("Q4_K_M", marks=pytest.mark.integration)],
 )
 def load(request, tmp_path_factory):
     """Takes a back end and a number of threads."""

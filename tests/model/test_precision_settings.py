@@ -16,7 +16,7 @@ from tokenloom_model.backends.cpu.ops import CpuOps
 @pytest.fixture(scope="module")
 def floats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("floats")
-    model = tiny.save_model(folder, noise=0.05, hidden_size=256, intermediate_size=512)
+    model = tiny.save_model(folder, noise=0.05, hidden_size=384, intermediate_size=512)
     model.bfloat16().save_pretrained(folder)
     return folder
 

@@ -8,7 +8,7 @@ from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor
-from tokenloom_model.speculation.drafters import DraftModel, CopyDrafter
+from tokenloom_model.speculation.drafters import CopyDrafter, DraftModel
 from tokenloom_model.speculation.speculator import Speculator
 
 

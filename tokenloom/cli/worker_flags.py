@@ -121,7 +121,7 @@ flags = group(
     option(
         "--draft-model",
         metavar="MODEL",
-        help="A smaller model with the same vocabulary to draft with: a hub id or a folder.",
+        help="A smaller model with the same vocabulary to draft with, named as for --model.",
     ),
     _setting(
         "--screen-head/--no-screen-head",

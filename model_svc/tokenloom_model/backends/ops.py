@@ -163,7 +163,7 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         raise NotImplementedError
 
     def keeping_quantised(self) -> AbstractContextManager[None]:
-        """Meanwhile a back end with kernels for quantised matrices widens none, in any precision."""
+        """Meanwhile a back end with kernels for quantised matrices widens none of them."""
         return nullcontext()
 
     def prepare_head(self, head: LinearT, screened: bool = True) -> None:

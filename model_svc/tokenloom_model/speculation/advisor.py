@@ -54,8 +54,10 @@ class Advisor:
         self._rest_steps = self._rest_steps - 1 if len(rows) > self._rest_rows else -1
         if not rows or self._rest_steps >= 0:
             return Advice()
-        for record in (*self._records.values(), *self._priors.values()):
+        for record in self._records.values():
             record.step()
+        for prior in self._priors.values():
+            prior.step()
         terms = self._terms(plan)
         least = terms.least_gain
         offers = [self._offer(row, least) for row in rows.values()]

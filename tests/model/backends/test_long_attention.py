@@ -40,8 +40,12 @@ def test_any_chunking_gives_the_bits_of_decoding(kv_precision, window):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_16_bit_cache_rounds_to_the_nearest_even_and_never_to_infinity(name):
-    values = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25, 6.1e-5, 65519, 65520, 1e9])
+    values = torch.tensor(
+        [1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25, 6.1e-5, 65519, 65520, 1e9]
+    )
     values = torch.cat([values, -values]).repeat(5)
     qkv = torch.cat([torch.zeros((HEADS + 2) * DIM), values])[None]
     result = attend(open_backend(name, 1, kv_precision="float16"), qkv, 1)
-    assert torch.equal(result.view(2, 2, DIM)[:, 0].flatten(), values.clamp(-65504, 65504).half().float())
+    assert torch.equal(
+        result.view(2, 2, DIM)[:, 0].flatten(), values.clamp(-65504, 65504).half().float()
+    )

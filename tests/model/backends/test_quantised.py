@@ -11,7 +11,14 @@ from tokenloom_model.backends.quantised import BLOCK_TYPES, Blocks, Float8, Grou
 
 ROWS = [*range(1, 20), 40, 150]
 # Where a block has its 16-bit floats.
-HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "MXFP4": ()}
+HALVES = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "MXFP4": (),
+}
 GROUPS = {
     "4 bits by 32": {"bits": 4, "size": 32},
     "4 bits by 64, zeros": {"bits": 4, "size": 64, "zeros": True},

@@ -17,7 +17,9 @@ from tokenloom_model.backends.cpu.weights import Layer, Linear, int8_arrays, sma
 from tokenloom_model.backends.quantised import Matrix, Quantised, dense
 
 _RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
-_DRAFT_SHARE = 0.29  # The most that draft copies may add to the two, leaving some for int8's scales.
+_DRAFT_SHARE = (
+    0.29  # The most that draft copies may add to the two, leaving some for int8's scales.
+)
 _DRAFT_BITS = 4
 
 
@@ -53,7 +55,7 @@ class Layers:
         if len(runs) == 1:
             return self._noted(self._of_one_kind(parts, bias, gated))
         sizes = [layer_size(run, False)[1] for run in runs]
-        biases = [None] * len(runs) if bias is None else bias.split(sizes)
+        biases = [None] * len(runs) if bias is None else torch.split(bias, sizes)
         pairs = zip(runs, biases, strict=True)
         return Stack([self.prepare(run, its_bias, False) for run, its_bias in pairs], gated)
 

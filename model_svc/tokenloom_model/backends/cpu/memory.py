@@ -44,7 +44,7 @@ class Reused:
     """Gives the same memory each time, since fresh pages are slow."""
 
     def __init__(self) -> None:
-        self.release()
+        self._bytes = torch.empty(0)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

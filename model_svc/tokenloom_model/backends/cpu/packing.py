@@ -93,7 +93,7 @@ class Packer:
         size, values = layer_size(parts, gated), [part.values for part in parts]
         scales = by_panel(torch.cat([part.scales for part in parts]).T, gated)
         arrays = empty_panels(*size, bias, values[0].dtype, self._zeros)
-        arrays["scales"] = scales.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
+        arrays["scales"] = torch.unflatten(scales, 1, (-1, PANEL)).transpose(0, 1).contiguous()
         self._call("tl_pack", layer := Linear(*size, arrays), values)
         return layer
 
@@ -111,6 +111,8 @@ class Packer:
             [part.contiguous() for part in each] if isinstance(each, list) else each
             for each in arguments
         ]
-        tables = [row_addresses(each, layer.gated) if isinstance(each, list) else each for each in held]
+        tables = [
+            row_addresses(each, layer.gated) if isinstance(each, list) else each for each in held
+        ]
         words = (each.data_ptr() if isinstance(each, Tensor) else each for each in tables)
         getattr(self._kernels, kernel)(self._team, layer.address, *words)

@@ -206,5 +206,5 @@ def by_panel(values: Tensor, gated: bool) -> Tensor:
     outputs = values.shape[-1]
     if not gated:
         return functional.pad(values, (0, -outputs % PANEL)).contiguous()
-    halves = functional.pad(values.unflatten(-1, (2, -1)), (0, -(outputs // 2) % _GATES))
-    return halves.unflatten(-1, (-1, _GATES)).transpose(-3, -2).flatten(-3)
+    halves = functional.pad(torch.unflatten(values, -1, (2, -1)), (0, -(outputs // 2) % _GATES))
+    return torch.unflatten(halves, -1, (-1, _GATES)).transpose(-3, -2).flatten(-3)
