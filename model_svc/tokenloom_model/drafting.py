@@ -12,13 +12,14 @@ from tokenloom.runtime.model_config import TextConfig
 from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.backends.ops import Ops, StepLimits
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, blocks_for
+from tokenloom_model.chores import Chores
 from tokenloom_model.engine import Engine
 from tokenloom_model.loaded import LoadedModel
-from tokenloom_model.loading import check_model, is_native_text, load_model
+from tokenloom_model.loading import check_model, is_native_text, is_quantised, load_model
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
-from tokenloom_model.settings import AUTO_PRECISION, WorkerSettings
+from tokenloom_model.settings import AUTO_PRECISION, STORED, WorkerSettings
 from tokenloom_model.speculation.advisor import Advisor
 from tokenloom_model.speculation.drafters import CopyDrafter, Drafter, DraftModel
 from tokenloom_model.speculation.speculator import Speculator
@@ -40,7 +41,8 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
                 "is not one"
             )
     check_model(draft, WorkerSettings())
-    precision = "float32" if precision == AUTO_PRECISION else precision  # Drafts run on the CPU.
+    if precision == AUTO_PRECISION:  # Drafts run on the CPU.
+        precision = STORED if is_quantised(folder) else "float32"
     if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
         raise FatalError(
             f"--draft-model runs in the worker's precision, {precision}, and the export {draft} "
@@ -62,7 +64,7 @@ class SmallModel:
             raise FatalError(
                 f"--draft-model needs the native CPU kernels, not the {ops.name} back end"
             )
-        with ops.keeping_quantised():
+        with ops.loading_draft_model():
             self.model = model = load_model(folder, ops, on_read)
         self.context = TextConfig(folder).context_length
         affordable = int(ops.available_memory() * _MEMORY_SHARE) // model.span_bytes
@@ -104,5 +106,5 @@ def timed_engine(
         advisor.drafter = CopyDrafter(MeteredRunner(copy, exact.cost.scaled(*_INT4_COSTS), clock))
         _log.info("A 4-bit copy of the model now drafts for it")
 
-    chores = [make_copy(runner.draft_copy)] if runner.draft_copy and not drafter else []
+    chores = Chores(make_copy(runner.draft_copy) if runner.draft_copy and not drafter else None)
     return Engine(scheduler, exact, Speculator(pool, advisor), chores)

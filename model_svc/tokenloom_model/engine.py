@@ -1,9 +1,10 @@
 """A scheduler and a runner, stepped together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tokenloom_model.backends.errors import fatal_if_the_gpu_fails
+from tokenloom_model.chores import Chores
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.scheduling.scheduler import Scheduler
@@ -15,17 +16,15 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     speculator: Speculator | None = None
-    # Work that was left until after start. Each step does one turn of it.
-    chores: list[Iterator[None]] = field(default_factory=list)
+    chores: Chores = field(default_factory=Chores)
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self.chores
+        return self.scheduler.idle and self.chores.done
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Event]:
         """`meanwhile` is called once the runner has been started."""
-        if self.chores and next(self.chores[0], self) is self:
-            del self.chores[0]
+        self.chores.take_turn(busy=not self.scheduler.idle)
         plan = self.scheduler.plan()
         if not (plan.step.chunks or plan.step.encodings):
             return []

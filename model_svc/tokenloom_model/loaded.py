@@ -8,7 +8,8 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.ops import Ops, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.settings import CPU_PRECISIONS, STORED
+from tokenloom_model.settings import STORED
+from tokenloom_model.weights.base import Weights
 
 NewRunner = Callable[[int, StepLimits], Runner]  # Takes the number of cache blocks.
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 5, STORED: 32}
@@ -34,14 +35,17 @@ class LoadedModel:
         return self.block_bytes * len(self.layout.groups)
 
 
-def refuse_if_too_large(
-    values: int, ops: Ops[Any, Any], stored_bytes: int | None = None, quantised: bool = False
-) -> None:
-    needed = values * _BITS[ops.precision] // 8
-    if stored_bytes and ops.keeps_16_bits and not quantised:
-        needed = min(needed, stored_bytes)
-    elif stored_bytes and ops.precision in CPU_PRECISIONS:
-        needed = stored_bytes
+def bytes_to_load(weights: Weights, ops: Ops[Any, Any]) -> int:
+    if weights.stored_bytes and weights.quantised and not ops.widens:
+        return weights.stored_bytes
+    needed = weights.values * _BITS[ops.precision] // 8
+    if weights.stored_bytes and ops.keeps_16_bits and not weights.quantised:
+        needed = min(needed, weights.stored_bytes)
+    # No layer is rounded to int4 until all have been read.
+    return needed + (weights.unpacked_bytes if ops.precision == "int4" else 0)
+
+
+def refuse_if_too_large(needed: int, ops: Ops[Any, Any]) -> None:
     if needed > (available := ops.available_memory()):
         raise FatalError(
             f"the weights take {needed >> 20} MiB in {ops.precision} "

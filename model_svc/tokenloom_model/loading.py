@@ -14,7 +14,7 @@ from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.calibration import round_by_turns, round_weights
 from tokenloom_model.config import Config
-from tokenloom_model.loaded import LoadedModel, NewRunner, refuse_if_too_large
+from tokenloom_model.loaded import LoadedModel, NewRunner, bytes_to_load, refuse_if_too_large
 from tokenloom_model.models.base import CausalModel, Model
 from tokenloom_model.models.gemma3 import Gemma3
 from tokenloom_model.models.gpt2 import Gpt2
@@ -112,7 +112,7 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
         weights.quantised = True
     else:
         weights = CheckpointWeights(folder, ops, on_read)
-    refuse_if_too_large(weights.values, ops, weights.stored_bytes, weights.quantised)
+    refuse_if_too_large(bytes_to_load(weights, ops), ops)
     return weights
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
-AUTO_PRECISION = "auto"  # See precision.py.
+AUTO_PRECISION = "auto"  # See precision.py and backends/devices.py.
 STORED = "stored"  # The precision of a quantised model whose weights are run as they are.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4", STORED)
 CPU_PRECISIONS = ("int8", "int4", STORED)  # A GPU has no kernels for these.

@@ -85,14 +85,14 @@ def load(
     model = load_model(folder, ops, partial(progress, f"Loading {name}"))
     card = read_card(folder)
     bans = read_bans(folder, card)
+    settings = settings.sized_by(default_sizes(folder, ops))
     small = None
     if settings.draft_model:
         small = SmallModel(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
     elif settings.speculation == "auto" and is_native_text(folder):
-        ops.prepare_draft()
+        ops.prepare_draft(_room_for_a_copy(model, settings))
     keep_freed_memory()
 
-    settings = settings.sized_by(default_sizes(folder, ops))
     limits = StepLimits(*settings.sizes()[:2], card.context_length)
     reserved = small.reserved_bytes if small else ops.unrounded_bytes
     pool = _new_pool(model, card, settings, limits, reserved)
@@ -136,6 +136,13 @@ def load(
 def _sampling_defaults(folder: Path) -> SamplingDefaults:
     """Whisper's generation settings are its control tokens, which its card holds."""
     return SamplingDefaults() if family_of(folder) is Whisper else read_sampling_defaults(folder)
+
+
+def _room_for_a_copy(model: LoadedModel, settings: WorkerSettings) -> float:
+    """The cache matters more, so the copy gets no larger a share of what is free."""
+    asked = blocks_for(settings.kv_cache_tokens or 0) * model.span_bytes
+    free = model.ops.available_memory() - model.mapped_bytes - asked
+    return max(free, 0) * min(settings.sizes().memory_fraction, 0.5)
 
 
 def _new_pool(

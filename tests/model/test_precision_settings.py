@@ -9,8 +9,13 @@ from tests.support.exporting import behaviour, export, start
 from tests.support.quantised_checkpoints import save_quantised
 from tests.support.rows import answer, drain, greedy
 from tokenloom.runtime.errors import FatalError
+from tokenloom_model import loading
 from tokenloom_model.backends.cpu import layers
 from tokenloom_model.backends.cpu.ops import CpuOps
+from tokenloom_model.backends.devices import open_backend
+from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.drafting import SmallModel
+from tokenloom_model.loading import load_model
 
 
 @pytest.fixture(scope="module")
@@ -92,17 +97,90 @@ def test_a_quantised_draft_model_is_not_widened(tiny_gguf, tmp_path, monkeypatch
     assert behaviour(drafting) == behaviour(start(tiny_gguf.whole))
 
 
-def test_a_4_bit_copy_is_made_between_steps_and_changes_no_answer(floats, monkeypatch):
+def test_a_quantised_draft_model_is_counted_at_its_own_size(tiny_gguf, tmp_path, monkeypatch):
+    path = quantise(tiny_gguf.whole, tmp_path / "model.gguf", "Q4_0")
+    alone = load_model(path, open_backend("auto", 1, "stored")).weight_bytes
+    for precision in ("float32", "stored"):
+        served = load_model(tiny_gguf.whole, ops := open_backend("auto", 1, precision))
+        monkeypatch.setattr(ops, "available_memory", lambda: 2 * path.stat().st_size)
+        assert SmallModel(path, ops, lambda *_: None).model.weight_bytes == alone
+        assert served.weight_bytes > 2 * alone
+
+
+def test_int4_counts_the_floats_that_it_holds_until_they_are_rounded(floats, tmp_path, monkeypatch):
+    exported = export(floats, tmp_path / "m")
+    size = (floats / "model.safetensors").stat().st_size
+    monkeypatch.setattr(CpuOps, "available_memory", lambda self: size)
+    assert start(floats, "int4").precision == "int4"
+    with pytest.raises(FatalError, match="MiB in int4 and only"):
+        export(exported, tmp_path / "again", "int4")
+
+
+def test_an_exported_draft_is_held_to_the_precision_that_a_quantised_model_runs_in(
+    awq, floats, tmp_path
+):
+    with pytest.raises(FatalError, match="the worker's precision, stored, and the export"):
+        start(awq, draft_model=str(export(floats, tmp_path / "m", "int4")))
+
+
+@pytest.fixture
+def with_4_bit_copies(monkeypatch):
     monkeypatch.setattr(layers, "_RUNTIME_BYTES", 0)
+
+
+def test_a_4_bit_copy_is_made_between_steps_and_changes_no_answer(floats, with_4_bit_copies):
     drafting, plain = (start(floats, speculation=each).engine for each in ("auto", "off"))
     assert not drafting.idle
     assert plain.idle
-    for prompt in ([5, 9, 30], [7, 21, 3, 8]):  # While it is made, and afterwards.
-        rows = [greedy(prompt, 30, alternatives=2, no_repeat_ngram_size=2) for _ in range(2)]
-        assert answer(drain(drafting, rows[0]), rows[0]) == answer(drain(plain, rows[1]), rows[1])
-        assert drafting.idle
+
+    def compare(prompt, after_a_step=lambda: None):
+        rows = [greedy(prompt, 40, alternatives=2, no_repeat_ngram_size=2) for _ in range(2)]
+        drafting.scheduler.add(rows[0])
+        events = []
+        while not drafting.scheduler.idle:
+            events += drafting.step()
+            after_a_step()
+        assert answer(events, rows[0]) == answer(drain(plain, rows[1]), rows[1])
+
+    compare([5, 9, 30], lambda: drafting.chores.take_turn(busy=False))
+    assert drafting.idle
     drafter = drafting.speculator._advisor.drafter
     drafter.cost._prices = [1e-9] * 5  # So that it is used, whatever this machine's timings.
     before = drafting.speculator.counts.accepted
-    drain(drafting, greedy([11, 12], 40, no_repeat_ngram_size=2))
+    compare([11, 12])
     assert drafting.speculator.counts.accepted - before >= 10
+
+
+def test_an_embedding_that_is_not_the_head_gets_no_copy(tmp_path, with_4_bit_copies):
+    model = tiny.save_model(tmp_path, hidden_size=384, tie_word_embeddings=False)
+    model.bfloat16().save_pretrained(tmp_path)
+    loaded = load_model(tmp_path, ops := open_backend("auto", 1))
+    ops.prepare_draft()
+    copies = [layer.draft for layer in ops._layers._made if layer.draft]
+    list(loaded.round_drafts())
+    assert [copy.outputs for copy in copies if not copy.address] == [model.config.vocab_size]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_copy_never_takes_the_room_of_the_cache(floats, monkeypatch, bits, asked):
+    monkeypatch.setattr(layers, "_RUNTIME_BYTES", 0 if bits == 4 else 1 << 30)
+    monkeypatch.setattr(loading, "refuse_if_too_large", lambda *_: None)
+    size = (floats / "model.safetensors").stat().st_size
+    span = load_model(floats, open_backend("auto", 1)).span_bytes
+    free, settings = size // 4, {}
+    if asked:
+        free, settings = free + 100 * span, {"kv_cache_tokens": 100 * BLOCK_SIZE}
+
+    def engine(speculation, free):
+        monkeypatch.setattr(CpuOps, "available_memory", lambda self: free)
+        return start(floats, speculation=speculation, **settings).engine
+
+    tight = engine("auto", free)
+    assert tight.idle
+    assert tight.speculator._advisor.drafter is None
+    assert tight.scheduler.blocks.size == engine("lookup", free).scheduler.blocks.size
+    roomy = engine("auto", free + size)
+    while not roomy.idle:
+        roomy.step()
+    assert roomy.speculator._advisor.drafter

@@ -1,5 +1,6 @@
 """What every back end implements. `reference.py` is the readable specification."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -127,6 +128,11 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def cache_type(self) -> torch.dtype:
         return self.dtype
 
+    @property
+    def widens(self) -> bool:
+        """Whether quantised matrices become floats."""
+        return True
+
     def weight_bytes(self, values: int) -> int:
         """The size of a model of so many values, once its layers are made."""
         return values * self.dtype.itemsize
@@ -162,8 +168,8 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """A layer on the arrays that an export of this precision holds. Copies nothing."""
         raise NotImplementedError
 
-    def keeping_quantised(self) -> AbstractContextManager[None]:
-        """Meanwhile a back end with kernels for quantised matrices widens none of them."""
+    def loading_draft_model(self) -> AbstractContextManager[None]:
+        """Meanwhile layers are counted apart, and are not widened if there are kernels for them."""
         return nullcontext()
 
     def prepare_head(self, head: LinearT, screened: bool = True) -> None:
@@ -173,8 +179,8 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """A layer of these outputs of one that `embed` takes."""
         return self.prepare_linear([self.embed(layer, ids)])
 
-    def prepare_draft(self) -> None:
-        """Gives the layers so far copies in fewer bits, if the back end sees fit."""
+    def prepare_draft(self, room: float = math.inf) -> None:
+        """Gives the layers so far copies in fewer bits, if worthwhile ones fit so many bytes."""
 
     def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
         """Finishes the layers and copies that wait to see some inputs, a little at each turn.

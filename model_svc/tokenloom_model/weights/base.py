@@ -48,6 +48,7 @@ class Weights(ABC):
     values: int  # How many the checkpoint has.
     stored_bytes: int | None = None  # Set: a back end may hold them in the type they are stored in.
     mapped_bytes = 0  # The system counts a mapped file as free memory, but a worker needs it.
+    unpacked_bytes = 0  # Of the floats that reading makes, where it can give no view of a file.
     quantised = False  # Whether the files hold matrices in fewer bits than a float's.
 
     @abstractmethod

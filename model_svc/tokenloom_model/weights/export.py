@@ -37,6 +37,7 @@ class ExportedWeights(Weights):
         self.values = manifest.values
         self.in_place = ops.maps_exports and ops.precision == manifest.precision
         self.mapped_bytes = manifest.weights_bytes if self.in_place else 0
+        self.unpacked_bytes = 0 if self.in_place else 4 * self.values
         self._ops = ops
         self._on_read = on_read
         self._path = folder / PACKED_WEIGHTS

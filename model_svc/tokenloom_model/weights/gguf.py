@@ -37,22 +37,21 @@ class GgufWeights(NamedWeights[StoredTensor]):
         self._unread = read_tensors(path)
         self.values = self.stored_bytes = 0
         widened: dict[str, StoredTensor] = {}
-        widened_bytes = 0
         for tensor in self._unread.values():
             self.values += (count := math.prod(tensor.info.shape))
             if tensor.info.type.name in _KEPT:
                 self.stored_bytes += tensor.info.bytes
             else:
                 widened[tensor.info.type.name] = tensor
-                widened_bytes += 4 * count
-        self.stored_bytes += widened_bytes
+                self.unpacked_bytes += 4 * count
+        self.stored_bytes += self.unpacked_bytes
         self.quantised = has_blocks(path)
         for tensor in widened.values():
             _check_readable(tensor)
         if widened:
             _log.warning(
                 "%s: tensors of %s have no kernels, and are widened to %d MiB of float32",
-                *(path, ", ".join(sorted(widened)), widened_bytes >> 20),
+                *(path, ", ".join(sorted(widened)), self.unpacked_bytes >> 20),
             )
 
     def _read(self, name: str) -> Matrix:

@@ -134,6 +134,24 @@ def test_a_sentencepiece_vocabulary_gives_the_ids_of_sentencepiece(tmp_path):
         assert tokenizer.decode_batch(ids) == texts
 
 
+@pytest.mark.parametrize(
+    ("scheme", "pieces"),
+    [
+        (None, ["▁Hi", "</s>", "▁ok"]),
+        ("always", ["▁Hi", "</s>", "▁ok"]),
+        ("first", ["▁Hi", "</s>", "ok"]),
+        ("never", ["Hi", "</s>", "ok"]),
+    ],
+)
+def test_a_space_follows_a_control_token_unless_the_file_says_otherwise(
+    monkeypatch, scheme, pieces
+):
+    header = sample("llama-spm")
+    monkeypatch.setitem(header.values, "tokenizer.ggml.metaspace.prepend_scheme", scheme)
+    tokenizer = Tokenizer.from_str(json.dumps(tokenizer_definition(Vocabulary(header))))
+    assert tokenizer.encode("Hi</s>ok", add_special_tokens=False).tokens == pieces
+
+
 def test_a_turn_ends_at_the_stated_tokens_and_at_those_spelt_as_ends(tiny_gguf, tmp_path):
     assert read_card(tiny_gguf.whole).end_tokens == (2,)
     tokens = read_header(tiny_gguf.whole).strings("tokenizer.ggml.tokens")

@@ -17,9 +17,8 @@ from tokenloom_model.backends.cpu.weights import Layer, Linear, int8_arrays, sma
 from tokenloom_model.backends.quantised import Matrix, Quantised, dense
 
 _RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
-_DRAFT_SHARE = (
-    0.29  # The most that draft copies may add to the two, leaving some for int8's scales.
-)
+# The most that draft copies may add to the two, leaving some for int8's scales.
+_DRAFT_SHARE = 0.29
 _DRAFT_BITS = 4
 
 
@@ -33,10 +32,10 @@ class Stack(Layer):
 
 
 class Layers:
-    def __init__(self, kernels: Any, team: int, precision: str, rounds_inputs: bool):
+    def __init__(self, kernels: Any, team: int, precision: str, rounds_inputs: bool, widens: bool):
         self._kernels, self._team = kernels, team
         self._precision, self._rounds_inputs = precision, rounds_inputs
-        self.widens = precision in ("float32", "bfloat16")  # Quantised matrices, to floats.
+        self.widens = widens  # Quantised matrices, to floats.
         self._zeros = memory.Arena().zeros
         self._lasting = Packer(kernels, team, self._zeros)
         self.scratch = memory.Reused()  # For floats on their way to being rounded.
@@ -72,7 +71,7 @@ class Layers:
             layer.extend(int8_arrays(layer, self._zeros))
             self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
 
-    def add_drafts(self) -> int:
+    def add_drafts(self, room: float) -> int:
         """Gives the layers int8 copies, or else 4-bit ones that wait to be rounded, if either fit.
 
         Returns their bits, or 0.
@@ -81,7 +80,7 @@ class Layers:
         if len(floats) < len(self._made):
             return 0
         bare = [layer for layer in floats if not layer.copy_address]
-        room = _DRAFT_SHARE * (self.held_bytes + _RUNTIME_BYTES)
+        room = min(room, _DRAFT_SHARE * (self.held_bytes + _RUNTIME_BYTES))
         if sum(layer.inputs * layer.rows for layer in bare) <= room:
             for layer in bare:
                 self.add_int8_copy(layer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -30,6 +31,7 @@ from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.settings import CPU_PRECISIONS
 
 _LANES = 16  # kLanes in simd.h
 
@@ -69,8 +71,8 @@ class CpuOps(Ops[Layer, Attention]):
         self._drafting = False
         self._empty: Callable[..., Tensor] = torch.empty
         self._team = self._kernels.tl_start_team(threads)
-        self._layers = Layers(self._kernels, self._team, precision, rounds_inputs)
-        self._rounding = self._layers.rounding
+        self._new_layers = partial(Layers, self._kernels, self._team, precision, rounds_inputs)
+        self._layers = self._new_layers(widens=precision not in CPU_PRECISIONS)
         # At exit another thread may still be inside a kernel, so the team is left to the system.
         weakref.finalize(self, self._kernels.tl_stop_team, self._team).atexit = False
 
@@ -82,14 +84,16 @@ class CpuOps(Ops[Layer, Attention]):
     def cache_type(self) -> torch.dtype:
         return self._cache_type
 
+    @property
+    def widens(self) -> bool:
+        return self._layers.widens
+
     def weight_bytes(self, values: int) -> int:
-        if self._precision in ("int4", "stored"):
-            return self._layers.held_bytes
-        return super().weight_bytes(values)
+        return super().weight_bytes(values) if self.widens else self._layers.held_bytes
 
     @property
     def unrounded_bytes(self) -> int:
-        return self._rounding.bytes_to_come
+        return self._layers.rounding.bytes_to_come
 
     def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
         return PagedRunner(model, self, blocks)
@@ -105,15 +109,15 @@ class CpuOps(Ops[Layer, Attention]):
         return self._layers.restore(inputs, outputs, gated, arrays)
 
     @contextlib.contextmanager
-    def keeping_quantised(self) -> Iterator[None]:
-        widens, self._layers.widens = self._layers.widens, False
+    def loading_draft_model(self) -> Iterator[None]:
+        served, self._layers = self._layers, self._new_layers(widens=False)
         try:
             yield
         finally:
-            self._layers.widens = widens
+            self._layers = served
 
     def prepare_head(self, head: Layer, screened: bool = True) -> None:
-        self._rounding.mark_head(head)
+        self._layers.rounding.mark_head(head)
         if screened and self._screen and isinstance(head, Linear) and head.holds_floats:
             self._layers.add_int8_copy(head)
 
@@ -122,8 +126,8 @@ class CpuOps(Ops[Layer, Attention]):
             return super().take_outputs(layer, ids)
         return self._layers.unrounded(self.embed(layer, ids))
 
-    def prepare_draft(self) -> None:
-        self.draft_bits = self._layers.add_drafts()
+    def prepare_draft(self, room: float = math.inf) -> None:
+        self.draft_bits = self._layers.add_drafts(room)
 
     def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
         while self.unrounded_bytes:
@@ -132,7 +136,7 @@ class CpuOps(Ops[Layer, Attention]):
             try:
                 with self.drafting():
                     if next(sample, self) is self:
-                        self._rounding.round_unseen()
+                        self._layers.rounding.round_unseen()
             finally:
                 self._cache_type = cache_type
             yield
@@ -166,7 +170,7 @@ class CpuOps(Ops[Layer, Attention]):
 
     def embed(self, table: Layer, ids: Tensor) -> Tensor:
         if not table.address:
-            return self._rounding.rows_of(table, ids)
+            return self._layers.rounding.rows_of(table, ids)
         count = ids.shape[0]
         out = self._empty(count, table.inputs)
         self._kernels.tl_embed(self._team, table.address, ids.data_ptr(), count, out.data_ptr())
@@ -226,7 +230,7 @@ class CpuOps(Ops[Layer, Attention]):
         if self._drafting and layer.draft:
             layer = layer.draft
         if not layer.address:
-            self._rounding.round(layer, x)
+            self._layers.rounding.round(layer, x)
         rows = x.shape[0]
         out = self._empty(rows, layer.outputs)
         address = (self._drafting and layer.copy_address) or layer.address

@@ -23,7 +23,7 @@ class _Waiting:
     layer: CodedLinear
     source: Callable[[], Linear]
     bits: int
-    table: Tensor | None  # Its weights, for `rows_of`.
+    table: Tensor | None  # Its weights, for `rows_of`. A copy has none.
 
 
 class Rounding:
@@ -61,7 +61,11 @@ class Rounding:
         return table[ids].float()
 
     def round_unseen(self) -> None:
-        """Rounds one of the layers that were given no inputs, if any is left."""
+        """Rounds one of the layers that were given no inputs, if any is left.
+
+        The copy of such a layer, an embedding, would never be used.
+        """
+        self._waiting = {key: each for key, each in self._waiting.items() if each.table is not None}
         if self._waiting:
             self.round(next(iter(self._waiting)), torch.empty(0))
 

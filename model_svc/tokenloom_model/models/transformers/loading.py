@@ -60,7 +60,7 @@ def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
             f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
             f"not in --precision {ops.precision}"
         )
-    refuse_if_too_large(architecture.values, ops)
+    refuse_if_too_large(architecture.values * ops.dtype.itemsize, ops)
     return architecture
 
 
