@@ -50,7 +50,7 @@ __attribute__((noinline)) static void add_codes(const CodedTile<Dots::kSteps> ti
   const auto* x = tile.x;
   const char* codes = tile.codes;
   for (int b = 0; b < tile.blocks; b++, x += Rows, codes += C::kLines * kWordLine) {
-    for (int i = 0; i < lines; i++, next += 64) prefetch(next);
+    for (int i = 0; i < lines; i++, next += 64) prefetch_to_l1(next);
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kCodedVecs * kWidth) {
       UNROLL for (int part = 0; part < kBlockScales; part++) {
         // Or the compiler would load the inputs once for all columns, and keep them on the stack.
@@ -145,11 +145,12 @@ static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t 
                                    &scales, panels.has_offsets, nullptr};
       panels.read_scales(stripe, 0, kPanel, scales);
       if (unpacks) unpack_codes<C>(std::exchange(tile.codes, bytes), tile.blocks, bytes);
-      Lookahead lookahead{stripe + panels.stripe_bytes, lines};
+      const char* ahead = stripe + panels.stripe_bytes / 128 * 192;  // A stripe and a half.
+      Lookahead lookahead{ahead, lines};
       for (int t = 0; t < tiles.count; t++) {
         tile.x = inputs_of(s, t);
         tile.sums = sums + firsts[t] * kPanel;
-        if (lookahead.next >= stripe + 2 * panels.stripe_bytes) lookahead.lines_per_strip = 0;
+        if (lookahead.next >= ahead + panels.stripe_bytes) lookahead.lines_per_strip = 0;
         with_constant<kCodedRows>(firsts[t + 1] - firsts[t], [&](auto Rows) {
           if (unpacks) add_codes<Bytes, Dots, Rows()>(tile, lookahead);
           else add_codes<std::conditional_t<kOnlyBytes, Bytes, C>, Dots, Rows()>(tile, lookahead);

@@ -412,6 +412,7 @@ INLINE void with_constant(int n, F f) {
 }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 INLINE void spin_pause() {
 #if defined(__x86_64__)
