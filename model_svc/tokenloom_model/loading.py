@@ -1,6 +1,7 @@
 """From a model folder or a GGUF file to a model on its device."""
 
 import json
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ from tokenloom_model.weights.export import ExportedWeights
 from tokenloom_model.weights.quantised.checkpoint import QuantisedWeights
 from tokenloom_model.weights.quantised.methods import read_quantisation
 
+_log = logging.getLogger(__name__)
 FAMILIES: dict[str, type[Model]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
@@ -112,6 +114,11 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
         weights.quantised = True
     else:
         weights = CheckpointWeights(folder, ops, on_read)
+    if weights.quantised and ops.precision in ("int8", "int4"):
+        _log.warning(
+            "%s is quantised already, so --precision %s rounds only its float tensors",
+            *(folder, ops.precision),
+        )
     refuse_if_too_large(bytes_to_load(weights, ops), ops)
     return weights
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tokenloom.runtime.checkpoint import ModelCard, read_card
+from tokenloom.runtime.checkpoint import ModelCard, read_card, read_card_and_tokenizer
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.grammars import GrammarError, Grammars
 from tokenloom.runtime.matching import Matchers
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
-from tokenloom.runtime.tokenizer_loading import load_tokenizer
 from tokenloom_model.backends.cpu.memory import keep_freed_memory
 from tokenloom_model.backends.errors import fatal_if_the_gpu_fails
 from tokenloom_model.backends.ops import NUMERICS_VERSION, StepLimits
@@ -38,7 +37,7 @@ from tokenloom_model.precision import with_precision_of
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
-from tokenloom_model.warm_up import warm_up
+from tokenloom_model.warm_up import DamagedWeightsError, warm_up
 
 _log = logging.getLogger(__name__)
 # A window is sent again at once, for another temperature or language, or hardly ever. Memory that
@@ -83,7 +82,7 @@ def load(
         check_draft(folder, Path(settings.draft_model), settings.precision)
     ops = open_device_for(folder, settings, threads)
     model = load_model(folder, ops, partial(progress, f"Loading {name}"))
-    card = read_card(folder)
+    card, matchers = _card_and_matchers(folder, threads)
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
     small = None
@@ -95,10 +94,16 @@ def load(
 
     limits = StepLimits(*settings.sizes()[:2], card.context_length)
     reserved = small.reserved_bytes if small else ops.unrounded_bytes
-    pool = _new_pool(model, card, settings, limits, reserved)
-    runner = model.new_runner(pool.size, limits)
-    progress(f"Warming up {name}", 0, 1)
-    step_seconds = warm_up(model, runner, card, pool.size, limits.tokens)
+    try:
+        pool = _new_pool(model, card, settings, limits, reserved)
+        runner = model.new_runner(pool.size, limits)
+        progress(f"Warming up {name}", 0, 1)
+        step_seconds = warm_up(model, runner, card, pool.size, limits.tokens)
+    except DamagedWeightsError:
+        raise FatalError(
+            f"{folder} gives logits that are not numbers, so its weights are damaged; "
+            "download, copy or save it again"
+        ) from None
     if runner.speculates:
         engine = timed_engine(model, runner, pool, limits, settings, small)
     else:
@@ -113,8 +118,8 @@ def load(
             *(longest, limits.context),
         )
     _log.info(
-        "Loaded %s on %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
-        *(name, model.backend, threads, engine.scheduler.tokens_in(pool.size)),
+        "Loaded %s on %s, precision %s: %d threads, a KV cache of %d tokens (up to %d MiB)",
+        *(name, model.backend, ops.precision, threads, engine.scheduler.tokens_in(pool.size)),
         pool.size * model.block_bytes >> 20,
     )
     return ServedModel(
@@ -127,7 +132,7 @@ def load(
         exact=model.exact,
         prefix_cache=settings.prefix_cache,
         step_seconds=step_seconds,
-        matchers=_matchers(folder, card, threads),
+        matchers=matchers,
         sampling_defaults=sampling_defaults,
         bans=bans,
     )
@@ -184,10 +189,13 @@ def _fingerprint(model: LoadedModel, card: ModelCard, bans: Bans) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _matchers(folder: Path, card: ModelCard, threads: int) -> Matchers:
-    grammars = Grammars(lambda: load_tokenizer(folder).to_str(), card.vocab_size, card.end_tokens)
+def _card_and_matchers(folder: Path, threads: int) -> tuple[ModelCard, Matchers]:
+    card, tokenizer = read_card_and_tokenizer(folder)
+    definition = tokenizer.to_str()
+    del tokenizer  # Indexing then has its memory.
+    grammars = Grammars(lambda: definition, card.vocab_size, card.end_tokens)
     if not card.speech:
         # Now, since it holds the GIL. If it fails, a request with a format is told why.
         with contextlib.suppress(GrammarError, FatalError, ImportError):
             grammars.index()
-    return Matchers(grammars, threads)
+    return card, Matchers(grammars, threads)

@@ -14,12 +14,16 @@ from tokenloom_model.decoding.speech_rules import SpeechRules
 from tokenloom_model.engine import Engine
 from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.rows import Prompt, Row
+from tokenloom_model.scheduling.rows import Failure, Prompt, Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 _NEW_TOKENS = 3
 _SHORT_STEP = 16
-_MOST_SECONDS = 3.0  # A CPU that needs longer for a full step loses little by first use.
+_MOST_SECONDS = 0.5  # A CPU that needs longer for a full step loses little by first use.
+
+
+class DamagedWeightsError(Exception):
+    """The logits are not numbers."""
 
 
 def warm_up(model: LoadedModel, runner: Runner, card: ModelCard, blocks: int, tokens: int) -> float:
@@ -45,8 +49,11 @@ def _longest_step(
     longest = 0.0
     while not engine.scheduler.idle:
         start = time.monotonic()
-        engine.step()
+        failed = any(isinstance(event, Failure) for event in engine.step())
         longest = max(longest, time.monotonic() - start)
+        # These tokens are no real text, so they may overflow float16 or upset a foreign class.
+        if failed and model.exact and model.ops.precision != "float16":
+            raise DamagedWeightsError
     return longest
 
 

@@ -149,12 +149,16 @@ def _local_path(location: str) -> Path | None:
                 f"model {location!r} is a file; give a GGUF file, or the folder that holds {CONFIG}"
             )
         return path
+    if (model := _parts(location)[0]) != location and Path(model).expanduser().is_file():
+        raise FatalError(f"model {model!r} is a file, which has no tag or revision; give it alone")
+    if location.partition("@")[0].endswith(":"):
+        raise FatalError(f"model {location!r} has an empty tag; give one, or leave out the colon")
     if names.has_suffix(location) and ":" not in location:
         raise FatalError(
             f"model file {location!r} does not exist; one on the Hugging Face hub is given as "
             "ID:TAG, such as owner/model-GGUF:Q4_K_M"
         )
-    if location.startswith(("/", ".", "~")) or _parts(location)[0].count("/") > 1:
+    if location.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise FatalError(f"model folder {location!r} does not exist")
     return None
 

@@ -100,7 +100,7 @@ def open_device(
             _log.warning("Running on the CPU, since the GPU cannot be used: %s", fault)
     if precision == "float16":
         raise FatalError(
-            "--precision float16 needs a GPU; the CPU has float32, bfloat16, int8 and int4"
+            "--precision float16 needs a GPU; the CPU has float32, bfloat16, int8, int4 and stored"
         )
     if precision == AUTO_PRECISION:
         has_kernels = settings.backend != "reference" and runnable_builds()

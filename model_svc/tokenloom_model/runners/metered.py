@@ -11,7 +11,7 @@ from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query
 
 _TRIALS = 3
-_TRIAL_SECONDS = 0.25  # Once the trials have taken this long, no more are begun.
+_TRIAL_SECONDS = 0.15  # Once the trials have taken this long, no more are begun.
 _PACE_GAIN = 0.1
 
 

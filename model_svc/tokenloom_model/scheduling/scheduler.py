@@ -1,5 +1,6 @@
 """Continuous batching: rows join at any step, and leave the moment they finish."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -275,6 +276,10 @@ class Scheduler:
             return []
         events: list[Event] = []
         if not row.prompt_reported:
+            if any(math.isnan(logprob.value) for logprob in row.prompt_logprobs):
+                row.finished = True
+                self.remove(row)
+                return [Failure(row, "the text has no score: the model's logits are not numbers")]
             row.prompt_reported = True
             events.append(Prefilled(row, row.cached_tokens or 0, row.prompt_logprobs))
 

@@ -48,6 +48,14 @@ def test_a_file_cut_anywhere_is_called_cut(tiny_gguf, tmp_path):
         assert_refused(path, f"is cut short or damaged: it has {size} bytes")
 
 
+def test_a_file_that_ends_in_zeros_is_refused_and_one_matrix_of_zeros_is_not(tiny_gguf, tmp_path):
+    content = tiny_gguf.whole.read_bytes()
+    last = max(t.start for t in read_header(tiny_gguf.whole).tensors if len(t.shape) == 2)
+    check(written(tmp_path / "one.gguf", content[:last].ljust(len(content), b"\0")))
+    half = content[: len(content) // 2].ljust(len(content), b"\0")
+    assert_refused(written(tmp_path / "half.gguf", half), "its last tensors are all zeros")
+
+
 @pytest.mark.parametrize(
     ("opening", "words"),
     [

@@ -102,3 +102,13 @@ def test_a_local_file_is_known_by_its_suffix_or_its_opening(tmp_path):
         fetched(tmp_path)
     with pytest.raises(FatalError, match=r"model file 'absent\.gguf' does not exist"):
         fetched("absent.gguf")
+
+
+def test_a_tag_that_cannot_be_meant_is_refused_without_asking_the_hub(tmp_path):
+    (path := tmp_path / "model.gguf").touch()
+    for ending in (":Q4_K_M", "@main"):
+        with pytest.raises(FatalError, match="is a file, which has no tag or revision"):
+            fetched(f"{path}{ending}")
+    for location in ("owner/model:", "owner/model:@main"):
+        with pytest.raises(FatalError, match="has an empty tag"):
+            fetched(location)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ def _gather(first: Header) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for header in _parts(first):
         _check_extents(header)
+        _check_ending(header)
         for info in header.tensors:
             if info.name in found:
                 if (other := found[info.name].header) is header:
@@ -116,6 +118,17 @@ def _check_extents(header: Header) -> None:
             raise damaged(header.path, f"tensors {info.name} and {following.name} overlap")
     if ordered and (end := ordered[-1].start + ordered[-1].bytes) > header.stamp.size:
         raise cut(header.path, header.stamp.size, f"its tensors need {end}")
+
+
+def _check_ending(header: Header) -> None:
+    """A download that reserves its space first leaves zeros. One matrix may really be so."""
+    matrices = sorted(info.start for info in header.tensors if len(info.shape) > 1)
+    if len(matrices) < 2:
+        return
+    with header.open() as file, fatal_os_errors(f"read {header.path}"):
+        file.seek(matrices[-2])
+        if not any(piece.strip(b"\0") for piece in iter(partial(file.read, 1 << 16), b"")):
+            raise damaged(header.path, "its last tensors are all zeros, as after a broken download")
 
 
 def _weight(stored: str, name: str, *shape: int, required: bool = True) -> _Expected:
