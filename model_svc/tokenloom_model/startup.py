@@ -81,8 +81,8 @@ def load(
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     ops = open_device_for(folder, settings, threads)
+    card, matchers = _card_and_matchers(folder, threads)  # First, to prolong any head start.
     model = load_model(folder, ops, partial(progress, f"Loading {name}"))
-    card, matchers = _card_and_matchers(folder, threads)
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
     small = None

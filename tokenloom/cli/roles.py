@@ -155,6 +155,9 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     reporter.progress(f"Loading {model.name}", 0, 1)
 
     gc.disable()  # The many objects that importing torch makes all stay, so collecting is in vain.
+    from tokenloom_model.head_start import claim_memory
+
+    claim_memory(folder, settings)
     from tokenloom_model.serving.worker import run_worker
     from tokenloom_model.startup import load
 

@@ -1,15 +1,13 @@
 """Memory for weights and the KV cache: huge pages where the system has them, claimed on use."""
 
-import contextlib
 import ctypes
 import math
-import mmap
-import sys
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+from tokenloom_model.backends.cpu import pages
+
 _SLAB = 256 << 20
 _LINE = 64
 
@@ -17,13 +15,11 @@ _LINE = 64
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Zeros that take no memory until they are written."""
     size = math.prod(shape) * dtype.itemsize
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # A kernel without huge pages refuses the advice.
-            region.madvise(mmap.MADV_HUGEPAGE)
-    whole = torch.frombuffer(region, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
-    return whole[start : start + size].view(dtype).view(shape)
+    return _bytes_of(pages.new_region(max(size, 1)))[:size].view(dtype).view(shape)
+
+
+def _bytes_of(region: memoryview) -> Tensor:
+    return torch.frombuffer(region, dtype=torch.uint8)
 
 
 class Arena:
@@ -34,6 +30,8 @@ class Arena:
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
+        if claimed := pages.for_weights.take():
+            self._free = _bytes_of(claimed)
         if size > len(self._free):
             self._free = zeros(max(size, _SLAB), dtype=torch.uint8)
         taken, self._free = self._free[:size], self._free[size + -size % _LINE :]
@@ -61,6 +59,7 @@ def keep_freed_memory() -> None:
 
     By default large activations are unmapped when freed and faulted in again page by page.
     """
+    pages.for_weights.take()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         trim_threshold, mmap_max = -1, -4  # From malloc.h.
