@@ -34,7 +34,8 @@ def test_the_weights_take_it_and_give_the_same_answer(file):
     head_start.claim_memory(file, SETTINGS)
     region, _ = pages.for_weights._begun
     assert outcome() == without
-    assert any(region[:4096]) and pages.for_weights.take() is None
+    assert any(region[:4096])
+    assert pages.for_weights.take() is None
 
 
 @pytest.mark.parametrize("settings", [{"precision": "float32"}, {"device": "cuda"}])
