@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         Score,
         Scores,
         TokenloomError,
+        ToolCall,
         Usage,
     )
     from tokenloom.client.subtitles import to_subtitles
@@ -32,6 +33,7 @@ __all__ = [
     "Segment",
     "Tls",
     "TokenloomError",
+    "ToolCall",
     "TranscribeOptions",
     "Transcription",
     "Usage",

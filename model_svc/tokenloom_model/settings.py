@@ -1,6 +1,7 @@
 """A model worker's settings. The command line reads its defaults here, without loading torch."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
@@ -60,6 +61,7 @@ class WorkerSettings:
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True
+    chat_template: Path | None = None  # Only the fingerprint has it.
 
     def sized_by(self, defaults: Sizes) -> "WorkerSettings":
         """With the sizes that were left to the device filled in."""

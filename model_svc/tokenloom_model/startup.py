@@ -81,7 +81,8 @@ def load(
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     ops = open_device_for(folder, settings, threads)
-    card, matchers = _card_and_matchers(folder, threads)  # First, to prolong any head start.
+    # First, to prolong any head start.
+    card, matchers = _card_and_matchers(folder, settings, threads)
     model = load_model(folder, ops, partial(progress, f"Loading {name}"))
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
@@ -189,8 +190,10 @@ def _fingerprint(model: LoadedModel, card: ModelCard, bans: Bans) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _card_and_matchers(folder: Path, threads: int) -> tuple[ModelCard, Matchers]:
-    card, tokenizer = read_card_and_tokenizer(folder)
+def _card_and_matchers(
+    folder: Path, settings: WorkerSettings, threads: int
+) -> tuple[ModelCard, Matchers]:
+    card, tokenizer = read_card_and_tokenizer(folder, settings.chat_template)
     definition = tokenizer.to_str()
     del tokenizer  # Indexing then has its memory.
     grammars = Grammars(lambda: definition, card.vocab_size, card.end_tokens)

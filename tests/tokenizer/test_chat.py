@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tests.support.processes import SMOLLM2
-from tokenloom.client.requests import chat_message
+from tokenloom.client.chats import chat_message
 from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom.runtime.padding import strip_padding
 from tokenloom.v1.generation_pb2 import Chat
@@ -54,7 +54,9 @@ def pair(request):
 
 
 def encode(encoder, messages, **arguments):
-    response = encoder.encode([EncodeItem(chat=chat_message(messages, arguments))])
+    response = encoder.encode(
+        [EncodeItem(chat=chat_message(messages, {"template_args": arguments}))]
+    )
     return response.refusals.get(0) or strip_padding(response.ids)[0]
 
 
@@ -156,7 +158,7 @@ def test_a_continued_message_gives_the_ids_of_transformers(pair, start):
     encoder, tokenizer = pair
     messages = said("a dog", "the cat", start)
     expected = tokenizer.apply_chat_template(messages, continue_final_message=True).input_ids
-    ids, report = answer_to(encoder, chat_message(messages, None, continue_final_message=True))
+    ids, report = answer_to(encoder, chat_message(messages, {"continue_final_message": True}))
     assert (ids, report.continued) == (expected, True)
     assert encode(encoder, messages, continue_final_message=True) == expected
 

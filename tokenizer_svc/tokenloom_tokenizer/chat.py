@@ -13,12 +13,19 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenloom.runtime import model_files
-from tokenloom.runtime.errors import first_line
+from tokenloom.runtime.chat_formats import REASONING_FORMATS
+from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.model_files import read_json
 from tokenloom.runtime.tokenizer_loading import read_settings
 from tokenloom_tokenizer.conversation import ChatError, Conversation
+from tokenloom_tokenizer.tool_support import probe
 
 _RANDOM = "random draws"  # No template can spell this name.
+_DEFAULT, _FOR_TOOLS = "default", "tool_use"  # A model may have a list of templates.
+_NO_TEMPLATE = (
+    "this model has no chat template; send the prompt as text, give --chat-template FILE, or serve "
+    "a model that can chat, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+)
 
 
 class _GenerationTag(Extension):
@@ -84,7 +91,8 @@ def _written(moment: datetime, form: str) -> str:
 class ChatTemplate:
     """A template that is missing or broken fails chats, and leaves the model's other uses alone."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, source: str = ""):
+        """`source` takes the place of the model's own template."""
         settings = read_json(folder / model_files.SPECIAL_TOKENS, optional=True) | read_settings(
             folder
         )
@@ -97,22 +105,37 @@ class ChatTemplate:
             spelling = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(spelling, str):
                 self._names[name] = spelling
-        self._template: jinja2.Template | None = None
-        self._problem = "this model has no chat template; send the prompt as text instead"
+        self._templates: dict[str, jinja2.Template] = {}
+        self._problem = _NO_TEMPLATE
         try:
-            if source := _source(folder / model_files.CHAT_TEMPLATE, settings.get("chat_template")):
-                self._template = _ENVIRONMENT.from_string(source)
+            sources = {_DEFAULT: source} if source else _sources(folder, settings)
+            self._templates = {name: _ENVIRONMENT.from_string(sources[name]) for name in sources}
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
+            sources = {}
             self._problem = f"this model's chat template cannot be read: {first_line(error)}"
+        if source and not sources:
+            raise FatalError(self._problem.replace("this model's chat template", "--chat-template"))
+        every = "".join(sources.values())
+        found = (each for each in REASONING_FORMATS.values() if each.markers[0] in every)
+        self.reasoning = next(found, None)
+        self.tools = probe(self._tried)
 
     def render(self, chat: Conversation, clock: Clock) -> str:
+        messages, arguments = chat.messages, chat.arguments
+        if chat.tools or any("tool_calls" in message for message in messages):
+            if self._templates and self.tools.problem:
+                raise ChatError(self.tools.problem)
+            messages = self.tools.fitted(messages)
+            arguments = arguments | ({"tools": chat.tools} if chat.tools else {})
+        template = self._chosen(bool(chat.tools))
         if not chat.continued:
-            return self._render(chat.messages, chat.arguments, clock)
+            return self._render(template, messages, arguments, clock)
         # As in transformers, the prompt ends where a mark after the last content comes out.
-        *earlier, last = chat.messages
+        *earlier, last = messages
         mark = f"{secrets.randbits(128):039}"
         marked = last | {"content": f"{last['content']}{mark} "}
-        text, found, rest = self._render([*earlier, marked], chat.arguments, clock).rpartition(mark)
+        whole = self._render(template, [*earlier, marked], arguments, clock)
+        text, found, rest = whole.rpartition(mark)
         if not found:
             raise ChatError(
                 "the model's chat template leaves out the last message, so "
@@ -120,20 +143,39 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()  # The template trims content.
 
-    def _render(self, messages: list[Any], arguments: dict[str, Any], clock: Clock) -> str:
-        if not self._template:
+    def _chosen(self, for_tools: bool) -> jinja2.Template:
+        name = _FOR_TOOLS if for_tools and _FOR_TOOLS in self._templates else _DEFAULT
+        if name not in self._templates:
             raise ChatError(self._problem)
+        return self._templates[name]
+
+    def _tried(self, messages: list[Any], tools: list[Any]) -> str:
+        arguments = {"tools": tools, "add_generation_prompt": True}
+        try:
+            return self._render(self._chosen(for_tools=True), messages, arguments, Clock(""))
+        except ChatError:
+            return ""
+
+    def _render(
+        self,
+        template: jinja2.Template,
+        messages: list[Any],
+        arguments: dict[str, Any],
+        clock: Clock,
+    ) -> str:
         own = {"messages": messages, "strftime_now": clock.strftime, _RANDOM: random.Random(0)}
         try:
-            return self._template.render(self._names | arguments | own)
+            return template.render(self._names | arguments | own)
         except Exception as error:  # A template is a program, and can raise anything.
             reason = first_line(error)[:500]
             raise ChatError(f"the model's chat template refused the chat: {reason}") from error
 
 
-def _source(path: Path, configured: Any) -> str | None:
+def _sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    path, configured = folder / model_files.CHAT_TEMPLATE, settings.get("chat_template")
     if path.is_file():
-        return path.read_text(encoding="utf-8-sig")
-    if isinstance(configured, list):
-        return next((each["template"] for each in configured if each["name"] == "default"), None)
-    return configured if isinstance(configured, str) else None
+        configured = path.read_text(encoding="utf-8-sig")
+    listed = configured if isinstance(configured, list) else []
+    named = {each["name"]: each["template"] for each in listed} or {_DEFAULT: configured}
+    used = {name: named.get(name) for name in (_DEFAULT, _FOR_TOOLS)}
+    return {name: source for name, source in used.items() if source and isinstance(source, str)}

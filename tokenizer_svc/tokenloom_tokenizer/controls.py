@@ -8,10 +8,12 @@ back, and the whole is tokenized in one piece by a tokenizer that knows only the
 import hashlib
 import re
 import secrets
+from collections.abc import Collection
+from functools import partial
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokenloom_tokenizer.conversation import ChatError
+from tokenloom_tokenizer.conversation import ChatError, Masks
 
 _DIGITS = 7  # Of a code point.
 
@@ -25,29 +27,14 @@ def _any_of(spellings: set[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 
-class ControlTokens:
-    def __init__(self, literal: Tokenizer):
-        """Adds the aliases to `literal`, a tokenizer that reads control tokens as text."""
-        secret = secrets.token_hex(16)
-        controls = {id_: t for id_, t in literal.get_added_tokens_decoder().items() if t.special}
-        self._aliases = {token.content: f"<{secret}:{id_}>" for id_, token in controls.items()}
-        literal.add_tokens(
-            [
-                AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in controls.values()
-            ]
-        )
-        self._ids = {literal.token_to_id(self._aliases[t.content]): i for i, t in controls.items()}
-        whole = set(self._aliases)
-        self._whole = re.compile(_any_of(whole))
-        self._ahead = re.compile(f"(?={_any_of(whole)})")
+class _Masker:
+    def __init__(self, spellings: set[str]):
+        self._ahead = re.compile(f"(?={_any_of(spellings)})")
         # One that a message ends in the middle of could be completed by the next message.
-        self._starts = {spelling[:end] for spelling in whole for end in range(1, len(spelling))}
-        self._longest = max(map(len, whole), default=0)
+        self._starts = {each[:end] for each in spellings for end in range(1, len(each))}
+        self._longest = max(map(len, spellings), default=0)
 
-    def mask(self, content: str, mark: str) -> str:
+    def __call__(self, content: str, mark: str) -> str:
         """Hides the first character of every spelling, also where two overlap."""
         end = len(content.rstrip())
         tail = range(max(end - self._longest, 0), end)
@@ -59,6 +46,41 @@ class ControlTokens:
             pieces += content[done:start], f"{mark}{ord(content[start]):0{_DIGITS}}"
             done = start + 1
         return "".join(pieces) + content[done:]
+
+
+class ControlTokens:
+    def __init__(
+        self, literal: Tokenizer, of_calls: Collection[str], of_reasoning: Collection[str]
+    ):
+        """`literal` reads special tokens as text. It gains the aliases, unless a copy has to.
+
+        The others are the markers of the template's formats, which are control tokens too.
+        """
+        added, markers = literal.get_added_tokens_decoder(), {*of_calls, *of_reasoning}
+        controls = {id_: t for id_, t in added.items() if t.special or t.content in markers}
+        if plain := [token.content for token in controls.values() if not token.special]:
+            literal = Tokenizer.from_str(literal.to_str())
+            literal.add_special_tokens([AddedToken(each, normalized=False) for each in plain])
+            literal.encode_special_tokens = True
+        self.tokenizer = literal
+        secret = secrets.token_hex(16)
+        self._aliases = {token.content: f"<{secret}:{id_}>" for id_, token in controls.items()}
+        literal.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                )
+                for t in controls.values()
+            ]
+        )
+        self._ids = {literal.token_to_id(self._aliases[t.content]): i for i, t in controls.items()}
+        every = set(self._aliases)
+        self._whole = re.compile(_any_of(every))
+        special = every - set(plain)
+        self._maskers = [*map(_Masker, (special, special | every & set(of_calls), every))]
+
+    def masks(self, mark: str) -> Masks:
+        return Masks(*(partial(masker, mark=mark) for masker in self._maskers))
 
     def unmask(self, text: str, mark: str) -> str:
         first, *rest = self._whole.sub(lambda match: self._aliases[match[0]], text).split(mark)

@@ -3,16 +3,16 @@
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tokenloom.runtime.checkpoint import read_card_and_tokenizer
+from tokenloom.runtime.checkpoint import read_card_and_tokenizer, read_template
 from tokenloom.runtime.padding import pad_left
 from tokenloom.runtime.tokenizer_loading import splits_special_tokens
-from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
+from tokenloom.v1.generation_pb2 import TOOL_MODE_NONE
+from tokenloom.v1.tokenizer_pb2 import AnswerFormats, ChatReport, EncodeItem, EncodeResponse
 from tokenloom_tokenizer.chat import ChatTemplate, Clock
 from tokenloom_tokenizer.controls import ControlTokens, mark_for
 from tokenloom_tokenizer.conversation import ChatError, Conversation
@@ -32,14 +32,18 @@ class _Tokens:
 class Encoder:
     """Safe to share between threads: each mode has its own tokenizer, never reconfigured."""
 
-    def __init__(self, folder: Path):
-        self.card, self._ordinary = read_card_and_tokenizer(folder)
+    def __init__(self, folder: Path, chat_template: Path | None = None):
+        self.card, self._ordinary = read_card_and_tokenizer(folder, chat_template)
         self.definition: str = self._ordinary.to_str()
         self._literal = Tokenizer.from_str(self.definition)
         self._literal.encode_special_tokens = True
         self._for_text = self._literal if splits_special_tokens(folder) else self._ordinary
-        self._controls = ControlTokens(self._literal)
-        self._template = ChatTemplate(folder)
+        self._template = ChatTemplate(folder, read_template(chat_template))
+        tools, reasoning = formats = self._template.tools.format, self._template.reasoning
+        self._controls = ControlTokens(self._literal, *(f.markers if f else () for f in formats))
+        self._formats = AnswerFormats(
+            tools=tools.name if tools else "", reasoning=reasoning.name if reasoning else ""
+        )
 
     def encode(self, items: Sequence[EncodeItem]) -> EncodeResponse:
         response, rows = EncodeResponse(), []
@@ -68,7 +72,9 @@ class Encoder:
 
     def _chat(self, item: EncodeItem) -> tuple[_Tokens, ChatReport]:
         mark, clock = mark_for(item.chat.SerializeToString(deterministic=True)), Clock(item.time)
-        chat = Conversation.read(item.chat, partial(self._controls.mask, mark=mark))
+        chat = Conversation.read(item.chat, self._controls.masks(mark))
+        if item.chat.tool_choice.mode == TOOL_MODE_NONE and not self._formats.tools:
+            chat = replace(chat, tools=[])  # They cannot be shown, and need not be.
 
         def without(turns: int) -> _Tokens:
             text = self._template.render(chat.without(turns), clock)
@@ -77,13 +83,14 @@ class Encoder:
         tokens = without(0)
         if _truncates(item) and tokens.length > item.keep_last:
             tokens = _Tokens(_last_turns(without, len(chat.turns), item.keep_last), tokens.length)
-        return tokens, ChatReport(time=clock.stamp, continued=chat.continued)
+        return tokens, ChatReport(time=clock.stamp, continued=chat.continued, formats=self._formats)
 
     def _rendered(self, text: str, mark: str, limit: int) -> _Tokens:
         """The template writes the start token, so the tokenizer adds none."""
         if mark not in text:
             return _encode(self._ordinary, text, limit, start_token=False)
-        tokens = _encode(self._literal, self._controls.unmask(text, mark), limit, start_token=False)
+        text = self._controls.unmask(text, mark)
+        tokens = _encode(self._controls.tokenizer, text, limit, start_token=False)
         return _Tokens(self._controls.restore(tokens.ids), tokens.length, tokens.counted)
 
 

@@ -16,13 +16,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-def write(text: str, dim: bool = False) -> None:
+def write(text: str, dim: bool = False, err: bool = False) -> None:
     """To a terminal, control characters are shown rather than obeyed."""
-    if sys.stdout.isatty():
+    if (stream := sys.stderr if err else sys.stdout).isatty():
         text = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
         text = click.style(text, dim=True) if dim and text else text
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+    stream.buffer.write(text.encode())
+    stream.buffer.flush()
 
 
 def json_line(record: object) -> str:
@@ -43,6 +43,7 @@ def _whole(deltas: list[Generation]) -> Generation:
         dataclasses.replace(
             pieces[-1],
             text="".join(piece.text for piece in pieces),
+            reasoning="".join(piece.reasoning for piece in pieces),
             token_ids=[token for piece in pieces for token in piece.token_ids],
             logprobs=[value for piece in pieces for value in piece.logprobs],
             alternatives=[best for piece in pieces for best in piece.alternatives],
@@ -80,17 +81,22 @@ class Printer(ABC):
 
 
 class TextPrinter(Printer):
-    """Streams a prompt's first output, and prints any others after it."""
+    """Streams a prompt's first output, and prints any others after it.
+
+    Reasoning goes to standard error, so that a pipe gets the answer alone.
+    """
 
     def __init__(self, prompts: Sequence[str], echo: bool, numbered: bool):
         super().__init__(prompts)
         self._echo = echo
         self._numbered = numbered
+        self._reasoning = False  # Its last line is not ended yet.
 
     def _print_delta(self, delta: Generation, first: bool) -> None:
         if first:
             write("\n" if self._echo and self._turn else "")
             self._begin(0)
+        self._reason(delta.reasoning, ended=bool(delta.text or delta.finish_reason))
         write(delta.text)
 
     def _print_end(self, answer: Generation) -> None:
@@ -98,7 +104,13 @@ class TextPrinter(Printer):
         for output in answer.outputs:
             if output.index:
                 self._begin(output.index)
+                self._reason(output.reasoning, ended=True)
                 write(f"{output.text}\n")
+
+    def _reason(self, text: str, ended: bool) -> None:
+        if text or self._reasoning:
+            write(text + "\n\n" * ended, dim=True, err=True)
+            self._reasoning = not ended
 
     def _begin(self, index: int) -> None:
         write(f"[{index + 1}] " if self._numbered else "", dim=True)

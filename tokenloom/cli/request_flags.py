@@ -10,6 +10,7 @@ from tokenloom.cli import options
 from tokenloom.cli.options import COUNT, count, number, option
 from tokenloom.cli.text_input import check_argument, decode
 from tokenloom.client.requests import GenerateOptions
+from tokenloom_gateway.admission.chats import EFFORTS
 
 
 def _template_args(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -119,11 +120,20 @@ flags = options.group(
         callback=_template_args,
         help="Variables for the chat template. Implies --chat.",
     ),
+    option(
+        "--reasoning-effort",
+        type=click.Choice(list(EFFORTS)),
+        show_default="as the template has it",
+        help="How long a chat model may reason; none turns that off.",
+    ),
+    count("--reasoning-budget", "Make a chat model answer after this many tokens of reasoning."),
 )
+# The client's options that have no flag, nor a place in a batch job.
+TOOL_OPTIONS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
 
 
 def generate_options(values: Mapping[str, Any]) -> GenerateOptions:
-    names = GenerateOptions.__optional_keys__ - {"model", "continue_final_message"}
+    names = GenerateOptions.__optional_keys__ - {"model", "continue_final_message"} - TOOL_OPTIONS
     settings = {name: values[name] for name in names}
     settings["continue_final_message"] = bool(values["prefill"])
     return cast(GenerateOptions, settings)

@@ -72,6 +72,7 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     multiple=True,
     help="A --model that is being replaced, for as long as workers still run it. Repeatable.",
 )
+@worker_flags.chat_template
 @options.host
 @option("--port", type=options.PORT, default=50052, help="The port to listen on.")
 @option(
@@ -97,7 +98,8 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
         wait_for_redis(redis_url)
 
     def load(model: ModelSource) -> Encoder:
-        return Encoder(hub.fetch(model, weights=False, progress=reporter.progress))
+        folder = hub.fetch(model, weights=False, progress=reporter.progress)
+        return Encoder(folder, flags["chat_template"])
 
     encoders, previous = {model.name: load(model) for model in models}, {}
     for model in flags["previous_models"]:

@@ -75,6 +75,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
 
     def start_tokenizer() -> Child:
         values = {"model": list(arguments.values()), "port": 0} | shared
+        values["chat_template"] = worker_settings.chat_template
         return Child("the tokenizer worker", ["tokenizer", *as_flags(values)], secret)
 
     async def run(processes: list[Child], stop: Stop) -> None:

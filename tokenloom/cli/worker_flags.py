@@ -39,7 +39,14 @@ def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
     return chosen
 
 
+chat_template = option(
+    "--chat-template",
+    type=options.FILE,
+    show_default="the model's own",
+    help="A Jinja template for chats. The tokenizer worker and model workers need the same one.",
+)
 flags = group(
+    chat_template,
     _setting(
         "--device",
         "Where the model runs; auto takes a GPU if there is one.",

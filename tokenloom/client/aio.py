@@ -9,8 +9,9 @@ import grpc
 
 from tokenloom.client import streams, transcripts, unary
 from tokenloom.client.audio_sources import AsyncLiveSource, Audio, file_source
+from tokenloom.client.chats import Chat
 from tokenloom.client.gateways import BaseClient
-from tokenloom.client.requests import Chat, GenerateOptions, Prompt, Prompts, Texts
+from tokenloom.client.requests import GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
 from tokenloom.client.retries import Retries, kept_status, translated_errors
 from tokenloom.client.transcripts import TranscribeOptions, Transcription

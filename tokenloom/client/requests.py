@@ -1,13 +1,11 @@
 """Turns the client's arguments into messages."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
-import grpc
-
-from tokenloom.client.results import TokenloomError
+from tokenloom.client.building import build, invalid, json_text
+from tokenloom.client.chats import Chat, ChatOptions, chat_message
 from tokenloom.v1 import generation_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -25,16 +23,14 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SEQUENCES_AT_ONCE = 512
-_CHAT_OPTIONS = ("template_args", "continue_final_message")
 
 Priority = Literal["interactive", "bulk"]
-Chat = Sequence[Mapping[str, str]]  # Messages: a "role", a "content" and perhaps a "name".
 Prompt = str | Sequence[int] | Chat
 Texts = list[str] | tuple[str, ...]  # Not Sequence[str], which one text is too.
 Prompts = Texts | Sequence[Sequence[int]] | Sequence[Chat] | list[Prompt]
 
 
-class GenerateOptions(TypedDict, total=False):
+class GenerateOptions(ChatOptions, total=False):
     """Fields of GenerateRequest, described in docs/api.md. None leaves one absent."""
 
     model: str | None
@@ -67,8 +63,6 @@ class GenerateOptions(TypedDict, total=False):
     priority: Priority | None
     fingerprint: str | None
     cache_salt: str | None
-    template_args: Mapping[str, Any] | None  # For chat prompts.
-    continue_final_message: bool  # Likewise.
 
 
 def is_single(value: object) -> bool:
@@ -82,26 +76,11 @@ def is_single(value: object) -> bool:
     return len(value) > 0 and isinstance(value[0], Integral | Mapping)
 
 
-def invalid(problem: str) -> TokenloomError:
-    return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, problem)
-
-
 def fields_from(options: Mapping[str, Any], kind: Any, default_model: str) -> dict[str, Any]:
     """`kind` is the TypedDict that lists the options."""
     if unknown := options.keys() - kind.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}")
     return {**options, "model": options.get("model") or default_model}
-
-
-def build(kind: type[Any], **fields: Any) -> Any:
-    """Protobuf's own errors do not say which field is at fault."""
-    message = kind()
-    for name, value in fields.items():
-        try:
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise invalid(f"{name} cannot be {repr(value)[:80]}: {error}") from None
-    return message
 
 
 def priority_number(priority: str | None) -> int:
@@ -110,38 +89,18 @@ def priority_number(priority: str | None) -> int:
     return pb.PRIORITY_BULK if priority == "bulk" else pb.PRIORITY_UNSPECIFIED
 
 
-def chat_message(
-    chat: Any, template_args: Mapping[str, Any] | None, continue_final_message: bool = False
-) -> pb.Chat:
-    message: pb.Chat = build(
-        pb.Chat,
-        messages=[dict(m) if isinstance(m, Mapping) else m for m in chat],
-        template_args_json=_json("template_args", template_args) if template_args else "",
-        continue_final_message=continue_final_message,
-    )
-    return message
-
-
-def _json(name: str, value: Any) -> str:
-    try:
-        plain = dict(value) if isinstance(value, Mapping) else value
-        return json.dumps(plain, separators=(",", ":"), ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise invalid(f"{name} cannot be written as JSON: {error}") from None
-
-
 def _schema_text(options: GenerateOptions) -> str:
     if options.get("regex") is not None:  # A message would keep only the later one.
         raise invalid("give json_schema or regex, not both")
     schema = options["json_schema"]
-    return schema if isinstance(schema, str) else _json("json_schema", schema)
+    return schema if isinstance(schema, str) else json_text("json_schema", schema)
 
 
 def generate_requests(
     prompts: Iterable[Any], options: GenerateOptions, model: str
 ) -> list[pb.GenerateRequest]:
     fields = fields_from(options, GenerateOptions, model)
-    for_chats: dict[str, Any] = {name: fields.pop(name, None) for name in _CHAT_OPTIONS}
+    for_chats = {name: fields.pop(name, None) for name in ChatOptions.__annotations__}
     fields["priority"] = priority_number(options.get("priority"))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]  # Or each of its characters would be a stop.
@@ -153,7 +112,7 @@ def generate_requests(
         if isinstance(prompt, str):
             request = build(pb.GenerateRequest, text=prompt)
         elif is_single(prompt) and isinstance(prompt[0], Mapping):
-            request = pb.GenerateRequest(chat=chat_message(prompt, **for_chats))
+            request = pb.GenerateRequest(chat=chat_message(prompt, options))
         else:
             request = build(pb.GenerateRequest, token_ids={"ids": list(prompt)})
         request.MergeFrom(shared)

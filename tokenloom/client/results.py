@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Literal
+from typing import Any, Literal
 
 import grpc
 
 from tokenloom.v1 import generation_pb2 as pb
 
-FinishReason = Literal["length", "eos", "stop"]
+FinishReason = Literal["length", "eos", "stop", "tool_calls"]
 _FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_EOS: "eos",
     pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -49,6 +50,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0  # Of those.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,17 @@ class Scores(list[Score]):
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """In a stream, a call's first part has its id and name, and the others more arguments."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # A JSON object.
+    complete: bool  # The arguments are whole. A call that the token limit cut never has this.
+
+
+@dataclass(frozen=True)
 class Output:
     index: int
     text: str
@@ -75,6 +88,18 @@ class Output:
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[dict[int, float]] = field(default_factory=list)
     score: float | None = None  # A beam's.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the chat."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        extra = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extra.items() if v}
 
 
 _NO_OUTPUT = Output(0, "", [], None)
@@ -110,6 +135,18 @@ class Generation:
     def finish_reason(self) -> FinishReason | None:
         return self._first.finish_reason
 
+    @property
+    def reasoning(self) -> str:
+        return self._first.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._first.tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self._first.message
+
 
 @dataclass(frozen=True)
 class Model:
@@ -137,6 +174,11 @@ def _read_output(output: pb.Output) -> Output:
         logprobs=output.logprobs[:],
         alternatives=_read_alternatives(output.alternatives),
         score=output.score if output.HasField("score") else None,
+        reasoning=output.reasoning,
+        tool_calls=[
+            ToolCall(each.index, each.id, each.name, each.arguments, each.complete)
+            for each in output.tool_calls
+        ],
     )
 
 
@@ -152,6 +194,7 @@ def read_usage(*parts: pb.Usage) -> Usage:
         prompt_tokens=sum(part.prompt_tokens for part in parts),
         cached_tokens=sum(part.cached_tokens for part in parts),
         generated_tokens=sum(part.generated_tokens for part in parts),
+        reasoning_tokens=sum(part.reasoning_tokens for part in parts),
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from tokenloom.client.requests import build, fields_from, invalid
+from tokenloom.client.building import build, invalid
+from tokenloom.client.requests import fields_from
 from tokenloom.client.results import Usage, read_usage
 from tokenloom.v1 import transcription_pb2 as pb
 

@@ -1,12 +1,14 @@
 """The unary calls behind the clients' methods, through refusals and broken connections. No I/O."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypedDict
 
 from tokenloom.client import requests, results
-from tokenloom.client.requests import GenerateOptions, Priority, build, is_single
+from tokenloom.client.building import build
+from tokenloom.client.chats import ChatOptions, chat_message
+from tokenloom.client.requests import GenerateOptions, Priority, is_single
 from tokenloom.client.results import TokenloomError, retry_hint
 from tokenloom.client.retries import Retries
 from tokenloom.v1 import generation_pb2 as pb
@@ -63,9 +65,8 @@ class ScoreOptions(TypedDict, total=False):
     model: str
 
 
-class TokenizeOptions(TypedDict, total=False):
+class TokenizeOptions(ChatOptions, total=False):
     literal_special_tokens: bool
-    template_args: Mapping[str, Any] | None
     model: str
 
 
@@ -82,16 +83,15 @@ def score(text: Any, default_model: str, **options: Any) -> Calls:
 
 def tokenize(prompt: Any, default_model: str, **options: Any) -> Calls:
     shared = requests.fields_from(options, TokenizeOptions, default_model)
-    single, template_args = is_single(prompt), shared.pop("template_args", None)
+    single = is_single(prompt)
+    for_chats: Any = {name: shared.pop(name, None) for name in ChatOptions.__annotations__}
     messages = []
     # A call answers its texts before its chats, so the two go apart to keep their order.
     for are_texts, run in groupby([prompt] if single else prompt, lambda p: isinstance(p, str)):
         if are_texts:
             messages += [build(pb.TokenizeRequest, **shared, texts=p) for p in _slices(run, len)]
         else:
-            parts = _slices(
-                (requests.chat_message(chat, template_args) for chat in run), pb.Chat.ByteSize
-            )
+            parts = _slices((chat_message(chat, for_chats) for chat in run), pb.Chat.ByteSize)
             messages += [build(pb.TokenizeRequest, **shared, chats=part) for part in parts]
     return Calls(
         "Tokenize",

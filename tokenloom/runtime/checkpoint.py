@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from tokenloom.runtime import model_files
 from tokenloom.runtime.control_tokens import SpeechTokens
-from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.errors import FatalError, fatal_os_errors
 from tokenloom.runtime.model_config import TextConfig
 from tokenloom.runtime.model_files import GENERATION_CONFIG, has_file, read_file, read_json
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
@@ -33,7 +34,23 @@ def read_card(folder: Path) -> ModelCard:
     return read_card_and_tokenizer(folder)[0]
 
 
-def read_card_and_tokenizer(folder: Path) -> tuple[ModelCard, Tokenizer]:
+def read_template(path: Path | None) -> str:
+    """The text of a --chat-template."""
+    if not path:
+        return ""
+    try:
+        with fatal_os_errors(f"read --chat-template {path}"):
+            source = path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise FatalError(f"--chat-template {path} is not UTF-8 text; save it as that") from None
+    if not re.search(r"\{[{%][^\0]*\bmessages\b", source):
+        raise FatalError(f"--chat-template {path} is not a Jinja template that shows `messages`")
+    return source
+
+
+def read_card_and_tokenizer(
+    folder: Path, chat_template: Path | None = None
+) -> tuple[ModelCard, Tokenizer]:
     config = TextConfig(folder)
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
     vocab_size, context_length = config.vocab_size, config.context_length
@@ -68,6 +85,7 @@ def read_card_and_tokenizer(folder: Path) -> tuple[ModelCard, Tokenizer]:
     facts = repr((context_length, vocab_size, start_token, end_tokens))
     facts += json.dumps(vars(speech), default=sorted) if speech else ""
     facts += "split" if splits_special_tokens(folder) else ""
+    facts += "" if speech else read_template(chat_template)
     tokenizer_hash = _hash(folder, facts, amendments)
     card = ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
     return card, tokenizer

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import numpy as np
 
 from tokenloom.runtime.grammars import DEAD_END, Grammars, reworded
-from tokenloom.runtime.repeats import RepeatGuard, places_of
+from tokenloom.runtime.repeats import RepeatGuard, start_of
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -16,6 +16,14 @@ if TYPE_CHECKING:
 
 def allows(mask: bytes | bytearray, token: int) -> bool:
     return bool(mask[token // 8] >> token % 8 & 1)
+
+
+def shared_length(old: list[int], new: list[int]) -> int:
+    """How many leading tokens they have in common."""
+    if new[: len(old)] == old:
+        return len(old)
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), len(new))
 
 
 def _words(tokens: int) -> int:
@@ -67,8 +75,8 @@ class Matcher:
         """Comes first, and may take seconds. Raises GrammarError."""
         grammars = self._matchers.grammars
         self.state = grammars.compiled(self.grammar).deep_copy()
-        if places := places_of(self.grammar):
-            self._guard = RepeatGuard(grammars.index().json_tokens, places)
+        if start := start_of(self.grammar):
+            self._guard = RepeatGuard(grammars.index().json_tokens, start)
 
     def fork(self) -> "Matcher":
         twin = Matcher(self._matchers, self.grammar)
@@ -87,9 +95,7 @@ class Matcher:
         if generated == read:
             return len(read)
         self.made, self._stuck = None, False
-        if generated[: len(read)] != read:
-            pairs = enumerate(zip(read, generated, strict=False))
-            shared = next((at for at, (old, new) in pairs if old != new), len(generated))
+        if (shared := shared_length(read, generated)) < len(read):
             self.state.rollback(len(read) - shared)
             if self._guard:
                 self._guard.roll_back(len(read) - shared, read[:shared])

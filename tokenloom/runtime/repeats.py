@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from typing import TYPE_CHECKING, NamedTuple
 
-_HEADER = "// repeats "  # To llguidance, a comment.
+_HEADER, _CALLS = "// repeats ", "// calls "  # To llguidance, comments.
 _SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 _SCALAR = re.compile(rb'[^"{}\[\],: ]')
 _PART = re.compile(rb'[^"\\{}\[\],: ]+|.', re.DOTALL)
@@ -30,15 +30,26 @@ class Place(NamedTuple):
     others: list[int]
 
 
-def header(places: list[Place]) -> str:
-    """The first line of a grammar whose answers could repeat themselves."""
-    return f"{_HEADER}{json.dumps(places)}\n"
+class Calls(NamedTuple):
+    """For a text of tool calls, in which only the arguments are followed."""
+
+    head: str  # A regex for what comes before them. Its last group is the tool's name.
+    roots: dict[str, int]  # The place of each tool's arguments.
 
 
-def places_of(grammar: str) -> list[Place]:
+def header(places: list[Place], calls: Calls | None = None) -> str:
+    """The first lines of a grammar whose answers could repeat themselves."""
+    return f"{_HEADER}{json.dumps(places)}\n" + (f"{_CALLS}{json.dumps(calls)}\n" if calls else "")
+
+
+def start_of(grammar: str) -> "Cursor | None":
+    """None if the grammar's answers cannot repeat themselves."""
     if not grammar.startswith(_HEADER):
-        return []
-    return [Place(*each) for each in json.loads(grammar[len(_HEADER) : grammar.index("\n")])]
+        return None
+    first, second, _ = grammar.split("\n", 2)
+    places = [Place(*each) for each in json.loads(first.removeprefix(_HEADER))]
+    calls = Calls(*json.loads(second.removeprefix(_CALLS))) if second.startswith(_CALLS) else None
+    return Cursor(places, calls)
 
 
 class _Open(NamedTuple):
@@ -59,6 +70,7 @@ class Cursor(NamedTuple):
     """A point in an answer that keeps to its grammar."""
 
     places: list[Place]
+    calls: Calls | None
     inner: _Open | None = None
     text: bytes = b""  # Of the current name or outermost item, with one spelling for each value.
     scalar: bytes = b""  # A number, true, false or null under way, which is not in the text yet.
@@ -75,8 +87,15 @@ class Cursor(NamedTuple):
 
     def after(self, more: bytes) -> "Cursor | None":
         """None if that completes a repeat."""
-        places, inner, text, scalar, quoted, escaped = self
+        places, calls, inner, text, scalar, quoted, escaped = self
         for part in _PART.findall(more):
+            if calls and not inner:  # The text is what has come since the last arguments.
+                if part == b"{" and (head := re.search(calls.head.encode() + b"$", text)):
+                    root = calls.roots[head[head.lastindex or 0].decode()]
+                    inner, text = _opened(places, None, True, 0, root), b""
+                else:
+                    text += part.replace(b"\xff", b"")  # With which a control token begins.
+                continue
             if not quoted and _SCALAR.match(part):
                 scalar += part
                 continue
@@ -110,7 +129,7 @@ class Cursor(NamedTuple):
                     inner = inner._replace(seen=seen, start=len(text), key=key, naming=naming)
                 else:
                     inner = inner.outer
-        return Cursor(places, inner, text, scalar, quoted, escaped)
+        return Cursor(places, calls, inner, text, scalar, quoted, escaped)
 
     def endings(self) -> Iterator[bytes]:
         """The texts that would make a repeat of a name or an item that is under way."""
@@ -123,8 +142,10 @@ class Cursor(NamedTuple):
             each = each.outer
 
 
-def _opened(table: list[Place], outer: _Open | None, is_object: bool, start: int) -> _Open:
-    places = table[:1]
+def _opened(
+    table: list[Place], outer: _Open | None, is_object: bool, start: int, root: int = 0
+) -> _Open:
+    places = [table[root]]
     if outer:
         key = json.loads(outer.key) if isinstance(outer.key, bytes) else str(outer.key)
         indices = {index for each in outer.places for index in each.named.get(key, each.others)}
@@ -176,10 +197,10 @@ class JsonTokens:
 class RepeatGuard:
     """Follows the tokens that a matcher has read."""
 
-    def __init__(self, tokens: JsonTokens, places: list[Place]):
+    def __init__(self, tokens: JsonTokens, start: Cursor):
         self._tokens = tokens
         self._spellings = tokens.index.tokens
-        self._start = Cursor(places)
+        self._start = start
         self._cursors = [self._start]  # After each of the last tokens.
 
     def fork(self) -> "RepeatGuard":

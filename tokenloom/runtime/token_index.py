@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -23,13 +24,14 @@ class TokenIndex:
             self._tokenizer = LLTokenizer(definition, None, end, slices=[])
         self.tokens = list(map(self._bytes_of, range(self._tokenizer.vocab_size)))
         for token, text in _added_texts(definition).items():
-            if self._is_text(token):
+            if self.is_text(token):
                 self.tokens[token] = text.encode()
         for token in (*end_tokens, *range(vocab_size, len(self.tokens))):
-            if self._is_text(token):
+            if self.is_text(token):
                 self.tokens[token] = _CONTROL + self.tokens[token]
-        text_tokens = filter(self._is_text, range(len(self.tokens)))
+        text_tokens = filter(self.is_text, range(len(self.tokens)))
         self._sorted = sorted(text_tokens, key=self.tokens.__getitem__)
+        self.containing = lru_cache(64)(self._containing)
 
     def for_llguidance(self) -> LLTokenizer:
         bare = LLTokenizer(TokenizerWrapper(self), slices=[])
@@ -60,7 +62,15 @@ class TokenIndex:
         later = map(self._sorted.__getitem__, range(first, len(self._sorted)))
         return takewhile(lambda token: self.tokens[token].startswith(text), later)
 
-    def _is_text(self, token: int) -> bool:
+    def text_of(self, token: int) -> bytes:
+        """As the gateway spells it: a control token's name, and nothing for an unused id."""
+        text = self.tokens[token].removeprefix(_CONTROL) or self.tokens[token]
+        return b"" if text == b"<[%d]>" % token else text
+
+    def _containing(self, text: bytes) -> list[int]:
+        return [token for token in self._sorted if text in self.tokens[token]]
+
+    def is_text(self, token: int) -> bool:
         return token < len(self.tokens) and not self.tokens[token].startswith(_CONTROL)
 
     def _bytes_of(self, token: int) -> bytes:

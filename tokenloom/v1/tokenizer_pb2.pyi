@@ -394,23 +394,53 @@ class ChatReport(_message.Message):
 
     TIME_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
+    FORMATS_FIELD_NUMBER: _builtins.int
     time: _builtins.str
     """Set: the template read the clock. Just the date, if that gives the same prompt."""
     continued: _builtins.bool
     """The prompt ends inside the last message."""
+    @_builtins.property
+    def formats(self) -> Global___AnswerFormats: ...
     def __init__(
         self,
         *,
         time: _builtins.str = ...,
         continued: _builtins.bool = ...,
+        formats: Global___AnswerFormats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["formats", b"formats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continued", b"continued", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continued", b"continued", "formats", b"formats", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatReport: _TypeAlias = ChatReport  # noqa: Y015
+
+@_typing.final
+class AnswerFormats(_message.Message):
+    """How the template's family writes an answer. Each is a name in `tokenloom.runtime.chat_formats`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOLS_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    tools: _builtins.str
+    """Empty: it cannot call tools."""
+    reasoning: _builtins.str
+    """Empty: it does not reason."""
+    def __init__(
+        self,
+        *,
+        tools: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning", b"reasoning", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerFormats: _TypeAlias = AnswerFormats  # noqa: Y015
 
 @_typing.final
 class PaddedIds(_message.Message):

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tokenloom.v1 import generation_pb2 as _generation_pb2
 from tokenloom.v1 import status_pb2 as _status_pb2
 from tokenloom.v1 import tokenizer_pb2 as _tokenizer_pb2
@@ -20,6 +21,45 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Part:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Part.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PART_UNSPECIFIED: _Part.ValueType  # 0
+    """No token may lead here."""
+    PART_START: _Part.ValueType  # 1
+    """In these three, a signal counts only at the very beginning."""
+    PART_CLOSING: _Part.ValueType  # 2
+    """The reasoning has spent its budget."""
+    PART_ANSWER: _Part.ValueType  # 3
+    """After the reasoning."""
+    PART_REASONING: _Part.ValueType  # 4
+    """In these two, it counts anywhere."""
+    PART_TEXT: _Part.ValueType  # 5
+    PART_FORMAT: _Part.ValueType  # 6
+    """A grammar holds these two, up to the end."""
+    PART_CALLS: _Part.ValueType  # 7
+
+class Part(_Part, metaclass=_PartEnumTypeWrapper): ...
+
+PART_UNSPECIFIED: Part.ValueType  # 0
+"""No token may lead here."""
+PART_START: Part.ValueType  # 1
+"""In these three, a signal counts only at the very beginning."""
+PART_CLOSING: Part.ValueType  # 2
+"""The reasoning has spent its budget."""
+PART_ANSWER: Part.ValueType  # 3
+"""After the reasoning."""
+PART_REASONING: Part.ValueType  # 4
+"""In these two, it counts anywhere."""
+PART_TEXT: Part.ValueType  # 5
+PART_FORMAT: Part.ValueType  # 6
+"""A grammar holds these two, up to the end."""
+PART_CALLS: Part.ValueType  # 7
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
@@ -728,6 +768,7 @@ class Row(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    OUTLINE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
@@ -772,6 +813,10 @@ class Row(_message.Message):
     def audio(self) -> Global___Audio: ...
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def outline(self) -> Global___Outline:
+        """Set: `grammar` holds only for the output's PART_FORMAT."""
+
     def __init__(
         self,
         *,
@@ -799,11 +844,12 @@ class Row(_message.Message):
         caller: _builtins.bytes = ...,
         group: _builtins.int = ...,
         grammar: _builtins.str = ...,
+        outline: Global___Outline | None = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "outline", b"outline", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "caller", b"caller", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "grammar", b"grammar", "group", b"group", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "caller", b"caller", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "grammar", b"grammar", "group", b"group", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "outline", b"outline", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
@@ -815,6 +861,75 @@ class Row(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_decoding) -> _WhichOneofReturnType_decoding | None: ...
 
 Global___Row: _TypeAlias = Row  # noqa: Y015
+
+@_typing.final
+class Outline(_message.Message):
+    """The parts that a chat's answer may have, and the signals that lead from one to the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    EXITS_FIELD_NUMBER: _builtins.int
+    OTHERWISE_FIELD_NUMBER: _builtins.int
+    REASONING_BUDGET_FIELD_NUMBER: _builtins.int
+    CALL_GRAMMAR_FIELD_NUMBER: _builtins.int
+    start: Global___Part.ValueType
+    otherwise: Global___Part.ValueType
+    """Where PART_START and PART_ANSWER lead if no signal comes."""
+    reasoning_budget: _builtins.int
+    """In tokens."""
+    call_grammar: _builtins.str
+    """For PART_CALLS, as llguidance takes it. It is known to compile."""
+    @_builtins.property
+    def exits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Exit]: ...
+    def __init__(
+        self,
+        *,
+        start: Global___Part.ValueType = ...,
+        exits: _abc.Iterable[Global___Exit] | None = ...,
+        otherwise: Global___Part.ValueType = ...,
+        reasoning_budget: _builtins.int | None = ...,
+        call_grammar: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reasoning_budget", b"_reasoning_budget", "reasoning_budget", b"reasoning_budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_budget", b"_reasoning_budget", "call_grammar", b"call_grammar", "exits", b"exits", "otherwise", b"otherwise", "reasoning_budget", b"reasoning_budget", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reasoning_budget: _TypeAlias = _typing.Literal["reasoning_budget"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_budget: _TypeAlias = _typing.Literal["_reasoning_budget", b"_reasoning_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_budget) -> _WhichOneofReturnType__reasoning_budget | None: ...
+
+Global___Outline: _TypeAlias = Outline  # noqa: Y015
+
+@_typing.final
+class Exit(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    source: Global___Part.ValueType
+    signal: _builtins.str
+    """A character below U+0100 is a byte of ordinary tokens, and U+10000 + N is the token N."""
+    target: Global___Part.ValueType
+    kept: _builtins.str
+    """The end of the signal, if it also begins the target."""
+    def __init__(
+        self,
+        *,
+        source: Global___Part.ValueType = ...,
+        signal: _builtins.str = ...,
+        target: Global___Part.ValueType = ...,
+        kept: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "signal", b"signal", "source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Exit: _TypeAlias = Exit  # noqa: Y015
 
 @_typing.final
 class Audio(_message.Message):

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.worker_pb2 import SamplingDefaults
+from tokenloom_gateway.admission import chats
 
 FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 _BEAMS = ("num_beams", "length_penalty", "early_stopping")
@@ -66,7 +67,7 @@ def with_defaults(
         asks = output_count(request) > 1 or filters(request)
         if "temperature" not in stated or (asks and not checkpoint.temperature):
             stated["temperature"] = 1
-    if not request.HasField("format"):  # Either could prevent a valid answer.
+    if not chats.is_bound(request):  # Either could prevent a valid answer.
         names += "no_repeat_ngram_size", "min_new_tokens"
         if least := max(checkpoint.min_new_tokens, checkpoint.min_length - prompt_tokens):
             stated["min_new_tokens"] = min(least, budget)

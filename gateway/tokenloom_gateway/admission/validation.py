@@ -10,7 +10,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from tokenloom.runtime.errors import invalid
 from tokenloom.v1.generation_pb2 import PRIORITY_BULK, PRIORITY_UNSPECIFIED, Chat, GenerateRequest
-from tokenloom_gateway.admission import limits, sampling
+from tokenloom_gateway.admission import chats, limits, sampling
 from tokenloom_gateway.admission.errors import FieldError, bad_field
 
 _UNFIT = 2**29 - 1  # The highest field number there is.
@@ -97,9 +97,14 @@ def check_chat(field: str, chat: Chat) -> None:
     limits.check_items(f"{field}.messages", chat.messages)
     if not chat.messages:
         raise bad_field(f"{field}.messages", "is empty; a chat needs at least 1 message")
-    check_known_fields(chat)
+    chats.check_tools(field, chat)
+    chats.check_reasoning(field, chat.reasoning)
+    for part in (chat, chat.tool_choice, chat.reasoning, *chat.tools):
+        check_known_fields(part)
     for index, message in enumerate(chat.messages):
-        check_known_fields(message)
+        for part in (message, *message.tool_calls):
+            check_known_fields(part)
+        chats.check_calls(f"{field}.messages[{index}]", message)
         if not message.role:
             raise invalid(f"{field}.messages[{index}].role is empty; set it, such as to 'user'")
 
@@ -128,8 +133,17 @@ def _check_format(request: GenerateRequest) -> None:
         )
 
 
+def _check_tool_settings(request: GenerateRequest) -> None:
+    if chats.callable_tools(request.chat):
+        for setting, reason in _CONFLICTS.items():
+            if setting != "stop" and getattr(request, setting):  # That applies only to the text.
+                template = "{field} does not work with tools, as it {}; remove one"
+                raise FieldError(setting, template, reason)
+
+
 def check_prefill(request: GenerateRequest) -> None:
     """A schema holds for the new text alone, so a value that was begun would be begun again."""
+    chats.check_continued(request.chat)
     if request.HasField("json_schema") and request.chat.messages[-1].content.lstrip()[:1] in _OPENS:
         raise FieldError(
             "json_schema",
@@ -171,6 +185,7 @@ def check_settings(request: GenerateRequest) -> None:
     else:
         _check_samples(request)
     _check_format(request)
+    _check_tool_settings(request)
 
 
 def _check_beams(request: GenerateRequest) -> None:

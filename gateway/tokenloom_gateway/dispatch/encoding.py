@@ -100,7 +100,7 @@ def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> 
     item, chat = waiter.item, response.chats.get(index)
     if index in response.refusals:
         waiter.future.set_exception(FieldError("chat", "{field}: {}", response.refusals[index]))
-    elif item.HasField("chat") and chat is None and _needs_report(item):
+    elif item.HasField("chat") and _was_misread(item, chat):
         problem = "the tokenizer worker is of an earlier release, and would misread this chat"
         waiter.future.set_exception(unavailable(problem, retry_after=1.0))
     else:
@@ -108,11 +108,17 @@ def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> 
         waiter.future.set_result(Encoded(ids, length, counted, chat))
 
 
-def _needs_report(item: EncodeItem) -> bool:
-    """Whether a worker that gives none would have passed over a part of the chat."""
+def _was_misread(item: EncodeItem, report: ChatReport | None) -> bool:
+    """Whether the worker, to judge by what it leaves unsaid, has passed over a part of the chat."""
     chat = item.chat
+    if report and report.HasField("formats"):
+        return False
+    history = (each.tool_calls or each.tool_call_id or each.reasoning for each in chat.messages)
+    if chat.tools or chat.HasField("reasoning") or any(history):
+        return True
     named = any(message.name for message in chat.messages)
-    return bool(item.keep_last or chat.template_args_json or chat.continue_final_message or named)
+    shaped = item.keep_last or chat.template_args_json or chat.continue_final_message or named
+    return bool(shaped) and not report
 
 
 class BatchingEncoder:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -23,6 +23,8 @@ class Vocabulary:
         self.definition = definition
         self._tokenizer = Tokenizer.from_str(definition)
         added = self._tokenizer.get_added_tokens_decoder()
+        self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
+        self.bytes_of = cache(self._bytes_of)
         self._special = frozenset(token for token, entry in added.items() if entry.special)
         self._respelt = self._respell({token: entry.content for token, entry in added.items()})
         # Of each spelling, with a last 0 for ids that only pad the model's vocabulary.
@@ -72,7 +74,11 @@ class Vocabulary:
         spelling: str | None = self._respelt.get(token) or self._tokenizer.id_to_token(token)
         return spelling
 
-    def bytes_of(self, token: int) -> bytes:
+    def drops_space(self, token: int) -> bool:
+        """Whether it has a space in front, except as a text's first token."""
+        return self.bytes_of(token).startswith(b" ") and not self.decode([token]).startswith(" ")
+
+    def _bytes_of(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be a part of a character."""
         spelling, alone = self.spelling(token) or "", self.decode([token])
         if REPLACEMENT in alone and BYTE_TOKEN.fullmatch(spelling):

@@ -18,7 +18,6 @@ from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job, StrandedErr
 from tokenloom_gateway.dispatch.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.generation import outputs, resuming
-from tokenloom_gateway.generation.outputs import Detokenizer
 from tokenloom_gateway.generation.planning import Plan, Planner
 from tokenloom_gateway.generation.rows import choose_seed, make_rows
 from tokenloom_gateway.generation.scoring import total_up
@@ -123,14 +122,10 @@ class Generator:
         if plan.held_bytes > _LIGHT_BYTES:
             await give_way(job.caller)  # A list of such requests would come here all at once.
         seed = choose_seed(request)
-        rows = make_rows(request, route.tokenizer, plan.prompt.max_new_tokens, seed, plan.grammar)
+        rows = make_rows(request, route.tokenizer, plan.prompt.max_new_tokens, seed, plan.bounds)
         wake = asyncio.Event()
         attempts = [job.attempt(row, prompt, route.fingerprint, wake) for row in rows]
-        vocabulary, before, stops = route.tokenizer.vocabulary, plan.text_before, request.stop[:]
-        texts = [
-            outputs.OutputText(Detokenizer(vocabulary, before), stops)
-            for _ in range(sampling.output_count(request))
-        ]
+        texts = [plan.new_text(seed, index) for index in range(sampling.output_count(request))]
         usage = pb.Usage(prompt_tokens=len(prompt))
         delta = pb.GenerateResponse(
             seed=seed, fingerprint=plan.fingerprint, request_id=job.record.id
@@ -139,7 +134,7 @@ class Generator:
             delta.outputs.extend(await _resume(request, route, attempts, texts))
             usage.generated_tokens = validation.received_tokens(request)
             if all(text.finished for text in texts):
-                delta.usage.CopyFrom(usage)
+                delta.usage.CopyFrom(_totalled(usage, texts))
                 yield delta
                 return
             if len(attempts) > 1:
@@ -164,11 +159,16 @@ class Generator:
                             self._dispatcher.withdraw(attempt)
                             attempt.error = None  # Its output ended before anything went wrong.
                 if all(text.finished for text in texts):
-                    delta.usage.CopyFrom(usage)
+                    delta.usage.CopyFrom(_totalled(usage, texts))
                 yield delta
                 delta = pb.GenerateResponse()
                 if any(attempt.outputs for attempt in attempts):
                     await wake.wait()  # Even tokens that came during the write wait their turn.
+
+
+def _totalled(usage: pb.Usage, texts: list[outputs.OutputText]) -> pb.Usage:
+    usage.reasoning_tokens = sum(text.reasoning_tokens for text in texts)
+    return usage
 
 
 async def _resume(

@@ -1,12 +1,24 @@
 """The output pipeline: detokenizes an output as its tokens arrive, and ends it at a stop string."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Protocol
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.dispatch.vocabulary import BYTE_TOKEN, REPLACEMENT, Vocabulary
 
 _CHARACTER_BYTES = 4
+
+
+class TextSource(Protocol):
+    """As a Detokenizer."""
+
+    def push(self, ids: Iterable[int]) -> str: ...
+
+    def unsettled(self) -> str: ...
+
+    def rest(self) -> str: ...
 
 
 class Detokenizer:
@@ -58,7 +70,7 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]):
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.stopped = ""  # The one that was found.
 
     def push(self, text: str, unsettled: str = "") -> str:
         """Returns the text that is safe to send. Of several matches the earliest wins.
@@ -66,19 +78,32 @@ class StopMatcher:
         `unsettled` follows `text` and will be pushed again; a match that it completes counts now.
         """
         held = self._held + text
-        starts = [at for stop in self._stops if (at := (held + unsettled).find(stop)) >= 0]
-        if starts:
-            self.stopped, self._held = True, ""
-            return (held + unsettled)[: min(starts)]
+        found = [(at, stop) for stop in self._stops if (at := (held + unsettled).find(stop)) >= 0]
+        if found:
+            (at, self.stopped), self._held = min(found), ""
+            return (held + unsettled)[:at]
         safe = next((at for at in range(len(held)) if self._could_begin(held[at:])), len(held))
         self._held = held[safe:]
         return held[:safe]
 
     def rest(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
     def _could_begin(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)
+
+
+def joined_calls(parts: Iterable[pb.ToolCall]) -> Iterator[pb.ToolCall]:
+    for index, group in groupby(parts, lambda part: part.index):
+        first, *_ = own = list(group)
+        yield pb.ToolCall(
+            index=index,
+            id=first.id,
+            name=first.name,
+            arguments="".join(part.arguments for part in own),
+            complete=own[-1].complete,
+        )
 
 
 class Joined:
@@ -86,22 +111,30 @@ class Joined:
 
     def __init__(self, whole: pb.Output):
         self._whole = whole
-        self._text = io.StringIO(newline="")
+        self._text, self._reasoning = io.StringIO(newline=""), io.StringIO(newline="")
 
     def add(self, part: pb.Output) -> None:
         self._whole.MergeFrom(part)
         self._text.write(part.text)
+        self._reasoning.write(part.reasoning)
 
     def finish(self) -> pb.Output:
-        self._whole.text = self._text.getvalue()
+        self._whole.text, self._whole.reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        calls = list(joined_calls(self._whole.tool_calls))
+        self._whole.ClearField("tool_calls")
+        self._whole.tool_calls.extend(calls)
         return self._whole
 
 
 class OutputText:
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]):
+    def __init__(self, detokenizer: TextSource, stops: Sequence[str]):
         self._detokenizer = detokenizer
         self._stops = StopMatcher(stops) if stops else None
         self.finished = False
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
 
     def fill(self, output: pb.Output) -> None:
         """Sets the text. At a stop string it also drops the tokens that came after."""
@@ -127,5 +160,5 @@ class OutputText:
             if output.finish_reason:
                 pieces += stops.push(self._detokenizer.rest()), stops.rest()
         if stops.stopped:
-            output.finish_reason = pb.FINISH_REASON_STOP
+            output.finish_reason, output.stop = pb.FINISH_REASON_STOP, stops.stopped
         output.text = "".join(pieces)

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tokenloom.runtime.chat_formats import TOOL_FORMATS
 from tokenloom.runtime.errors import RequestError, failed_precondition
+from tokenloom.runtime.outline import Outline
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
+from tokenloom.v1.worker_pb2 import Row
 from tokenloom_gateway.admission import limits, sampling, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import ContextLengthError, bad_field
@@ -14,6 +17,9 @@ from tokenloom_gateway.dispatch.attempts import Job
 from tokenloom_gateway.dispatch.catalog import Route
 from tokenloom_gateway.dispatch.registry import Registry
 from tokenloom_gateway.dispatch.tokenizers import ModelTokenizer
+from tokenloom_gateway.generation.outlining import Outliner, binds
+from tokenloom_gateway.generation.outputs import Detokenizer, OutputText
+from tokenloom_gateway.generation.replies import ReplyForm, ReplyText
 from tokenloom_gateway.structured.grammars import Formats
 
 DEFAULT_NEW_TOKENS = 256
@@ -99,12 +105,13 @@ class Plan:
     request: GenerateRequest
     route: Route
     prompt: Prompt
-    grammar: str
+    bounds: Row  # What its rows end with and keep to.
+    form: ReplyForm | None  # Set: the answer may have reasoning or calls.
 
     @cached_property
     def held_bytes(self) -> int:
         tokens = len(self.prompt.ids) + validation.received_tokens(self.request)
-        row = _ROW_BYTES + len(self.grammar) + _BIAS_BYTES * len(self.request.logit_bias)
+        row = _ROW_BYTES + self.bounds.ByteSize() + _BIAS_BYTES * len(self.request.logit_bias)
         return tokens * limits.HELD_BYTES_A_TOKEN + row * sampling.output_count(self.request)
 
     @property
@@ -114,8 +121,14 @@ class Plan:
         time = self.prompt.chat.time if self.prompt.chat else ""
         return str(fingerprints.Parts(self.route.fingerprint, defaults, time))
 
-    @property
-    def text_before(self) -> list[int]:
+    def new_text(self, seed: int | None, index: int) -> OutputText:
+        if self.form:
+            return ReplyText(self.form, self.request.stop[:], f"{seed} {index}")
+        detokenizer = Detokenizer(self.route.tokenizer.vocabulary, self._text_before)
+        return OutputText(detokenizer, self.request.stop[:])
+
+    @cached_property
+    def _text_before(self) -> list[int]:
         """A chat's new turn is a text of its own; any other answer continues its prompt."""
         if self.request.HasField("format"):  # Every byte that the grammar counted must show.
             return self.route.tokenizer.vocabulary.plain_text
@@ -151,5 +164,34 @@ class Planner:
                 # Each beam needs its own room, so they keep the usual limit.
                 beams = max(min(prompt.max_new_tokens, budget), request.min_new_tokens)
                 prompt = replace(prompt, max_new_tokens=beams if request.num_beams > 1 else budget)
-        grammar = await self._formats.grammar(request, route.tokenizer, job.caller)
-        return Plan(request, route, prompt, grammar)
+        bounds = Row(end_tokens=() if request.ignore_eos else route.tokenizer.end_tokens)
+        bounds.grammar = await self._formats.grammar(request, route.tokenizer, job.caller)
+        form = await self._outlined(request, prompt, bounds, route.tokenizer, job.caller)
+        await self._formats.check_received(request, bounds, route.tokenizer, job.caller)
+        return Plan(request, route, prompt, bounds, form)
+
+    async def _outlined(
+        self,
+        request: GenerateRequest,
+        prompt: Prompt,
+        bounds: Row,
+        tokenizer: ModelTokenizer,
+        caller: Caller,
+    ) -> ReplyForm | None:
+        """Adds the outline to `bounds`, if a worker needs it."""
+        if not (prompt.chat and prompt.max_new_tokens):
+            return None
+        fills_context = request.model_defaults and not request.HasField("max_new_tokens")
+        most, vocabulary = None if fills_context else prompt.max_new_tokens, tokenizer.vocabulary
+        outliner = Outliner(request, prompt.chat, prompt.ids, most, vocabulary)
+        if not (outline := outliner.outline()):
+            return None
+        tools = kinds = None
+        if toolset := outliner.toolset:
+            calls = await self._formats.calls(toolset, tokenizer, caller)
+            outline.call_grammar, kinds = calls.grammar, calls.kinds
+            tools = TOOL_FORMATS[toolset.format]
+        if binds(outline):
+            bounds.outline.CopyFrom(outline)
+        begins_text = not prompt.chat.continued
+        return ReplyForm(Outline(outline), vocabulary, prompt.ids, begins_text, tools, kinds)

@@ -24,21 +24,23 @@ def make_rows(
     tokenizer: ModelTokenizer,
     max_new_tokens: int,
     seed: int | None,
-    grammar: str,
+    bounds: Row,
 ) -> list[Row]:
-    """One row for each sample, or one for all the beams. The first also scores the prompt."""
+    """One row for each sample, or one for all the beams. The first also scores the prompt.
+
+    `bounds` has the end tokens, the grammar and the outline.
+    """
     validation.check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
     validation.check_ids("logit_bias", [*request.logit_bias], tokenizer.vocab_size)
     fields = _namesakes(request, Row, repetition_penalty=1)
     fields["max_new_tokens"] = max_new_tokens
     shared = Row(
         **fields,
-        end_tokens=() if request.ignore_eos else tokenizer.end_tokens,
         stop_tokens=request.stop_token_ids,
         alternatives=request.logprobs if request.HasField("logprobs") else None,
-        grammar=grammar,
         beams=_beams(request) if request.num_beams > 1 else None,
     )
+    shared.MergeFrom(bounds)
     if seed is not None:
         fields = _namesakes(
             request, Sampling, temperature=sampling.temperature(request), top_p=1, seed=seed

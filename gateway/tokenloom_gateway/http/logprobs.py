@@ -26,7 +26,7 @@ def _positions(part: pb.Output | pb.TextScore) -> Iterator[tuple[Scored, Iterabl
 
 class TokenNames:
     def __init__(self, vocabulary: Vocabulary):
-        self.bytes_of = bytes_of = functools.cache(vocabulary.bytes_of)
+        self.bytes_of = bytes_of = vocabulary.bytes_of
         self.of = functools.cache(lambda token: _name(bytes_of(token)))
 
 

@@ -11,7 +11,10 @@ import sys
 import threading
 
 from tokenloom.runtime.grammars import GrammarError, Grammars
-from tokenloom.runtime.matching import Matcher, Matchers, allows
+from tokenloom.runtime.guiding import constraint_of
+from tokenloom.runtime.matching import Matchers, allows
+from tokenloom.v1.worker_pb2 import Row
+from tokenloom_gateway.structured.calls import calls_grammar
 from tokenloom_gateway.structured.checkers import CheckRequest, CheckResult
 from tokenloom_gateway.structured.translation import regex_grammar, schema_grammar
 
@@ -22,19 +25,33 @@ _TRANSLATIONS = {"json_schema": schema_grammar, "regex": regex_grammar}
 
 def run_check(check: CheckRequest, grammars: Grammars) -> CheckResult:
     try:
-        matcher = Matcher(Matchers(grammars), _TRANSLATIONS[check.field](check.source))
-        matcher.prepare()
+        match check.source:
+            case bytes(row):
+                return _check_received(check, Row.FromString(row), grammars)
+            case str(source):
+                grammar, kinds = _TRANSLATIONS[check.field](source), None
+            case toolset:
+                grammar, kinds = calls_grammar(toolset, grammars)
+        grammars.compiled(grammar)
     except GrammarError as error:
         return CheckResult("", check.field, f"cannot be used: {error}")
+    return CheckResult(grammar, kinds=kinds)
+
+
+def _check_received(check: CheckRequest, row: Row, grammars: Grammars) -> CheckResult:
+    constraint = constraint_of(Matchers(grammars), row)
+    assert constraint
+    constraint.prepare()
     for index, tokens in check.received.items():
-        kept = matcher.accepted(tokens)
+        kept = constraint.accepted(tokens)
         if kept == len(tokens) - 1 and tokens[-1] in grammars.end_tokens:
-            kept += allows(matcher.mask(tokens[:-1]), tokens[-1])
+            mask = constraint.mask(tokens[:-1])
+            kept += mask is None or allows(mask, tokens[-1])
         if kept < len(tokens):
             where = f"for index {index} breaks the {check.field} at token {kept}"
             fix = "give the tokens that this request streamed"
             return CheckResult("", "received", f"{where} (id {tokens[kept]}); {fix}")
-    return CheckResult(matcher.grammar)
+    return CheckResult()
 
 
 def _indexed(check: CheckRequest) -> Grammars:

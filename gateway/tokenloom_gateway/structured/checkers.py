@@ -9,12 +9,16 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenloom.runtime.errors import unavailable
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.turns import FairSemaphore
 
+TOOLS = "chat.tools"
+# By tool and argument, the kinds of JSON value that it may be. None stands for any other argument.
+Kinds = Mapping[str, Mapping[str | None, frozenset[str]]]
 _PROCESSES = 3
 _LARGE_CHARACTERS = 16 << 10
 _RESTART_SECONDS = 1.0  # A cancelled check may run for as long as a new process takes to start.
@@ -22,9 +26,30 @@ _HUNG_SECONDS = 45.0
 _COMMAND = (sys.executable, "-P", "-m", "tokenloom_gateway.structured.checker")
 
 
+class CallableTool(NamedTuple):
+    name: str
+    parameters: str
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """All that decides the grammar of an answer's calls."""
+
+    format: str
+    markers: tuple[tuple[str, int], ...]  # Those of the format that are tokens.
+    tools: tuple[CallableTool, ...]
+    single: bool
+    loose: bool = False  # Only strict tools are held to their schemas.
+
+    def __len__(self) -> int:
+        """In characters, like a format."""
+        return sum(len(tool.name) + len(tool.parameters) for tool in self.tools)
+
+
 class CheckRequest(NamedTuple):
-    field: str  # json_schema or regex.
-    source: str
+    field: str  # json_schema, regex or TOOLS.
+    source: str | Toolset | bytes  # With `received`, a serialized Row that has its grammars.
     received: Mapping[int, list[int]]  # By output, the tokens of a stream that is resumed.
     tokenizer_hash: str
     vocab_size: int
@@ -37,6 +62,7 @@ class CheckResult(NamedTuple):
     grammar: str = ""
     field: str = ""  # If it is refused: the field at fault, and what is wrong with it.
     problem: str = ""
+    kinds: Kinds | None = None
 
 
 class _Checker:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -14,11 +15,18 @@ _OPTIONS = '%llguidance {"ignore_once": true}'
 _SYMBOL = re.compile(r"\b[rTj]\d+\b")
 _MOST_CHOICES = 200_000
 _LONGEST_GRAMMAR = 2 << 20  # Each row carries a copy.
+MOST_UNORDERED = 63
 TOO_COMPLEX = "it allows too many combinations to compile; simplify it"
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class Member(NamedTuple):
+    symbols: str
+    required: bool
+    repeats: bool
 
 
 class Rules:
@@ -28,10 +36,11 @@ class Rules:
         self._choices: dict[str, list[str]] = {}
         self._by_choices: dict[tuple[str, ...], str] = {}
         self._terminals: dict[str, str] = {}
+        self._unordered: dict[str, tuple[list[Member], str]] = {}
         self._size = 0
 
     def terminal(self, expression: str) -> str:
-        kind = "j" if expression.startswith("%json") else "T"
+        kind = "j" if expression.startswith(("%json", "<[")) else "T"
         return self._terminals.setdefault(expression, f"{kind}{len(self._terminals)}")
 
     def reserve(self) -> str:
@@ -50,6 +59,16 @@ class Rules:
             self._by_choices[key] = self.reserve()
             self.define(self._by_choices[key], choices)
         return self._by_choices[key]
+
+    def unordered(self, members: list[Member], separator: str) -> str:
+        """A rule for one or more of the members, in any order. There may be MOST_UNORDERED."""
+        required = " ".join(each.symbols for each in members if each.required)
+        # These choices only decide whether it is productive.
+        choices = [required] if required else [each.symbols for each in members]
+        self.define(name := self.reserve(), choices)
+        members = sorted(members, key=lambda each: (not each.required, each.repeats))
+        self._unordered[name] = members, separator
+        return name
 
     def productive(self) -> set[str]:
         """The symbols that match some text."""
@@ -72,12 +91,18 @@ class Rules:
         """Omits unproductive choices, which an answer could begin and never finish."""
         lines, queue, reached = [_OPTIONS, f"start: {start}"], [start], {start}
         bodies = {name: expression for expression, name in self._terminals.items()}
+
+        def is_productive(symbols: str) -> bool:
+            return productive.issuperset(_SYMBOL.findall(symbols))
+
         for name in queue:
             if name not in bodies:
-                choices = self._choices[name]
-                bodies[name] = " | ".join(
-                    each for each in choices if productive.issuperset(_SYMBOL.findall(each))
-                )
+                if name in self._unordered:
+                    members, separator = self._unordered[name]
+                    members = [each for each in members if is_productive(each.symbols)]
+                    bodies[name] = _in_any_order(name, members, separator)
+                else:
+                    bodies[name] = " | ".join(filter(is_productive, self._choices[name]))
                 symbols = dict.fromkeys(_SYMBOL.findall(bodies[name]))
                 queue += [symbol for symbol in symbols if symbol not in reached]
                 reached.update(symbols)
@@ -85,6 +110,22 @@ class Rules:
         if sum(map(len, lines)) > _LONGEST_GRAMMAR:
             raise GrammarError(TOO_COMPLEX)
         return "\n".join(lines)
+
+
+def _in_any_order(name: str, members: list[Member], separator: str) -> str:
+    """The rule's body, and two rules whose parameter has a bit for each member that has come."""
+    choices = [
+        f"{each.symbols} {name}_then::"
+        + ("_" if each.repeats else f"set_bit({bit}) %if bit_clear({bit})")
+        for bit, each in enumerate(members)
+    ]
+    more = "" if members[-1].repeats else f" %if not(is_ones([0:{len(members)}]))"
+    required = sum(each.required for each in members)
+    enough = f" %if is_ones([0:{required}])" if required else ""
+    return (
+        f"{name}_next::0x0\n{name}_next::_: {' | '.join(choices)}\n"
+        f'{name}_then::_: {separator} {name}_next::_{more} | ""{enough}'
+    )
 
 
 @cache

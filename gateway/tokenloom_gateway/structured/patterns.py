@@ -19,7 +19,9 @@ from tokenloom_gateway.structured import lark
 _ESCAPED = {each: json.dumps(each)[2] for each in '"\\\b\f\n\r\t'}
 _UNSAFE = r'"\\\x00-\x1f\x7f'
 CHARACTER = rf'(?:[^{_UNSAFE}]|\\["\\bfnrt])'
+RAW_CHARACTER = "(?s:.)"
 ANYTHING = f"/{CHARACTER}*/"
+_RAW = "="  # Passed down among a pattern's flags, where no pattern can set it.
 _EMPTY, _NOTHING = '""', "[a&&b]"
 _LONGEST_TERMINAL = 1 << 20
 
@@ -61,15 +63,19 @@ _ANCHORS = {"^": _Anchor.START, r"\A": _Anchor.START, "$": _Anchor.END, r"\z": _
 
 
 @lru_cache(64)
-def terminal(pattern: str, strictness: Strictness) -> str:
-    """The pattern may match anywhere in the string. Raises GrammarError."""
+def terminal(pattern: str, strictness: Strictness, raw: bool = False) -> str:
+    """The pattern may match anywhere in the string, which has no escapes if it is `raw`.
+
+    Raises GrammarError.
+    """
     parser = _Parser(pattern)
-    whole = _Group("", parser.choices("", strictness))
+    whole = _Group("", parser.choices(_RAW * raw, strictness))
     if parser.at < len(pattern):
         raise GrammarError("a pattern is not valid: unopened group")
     first, later = (_followed([whole], ANYTHING, at_start) for at_start in (True, False))
     ways = [first] * (first != later) + [later and f"{ANYTHING} {later}"]
-    return _either(ways) or f"/{_NOTHING}/"
+    either = _either(ways) or f"/{_NOTHING}/"
+    return either.replace(ANYTHING, f"/{RAW_CHARACTER}*/") if raw else either
 
 
 def matches(pattern: str, text: str) -> bool:
@@ -234,4 +240,6 @@ def _character(text: str, flags: str, strictness: Strictness) -> str:
     ]
     escaped = rf"|\\[{re.escape(''.join(escapes))}]" if escapes else ""
     spellings = f"(?:{scope}[[{members}]--[{_UNSAFE}]]){escaped})"
+    if _RAW in flags:
+        spellings = f"{scope}[{members}])"
     return _NOTHING if lark.is_empty(f"/{spellings}/") else spellings

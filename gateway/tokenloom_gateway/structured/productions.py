@@ -15,23 +15,24 @@ from tokenloom.runtime.grammars import GrammarError
 from tokenloom_gateway.structured import lark, numbers, patterns
 from tokenloom_gateway.structured.expansion import Expansion
 from tokenloom_gateway.structured.lark import Rules
-from tokenloom_gateway.structured.patterns import CHARACTER, Strictness
+from tokenloom_gateway.structured.patterns import Strictness
 from tokenloom_gateway.structured.shapes import NOTHING, Goal, Node, Shape, Span, conjoin
 
 _STRING = Shape(frozenset({"string"}))
-_WORDS = {"null", "true", "false"}
+WORDS = {"null", "true", "false"}
 # One space at most. Given free whitespace, a small model may spend all its tokens on it.
 COMMA, COLON = "/, ?/", "/: ?/"
 
 
 @dataclass
-class _Value:
+class Value:
     """The values that satisfy one goal, and the goals within them."""
 
     rule: str
     pointer: str
     unique: bool = False
     finite: bool = False
+    closed: bool = False  # An object may have only the properties that are declared.
     named: dict[str, list[Goal]] = field(default_factory=lambda: defaultdict(list))
     others: list[Goal] = field(default_factory=list)
     needed: list[Goal] = field(default_factory=list)
@@ -40,20 +41,31 @@ class _Value:
         return [goal for goals in (*self.named.values(), self.others) for goal in goals]
 
 
+class Entry(NamedTuple):
+    symbols: str
+    times: Span  # Only the last entry of a list may come more than once.
+
+
 def grammar(root: Node) -> str:
     """Raises GrammarError."""
-    return _GrammarBuilder().grammar((root,))
+    rules = Rules()
+    start = (builder := JsonBuilder(rules)).build((root,))
+    header = repeats.header(builder.places((root,))) if builder.may_repeat else ""
+    return header + rules.text(start, rules.productive())
 
 
-class _GrammarBuilder:
-    def __init__(self) -> None:
-        self._rules = lark.Rules()
+class JsonBuilder:
+    """Adds one schema's rules. A subclass may spell values in another way."""
+
+    def __init__(self, rules: Rules):
+        self._rules = rules
         self._expansion = Expansion()
-        self._values: dict[Goal, _Value] = {}
+        self._values: dict[Goal, Value] = {}
         self._queue: list[Goal] = []
-        self._may_repeat = False
+        self.may_repeat = False
 
-    def grammar(self, root: Goal) -> str:
+    def build(self, root: Goal) -> str:
+        """Returns the rule for its values. Raises GrammarError."""
         start = self._rule(root, "#")
         for goal in self._queue:
             value = self._values[goal]
@@ -64,26 +76,28 @@ class _GrammarBuilder:
         if start not in (productive := self._rules.productive()):
             where = quoted(self._unsatisfiable_at(root, productive))
             raise GrammarError(f"no value can be written that satisfies the schema at {where}")
-        header = repeats.header(self._places(root)) if self._may_repeat else ""
-        return header + self._rules.text(start, productive)
+        return start
 
     def _rule(self, goal: Goal, pointer: str) -> str:
         if goal not in self._values:
             self._expansion.spend(1)
             pointer = next((each.pointer for each in goal if isinstance(each, Node)), pointer)
-            self._values[goal] = _Value(self._rules.reserve(), pointer)
+            self._values[goal] = Value(self._rules.reserve(), pointer)
             self._queue.append(goal)
         return self._values[goal].rule
 
     def _text(self, text: str) -> str:
         return self._rules.terminal(lark.literal(text))
 
-    def _choices(self, goal: Goal, value: _Value) -> list[str]:
+    def _string(self, shape: Shape) -> str | None:
+        return string_terminal(shape)
+
+    def _choices(self, goal: Goal, value: Value) -> list[str]:
         choices, scalars = [], []
         for shape in self._expansion.shapes(goal):
             self._expansion.spend(len(shape.scalars or ()) / 20)
-            scalars += [lark.literal(word) for word in sorted(shape.kinds & _WORDS)]
-            scalars += filter(None, (string_terminal(shape), numbers.terminal(shape)))
+            scalars += [lark.literal(word) for word in sorted(shape.kinds & WORDS)]
+            scalars += filter(None, (self._string(shape), numbers.terminal(shape)))
             if "array" in shape.kinds:
                 choices += [self._between("[", each, "]") for each in self._items(shape, value)]
             if "object" in shape.kinds:
@@ -95,7 +109,7 @@ class _GrammarBuilder:
     def _between(self, opening: str, symbols: str, closing: str) -> str:
         return f"{self._text(opening)} {symbols} {self._text(closing)}"
 
-    def _items(self, shape: Shape, value: _Value) -> list[str]:
+    def _items(self, shape: Shape, value: Value) -> list[str]:
         least, most = shape.item_count
         prefix = shape.prefix[: int(min(len(shape.prefix), most))]
         self._expansion.spend(len(prefix) / 4)
@@ -103,7 +117,7 @@ class _GrammarBuilder:
         if most > len(prefix):
             value.others.append(shape.items)
             count = Span(least - len(prefix), most - len(prefix))
-            rest = [repeated(self._rules, self._rule(shape.items, value.pointer), count)]
+            rest = [repeated(self._rule(shape.items, value.pointer), count, comma)]
         items = [self._rule(goal, value.pointer) for goal in prefix]
         while items and len(items) >= least:  # The array may end after this one.
             item = items.pop()
@@ -114,10 +128,10 @@ class _GrammarBuilder:
         if shape.unique and most > 1:
             for goal in (*prefix, shape.items):
                 value.finite |= not all(map(is_free_string, self._expansion.shapes(goal)))
-            value.unique = self._may_repeat = True
+            value.unique = self.may_repeat = True
         return [""] * (least == 0) + [f" {comma} ".join([*items, each]) for each in rest]
 
-    def _members(self, shape: Shape, value: _Value) -> list[str]:
+    def _members(self, shape: Shape, value: Value) -> list[str]:
         key_shapes = self._expansion.shapes((_STRING, *shape.names))
         names, required = shape.declared(), set(shape.required)
         self._expansion.spend(len(names) * (4 + len(shape.members) + len(key_shapes)) / 20)
@@ -127,21 +141,30 @@ class _GrammarBuilder:
             goal = shape.member(name) if allowed else (NOTHING,)
             value.named[name].append(goal)
             value.needed += [goal] * (name in required)
-            symbols = self._member(string_literal(name), goal, value)
-            entries.append(Entry(symbols, Span(int(name in required), 1)))
-        for matched, goal in _undeclared(shape, self._expansion):
+            entries.append(Entry(self._named(name, goal, value), Span(int(name in required), 1)))
+        for matched, goal in () if value.closed else undeclared(shape, self._expansion):
             rest = Shape(patterns=tuple(matched.items()), banned=frozenset(names))
             for key_shape in key_shapes if self._expansion.shapes(goal) else ():
-                if expression := string_terminal(key_shape & rest):
-                    free.append(self._member(expression, goal, value))
+                if symbols := self._unnamed(key_shape & rest, goal, value):
+                    free.append(symbols)
                     value.others.append(goal)
                     value.finite |= any(matched.values()) or not is_free_string(key_shape)
         if free:
             entries.append(Entry(self._rules.rule(free), Span()))
-            self._may_repeat = True
-        return members(self._rules, entries, shape.member_count)
+            self.may_repeat = True
+        return self._listed(entries, shape.member_count, value)
 
-    def _member(self, name: str, goal: Goal, value: _Value) -> str:
+    def _listed(self, entries: list[Entry], count: Span, value: Value) -> list[str]:
+        return members(self._rules, entries, count, self._rules.terminal(COMMA))
+
+    def _named(self, name: str, goal: Goal, value: Value) -> str:
+        return self._member(string_literal(name), goal, value)
+
+    def _unnamed(self, names: Shape, goal: Goal, value: Value) -> str | None:
+        expression = string_terminal(names)
+        return expression and self._member(expression, goal, value)
+
+    def _member(self, name: str, goal: Goal, value: Value) -> str:
         key, colon = self._rules.terminal(name), self._rules.terminal(COLON)
         return f"{key} {colon} {self._rule(goal, value.pointer)}"
 
@@ -158,7 +181,7 @@ class _GrammarBuilder:
             seen.add(goal := unmet[0])
         return self._values[goal].pointer
 
-    def _places(self, root: Goal) -> list[repeats.Place]:
+    def places(self, root: Goal) -> list[repeats.Place]:
         """For the repeat guard: paths to uniqueItems, and to objects with finitely many keys."""
         outer = defaultdict(list)
         for goal, value in self._values.items():
@@ -183,7 +206,7 @@ class _GrammarBuilder:
         return places
 
 
-def _undeclared(shape: Shape, expansion: Expansion) -> Iterator[tuple[dict[str, bool], Goal]]:
+def undeclared(shape: Shape, expansion: Expansion) -> Iterator[tuple[dict[str, bool], Goal]]:
     """Partitions undeclared property names by the patterns they match, each with its goal."""
     patterns = list(dict.fromkeys(each for part in shape.members for each in part.patterned))
     groups: list[dict[str, bool]] = [{}]
@@ -211,22 +234,16 @@ def _can_match(*patterns: str) -> bool:
     return string_terminal(Shape(patterns=tuple((each, True) for each in patterns))) is not None
 
 
-class Entry(NamedTuple):
-    symbols: str
-    times: Span  # Only the last entry of a list may come more than once.
-
-
-def repeated(rules: Rules, symbols: str, count: Span) -> str:
+def repeated(symbols: str, count: Span, comma: str) -> str:
     """At least once, with commas between."""
     if count.most == 1:
         return symbols
     most = count.most - 1 if count.most < math.inf else ""
-    return f"({symbols} {rules.terminal(COMMA)}){{{max(count.least - 1, 0)},{most}}} {symbols}"
+    return f"({symbols} {comma}){{{max(count.least - 1, 0)},{most}}} {symbols}"
 
 
-def members(rules: Rules, entries: list[Entry], count: Span) -> list[str]:
+def members(rules: Rules, entries: list[Entry], count: Span, comma: str) -> list[str]:
     """The choices for entries that come in their order, `count` of them in all."""
-    comma = rules.terminal(COMMA)
     leasts = [0, *accumulate(entry.times.least for entry in entries)]
     mosts = [0, *accumulate(entry.times.most for entry in entries)]
 
@@ -241,7 +258,7 @@ def members(rules: Rules, entries: list[Entry], count: Span) -> list[str]:
     def halved(start: int, end: int, wanted: Span) -> str:
         """In halves, since llguidance compiles a chain of rules by recursion."""
         if end - start == 1:
-            return repeated(rules, entries[start].symbols, wanted)
+            return repeated(entries[start].symbols, wanted, comma)
         if leasts[end] - leasts[start] == end - start:
             return f" {comma} ".join(entry.symbols for entry in entries[start:end])
         middle = (start + end) // 2
@@ -278,24 +295,39 @@ def string_terminal(shape: Shape) -> str | None:
     if "string" not in shape.kinds:
         return None
     if shape.scalars is not None:
-        listed = sorted(each for each in shape.scalars if isinstance(each, str))
-        return " | ".join(map(string_literal, listed)) or None
-    parts = [
-        patterns.terminal(each, Strictness.CERTAIN) for each, wanted in shape.patterns if wanted
-    ]
-    if shape.length != Span() or not parts:
-        least, most = shape.length
-        parts.append(f"/{CHARACTER}{{{least},{most if most < math.inf else ''}}}/")
-    parts += [
-        f"~{patterns.terminal(each, Strictness.POSSIBLE)}"
-        for each, wanted in shape.patterns
-        if not wanted
-    ]
-    expression = f'"\\"" ({" & ".join(parts)}) "\\""'
+        return " | ".join(map(string_literal, _listed_strings(shape))) or None
+    expression = f'"\\"" ({_characters(shape, raw=False)}) "\\""'
     if shape.banned:
         expression += f" & ~({' | '.join(map(string_literal, sorted(shape.banned)))})"
     may_be_empty = "&" in expression and (shape.patterns or shape.length.most < math.inf)
     return None if may_be_empty and lark.is_empty(expression) else expression
+
+
+def raw_terminal(shape: Shape, *conditions: str) -> str | None:
+    """Likewise, for strings with no quotes or escapes that also match the conditions."""
+    if "string" not in shape.kinds or (shape.scalars is not None and not _listed_strings(shape)):
+        return None
+    parts = [" | ".join(map(lark.literal, _listed_strings(shape))) or _characters(shape, raw=True)]
+    if shape.banned:
+        parts.append(f"~({' | '.join(map(lark.literal, sorted(shape.banned)))})")
+    expression = " & ".join(f"({each})" for each in (*parts, *conditions))
+    return None if lark.is_empty(f'"." ({expression}) "."') else expression
+
+
+def _listed_strings(shape: Shape) -> list[str]:
+    return sorted(each for each in shape.scalars or () if isinstance(each, str))
+
+
+def _characters(shape: Shape, raw: bool) -> str:
+    wanted = (each for each, must in shape.patterns if must)
+    unwanted = (each for each, must in shape.patterns if not must)
+    parts = [patterns.terminal(each, Strictness.CERTAIN, raw) for each in wanted]
+    if shape.length != Span() or not parts:
+        least, most = shape.length
+        character = patterns.RAW_CHARACTER if raw else patterns.CHARACTER
+        parts.append(f"/{character}{{{least},{most if most < math.inf else ''}}}/")
+    parts += [f"~{patterns.terminal(each, Strictness.POSSIBLE, raw)}" for each in unwanted]
+    return " & ".join(parts)
 
 
 def is_free_string(shape: Shape) -> bool:

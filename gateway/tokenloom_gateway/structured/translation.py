@@ -20,12 +20,12 @@ def regex_grammar(regex: str) -> str:
 
 def schema_grammar(text: str) -> str:
     try:
-        return productions.grammar(keywords.read(_parsed(text)))
+        return productions.grammar(keywords.read(parsed(text)))
     except RecursionError:
         raise GrammarError("it is nested too deeply") from None
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     try:
         schema = json.loads(
             text.removeprefix("\N{BYTE ORDER MARK}"),

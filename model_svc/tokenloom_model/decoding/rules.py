@@ -25,10 +25,11 @@ class Constraint(Protocol):
     def accepted(self, generated: list[int]) -> int:
         """How many of the leading tokens keep to the format. An end token never counts."""
 
-    def mask(self, generated: list[int]) -> bytes:
-        """The tokens that may come next, for `Edits.mask`. None may, after one not accepted.
+    def mask(self, generated: list[int]) -> bytes | None:
+        """The tokens that may come next, for `Edits.mask`, or None if all may.
 
-        The end tokens are among them just when the text so far is a whole answer.
+        No token may follow one that is not accepted. The end tokens are among them just when the
+        text so far is a whole answer.
         """
 
     def fork(self) -> "Constraint":
@@ -91,7 +92,7 @@ class Rules:
     def may_edit(self) -> bool:
         """Whether a position with no edits can be followed by one with some."""
         penalises = self.presence_penalty or self.frequency_penalty
-        return bool(penalises or self.no_repeat_ngram_size or self.bans)
+        return bool(penalises or self.no_repeat_ngram_size or self.bans or self.constraint)
 
     def edits(self, tokens: list[int], prompt_length: int) -> Edits | None:
         """A function of the tokens alone, so that forks and recomputed rows need no state."""

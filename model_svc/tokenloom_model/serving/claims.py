@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import grpc
 
 from tokenloom.runtime.errors import RequestError
-from tokenloom.runtime.matching import Matcher
+from tokenloom.runtime.guiding import constraint_of
 from tokenloom.v1 import worker_pb2
 from tokenloom.v1.worker_pb2 import AttachRequest, Claim, Reject
 from tokenloom_model.scheduling.rows import Event, Failure, Row, Update
@@ -44,7 +44,7 @@ class Claims:
             if message.attempt in link.rows or (message.suspect and self._suspect):
                 continue  # Left unclaimed, a second suspect is pushed again.
             claim.attempts.append(message.attempt)
-            matcher = Matcher(self._model.matchers, message.grammar) if message.grammar else None
+            matcher = constraint_of(self._model.matchers, message)
             try:
                 row = wire.read_row(message, prompt, self._model, matcher)
             except RequestError as error:

@@ -10,13 +10,14 @@ import grpc
 
 from tokenloom.runtime.errors import FatalError, RequestError, invalid
 from tokenloom.runtime.grammars import GrammarError
+from tokenloom.runtime.guiding import Guide
 from tokenloom.runtime.matching import Matcher
 from tokenloom_model.scheduling.rows import Row
 
 
 class Unready(NamedTuple):
     row: Row
-    matcher: Matcher
+    matcher: Matcher | Guide
     generated: list[int]
 
 

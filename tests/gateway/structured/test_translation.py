@@ -7,8 +7,10 @@ import pytest
 
 from tests.support import tiny
 from tests.support.formats import DIGIT, END, record, tiny_matchers
+from tokenloom.v1.worker_pb2 import Row
 from tokenloom_gateway.structured.checker import run_check
 from tokenloom_gateway.structured.checkers import CheckRequest
+from tokenloom_gateway.structured.translation import regex_grammar
 
 TOKENIZER = tiny.byte_level_tokenizer()
 DRAFT = "http://json-schema.org/draft-0{}/schema#"
@@ -16,6 +18,8 @@ GRAMMARS = tiny_matchers(TOKENIZER).grammars
 
 
 def refusal(field, source, received=None):
+    if received:
+        source = Row(grammar=regex_grammar(source)).SerializeToString()
     result = run_check(CheckRequest(field, source, received or {}, "", 0, (), "", 0), GRAMMARS)
     return f"{result.field} {result.problem}".strip()
 

@@ -21,7 +21,7 @@ from tokenloom.cli.batch.output import Output, open_output
 from tokenloom.cli.batch.record import AFRESH, JobRecord, load_record, save_record
 from tokenloom.cli.batch.rows import INPUT_RULES, Layout, Spool
 from tokenloom.cli.batch.table_quotes import QUOTES
-from tokenloom.cli.batch.tasks import Generate, Score, Task
+from tokenloom.cli.batch.tasks import JOB_OPTIONS, Generate, Score, Task
 from tokenloom.cli.options import encoding, on_command_line, option, settings_from
 from tokenloom.cli.score import score_flags
 from tokenloom.cli.text_input import check_argument
@@ -31,7 +31,9 @@ from tokenloom.runtime.errors import FatalError
 SOME_ROWS_FAILED = 3  # The exit status.
 # Those that decide answers, and so are in the job's record. A cache's salt decides none.
 _FLAGS = {
-    Generate: {*Generate.row_settings, "chat", "system"} - openai_requests.NAMES - {"cache_salt"},
+    Generate: {*Generate.row_settings, *JOB_OPTIONS, "chat", "system"}
+    - openai_requests.NAMES
+    - {"cache_salt"},
     Score: {*Score.row_settings, "per_token"} - {"cache_salt"},
 }
 _ERRORS_SHOWN = 10

@@ -20,7 +20,10 @@ from tokenloom.client.sync import Client
 Fields = dict[str, Any]
 _CHAT = ("chat", "system", "template_args", "prefill")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
-_OPTIONS = GenerateOptions.__optional_keys__ - {"model", "priority", "fingerprint"}
+# Data sets have columns of these names, which stored jobs have passed over.
+JOB_OPTIONS = ("reasoning_effort", "reasoning_budget")
+_NOT_FOR_ROWS = {"model", "priority", "fingerprint", *JOB_OPTIONS, *request_flags.TOOL_OPTIONS}
+_OPTIONS = GenerateOptions.__optional_keys__ - _NOT_FOR_ROWS
 
 
 def row_seed(job_seed: int, number: int) -> int:
@@ -36,7 +39,7 @@ class Task(ABC):
     def __init__(self, settings: Mapping[str, Any]):
         self.settings = settings
         # What every call is given, unless its row has a value of its own.
-        own = {k: v for k, v in settings.items() if k in self.row_settings}
+        own = {k: v for k, v in settings.items() if k in self.row_settings or k in JOB_OPTIONS}
         self._options = openai_requests.options(own)
         self._model_name = ""
         self._date, self._rules = "", INPUT_RULES
@@ -145,9 +148,9 @@ class Score(Task):
 def _answer_fields(answer: Generation) -> tuple[Fields, int]:
     assert answer.usage
     # Each field is named here, so that one added to the client cannot change a stored format.
+    optional = ("logprobs", "alternatives", "score", "reasoning")
     outputs = [
-        _present(o, ("text", "token_ids", "finish_reason"), ("logprobs", "alternatives", "score"))
-        for o in answer.outputs
+        _present(o, ("text", "token_ids", "finish_reason"), optional) for o in answer.outputs
     ]
     fields: Fields = {"outputs": outputs}
     if answer.prompt_score:
@@ -161,5 +164,5 @@ def _answer_fields(answer: Generation) -> tuple[Fields, int]:
 
 
 def _present(value: object, always: tuple[str, ...], optional: tuple[str, ...]) -> Fields:
-    asked = [name for name in optional if getattr(value, name) not in (None, [])]
+    asked = [name for name in optional if getattr(value, name) not in (None, [], "")]
     return {name: getattr(value, name) for name in (*always, *asked)}
