@@ -156,9 +156,10 @@ async def serving(
     http = None
     if settings.http_port is not None:
         # Only now, since aiohttp and pydantic are needed for nothing else.
-        from tokenloom_gateway.http import audio, server, text, uploads
+        from tokenloom_gateway.http import audio, server, text, tokens, uploads
 
         routes = text.TextRoutes(catalog, generator, settings.max_backlog).table
+        routes |= tokens.TokenRoutes(catalog).table
         routes |= audio.AudioRoutes(transcriber, uploads.Uploads(spool)).table
         http = server.HttpServer(settings, gate, health, routes)
     address = rpc.join_address(settings.host, port)

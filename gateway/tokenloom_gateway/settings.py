@@ -10,6 +10,7 @@ class GatewaySettings:
     port: int = 50051
     worker_port: int = 0  # 0: a free one.
     http_port: int | None = None
+    cors_origins: tuple[str, ...] = ()
     health_port: int | None = None
     advertise_address: str | None = None  # None: this host and the worker port.
     max_backlog: int = 4096

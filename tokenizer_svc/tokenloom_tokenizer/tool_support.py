@@ -41,19 +41,25 @@ class ToolSupport:
     shows_calls: bool = False
     shows_several: bool = False  # Calls in one message.
     shows_results: bool = False
+    shows_later_system: bool = False  # A system message that is not the first message.
 
     def fitted(self, messages: list[Message]) -> list[Message]:
-        """The history in a shape of which the template shows every call and result."""
+        """The history in a shape of which the template shows every call, result and instruction."""
         if not (tools := self.format):
             return messages
         several = self.shows_several if self.shows_calls else tools.between is not None
-        fitted = []
+        fitted: list[Message] = []
         for message in map(tools.adapt, messages if several else _one_call_each(messages)):
             if "tool_calls" in message and not self.shows_calls:
                 written = write_calls(tools, message.pop("tool_calls"))
                 message["content"] = "\n".join(filter(None, (message["content"], written)))
             elif message["role"] == "tool" and not self.shows_results:
                 message["role"] = "user"
+            elif message["role"] == "system" and fitted and not self.shows_later_system:
+                if fitted[-1]["role"] == "system":
+                    message["content"] = f"{fitted.pop()['content']}\n{message['content']}"
+                else:
+                    message["role"] = "user"
             fitted.append(message)
         return fitted
 
@@ -63,12 +69,13 @@ def probe(render: Render) -> ToolSupport:
         return ToolSupport(None, f"this model's chat template cannot show tools; {_ADVICE}")
     one, two = (render(_history(_CALLS[:count]), [_TOOL]) for count in (1, 2))
     shows_calls = _PLACES[0] in one
+    later = _RESULT in render([_USER, {"role": "system", "content": _RESULT}], [_TOOL])
     for each in TOOL_FORMATS.values():
         # A template that drops calls still has to tell the model how to write one.
         sign = write_calls(each, _CALLS[:1]) if shows_calls else each.layouts[0]
         pattern = re.sub(f"[{NAME}{ARGUMENTS}]", ".{1,40}", re.escape(_bare(sign)))
         if re.search(pattern, _bare(one if shows_calls else listed)):
-            return ToolSupport(each, "", shows_calls, _PLACES[1] in two, _RESULT in one)
+            return ToolSupport(each, "", shows_calls, _PLACES[1] in two, _RESULT in one, later)
     problem = (
         "this model's chat template writes tool calls in a format that is not implemented; "
         f"there are {', '.join(TOOL_FORMATS)}, and --chat-template FILE can give one of those"

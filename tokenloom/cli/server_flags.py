@@ -1,6 +1,7 @@
 """The flags of the servers: a gateway's settings, trust between roles, probes and telemetry."""
 
 import logging
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -68,10 +69,26 @@ def trust(values: Mapping[str, Any]) -> Trust:
     return Trust(secret, checked_tls(Tls(ca, cert, key, name)))
 
 
+def _check_origins(context: click.Context, parameter: click.Parameter, given: Any) -> Any:
+    """As a browser writes them."""
+    origins = tuple(each.lower().removesuffix("/") for each in given)
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+", origin):
+            raise click.BadParameter(f"{origin!r} must look like https://HOST or http://HOST:PORT")
+    return origins
+
+
 gateway = group(
     options.host,
     _setting("--port", "The public port.", type=PORT),
-    option("--http-port", type=PORT, help="Also serve an OpenAI-compatible API on this port."),
+    option("--http-port", type=PORT, help="Also serve OpenAI's and Anthropic's APIs on this port."),
+    option(
+        *("--cors-origin", "cors_origins"),
+        metavar="ORIGIN",
+        multiple=True,
+        callback=_check_origins,
+        help="Let web pages of this origin call --http-port; * is any. Repeatable.",
+    ),
     _setting(
         "--worker-port",
         "The port that model workers connect to.",

@@ -30,6 +30,7 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_EOS: "stop",
     pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 _EVENTS_AT_ONCE = 16
 
@@ -72,6 +73,11 @@ class Order:
     @property
     def held_bytes(self) -> int:
         return sum(request.ByteSize() for request in self.requests)
+
+
+def _has_news(output: pb.Output) -> bool:
+    said = output.text or output.reasoning or output.tool_calls
+    return bool(said or output.logprobs or output.finish_reason)
 
 
 class Answer:
@@ -126,6 +132,8 @@ class Answer:
                 if numbers[0] not in self._choices:
                     await self._begin(request, index, delta, numbers)
                 self._usage.cached_tokens += delta.usage.cached_tokens
+                copies = len(numbers) if samples == 1 else 1
+                self._usage.reasoning_tokens += delta.usage.reasoning_tokens * copies
                 for output in delta.outputs:
                     # One sample stands for all that would be the same.
                     standing_for = numbers if samples == 1 else numbers[output.index :][:1]
@@ -134,7 +142,7 @@ class Answer:
                     if not streaming:
                         self._size.add_output(request, tokens)
                         joined[output.index].add(output)
-                    elif output.text or output.logprobs or output.finish_reason:
+                    elif _has_news(output):
                         for number in standing_for:
                             await self._send_part(number, output, streaming)
         if whole := [each.finish() for each in joined]:
@@ -200,4 +208,5 @@ class Answer:
             "completion_tokens": usage.generated_tokens,
             "total_tokens": usage.prompt_tokens + usage.generated_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }

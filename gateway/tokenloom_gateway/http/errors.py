@@ -35,7 +35,7 @@ class HttpError(RequestError):
         super().__init__(next(codes, StatusCode.INVALID_ARGUMENT), message, retry_after)
         self.status = status
         self._param = param
-        self._reason = reason
+        self.reason = reason
 
     @classmethod
     def of(
@@ -59,7 +59,7 @@ class HttpError(RequestError):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self._param, "code": self._reason}
+        error = {"message": str(self), "type": kind, "param": self._param, "code": self.reason}
         return {"error": error}
 
     @property

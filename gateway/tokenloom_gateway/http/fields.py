@@ -2,8 +2,9 @@
 
 import functools
 import json
+import operator
 from collections.abc import Callable
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -52,6 +53,12 @@ class Body(pydantic.BaseModel):
         return {name: given[name] for name in known if name in given} | {printable: True}
 
 
+class Item(Body):
+    """Of a history, which clients send back with whatever ids and labels they have added."""
+
+    model_config = pydantic.ConfigDict(extra="ignore")
+
+
 @functools.cache
 def _member_names(kind: type[Body]) -> set[str]:
     return {field.alias or name for name, field in kind.model_fields.items()}
@@ -63,7 +70,7 @@ class _UnsupportedError(ValueError):
 
 def _refusal(error: ErrorDetails) -> HttpError:
     path = (f"[{at}]" if isinstance(at, int) else f".{at}" for at in error["loc"])
-    param = "".join(part for part in path if part[1:] not in (YES.tag, NO.tag))[1:]
+    param = "".join(part for part in path if not part.startswith(".\0"))[1:]
     value, context = error["input"], error.get("ctx", {})
     match error["type"]:
         case "missing":
@@ -101,6 +108,19 @@ def when(test: Callable[[Any], bool]) -> Discriminator:
 
 def has(name: str, wanted: str) -> Discriminator:
     return when(lambda value: isinstance(value, dict) and value.get(name) == wanted)
+
+
+def by_type(default: str = "", /, **kinds: type[Body]) -> Any:
+    """The union of the kinds, of which the member `type` picks one."""
+    known: Any = Literal[*kinds]
+    other = pydantic.create_model("Other", __base__=Item, type=known)  # Only to be refused.
+
+    def tag(value: Any) -> str:
+        kind = (value.get("type") or default) if isinstance(value, dict) else ""
+        return f"\0{kind}" if isinstance(kind, str) and kind in kinds else "\0"
+
+    sides = (Annotated[kind, Tag(f"\0{name}")] for name, kind in (kinds | {"": other}).items())
+    return Annotated[functools.reduce(operator.or_, sides), Discriminator(tag)]
 
 
 def only(*neutral: Any) -> AfterValidator:
@@ -143,6 +163,7 @@ Uint32 = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Count = Annotated[Uint32, BeforeValidator(whole)]
 Object = dict[Any, Any]
 WHOLE = BeforeValidator(_all_whole)
+IS_OBJECT = when(lambda value: isinstance(value, dict))
 _IS_LIST = when(lambda value: isinstance(value, list))
 TextOr = Annotated[Annotated[T, YES] | Annotated[Text, NO], _IS_LIST]  # T is a list's type.
 

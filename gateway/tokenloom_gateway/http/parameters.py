@@ -1,5 +1,6 @@
-"""The parameters that completions and chats share, and the GenerateRequest that they make."""
+"""The parameters that the APIs share, and the GenerateRequest that they make."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -18,7 +19,8 @@ NAMES = {
     "num_sequences": "n",
     "json_schema": "response_format",
 }
-_ANY_OBJECT = {"type": "object"}
+_NOT_COPIED = ("json_schema", "stop", "text", "logprobs")  # Parameters of another shape.
+ANY_OBJECT = {"type": "object"}
 _Stops = Annotated[list[Text], fields.at_most(limits.MAX_STOPS)]
 _StopIds = Annotated[list[Uint32], fields.at_most(limits.MAX_STOP_TOKENS), fields.WHOLE]
 
@@ -29,8 +31,8 @@ class StreamOptions(Body):
     include_obfuscation: bool = False
 
 
-class _Schema(Body):
-    value: Any = Field(default=_ANY_OBJECT, alias="schema")
+class Schema(Body):
+    value: Any = Field(default=ANY_OBJECT, alias="schema")
     name: Text = ""
     description: Text = ""
     strict: bool = True  # The schema holds either way.
@@ -41,43 +43,29 @@ class _Format(Body):
 
 
 class _SchemaFormat(_Format):
-    json_schema: _Schema = _Schema()
+    json_schema: Schema = Schema()
 
 
-class Parameters(Body):
-    """Those that OpenAI lacks have vLLM's names. Their ranges are left to admission."""
+class Sampling(Body):
+    """What every API takes. Those that one lacks have vLLM's names. Admission checks the ranges.
 
-    # Each of these sets the field of GenerateRequest that has its name, or its name in NAMES.
+    A parameter here or in a subclass sets the field of GenerateRequest that has its name, or its
+    name in NAMES.
+    """
+
     model: Text = ""
-    max_tokens: Count | None = None
-    min_tokens: Count | None = None
-    n: Count | None = None
     temperature: float | None = None
     top_k: Annotated[Count, BeforeValidator(lambda k: 0 if k == -1 else k)] | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: fields.Integer | None = None
-    num_beams: Count | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    no_repeat_ngram_size: Count | None = None
     logit_bias: dict[int, float] | None = None
-    stop: TextOr[_Stops] = ""
-    stop_token_ids: _StopIds | None = None
-    ignore_eos: bool = False
     truncate_prompt_tokens: Count | None = None
-    regex: Text | None = None
     cache_salt: Text = ""
-
-    response_format: Annotated[
-        Annotated[_SchemaFormat, YES] | Annotated[_Format, NO], fields.has("type", "json_schema")
-    ] = _Format(type="text")
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    user: Text = ""
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -92,31 +80,58 @@ class Parameters(Body):
                 raise ValueError(f"has the bias {fields.shown(bias)}; it must be a number")
         return {int(key): bias for key, bias in biases.items()}
 
+    def settings(self) -> GenerateRequest:
+        """A request with no prompt yet."""
+        values = {field: getattr(self, name) for field, name in _copied(type(self)).items()}
+        values["seed"] = self.seed and self.seed % 2**64  # OpenAI's may be negative.
+        if self.top_p == 0:  # Only the likeliest token is left.
+            values |= {"top_p": 1, "temperature": 0}
+        return GenerateRequest(**values, model_defaults=True)
+
+
+@cache
+def _copied(kind: type[Sampling]) -> dict[str, str]:
+    return {
+        field: name
+        for field in GenerateRequest.DESCRIPTOR.fields_by_name
+        if (name := NAMES.get(field, field)) in kind.model_fields and field not in _NOT_COPIED
+    }
+
+
+class Parameters(Sampling):
+    """Of completions and chat completions."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    n: Count | None = None
+    num_beams: Count | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
+    no_repeat_ngram_size: Count | None = None
+    stop: TextOr[_Stops] = ""
+    stop_token_ids: _StopIds | None = None
+    ignore_eos: bool = False
+    regex: Text | None = None
+    response_format: Annotated[
+        Annotated[_SchemaFormat, YES] | Annotated[_Format, NO], fields.has("type", "json_schema")
+    ] = _Format(type="text")
+    stream_options: StreamOptions = StreamOptions()
+    user: Text = ""
+
     @property
     def streaming(self) -> StreamOptions | None:
         return self.stream_options if self.stream else None
 
     def settings(self) -> GenerateRequest:
-        """A request with no prompt yet."""
-        values = {field: getattr(self, name) for field, name in _COPIED.items()}
-        values["stop"] = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
-        values["seed"] = self.seed and self.seed % 2**64  # OpenAI's may be negative.
-        if self.top_p == 0:  # Only the likeliest token is left.
-            values |= {"top_p": 1, "temperature": 0}
+        request = super().settings()
+        request.stop.extend(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         if (wanted := self.response_format).type != "text":
             if self.regex is not None:
                 raise bad_value("regex", "cannot go with response_format; remove one")
-            schema = wanted.json_schema.value if isinstance(wanted, _SchemaFormat) else _ANY_OBJECT
+            schema = wanted.json_schema.value if isinstance(wanted, _SchemaFormat) else ANY_OBJECT
             path = "response_format.json_schema.schema"
-            values["json_schema"] = fields.checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
-        return GenerateRequest(**values, model_defaults=True)
-
-
-_COPIED = {
-    field: name
-    for field in GenerateRequest.DESCRIPTOR.fields_by_name
-    if (name := NAMES.get(field, field)) in Parameters.model_fields and field != "json_schema"
-}
+            request.json_schema = fields.checked_json(path, schema, limits.MAX_SCHEMA_BYTES)
+        return request
 
 
 def avoid_equal_samples(request: GenerateRequest) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,6 +14,8 @@ from tokenloom_gateway.admission.gate import Gate
 from tokenloom_gateway.http.errors import HttpError
 
 Pieces = Iterator[bytes]
+Event = dict[str, Any]  # Its "type" is its name.
+ErrorBody = Callable[[HttpError], dict[str, Any]]
 _ITEMS_A_PIECE = 16
 # In ASCII, since some readers of events take U+2028 and the like for the end of a line.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
@@ -68,8 +70,12 @@ async def in_time(read: Awaitable[T]) -> T:
 
 
 class Reply:
-    def __init__(self, request: web.Request, gate: Gate):
+    def __init__(self, request: web.Request, gate: Gate, error_body: ErrorBody | None = None):
+        """Without `error_body`, an error has OpenAI's shape."""
         self.response = web.StreamResponse()
+        # Set for a stream of named events: how it ends if it fails.
+        self.failure_events: Callable[[HttpError], Iterable[Event]] | None = None
+        self._error_body = error_body
         self._request = request
         self._gate = gate
         self._turn = asyncio.Lock()
@@ -92,6 +98,10 @@ class Reply:
         async with self._turn:
             await self._end_event(b"data: %b" % data)
 
+    async def named_events(self, events: Iterable[Event]) -> None:
+        lines = (b"event: %b\ndata: %b" % (each["type"].encode(), to_json(each)) for each in events)
+        await self._end_event(b"\n\n".join(lines))
+
     async def event_from(self, pieces: AsyncIterator[list[bytes]]) -> None:
         async with self._turn:
             await self._end_event(await self._write_from(pieces, b"data: ", _EVENTS))
@@ -101,7 +111,9 @@ class Reply:
             if not self.response.prepared:
                 self.response.set_status(error.status)
                 self.response.headers.update(error.headers)
-                await self.json(error.body)
+                await self.json(self._error_body(error) if self._error_body else error.body)
+            elif self._between_events and self.failure_events:
+                await self.named_events(self.failure_events(error))
             elif self._between_events:
                 await self.event(to_json(error.body))
             else:

@@ -1,4 +1,4 @@
-"""The HTTP port: it takes each call through the gate, and gives each failure OpenAI's shape."""
+"""The HTTP port: it takes each call through the gate, and gives each failure its API's shape."""
 
 import contextlib
 import logging
@@ -16,7 +16,9 @@ from tokenloom.runtime.health import Health
 from tokenloom.tls import Tls
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.gate import Gate, stopping
+from tokenloom_gateway.http import cors
 from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.messages import answer as anthropic
 from tokenloom_gateway.http.reply import Reply
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import calls
@@ -35,6 +37,7 @@ Action = Callable[[web.Request, Reply], Awaitable[None]]
 class HttpServer:
     def __init__(self, settings: GatewaySettings, gate: Gate, health: Health, routes: Routes):
         self._address = settings.host, settings.http_port or 0
+        self._origins = settings.cors_origins
         self._max_age = settings.max_connection_age
         self._first_used: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         self._gate = gate
@@ -78,7 +81,11 @@ class HttpServer:
 
     def _add(self, path: str, method: str, action: Action) -> None:
         async def handle(request: web.Request) -> web.StreamResponse:
-            reply = Reply(request, self._gate)
+            is_anthropics = request.path.startswith("/v1/messages")
+            reply = Reply(request, self._gate, anthropic.error_body if is_anthropics else None)
+            reply.response.headers.update(cors.headers_for(request, self._origins))
+            if self._origins and cors.is_preflight(request):  # A browser sends it with no key.
+                return web.Response(status=204, headers=reply.response.headers)
             if self._has_aged(request.transport):
                 reply.response.force_close()
             try:
@@ -108,9 +115,10 @@ class HttpServer:
     async def _admit(self, handler: Handler, request: web.Request, reply: Reply) -> None:
         peer = request.transport.get_extra_info("peername") if request.transport else None
         address = rpc.join_address(*peer[:2]) if peer else ""
-        authorization = request.headers.get("Authorization", "")
+        key = request.headers.get("X-Api-Key")  # As Anthropic's libraries send it.
+        authorization = request.headers.get("Authorization") or (f"Bearer {key}" if key else "")
         this = calls.Call(request.headers.get("traceparent", ""))
-        reply.response.headers[calls.ID_HEADER] = this.id
+        reply.response.headers.update({calls.ID_HEADER: this.id, "Request-Id": this.id})
         with calls.observed(this):
             if self._refusing:
                 raise stopping()

@@ -1,6 +1,8 @@
 """The paths for text and models. Each is a thin shape around the request path that gRPC takes."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -12,9 +14,12 @@ from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http import chat, completions
 from tokenloom_gateway.http.answering import Answer
+from tokenloom_gateway.http.blocks import BlockAnswer
 from tokenloom_gateway.http.body import read_json
 from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.messages.answer import MessageAnswer
 from tokenloom_gateway.http.reply import Reply
+from tokenloom_gateway.http.responses.answer import ResponseAnswer
 from tokenloom_gateway.http.server import Routes
 
 
@@ -27,6 +32,8 @@ class TextRoutes:
         self.table: Routes = {
             "/v1/completions": ("POST", self._complete),
             "/v1/chat/completions": ("POST", self._chat),
+            "/v1/responses": ("POST", partial(self._in_blocks, ResponseAnswer)),
+            "/v1/messages": ("POST", partial(self._in_blocks, MessageAnswer)),
             "/v1/models": ("GET", self._list_models),
             "/v1/models/{model:.+}": ("GET", self._show_model),
         }
@@ -38,6 +45,15 @@ class TextRoutes:
     async def _chat(self, request: web.Request, caller: Caller, reply: Reply) -> None:
         order = await read_json(request, caller, chat.read_order)
         await Answer(order, self._generator, caller, reply).send(self._sequences_at_once)
+
+    async def _in_blocks(
+        self,
+        read: Callable[[dict[str, Any]], BlockAnswer],
+        request: web.Request,
+        caller: Caller,
+        reply: Reply,
+    ) -> None:
+        await (await read_json(request, caller, read)).send(self._generator, caller, reply)
 
     async def _list_models(self, request: web.Request, caller: Caller, reply: Reply) -> None:
         await reply.json({"object": "list", "data": list((await self._models()).values())})

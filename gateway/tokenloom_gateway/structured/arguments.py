@@ -126,7 +126,7 @@ class XmlArguments(JsonArguments):
         for argument, each in goals.items():
             possible = chain.from_iterable(map(self._expansion.shapes, each))
             self.kinds[argument] = frozenset(kind for shape in possible for kind in shape.kinds)
-        return [each for shape in shapes for each in self._members(shape, value)]
+        return [each or '""' for shape in shapes for each in self._members(shape, value)]
 
     def _is_root(self, value: Value) -> bool:
         return value is self._values[self.root]
@@ -153,7 +153,7 @@ class XmlArguments(JsonArguments):
         before, after = map(lark.literal, (qwen_xml.BEFORE_NAME, qwen_xml.AFTER_NAME))
         key = self._rules.terminal(f"{before} ({name}) {after}")
         if (shapes := self._expansion.shapes(goal)) == [ANYTHING]:
-            return f"{key} {self._ended(self._WITHIN)}"
+            return f"{key} {self._ended(f'/(?s:.*)/ & {self._WITHIN}')}"
         own = {kind for shape in shapes for kind in shape.kinds}
         words = {word: kind for word, kind in qwen_xml.WORDS.items() if kind in kinds}
         words |= {kind: kind for kind in words.values()}

@@ -78,7 +78,8 @@ class Rules:
                 missing[name, choice] = needs = set(_SYMBOL.findall(choice))
                 for symbol in needs:
                     users[symbol].append((name, choice))
-        found = set(queue := list(self._terminals.values()))
+        empty = [name for (name, _), needs in missing.items() if not needs]
+        found = set(queue := list(dict.fromkeys((*self._terminals.values(), *empty))))
         for symbol in queue:
             for name, choice in users[symbol]:
                 missing[name, choice].remove(symbol)

@@ -1,0 +1,102 @@
+"""A message, its events and its errors in Anthropic's shapes."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.http.blocks import Block, BlockAnswer
+from tokenloom_gateway.http.errors import HttpError
+from tokenloom_gateway.http.messages.request import NAMES, MessagesBody
+from tokenloom_gateway.http.reply import Event
+
+_STOP_REASONS = {
+    pb.FINISH_REASON_LENGTH: "max_tokens",
+    pb.FINISH_REASON_EOS: "end_turn",
+    pb.FINISH_REASON_STOP: "stop_sequence",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_use",
+}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+# Some clients send a thought back only if it is signed. Nothing here needs to trust one.
+_SIGNATURE = "unsigned"
+
+
+def error_body(error: HttpError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    # The words by which Claude Code knows to shorten its history.
+    too_long = "prompt is too long: " * (error.reason == "context_length_exceeded")
+    return {"type": "error", "error": {"type": kind, "message": f"{too_long}{error}"}}
+
+
+class MessageAnswer(BlockAnswer):
+    def __init__(self, members: dict[str, Any]):
+        body = MessagesBody.read(members)
+        super().__init__(body.request(), NAMES, body.stream)
+
+    def begun(self) -> Iterator[Event]:
+        yield {"type": "message_start", "message": self.whole()}
+
+    def opened(self, block: Block) -> Iterator[Event]:
+        empty = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield {"type": "content_block_start", "index": block.index, "content_block": empty}
+
+    def grown(self, block: Block, text: str) -> Iterator[Event]:
+        kind, name = _DELTAS[block.kind]
+        yield _delta(block, {"type": kind, name: text})
+
+    def closed(self, block: Block) -> Iterator[Event]:
+        if block.kind == "reasoning":
+            yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failed(self, error: HttpError) -> Iterator[Event]:
+        yield error_body(error)
+
+    def whole(self) -> dict[str, Any]:
+        """It leaves out a call that was cut, whose input could only be shown as a whole object."""
+        kept = (block for block in self.blocks if not (block.kind == "call" and block.cut))
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": [*map(_content, kept)], "usage": self._usage()} | self._ending()
+
+    def _ending(self) -> dict[str, Any]:
+        reason = _STOP_REASONS.get(self.last.finish_reason)
+        return {"stop_reason": reason, "stop_sequence": self.last.stop or None}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.generated_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _content(block: Block) -> dict[str, Any]:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    call = {"type": "tool_use", "id": block.call.id, "name": block.call.name}
+    return call | {"input": json.loads(block.text or "{}")}
+
+
+def _delta(block: Block, delta: dict[str, Any]) -> Event:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
