@@ -6,13 +6,14 @@ INSTALL_INPUTS := pyproject.toml constraints.txt scripts/build_kernels.py \
 	$(wildcard model_svc/tokenloom_model/backends/cpu/src/*)
 # Whole files go to each process, in the order that `run_first` in pyproject.toml gives.
 BY_FILE := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+AGENTS := .tools/agents
 LM_EVAL := .tools/lm-eval/bin/lm_eval
 PEERS := .tools/bench
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run check test test-triton gpu-check chaos lm-eval lint bench bench-large bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: run check test test-triton gpu-check chaos lm-eval test-agents lint bench bench-large bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools llama-cpp
 .PHONY: test-avx512 test-arm test-sanitizers arm-tools
 
@@ -34,6 +35,10 @@ chaos: .venv/installed-dev redis
 
 lm-eval: .venv/installed-dev $(LM_EVAL)
 	$(BIN)/python -m tests.evaluation.compare $(LM_EVAL) $(ARGS)
+
+# Downloads SmolLM3-3B, which is 6 GB.
+test-agents: .venv/installed-dev $(AGENTS)/installed
+	$(BIN)/pytest --capture=no tests/agents/check_frameworks.py $(ARGS)
 
 # The part of `make test` that checks the CUDA back end. It needs no GPU.
 test-triton: .venv/installed-dev
@@ -135,6 +140,11 @@ $(LM_EVAL): | .venv/installed-dev
 	$(BIN)/python -m venv .tools/lm-eval
 	$(BIN)/python $(PACKAGES) > "$$($(@D)/python $(PACKAGES))/project.pth"
 	$(@D)/pip install --quiet --constraint constraints.txt "lm-eval[api,hf]==0.4.13"
+
+$(AGENTS)/installed: tests/agents/requirements.txt | $(BIN)/pip
+	$(BIN)/python -m venv $(AGENTS)
+	$(AGENTS)/bin/pip install --quiet --requirement $<
+	@touch $@
 
 # The benchmark's peers borrow likewise. llama.cpp is compiled for this machine, so it is not cached.
 $(PEERS)/installed: benchmarks/peers/requirements.txt benchmarks/peers/converter-requirements.txt \

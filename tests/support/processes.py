@@ -102,12 +102,12 @@ class Process(psutil.Popen):
     def output(self):
         return os.pread(self._log.fileno(), 1 << 20, 0).decode()
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, *seconds):
         def holds():
             assert self.poll() is None, self.output()
             return condition()
 
-        return wait_until(holds)
+        return wait_until(holds, *seconds)
 
     def __exit__(self, *exception):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -22,6 +22,7 @@ from tokenloom_tokenizer.tool_support import probe
 
 _RANDOM = "random draws"  # No template can spell this name.
 _DEFAULT, _FOR_TOOLS = "default", "tool_use"  # A model may have a list of templates.
+_OPEN = {"add_generation_prompt": True}
 _NO_TEMPLATE = (
     "this model has no chat template; send the prompt as text, give --chat-template FILE, or serve "
     "a model that can chat, such as HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -122,12 +123,13 @@ class ChatTemplate:
 
     def render(self, chat: Conversation, clock: Clock) -> str:
         messages, arguments = chat.messages, chat.arguments
-        if chat.tools or any("tool_calls" in message for message in messages):
-            if self._templates and self.tools.problem:
-                raise ChatError(self.tools.problem)
-            messages = self.tools.fitted(messages)
-            arguments = arguments | ({"tools": chat.tools} if chat.tools else {})
         template = self._chosen(bool(chat.tools))
+        if chat.tools or any("tool_calls" in message for message in messages):
+            if self.tools.problem:
+                raise ChatError(self.tools.problem)
+            reasons = not self.tools.shows_calls and self._reasons(template, chat, clock)
+            messages = self.tools.fitted(messages, self.reasoning if reasons else None)
+            arguments = arguments | _offering(chat.tools)
         if not chat.continued:
             return self._render(template, messages, arguments, clock)
         # As in transformers, the prompt ends where a mark after the last content comes out.
@@ -143,6 +145,14 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()  # The template trims content.
 
+    def _reasons(self, template: jinja2.Template, chat: Conversation, clock: Clock) -> bool:
+        """Whether the template leaves the model to write its own reasoning in this chat."""
+        if not self.reasoning or self.reasoning.answer_opening:
+            return False
+        first = chat.messages[: chat.turns[0] + 1]
+        prompt = self._render(template, first, chat.arguments | _OPEN, clock)
+        return not prompt.rstrip().endswith(self.reasoning.closing)
+
     def _chosen(self, for_tools: bool) -> jinja2.Template:
         name = _FOR_TOOLS if for_tools and _FOR_TOOLS in self._templates else _DEFAULT
         if name not in self._templates:
@@ -150,7 +160,7 @@ class ChatTemplate:
         return self._templates[name]
 
     def _tried(self, messages: list[Any], tools: list[Any]) -> str:
-        arguments = {"tools": tools, "add_generation_prompt": True}
+        arguments = _offering(tools) | _OPEN
         try:
             return self._render(self._chosen(for_tools=True), messages, arguments, Clock(""))
         except ChatError:
@@ -169,6 +179,11 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             reason = first_line(error)[:500]
             raise ChatError(f"the model's chat template refused the chat: {reason}") from error
+
+
+def _offering(tools: list[Any]) -> dict[str, Any]:
+    """SmolLM3's first template, which GGUF files still have, knows only the second name."""
+    return {"tools": tools, "xml_tools": tools} if tools else {}
 
 
 def _sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:

@@ -7,7 +7,13 @@ from itertools import takewhile
 from typing import Any
 
 from tokenloom.runtime.chat_formats import TOOL_FORMATS
-from tokenloom.runtime.chat_formats.base import ARGUMENTS, NAME, Message, ToolFormat
+from tokenloom.runtime.chat_formats.base import (
+    ARGUMENTS,
+    NAME,
+    Message,
+    ReasoningFormat,
+    ToolFormat,
+)
 from tokenloom.runtime.chat_formats.writing import write_calls
 
 Render = Callable[[list[Message], list[Any]], str]  # Of messages and tools. Empty if it refuses.
@@ -43,8 +49,12 @@ class ToolSupport:
     shows_results: bool = False
     shows_later_system: bool = False  # A system message that is not the first message.
 
-    def fitted(self, messages: list[Message]) -> list[Message]:
-        """The history in a shape of which the template shows every call, result and instruction."""
+    def fitted(self, messages: list[Message], reasoning: ReasoningFormat | None) -> list[Message]:
+        """The history in a shape of which the template shows every call, result and instruction.
+
+        `reasoning` is written before each call that is written back. Without that, even an empty
+        one, SmolLM3 does not take the call for its own, and makes it again.
+        """
         if not (tools := self.format):
             return messages
         several = self.shows_several if self.shows_calls else tools.between is not None
@@ -53,6 +63,10 @@ class ToolSupport:
             if "tool_calls" in message and not self.shows_calls:
                 written = write_calls(tools, message.pop("tool_calls"))
                 message["content"] = "\n".join(filter(None, (message["content"], written)))
+                if reasoning and reasoning.closing not in message["content"]:
+                    thought = message.pop("reasoning_content", "")
+                    before = f"{reasoning.opening}\n{thought}\n{reasoning.closing}\n"
+                    message["content"] = before + "\n" * bool(thought) + message["content"]
             elif message["role"] == "tool" and not self.shows_results:
                 message["role"] = "user"
             elif message["role"] == "system" and fitted and not self.shows_later_system:

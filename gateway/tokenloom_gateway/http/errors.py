@@ -34,7 +34,7 @@ class HttpError(RequestError):
         codes = (code for code, (each, _) in _KINDS.items() if each == status)
         super().__init__(next(codes, StatusCode.INVALID_ARGUMENT), message, retry_after)
         self.status = status
-        self._param = param
+        self.param = param
         self.reason = reason
 
     @classmethod
@@ -59,7 +59,7 @@ class HttpError(RequestError):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self._param, "code": self.reason}
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.reason}
         return {"error": error}
 
     @property

@@ -14,6 +14,10 @@ from tokenloom_gateway.structured.checkers import CallableTool, Kinds, Toolset
 
 _NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
 _ANY_ARGUMENTS: dict[str, Any] = {}
+_GAP = r"/\n{1,2}/"
+# A model that wants to talk after a call may begin to, and that word ends the answer and is dropped.
+# Given only the choice of a call or the end, it would make the same call again and again.
+_STRAY_WORD = r"/ ?[^\s<\[{]{1,16}/"
 
 
 def calls_grammar(toolset: Toolset, grammars: Grammars) -> tuple[str, Kinds]:
@@ -63,12 +67,16 @@ class _CallsBuilder:
             for layout in tools.layouts:
                 head, tail = layout.replace(NAME, name).split(ARGUMENTS)
                 choices.append(f"{self._spell(head)} {rule} {self._spell(tail)}")
-        call, between = rules.rule(choices), tools.between or ""
-        calls = call if self._single else f"{call} ({self._spell(between)} {call})*"
-        # A model that writes a line break after its last call must not be made to write another.
-        ends = ["", between * between.isspace(), tools.ending * (not self._ends_itself)]
-        start = rules.rule([f"{self._either(tools.before)} {calls} {self._spell(tools.after)}"])
-        start = rules.rule([f"{start} {self._spell(end)}" for end in dict.fromkeys(ends)])
+        call, ends = rules.rule(choices), ["", self._spell(tools.ending * (not self._ends_itself))]
+        if self._single:
+            calls = call
+        elif tools.after:
+            calls = f"{call} ({self._spell(tools.between or '')} {call})*"
+        else:
+            gap, stray = f"{rules.terminal(_GAP)}?", rules.terminal(_STRAY_WORD)
+            calls, ends = f"{call} ({gap} {call})* {gap}", [*ends, stray]
+        start = f"{self._either(tools.before)} {calls} {self._spell(tools.after)}"
+        start = rules.rule([f"{start} {end}" for end in ends])
         kinds = {name: builder.kinds for name, builder in self.arguments.items()}
         return self._header() + rules.text(start, rules.productive()), kinds
 

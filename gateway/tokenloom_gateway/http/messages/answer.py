@@ -37,7 +37,10 @@ def error_body(error: HttpError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     # The words by which Claude Code knows to shorten its history.
     too_long = "prompt is too long: " * (error.reason == "context_length_exceeded")
-    return {"type": "error", "error": {"type": kind, "message": f"{too_long}{error}"}}
+    problem: dict[str, Any] = {"type": kind, "message": f"{too_long}{error}"}
+    if error.param == "thread":  # Told so, Anthropic's tool runner sends the whole history instead.
+        problem["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+    return {"type": "error", "error": problem}
 
 
 class MessageAnswer(BlockAnswer):
