@@ -141,7 +141,8 @@ class InProcess:
 
         facts = card.context_length, card.vocab_size, card.start_token, card.end_tokens, None
         model = ModelTokenizer("", BatchingEncoder(encode), self.vocabulary, *facts)
-        self._route, self._planner = Route("tiny", model, "workers"), Planner(None)
+        registry = SimpleNamespace(of_fingerprint=lambda fingerprint: [])
+        self._route, self._planner = Route("tiny", model, "workers"), Planner(registry)
         self._planner._formats._checkers = SimpleNamespace(run=check)
 
     def plan(self, messages=(USER,), **options):

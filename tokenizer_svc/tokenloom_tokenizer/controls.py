@@ -8,14 +8,16 @@ back, and the whole is tokenized in one piece by a tokenizer that knows only the
 import hashlib
 import re
 import secrets
-from collections.abc import Collection
 from functools import partial
 
 from tokenizers import AddedToken, Tokenizer
 
+from tokenloom.runtime.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenloom_tokenizer.conversation import ChatError, Masks
 
 _DIGITS = 7  # Of a code point.
+_OF_CALLS = {marker for each in TOOL_FORMATS.values() for marker in each.markers}
+_OF_REASONING = {marker for each in REASONING_FORMATS.values() for marker in each.markers}
 
 
 def mark_for(request: bytes) -> str:
@@ -49,14 +51,11 @@ class _Masker:
 
 
 class ControlTokens:
-    def __init__(
-        self, literal: Tokenizer, of_calls: Collection[str], of_reasoning: Collection[str]
-    ):
-        """`literal` reads special tokens as text. It gains the aliases, unless a copy has to.
+    """They are the special tokens, and the markers of reasoning and of tool calls."""
 
-        The others are the markers of the template's formats, which are control tokens too.
-        """
-        added, markers = literal.get_added_tokens_decoder(), {*of_calls, *of_reasoning}
+    def __init__(self, literal: Tokenizer):
+        """`literal` reads special tokens as text. It gains the aliases, unless a copy has to."""
+        added, markers = literal.get_added_tokens_decoder(), _OF_CALLS | _OF_REASONING
         controls = {id_: t for id_, t in added.items() if t.special or t.content in markers}
         if plain := [token.content for token in controls.values() if not token.special]:
             literal = Tokenizer.from_str(literal.to_str())
@@ -77,7 +76,7 @@ class ControlTokens:
         every = set(self._aliases)
         self._whole = re.compile(_any_of(every))
         special = every - set(plain)
-        self._maskers = [*map(_Masker, (special, special | every & set(of_calls), every))]
+        self._maskers = [*map(_Masker, (special, special | every & _OF_CALLS, every))]
 
     def masks(self, mark: str) -> Masks:
         return Masks(*(partial(masker, mark=mark) for masker in self._maskers))

@@ -39,8 +39,8 @@ class Encoder:
         self._literal.encode_special_tokens = True
         self._for_text = self._literal if splits_special_tokens(folder) else self._ordinary
         self._template = ChatTemplate(folder, read_template(chat_template))
-        tools, reasoning = formats = self._template.tools.format, self._template.reasoning
-        self._controls = ControlTokens(self._literal, *(f.markers if f else () for f in formats))
+        self._controls = ControlTokens(self._literal)
+        tools, reasoning = self._template.tools.format, self._template.reasoning
         self._formats = AnswerFormats(
             tools=tools.name if tools else "", reasoning=reasoning.name if reasoning else ""
         )

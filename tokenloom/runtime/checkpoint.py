@@ -43,6 +43,8 @@ def read_template(path: Path | None) -> str:
             source = path.read_text(encoding="utf-8-sig")
     except UnicodeError:
         raise FatalError(f"--chat-template {path} is not UTF-8 text; save it as that") from None
+    if re.match(r'\s*\{\s*"', source):
+        raise FatalError(f"--chat-template {path} is JSON; give a file of the template's own text")
     if not re.search(r"\{[{%][^\0]*\bmessages\b", source):
         raise FatalError(f"--chat-template {path} is not a Jinja template that shows `messages`")
     return source

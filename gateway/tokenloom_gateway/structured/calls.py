@@ -15,7 +15,7 @@ from tokenloom_gateway.structured.checkers import CallableTool, Kinds, Toolset
 _NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
 _ANY_ARGUMENTS: dict[str, Any] = {}
 _GAP = r"/\n{1,2}/"
-# A model that wants to talk after a call may begin to, and that word ends the answer and is dropped.
+# A model that wants to talk after a call may write one word, which is dropped and ends the answer.
 # Given only the choice of a call or the end, it would make the same call again and again.
 _STRAY_WORD = r"/ ?[^\s<\[{]{1,16}/"
 
