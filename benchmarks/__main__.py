@@ -30,6 +30,7 @@ from benchmarks.sharing import conversations, fairness
 from benchmarks.sizes import QUICK, Sizes
 from benchmarks.start_up import loading, start_up
 from benchmarks.structured import structured
+from benchmarks.tools import large_tools, tools
 from benchmarks.transcription import recording, transcription
 from benchmarks.workload import THREADS
 from tokenloom_model.backends.cpu.library import runnable_builds
@@ -41,12 +42,13 @@ GROUPS = {
     ],
     "features": [
         *(sampling, beams, scoring, prefix, conversations, fairness),
-        *(batch, structured, transcription, recording, live),
+        *(batch, structured, tools, transcription, recording, live),
     ],
     "large": [quantised, quantised_start, quantised_quality, int4, large_speculation, loading],
 }
 USUAL_GROUPS = ("speed", "features")  # The other downloads 3.4 GB.
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}
+SECTIONS["large_tools"] = [large_tools]  # In no group, since it downloads 6 GB more.
 
 
 def processor() -> str:

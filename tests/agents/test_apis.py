@@ -65,7 +65,7 @@ def client(service):
 def expected(service):
     """Over gRPC: a call after reasoning, and the answer to its result."""
     with Client(service.address, api_key="key") as client:
-        options = {"tools": CHAT_TOOLS, "max_new_tokens": 80}
+        options = {"tools": CHAT_TOOLS, "max_new_tokens": 200}
         first = client.generate(
             [USER], tool_choice="get_weather", reasoning_effort="low", **options
         )
@@ -84,8 +84,8 @@ def test_a_tool_loop_in_chat_completions(api, expected):
     first, call, second = expected
     named = {"type": "function", "function": {"name": "get_weather"}}
     options = GREEDY | {"tools": CHAT_TOOLS, "tool_choice": named, "reasoning_effort": "low"}
-    whole = api.chat.completions.create(messages=[USER], max_tokens=80, **options)
-    with api.chat.completions.stream(messages=[USER], max_tokens=80, **options) as stream:
+    whole = api.chat.completions.create(messages=[USER], max_tokens=200, **options)
+    with api.chat.completions.stream(messages=[USER], max_tokens=200, **options) as stream:
         pieces = [e.arguments_delta for e in stream if e.type.endswith("arguments.delta")]
         streamed = stream.get_final_completion()
     assert "".join(pieces) == call.arguments
@@ -107,7 +107,10 @@ def test_a_tool_loop_in_chat_completions(api, expected):
 def test_a_tool_loop_in_responses(api, expected):
     first, call, second = expected
     options = GREEDY | {"tools": RESPONSE_TOOLS, "reasoning": {"effort": "low"}}
-    options |= {"tool_choice": {"type": "function", "name": "get_weather"}, "max_output_tokens": 80}
+    options |= {
+        "tool_choice": {"type": "function", "name": "get_weather"},
+        "max_output_tokens": 200,
+    }
     whole = api.responses.create(input=USER["content"], **options)
     with api.responses.stream(input=[USER], **options) as stream:
         pieces = [e.delta for e in stream if e.type == "response.function_call_arguments.delta"]
@@ -130,7 +133,7 @@ def test_a_tool_loop_in_responses(api, expected):
 
 def test_a_tool_loop_in_messages(claude, expected):
     first, call, second = expected
-    options = GREEDY | {"tools": MESSAGE_TOOLS, "max_tokens": 80, "messages": [USER]}
+    options = GREEDY | {"tools": MESSAGE_TOOLS, "max_tokens": 200, "messages": [USER]}
     options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}
     options |= {"tool_choice": {"type": "tool", "name": "get_weather"}}
     whole = claude.messages.create(**options)
@@ -177,7 +180,14 @@ def test_every_event_of_a_response_has_its_type(web):
 
 
 def test_every_event_of_a_message_has_its_type(web):
-    found = events(web, "/v1/messages", messages=[USER], thinking=THINKING, max_tokens=24)
+    found = events(
+        web,
+        "/v1/messages",
+        messages=[USER],
+        thinking=THINKING,
+        max_tokens=24,
+        output_config={"format": {"type": "json_schema", "schema": SCHEMA}},
+    )
     for event in found:
         TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python(event)
     kinds = [each["content_block"]["type"] for each in found if "content_block" in each]

@@ -34,7 +34,6 @@ def parts(model, tokens, messages=(USER,), **options):
         (f"<think>maybe {CALL}</think>no", (f"maybe {CALL}", "no", [])),
         (f"<think>x</think>\n\nFirst this.\n{CALL}\n{CALL}\n", ("x", "First this.", CALLED * 2)),
         (f"{CALL}\n\nDone", ("", "", CALLED)),
-        ("<think>\nnever closed <", ("never closed <", "", [])),
     ],
 )
 def test_the_parts_of_an_answer(model_of, family, written, expected):
@@ -150,8 +149,15 @@ def test_a_model_that_always_reasons_is_told_its_effort_and_held_to_none(model_o
 
 def test_free_text_has_no_mask(model_of):
     model = model_of("qwen3")
-    guide, tokens = model.guide(model.plan(tools=TOOLS)), model.ids("<think>a b</think>\n\nc d")
-    assert [guide.mask(tokens[:length]) for length in range(len(tokens))] == [None] * len(tokens)
+    guide, tokens = model.guide(model.plan(tools=TOOLS)), model.ids("<think></think>\n\nc d")
+    assert [length for length in range(len(tokens)) if guide.mask(tokens[:length])] == [1]
+
+
+def test_an_answer_with_tools_cannot_end_in_its_reasoning(model_of):
+    model = model_of("qwen3")
+    allowed = model.allowed(model.guide(model.plan(tools=TOOLS)), model.ids("<think>a"))
+    assert set(range(model.size)) - set(allowed) == {END}
+    assert parts(model, "<think>\nnever closed <") == ("never closed <", "", [])
 
 
 def test_a_guide_rolls_back_out_of_a_call(model_of):

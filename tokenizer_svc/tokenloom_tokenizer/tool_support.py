@@ -9,6 +9,7 @@ from typing import Any
 from tokenloom.runtime.chat_formats import TOOL_FORMATS
 from tokenloom.runtime.chat_formats.base import (
     ARGUMENTS,
+    ID,
     NAME,
     Message,
     ReasoningFormat,
@@ -87,7 +88,7 @@ def probe(render: Render) -> ToolSupport:
     for each in TOOL_FORMATS.values():
         # A template that drops calls still has to tell the model how to write one.
         sign = write_calls(each, _CALLS[:1]) if shows_calls else each.layouts[0]
-        pattern = re.sub(f"[{NAME}{ARGUMENTS}]", ".{1,40}", re.escape(_bare(sign)))
+        pattern = re.sub(f"[{NAME}{ID}{ARGUMENTS}]", ".{1,40}", re.escape(_bare(sign)))
         if re.search(pattern, _bare(one if shows_calls else listed)):
             return ToolSupport(each, "", shows_calls, _PLACES[1] in two, _RESULT in one, later)
     problem = (

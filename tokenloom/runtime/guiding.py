@@ -142,8 +142,8 @@ class Guide:
         if part not in parts.JUNCTIONS or self._outline.fallback(part) == parts.TEXT:
             banned = {token for token in doubtful if not self._next(position, token)}
             banned -= self._end_tokens
-            if part == parts.REASONING and self._outline.otherwise != parts.TEXT:
-                banned |= self._end_tokens  # A call or a format is still owed.
+            if part == parts.REASONING:
+                banned |= self._end_tokens  # An answer is still owed.
             everything = (1 << self._grammars.vocab_size) - 1
             return self._edited(everything, (), banned) if banned else None
         signals = [each.signal for each in self._outline.exits[part]]
