@@ -1,4 +1,4 @@
-"""How much of plain chat's rate a request with tools keeps, and how often its grammar is compiled."""
+"""How much of plain chat's rate a request with tools keeps, and how often they are compiled."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""The openai and anthropic packages, and the Python client, on a small model with a given template."""
+"""The openai and anthropic packages and the Python client, on a small model given a template."""
 
 import json
 from pathlib import Path

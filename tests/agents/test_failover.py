@@ -115,7 +115,8 @@ def test_a_random_models_calls_are_valid_and_the_same_in_a_crowd(steady, more):
     answers = steady.caller.generate(chats, **options)
     assert answers[2].outputs == steady.caller.generate(chats[2], **options).outputs
     calls = [call for answer in answers for each in answer.outputs for call in each.tool_calls]
-    assert len(whole := [call for call in calls if call.complete]) >= 4
+    whole = [call for call in calls if call.complete]
+    assert len(whole) >= 4
     for call in whole:
         check_json(schemas[call.name], call.arguments)
 
