@@ -63,6 +63,15 @@ def test_arguments_are_valid_for_each_schema(model_of, family, name):
         assert tokens[-1] != END or (len(answer.tool_calls), answer.text) == (1, "")
 
 
+@pytest.mark.parametrize("family", ["qwen3 coder", "gemma4 with no markers"])
+def test_a_string_with_a_large_bound_can_be_ended(model_of, family):
+    model, long = model_of(family), {"type": "string", "maxLength": 30_000}
+    schemas = {"f": record(a=long, b={"anyOf": [long, {"type": "array", "maxItems": 0}]})}
+    plan = model.plan(tools=[tool("f", schemas["f"], strict=True)], tool_choice="f")
+    answers = [checked(model, plan, model.walk(plan, n, 600, LIKED), schemas) for n in range(4)]
+    assert any(call.complete for answer in answers for call in answer.tool_calls)
+
+
 @pytest.mark.parametrize("choice", ["auto", "required", "none"])
 @pytest.mark.parametrize("format", [None, record(name=WORD)])
 def test_an_answer_keeps_to_the_choice_and_the_format(model, choice, format):

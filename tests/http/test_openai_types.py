@@ -19,6 +19,7 @@ class Field(typing.NamedTuple):
     same: tuple = ()  # Values that leave the answer as it is.
     changes: tuple = ()
     refused: tuple = ()  # By name: they ask for what no model here can do.
+    needs_tools: tuple = ()  # Refused by this model, whose template has none. See tests/agents.
     beside: typing.Mapping = {}
 
 
@@ -63,12 +64,16 @@ CHAT = SHARED | {
     "prompt_cache_key": same(None, "key"),
     "prompt_cache_options": same({"mode": "explicit", "ttl": "30m"}),
     "prompt_cache_retention": same(None, "in_memory", "24h"),
-    "reasoning_effort": same(None, "none", refused=["high"]),
+    "reasoning_effort": same(None, "none", "high"),
     "response_format": same({"type": "text"}, changes=[{"type": "json_object"}]),
     "safety_identifier": same(None, "someone"),
     "service_tier": same(None, "auto", "default", "flex", "scale", "priority", "fast"),
     "store": same(None, True, False),
-    "tool_choice": same("none", "auto", refused=["required", TOOL]),
+    "tool_choice": same(
+        "none",
+        needs_tools=["auto", "required", TOOL],
+        beside={"tools": [TOOL], "tool_choice": "none"},
+    ),
     "tools": same([], [TOOL], beside={"tool_choice": "none"}),
     "top_logprobs": same(None, 0, changes=[20], beside={"logprobs": True}),
     "verbosity": same(None, "medium", refused=["low"]),
@@ -84,7 +89,7 @@ ASSISTANT = MESSAGE | {
     "refusal": same(None, changes=["no"]),
     "audio": same(None, refused=[{"id": "a"}]),
     "function_call": same(None, refused=[{"name": "f", "arguments": "{}"}]),
-    "tool_calls": same([], refused=[[TOOL | {"id": "a"}]]),
+    "tool_calls": same([], needs_tools=[[TOOL | {"id": "a"}]]),
 }
 SCHEMA = {
     "name": same("other"),
@@ -134,6 +139,8 @@ def walk(post, name, field):
     for value in field.refused:
         error = post({**field.beside, name: value}).json()["error"]
         assert (error["param"].split(".")[-1], error["code"]) == (name, "unsupported_parameter")
+    for value in field.needs_tools:
+        assert "cannot show tools" in post({**field.beside, name: value}).json()["error"]["message"]
 
 
 def chat_with(web, fields):

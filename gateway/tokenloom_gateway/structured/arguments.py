@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 
-from llguidance import regex_to_lark
-
 from tokenloom.runtime.chat_formats import gemma4, qwen_xml
 from tokenloom.runtime.errors import quoted
 from tokenloom.runtime.grammars import GrammarError
@@ -23,9 +21,16 @@ _NOT_STRING = Shape(KINDS - {"string"})
 _NUMBER = r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?/"
 
 
-def _without(text: str) -> str:
-    escaped = "".join(rf"\x{{{ord(character):x}}}" for character in text)
-    return f"~/(?s:.*){regex_to_lark(escaped)}(?s:.*)/"
+def _without(end: str) -> str:
+    """The strings that do not hold `end`, whose first character it has only once.
+
+    Written as a negation, it would make llguidance count through every bounded length.
+    """
+    first, *rest = (rf"\x{{{ord(character):x}}}" for character in end)
+    after_first = "|".join(
+        f"{''.join(rest[:at])}(?:[^{first}{each}][^{first}]*)?" for at, each in enumerate(rest)
+    )
+    return f"/[^{first}]*(?:{first}(?:{after_first}))*/"
 
 
 class JsonArguments(productions.JsonBuilder):
@@ -153,20 +158,21 @@ class XmlArguments(JsonArguments):
         before, after = map(lark.literal, (qwen_xml.BEFORE_NAME, qwen_xml.AFTER_NAME))
         key = self._rules.terminal(f"{before} ({name}) {after}")
         if (shapes := self._expansion.shapes(goal)) == [ANYTHING]:
-            return f"{key} {self._ended(f'/(?s:.*)/ & {self._WITHIN}')}"
+            return f"{key} {self._ended(self._WITHIN)}"
         own = {kind for shape in shapes for kind in shape.kinds}
         words = {word: kind for word, kind in qwen_xml.WORDS.items() if kind in kinds}
         words |= {kind: kind for kind in words.values()}
         # A scalar is one terminal with its end, as a string is, or the string's would outrun it.
         scalars = [lark.literal(word) for word, kind in words.items() if kind in own]
         taken = [*map(lark.literal, words), *[_NUMBER] * bool(kinds & NUMBERS)]
-        taken += [r"/\[(?s:.*)/"] * ("array" in kinds) + [r"/\{(?s:.*)/"] * ("object" in kinds)
+        starts = r"\[" * ("array" in kinds) + r"\{" * ("object" in kinds)
         rest, digits = _CONTAINERS, [*filter(None, map(numbers.terminal, shapes))]
         if any(each.startswith("%json") for each in digits):
-            rest, taken = _NOT_STRING, [*taken, "/[-0-9tfn](?s:.*)/"]
+            rest, starts = _NOT_STRING, starts + r"\-0-9tfn"
         else:
             scalars += digits
         conditions = [self._WITHIN, *(f"~{each}" for each in taken)]
+        conditions += [f"/(?:[^{starts}](?s:.*))?/"] * bool(starts)
         scalars += filter(None, (raw_terminal(shape, *conditions) for shape in shapes))
         choices = [f"{self._rule((*goal, rest), value.pointer)} {self._rules.terminal(self._END)}"]
         return f"{key} {self._rules.rule([*choices, *map(self._ended, scalars)])}"
