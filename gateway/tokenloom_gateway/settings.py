@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenloom.runtime.errors import FatalError
+
 
 @dataclass(frozen=True)
 class GatewaySettings:
@@ -27,3 +29,7 @@ class GatewaySettings:
     max_audio_hours: float = 10.0
     spool_mib: int = 8192
     spool_dir: Path | None = None  # None: the system's temporary folder.
+
+    def __post_init__(self) -> None:
+        if self.cors_origins and self.http_port is None:
+            raise FatalError("--cors-origin applies to --http-port, so give that too")

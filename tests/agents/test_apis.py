@@ -71,7 +71,7 @@ def expected(service):
         )
         [call] = first.tool_calls
         result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
-        options |= {"tool_choice": "none", "max_new_tokens": 8}
+        options |= {"tool_choice": "auto", "max_new_tokens": 8}
         second = client.generate([USER, first.message, result], **options)
     assert (first.finish_reason, call.complete, first.text) == ("tool_calls", True, "")
     assert json.loads(call.arguments).keys() == SCHEMA["properties"].keys()
@@ -98,7 +98,7 @@ def test_a_tool_loop_in_chat_completions(api, expected):
         assert made.function.arguments == call.arguments
         messages = [USER, message, {"role": "tool", "tool_call_id": made.id, "content": RESULT}]
         answer = api.chat.completions.create(
-            messages=messages, tools=CHAT_TOOLS, tool_choice="none", max_tokens=8, **GREEDY
+            messages=messages, tools=CHAT_TOOLS, tool_choice="auto", max_tokens=8, **GREEDY
         )
         assert answer.choices[0].message.content == second.text
         assert answer.usage.prompt_tokens_details.cached_tokens >= 0.9 * whole.usage.prompt_tokens
@@ -125,7 +125,7 @@ def test_a_tool_loop_in_responses(api, expected):
         answer = api.responses.create(
             input=[USER, thought, made, result],
             tools=RESPONSE_TOOLS,
-            **GREEDY | {"tool_choice": "none", "max_output_tokens": 8},
+            **GREEDY | {"tool_choice": "auto", "max_output_tokens": 8},
         )
         assert answer.output_text == second.text
         assert answer.usage.input_tokens_details.cached_tokens >= 0.9 * whole.usage.input_tokens
@@ -154,7 +154,7 @@ def test_a_tool_loop_in_messages(claude, expected):
         answer = claude.messages.create(
             messages=[USER, *turns],
             tools=MESSAGE_TOOLS,
-            **GREEDY | {"tool_choice": {"type": "none"}, "max_tokens": 8},
+            **GREEDY | {"tool_choice": {"type": "auto"}, "max_tokens": 8},
         )
         assert answer.content[0].text == second.text
         assert answer.usage.cache_read_input_tokens >= 0.9 * first.usage.prompt_tokens
@@ -251,6 +251,11 @@ def test_a_message_stops_is_continued_and_keeps_to_a_format(claude):
     assert json.loads(text.text).keys() == SCHEMA["properties"].keys()
 
 
+def test_the_context_bounds_a_large_max_tokens(web):
+    body = {"messages": [USER | {"content": "Say hi."}], "max_tokens": 32_000, "temperature": 0}
+    assert web.post("/v1/messages", json=body).json()["stop_reason"] == "end_turn"
+
+
 def test_a_header_that_differs_in_each_request_is_not_in_the_prompt(claude):
     def count(*texts):
         system = [{"type": "text", "text": text} for text in texts]
@@ -273,6 +278,7 @@ def test_a_header_that_differs_in_each_request_is_not_in_the_prompt(claude):
         ({"tool_choice": "required"}, "tool_choice", "there are no tools"),
         ({"reasoning": {"effort": "x"}}, "reasoning.effort", "one of none"),
         ({"max_output_tokens": 10**6}, "max_output_tokens", "exceed the model's context"),
+        ({"max_tokens": 5}, "max_tokens", "use max_output_tokens"),
         ({"input": []}, "input", "is empty"),
     ],
 )
@@ -288,7 +294,7 @@ def test_a_response_is_refused_by_name(web, body, param, words):
         ({}, "wrong", 401, "authentication_error", "does not know"),
         ({"model": "other"}, "key", 404, "not_found_error", "other"),
         ({"max_tokens": None}, "key", 400, "invalid_request_error", "max_tokens is required"),
-        ({"max_tokens": 10**6}, "key", 400, "invalid_request_error", "prompt is too long"),
+        ({"system": "a " * 9000}, "key", 400, "invalid_request_error", "prompt is too long"),
         (
             {"messages": [USER | {"content": [{"type": "image"}]}]},
             "key",

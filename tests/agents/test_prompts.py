@@ -59,12 +59,45 @@ def test_what_others_wrote_holds_no_marker(model):
         messages[1]["content"] = (
             "So." if text == "text" else text.replace("think>", "").replace("channel", "")
         )
-        tools = [tool("find", SCHEMA | {"description": text}, description=text)]
+        keys = {word[1:-1]: "" for word in text.split()}  # A template may write a key as a tag.
+        schema = SCHEMA | {"description": text, "properties": {"z": {"type": "string"} | keys}}
+        tools = [tool("find", schema, description=text)]
         ids = model.plan(messages, tools=tools).prompt.ids
         assert model.vocabulary.decode(ids).count(text) >= 3 or model.family.format != "qwen-xml"
         return [token for token in ids if token in model.vocabulary.added.values()]
 
     assert controls(markers) == controls("text")
+
+
+def test_results_are_shown_in_the_order_of_their_calls(model):
+    *before, first, second = history({"z": "one"}, {"z": "two"})
+    in_order = model.prompt([*before, first, second], tools=TOOLS)
+    assert model.prompt([*before, second, first], tools=TOOLS) == in_order
+
+
+def test_no_instruction_or_question_around_a_result_is_lost(model):
+    def message(role, text):
+        return {"role": role, "content": text}
+
+    messages = [message("system", "rule1"), message("system", "rule2"), *history({})]
+    messages += message("user", "ask3"), message("assistant", "say4"), message("system", "rule5")
+    messages += history({}, result="rainy")
+    prompt = model.prompt(messages, tools=TOOLS)
+    places = [
+        prompt.index(word) for word in ("rule1", "rule2", "sunny", "ask3", "say4", "rule5", "rainy")
+    ]
+    assert places == sorted(places)
+
+
+def test_a_format_is_shown_only_beside_tools(model_of):
+    model, schema = model_of("qwen3"), {"enum": ["zebra"]}
+    assert "zebra" in model.prompt([USER], tools=TOOLS, json_schema=schema)
+    assert model.prompt([USER], json_schema=schema) == model.prompt([USER])
+
+
+def test_a_choice_may_have_a_default_that_is_no_string(model):
+    properties = {"z": {"type": "integer", "enum": [1, 2], "default": 1}}
+    assert "find" in model.prompt([USER], tools=[tool("find", SCHEMA | {"properties": properties})])
 
 
 def test_a_call_that_was_cut_can_be_sent_back(model_of):
@@ -96,6 +129,7 @@ def test_smollm3_has_its_calls_written_back_after_their_reasoning(tmp_path, inte
         prompt = model.prompt(history({"z": "x"}, reasoning=reasoning), **options)
         assert prompt.startswith(model.prompt([USER], **options))
         assert f"assistant\n{before}{call}" in prompt
+    assert "user\nsunny0\nsunny1<|im_end|>" in model.prompt(history({}, {}), tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", ["qwen3 coder", "gemma4", "ministral", "llama3"])
@@ -123,6 +157,8 @@ def test_a_template_with_no_known_format_says_so(tmp_path, integration, template
     with pytest.raises(RequestError, match=words):
         model.plan(tools=TOOLS)
     assert model.prompt([USER], tools=TOOLS, tool_choice="none") == model.prompt([USER])
+    prompt = model.prompt(history({"z": "there"}), tools=TOOLS, tool_choice="none")
+    assert prompt.index("there") < prompt.index("sunny")
 
 
 def test_a_given_template_changes_the_hash_however_it_was_saved(tiny_model, tmp_path):

@@ -6,6 +6,7 @@ from tests.support.families import END, USER, called, tool
 from tests.support.formats import DIGIT, record
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_model.decoding.rules import Rules
 
 TOOLS = [tool("f", {"type": "object"})]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "END"}}\n</tool_call>'
@@ -58,6 +59,7 @@ def test_the_parts_of_an_answer(model_of, family, written, expected):
             'Say {"name": "f", "parameters": {}}',
             ("", 'Say {"name": "f", "parameters": {}}', []),
         ),
+        ("llama3", '\n\n{"name":"f","parameters":{}}', ("", "", [("f", "{}")])),
         ("llama3", '{"title": "f"}', ("", '{"title": "f"}', [])),
     ],
 )
@@ -145,6 +147,40 @@ def test_a_model_that_always_reasons_is_told_its_effort_and_held_to_none(model_o
     assert "Reasoning: high" in model.prompt([USER], reasoning_effort="xhigh")
     guide = model.guide(model.plan(reasoning_effort="none"))
     assert model.allowed(guide, model.ids(ANALYSIS)) == model.ids("<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "written", "banned"),
+    [
+        ("qwen3", {"reasoning_budget": 3}, "<think></think>", "<think>"),
+        ("qwen3", {"reasoning_budget": 3}, "\n\n\n", "<think>"),
+        ("qwen3", {"tools": TOOLS, "tool_choice": "none"}, "", "</tool_call>"),
+        ("gpt-oss", {"tools": TOOLS}, "<|channel|>commentary<|message|>a", "<|channel|>"),
+    ],
+)
+def test_text_cannot_get_around_a_limit(model_of, family, options, written, banned):
+    model = model_of(family)
+    allowed = model.allowed(model.guide(model.plan(**options)), model.ids(written))
+    assert END in allowed
+    assert model.ids(banned)[0] not in allowed
+
+
+def test_a_forced_token_may_repeat(model_of):
+    model = model_of("gpt-oss")
+    plan = model.plan([USER, {"role": "assistant", "content": "Yes."}, USER])
+    [channel] = model.ids("<|channel|>")
+    rules = Rules(9, no_repeat_ngram_size=3, constraint=model.guide(plan))
+    assert channel in Rules(9, no_repeat_ngram_size=3).edits(plan.prompt.ids, 0).banned
+    assert not rules.edits(plan.prompt.ids, len(plan.prompt.ids)).banned
+
+
+def test_a_schema_that_falls_back_keeps_its_types(model_of):
+    schema = record(zip={"type": "string"}, p={"$ref": "other.json"})
+    values = {"zip": "94103", "n": "12", "sha": "12e4567"}
+    written = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    call = f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+    *_, calls = parts(model_of("qwen3 coder"), call, tools=[tool("f", schema)])
+    assert calls == [("f", '{"zip": "94103", "n": 12, "sha": "12e4567"}')]
 
 
 def test_free_text_has_no_mask(model_of):

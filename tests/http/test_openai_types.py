@@ -89,7 +89,7 @@ ASSISTANT = MESSAGE | {
     "refusal": same(None, changes=["no"]),
     "audio": same(None, refused=[{"id": "a"}]),
     "function_call": same(None, refused=[{"name": "f", "arguments": "{}"}]),
-    "tool_calls": same([], needs_tools=[[TOOL | {"id": "a"}]]),
+    "tool_calls": same([], changes=[[TOOL | {"id": "a"}]]),
 }
 SCHEMA = {
     "name": same("other"),

@@ -17,6 +17,7 @@ from tokenloom.runtime.chat_formats import REASONING_FORMATS
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom.runtime.model_files import read_json
 from tokenloom.runtime.tokenizer_loading import read_settings
+from tokenloom_tokenizer import history
 from tokenloom_tokenizer.conversation import ChatError, Conversation
 from tokenloom_tokenizer.tool_support import probe
 
@@ -114,6 +115,7 @@ class ChatTemplate:
         except (jinja2.TemplateError, ValueError, TypeError, KeyError) as error:
             sources = {}
             self._problem = f"this model's chat template cannot be read: {first_line(error)}"
+            self._problem += f" (line {line})" if (line := getattr(error, "lineno", 0)) else ""
         if source and not sources:
             raise FatalError(self._problem.replace("this model's chat template", "--chat-template"))
         every = "".join(sources.values())
@@ -125,11 +127,12 @@ class ChatTemplate:
         messages, arguments = chat.messages, chat.arguments
         template = self._chosen(bool(chat.tools))
         if chat.tools or any("tool_calls" in message for message in messages):
-            if self.tools.problem:
+            if chat.tools and self.tools.problem:
                 raise ChatError(self.tools.problem)
             reasons = not self.tools.shows_calls and self._reasons(template, chat, clock)
-            messages = self.tools.fitted(messages, self.reasoning if reasons else None)
-            arguments = arguments | _offering(chat.tools)
+            messages = history.fitted(messages, self.tools, self.reasoning if reasons else None)
+            adapt = self.tools.format.adapt_tool if self.tools.format else dict
+            arguments = arguments | _offering([*map(adapt, chat.tools)])
         if not chat.continued:
             return self._render(template, messages, arguments, clock)
         # As in transformers, the prompt ends where a mark after the last content comes out.

@@ -30,7 +30,9 @@ def _any_of(spellings: set[str]) -> str:
 
 
 class _Masker:
-    def __init__(self, spellings: set[str]):
+    def __init__(self, spellings: set[str], in_tags: bool = False):
+        """`in_tags` is for text that a template may write as a tag, as some do a schema's keys."""
+        self._tag = re.compile(_any_of(spellings if in_tags else set()))
         self._ahead = re.compile(f"(?={_any_of(spellings)})")
         # One that a message ends in the middle of could be completed by the next message.
         self._starts = {each[:end] for each in spellings for end in range(1, len(each))}
@@ -42,11 +44,14 @@ class _Masker:
         tail = range(max(end - self._longest, 0), end)
         hidden = {start for start in tail if content[start:end] in self._starts}
         hidden |= {match.start() for match in self._ahead.finditer(content)}
+        start = content[: self._longest]
+        if content and (self._tag.match(f"<{start}>") or self._tag.match(f"</{start}>")):
+            hidden.add(0)
         pieces: list[str] = []
         done = 0
-        for start in sorted(hidden):
-            pieces += content[done:start], f"{mark}{ord(content[start]):0{_DIGITS}}"
-            done = start + 1
+        for at in sorted(hidden):
+            pieces += content[done:at], f"{mark}{ord(content[at]):0{_DIGITS}}"
+            done = at + 1
         return "".join(pieces) + content[done:]
 
 
@@ -76,7 +81,7 @@ class ControlTokens:
         every = set(self._aliases)
         self._whole = re.compile(_any_of(every))
         special = every - set(plain)
-        self._maskers = [*map(_Masker, (special, special | every & _OF_CALLS, every))]
+        self._maskers = _Masker(special), _Masker(special | every & _OF_CALLS), _Masker(every, True)
 
     def masks(self, mark: str) -> Masks:
         return Masks(*(partial(masker, mark=mark) for masker in self._maskers))

@@ -81,7 +81,7 @@ def _messages(chat: Chat, masks: Masks, allowed: Iterator[int]) -> Iterator[Mess
     for given in chat.messages:
         called |= {call.id: call.name for call in given.tool_calls}
         content = own.get(given.role, masks.every)(given.content)
-        message: Message = {"role": masks.every(given.role), "content": content}
+        message: Message = {"role": masks.special(given.role), "content": content}
         message |= {name: masks.every(text) for name, text in _texts(given, called) if text}
         if given.tool_calls:
             message["tool_calls"] = [_call(call, masks.every, allowed) for call in given.tool_calls]

@@ -73,8 +73,8 @@ class Encoder:
     def _chat(self, item: EncodeItem) -> tuple[_Tokens, ChatReport]:
         mark, clock = mark_for(item.chat.SerializeToString(deterministic=True)), Clock(item.time)
         chat = Conversation.read(item.chat, self._controls.masks(mark))
-        if item.chat.tool_choice.mode == TOOL_MODE_NONE and not self._formats.tools:
-            chat = replace(chat, tools=[])  # They cannot be shown, and need not be.
+        if item.chat.tool_choice.mode == TOOL_MODE_NONE:
+            chat = replace(chat, tools=[])  # A model that sees them would try to call one.
 
         def without(turns: int) -> _Tokens:
             text = self._template.render(chat.without(turns), clock)

@@ -124,9 +124,9 @@ flags = options.group(
         "--reasoning-effort",
         type=click.Choice(list(EFFORTS)),
         show_default="as the template has it",
-        help="How long a chat model may reason; none turns that off.",
+        help="How long a chat model may reason; none turns that off. Implies --chat.",
     ),
-    count("--reasoning-budget", "Make a chat model answer after this many tokens of reasoning."),
+    count("--reasoning-budget", "The most tokens that it may reason for. Implies --chat."),
 )
 # The client's options that have no flag, nor a place in a batch job.
 TOOL_OPTIONS = frozenset({"tools", "tool_choice", "parallel_tool_calls"})
@@ -147,5 +147,6 @@ def opening_messages(values: Mapping[str, Any]) -> list[dict[str, str]] | None:
     """What comes before the user's first message, or None if the prompts are not a chat."""
     if values["system"] is not None:
         return [{"role": "system", "content": values["system"]}]
-    implied = values["template_args"] is not None or values["prefill"] is not None
+    implying = ("template_args", "prefill", "reasoning_effort", "reasoning_budget")
+    implied = any(values[name] is not None for name in implying)
     return [] if values["chat"] or implied else None

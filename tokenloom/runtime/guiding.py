@@ -84,7 +84,9 @@ class Guide:
         if position.part == parts.REASONING:
             position = position._replace(tokens=0)  # The last token before the budget is as free.
         if position not in self._masks:
-            self._masks[position] = self._mask_at(position)
+            part = position.part
+            closed = part in parts.JUNCTIONS and self._outline.fallback(part) != parts.TEXT
+            self._masks[position] = (self._junction_mask if closed else self._free_mask)(position)
         return self._masks[position]
 
     @property
@@ -124,37 +126,47 @@ class Guide:
 
     def _completing(self, position: Position) -> Iterator[int]:
         """At least the tokens that would complete a signal."""
-        exits, held = self._outline.exits, position.held
-        later = exits[self._outline.fallback(position.part)] * (position.part in parts.JUNCTIONS)
-        for signal, _, _ in exits[position.part] + later:
-            for rest in (signal[at:] for at in range(len(signal)) if held.endswith(signal[:at])):
-                if len(rest) == 1 and (token := marker_token(rest)) is not None:
-                    yield token
-                elif len(run := _leading_bytes(rest)) == len(rest):
-                    yield from self._index.starting(run)
-        for signal, _, _ in later if position.part in parts.JUNCTIONS else exits[position.part]:
-            if len(run := _leading_bytes(signal)) == len(signal):
-                yield from self._index.containing(run)
-
-    def _mask_at(self, position: Position) -> bytes | None:
         part, held, _ = position
-        doubtful = set(self._completing(position))
-        if part not in parts.JUNCTIONS or self._outline.fallback(part) == parts.TEXT:
-            banned = {token for token in doubtful if not self._next(position, token)}
-            banned -= self._end_tokens
-            if part == parts.REASONING:
-                banned |= self._end_tokens  # An answer is still owed.
-            everything = (1 << self._grammars.vocab_size) - 1
-            return self._edited(everything, (), banned) if banned else None
+        # From a junction, one token may fall back into text and complete a signal there.
+        free_part = self._outline.fallback(part) if part in parts.JUNCTIONS else part
+        for source in {part, free_part}:
+            for signal, _, _ in self._outline.exits[source]:
+                for begun in range(len(signal)):
+                    if held.endswith(signal[:begun]):
+                        yield from self._starting(signal[begun:])
+                if source == free_part and len(run := _leading_bytes(signal)) == len(signal):
+                    yield from self._index.containing(run)
+
+    def _starting(self, text: str) -> Iterator[int]:
+        """The tokens whose pieces start with the text."""
+        if len(run := _leading_bytes(text)) == len(text):
+            yield from self._index.starting(run)
+        elif len(text) == 1 and (token := marker_token(text)) is not None:
+            yield token
+
+    def _free_mask(self, position: Position) -> bytes | None:
+        """Where any text may come, but not one that completes a signal into a dead end."""
+        banned = {token for token in self._completing(position) if not self._next(position, token)}
+        banned -= self._end_tokens
+        if position.part == parts.REASONING:
+            banned |= self._end_tokens  # An answer is still owed.
+        return self._edited((1 << self._grammars.vocab_size) - 1, (), banned) if banned else None
+
+    def _junction_mask(self, position: Position) -> bytes:
+        """Where only a signal may come, or else the format."""
+        part, held, _ = position
         signals = [each.signal for each in self._outline.exits[part]]
-        for signal in signals + ["\n\n"] * (part == parts.ANSWER):
+        if part == parts.ANSWER:
+            signals.append("\n\n")  # The gap after the reasoning.
+        candidates = set(self._completing(position))
+        for signal in signals:
             if signal.startswith(held) and signal != held:
-                doubtful.update(token for _, token in self._beginning(signal[len(held) :]))
-        allowed = {token for token in doubtful if self._next(position, token)}
+                candidates.update(token for _, token in self._beginning(signal[len(held) :]))
+        allowed = {token for token in candidates if self._next(position, token)}
         in_format = b""
         if self._outline.fallback(part) == parts.FORMAT:
             in_format = self._matchers[parts.FORMAT].mask(self._tokens_for(held))
-        return self._edited(int.from_bytes(in_format, "little"), allowed, doubtful - allowed)
+        return self._edited(int.from_bytes(in_format, "little"), allowed, candidates - allowed)
 
     def _edited(self, bits: int, allowed: Iterable[int], banned: Collection[int] = ()) -> bytes:
         mask = bytearray(bits.to_bytes(-(-self._grammars.vocab_size // 32) * 4, "little"))

@@ -1,5 +1,6 @@
 """What a chat's tools and reasoning settings mean, and which of them are refused."""
 
+import copy
 import re
 
 from tokenloom.runtime.chat_formats.base import NAME_PATTERN
@@ -31,6 +32,25 @@ def callable_tools(chat: pb.Chat) -> list[pb.Tool]:
 def is_bound(request: pb.GenerateRequest) -> bool:
     """Whether a grammar may come to hold the answer."""
     return request.HasField("format") or bool(callable_tools(request.chat))
+
+
+def prompted(request: pb.GenerateRequest) -> pb.Chat:
+    """A model that may call tools is told of the format. Held to it unawares, it calls again."""
+    chat, field = request.chat, request.WhichOneof("format")
+    if not (field and callable_tools(chat)):
+        return chat
+    kind = (
+        "JSON that is valid for this schema"
+        if field == "json_schema"
+        else "text that matches this regex"
+    )
+    told = f"When you have what you need, answer with only {kind}: {getattr(request, field)}"
+    chat = copy.deepcopy(chat)
+    if chat.messages[0].role == "system":
+        chat.messages[0].content += f"\n\n{told}"
+    else:
+        chat.messages.insert(0, pb.ChatMessage(role="system", content=told))
+    return chat
 
 
 def check_tools(field: str, chat: pb.Chat) -> None:

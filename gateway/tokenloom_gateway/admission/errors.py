@@ -16,12 +16,12 @@ class _Names(dict[str, str]):
 class FieldError(RequestError):
     def __init__(self, field: str, template: str, *values: object):
         """In `template`, {field} is the field at fault, {NAME} another field and {} a value."""
-        self._field, self._template, self._values = field, template, values
+        self.field, self._template, self._values = field, template, values
         super().__init__(grpc.StatusCode.INVALID_ARGUMENT, self.in_terms_of({})[1])
 
     def in_terms_of(self, names: Mapping[str, str]) -> tuple[str, str]:
         """The field, less any index, and the message. `names` has the fields that are renamed."""
-        field, bracket, rest = self._field.partition("[")
+        field, bracket, rest = self.field.partition("[")
         name = names.get(field, field)
         every = _Names(names, field=name + bracket + rest)
         return name, Formatter().vformat(self._template, self._values, every)

@@ -3,14 +3,13 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 from tokenloom.runtime.chat_formats import gemma4, qwen_xml
 from tokenloom.runtime.outline import safe_length
+from tokenloom_gateway.structured.checkers import ArgumentKinds
 
-Kinds = Mapping[str | None, frozenset[str]]
 _JSON_PART = re.compile(r'\\.|["{}]', re.DOTALL)
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(qwen_xml.NUMBER)
 _NUMBER_SO_FAR = re.compile(r"[-0-9][-+.0-9eE]*")
 
 
@@ -21,7 +20,7 @@ def _escaped(text: str) -> str:
 class ArgumentReader(ABC):
     begins = r"(?=\{)"  # A regex for what shows that the arguments have begun.
 
-    def __init__(self, kinds: Kinds):
+    def __init__(self, kinds: ArgumentKinds):
         self.done = False
         self.rest = ""  # What has not been read. Once it is done, what follows the arguments.
         self._kinds = kinds
@@ -136,18 +135,13 @@ class _Xml(ArgumentReader):
         return '"'
 
 
-def _words(kinds: frozenset[str]) -> dict[str, str]:
-    words = {word: kind for word, kind in qwen_xml.WORDS.items() if kind in kinds}
-    return words | {kind: kind for kind in words.values()}
-
-
 def _is_container(text: str, kinds: frozenset[str]) -> bool:
     return {"[": "array", "{": "object"}.get(text[:1]) in kinds
 
 
 def _may_be_other(start: str, kinds: frozenset[str]) -> bool:
     number = kinds & {"integer", "fraction"} and _NUMBER_SO_FAR.fullmatch(start)
-    word = any(each.startswith(start) for each in _words(kinds))
+    word = any(each.startswith(start) for each in qwen_xml.words(kinds))
     return bool(number or word or _is_container(start, kinds)) if start else kinds != {"string"}
 
 
@@ -156,7 +150,7 @@ def _other_value(text: str, kinds: frozenset[str]) -> str | None:
     if kinds & {"integer", "fraction"} and _NUMBER.fullmatch(text):
         return text
     if not _is_container(text, kinds):
-        return _words(kinds).get(text)
+        return qwen_xml.words(kinds).get(text)
     try:
         json.loads(text, parse_constant=int)  # Which refuses NaN.
     except (ValueError, RecursionError):

@@ -121,9 +121,9 @@ class Outliner:
 
     def _exits(self) -> Iterator[_Exit]:
         reasoning, junctions = self._reasoning, {parts.START: ""}
-        # A model that is free to may put a space or a line break before what it opens.
-        free = self._answer == parts.TEXT and not self._in_messages
-        gaps = ("", " ", "\n") if free else ("",)
+        # A model that is not masked may put a space or line breaks before what it opens.
+        unmasked = self._answer == parts.TEXT and not self._in_messages
+        gaps = ("", " ", "\n", "\n\n") if unmasked else ("",)
         if reasoning and (self._may_reason or self._in_messages):
             junctions[parts.ANSWER] = reasoning.next_message
             yield from ((parts.START, gap + reasoning.opening, parts.REASONING, "") for gap in gaps)
@@ -136,6 +136,17 @@ class Outliner:
             yield parts.TEXT, reasoning.closing, parts.ANSWER, ""
         if self._tools and (opening := self._tools.opening):
             yield parts.TEXT, opening, parts.CALLS if self.toolset else parts.REFUSED, opening
+        yield from ((parts.TEXT, marker, parts.REFUSED, "") for marker in self._banned_in_text())
+
+    def _banned_in_text(self) -> Iterator[str]:
+        """The markers with which a model would get around a limit."""
+        own = self._reasoning.markers if self._reasoning else ()
+        if self._reasoning and self._in_messages:
+            yield own[0]
+        elif self._reasoning and self._may_reason and self._budget is not None:
+            yield self._reasoning.opening
+        if self._tools and not self.toolset:
+            yield from (m for m in self._tools.markers if m in self._markers and m not in own)
 
     def _openings(self) -> Iterator[tuple[str, parts.Part, str]]:
         """The ways in which the answer can begin, after any reasoning."""
@@ -146,8 +157,8 @@ class Outliner:
         if not (tools := self._tools) or not (self.toolset or self._answer == parts.TEXT):
             return
         # Where a call begins as any JSON object might, only a tool's name makes it one.
-        wary = self._answer == parts.FORMAT or not self.toolset
-        for name in [tool.name for tool in self.request.chat.tools] if wary else [""]:
+        by_name = self._answer == parts.FORMAT or not self.toolset
+        for name in [tool.name for tool in self.request.chat.tools] if by_name else [""]:
             for head in tools.heads(name):
                 head = tools.opening if tools.opening and head.startswith(tools.opening) else head
                 if self.toolset or not self._in_messages:

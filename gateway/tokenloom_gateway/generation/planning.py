@@ -9,7 +9,7 @@ from tokenloom.runtime.outline import Outline
 from tokenloom.v1.generation_pb2 import GenerateRequest
 from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem
 from tokenloom.v1.worker_pb2 import Row
-from tokenloom_gateway.admission import limits, sampling, validation
+from tokenloom_gateway.admission import chats, limits, sampling, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import ContextLengthError, bad_field
 from tokenloom_gateway.dispatch import fingerprints
@@ -52,7 +52,7 @@ async def make_prompt(
         return Prompt(given[-length:], budget)
     item = EncodeItem(keep_last=keep, limit=context)
     if request.HasField("chat"):
-        item.chat.CopyFrom(request.chat)
+        item.chat.CopyFrom(chats.prompted(request))
         item.time = time or fingerprints.now()
     else:
         item.text, item.literal_special_tokens = request.text, request.literal_special_tokens

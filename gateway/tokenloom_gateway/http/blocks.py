@@ -13,7 +13,7 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.catalog import Route
 from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http.errors import HttpError
-from tokenloom_gateway.http.reply import Event, Reply
+from tokenloom_gateway.http.reply import Event, Reply, to_json
 from tokenloom_gateway.telemetry import calls
 
 
@@ -39,7 +39,7 @@ class BlockAnswer(ABC):
         self.blocks: list[Block] = []
         self.model, self.id = "", ""
         self.usage, self.last = pb.Usage(), pb.Output()
-        self._request, self._names, self._stream = request, names, stream
+        self.request, self._names, self._stream = request, names, stream
 
     @abstractmethod
     def begun(self) -> Iterable[Event]: ...
@@ -64,16 +64,22 @@ class BlockAnswer(ABC):
 
     async def send(self, generator: Generator, caller: Caller, reply: Reply) -> None:
         self.id, reply.failure_events = calls.current().id, self.failed
-        deltas = generator.stream(self._request, caller, self._note_prompt)
         try:
-            async with contextlib.aclosing(deltas):
-                async for delta in deltas:
-                    if (events := list(self._events(delta))) and self._stream:
-                        await reply.named_events(events)
+            await self.follow(generator, caller, reply)
         except RequestError as error:
             raise HttpError.of(error, self._names) from None
         if not self._stream:
-            await reply.json(self.whole())
+            await reply.whole(self.body())
+
+    def body(self) -> bytes:
+        return to_json(self.whole())
+
+    async def follow(self, generator: Generator, caller: Caller, reply: Reply) -> None:
+        deltas = generator.stream(self.request, caller, self._note_prompt)
+        async with contextlib.aclosing(deltas):
+            async for delta in deltas:
+                if (events := list(self._events(delta))) and self._stream:
+                    await reply.named_events(events)
 
     def _note_prompt(self, route: Route, ids: list[int]) -> None:
         self.model, self.usage.prompt_tokens = route.model, len(ids)

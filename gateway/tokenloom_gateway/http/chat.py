@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -165,6 +165,10 @@ class Conversation(Body):
 
 
 class ChatBody(Conversation, Parameters):
+    INSTEAD: ClassVar = dict.fromkeys(
+        ("reasoning", "thinking", "enable_thinking"), "reasoning_effort"
+    )
+
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0

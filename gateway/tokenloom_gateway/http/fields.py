@@ -3,8 +3,8 @@
 import functools
 import json
 import operator
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -31,9 +31,13 @@ class Body(pydantic.BaseModel):
     """A JSON object. A null is the same as no member, and an unknown member is refused."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
+    INSTEAD: ClassVar[Mapping[str, str]] = {}  # For the names that other APIs give a member.
 
     @classmethod
     def read(cls, members: dict[str, Any]) -> Self:
+        for name, own in cls.INSTEAD.items():
+            if members.get(name) is not None and name not in cls.model_fields:
+                raise unsupported(name, f"; use {own}")
         try:
             return cls.model_validate(members)
         except pydantic.ValidationError as error:

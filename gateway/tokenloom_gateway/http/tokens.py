@@ -1,12 +1,12 @@
 """The paths that turn text into tokens and back, or only count them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
 
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_gateway.admission import limits, validation
+from tokenloom_gateway.admission import chats, limits, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.slices import in_slices
 from tokenloom_gateway.dispatch.catalog import Catalog
@@ -21,6 +21,8 @@ from tokenloom_gateway.http.server import Routes
 
 
 class _TokenizeBody(chat.Conversation):
+    INSTEAD: ClassVar = {"text": "prompt", "content": "prompt"}
+
     model: Text = ""
     prompt: Text | None = None
     messages: chat.Messages | None = None  # type: ignore[assignment]
@@ -44,8 +46,9 @@ def _read_tokenize(members: dict[str, Any]) -> tuple[pb.TokenizeRequest, bool]:
 
 
 def _read_count(members: dict[str, Any]) -> pb.TokenizeRequest:
-    body = messages.CountBody.read(members)
-    return pb.TokenizeRequest(model=body.model, chats=[body.chat()])
+    request = messages.CountBody.read(members).request()
+    chat = chats.prompted(request) if request.chat.messages else request.chat
+    return pb.TokenizeRequest(model=request.model, chats=[chat])
 
 
 class TokenRoutes:

@@ -18,7 +18,6 @@ _PAIR = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ANY_STRING = rf'"\"" /(?:{patterns.CHARACTER}|\x7f|\\(?:\/|{_UNICODE}|{_PAIR}))*/ "\""'
 _CONTAINERS = Shape(frozenset({"array", "object"}))
 _NOT_STRING = Shape(KINDS - {"string"})
-_NUMBER = r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?/"
 
 
 def _without(end: str) -> str:
@@ -48,8 +47,8 @@ class JsonArguments(productions.JsonBuilder):
         self._has_sets = "uniqueItems" in repr(schema)  # Their items must have one spelling each.
 
     @property
-    def lapse(self) -> str:
-        """What is not enforced, if anything."""
+    def unenforced(self) -> str:
+        """Empty if all of the schema is enforced."""
         if not self.guarded and any(value.unique for value in self._values.values()):
             return "uniqueItems cannot be enforced in this model's format of tool calls"
         return ""
@@ -160,11 +159,10 @@ class XmlArguments(JsonArguments):
         if (shapes := self._expansion.shapes(goal)) == [ANYTHING]:
             return f"{key} {self._ended(self._WITHIN)}"
         own = {kind for shape in shapes for kind in shape.kinds}
-        words = {word: kind for word, kind in qwen_xml.WORDS.items() if kind in kinds}
-        words |= {kind: kind for kind in words.values()}
+        words = qwen_xml.words(kinds)
         # A scalar is one terminal with its end, as a string is, or the string's would outrun it.
         scalars = [lark.literal(word) for word, kind in words.items() if kind in own]
-        taken = [*map(lark.literal, words), *[_NUMBER] * bool(kinds & NUMBERS)]
+        taken = [*map(lark.literal, words), *[f"/{qwen_xml.NUMBER}/"] * bool(kinds & NUMBERS)]
         starts = r"\[" * ("array" in kinds) + r"\{" * ("object" in kinds)
         rest, digits = _CONTAINERS, [*filter(None, map(numbers.terminal, shapes))]
         if any(each.startswith("%json") for each in digits):

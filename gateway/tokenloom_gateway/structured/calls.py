@@ -1,5 +1,8 @@
 """The grammar of an answer's tool calls. Only the checker process imports it."""
 
+import contextlib
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,40 +15,60 @@ from tokenloom_gateway.structured import lark, translation
 from tokenloom_gateway.structured.arguments import SYNTAXES, JsonArguments
 from tokenloom_gateway.structured.checkers import CallableTool, Kinds, Toolset
 
-_NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
-_ANY_ARGUMENTS: dict[str, Any] = {}
+_Schema = dict[str, Any]
+_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+_PLAIN_NAME = re.compile(r"[\w .-]+")
 _GAP = r"/\n{1,2}/"
-# A model that wants to talk after a call may write one word, which is dropped and ends the answer.
+# A model that wants to talk after a call may write this much, which is dropped, and then ends.
 # Given only the choice of a call or the end, it would make the same call again and again.
 _STRAY_WORD = r"/ ?[^\s<\[{]{1,16}/"
 
 
 def calls_grammar(toolset: Toolset, grammars: Grammars) -> tuple[str, Kinds]:
-    """A tool that is not strict takes any object, if its schema cannot be enforced.
+    """A tool that is not strict is held to less, if its schema cannot be enforced.
 
     Raises GrammarError.
     """
-    schemas = {tool.name: _schema(tool, toolset, grammars) for tool in toolset.tools}
-    return _CallsBuilder(toolset, grammars).grammar(schemas)
 
+    def compiled(schemas: dict[CallableTool, _Schema]) -> tuple[str, Kinds]:
+        grammar, kinds = _CallsBuilder(toolset, grammars).grammar(schemas)
+        grammars.compiled(grammar)
+        return grammar, kinds
 
-def _schema(tool: CallableTool, toolset: Toolset, grammars: Grammars) -> dict[str, Any]:
-    try:
+    def wanted(tool: CallableTool) -> _Schema:
         if not tool.parameters:
-            return _NO_ARGUMENTS
+            return {"properties": {}}
         if toolset.loose and not tool.strict:
-            return _ANY_ARGUMENTS
-        schema: dict[str, Any] = translation.parsed(tool.parameters)
-        builder = _CallsBuilder(toolset, grammars)
-        grammars.compiled(builder.grammar({tool.name: schema})[0])
-        if tool.strict and (lapse := builder.arguments[tool.name].lapse):
-            raise GrammarError(lapse)
+            return _only_types(tool.parameters)
+        schema: _Schema = translation.parsed(tool.parameters)
         return schema
-    except (GrammarError, RecursionError) as error:
-        if not tool.strict:
-            return _ANY_ARGUMENTS
-        problem = error if isinstance(error, GrammarError) else "it is nested too deeply"
-        raise GrammarError(f"{quoted(tool.name)} is strict, and {problem}") from None
+
+    def enforceable(tool: CallableTool) -> _Schema:
+        try:
+            compiled({tool: (schema := wanted(tool))})
+        except (GrammarError, RecursionError) as error:
+            if not tool.strict:
+                return _only_types(tool.parameters)
+            problem = error if isinstance(error, GrammarError) else "it is nested too deeply"
+            raise GrammarError(f"{quoted(tool.name)} is strict, and {problem}") from None
+        return schema
+
+    with contextlib.suppress(GrammarError, RecursionError):
+        return compiled({tool: wanted(tool) for tool in toolset.tools})
+    return compiled({tool: enforceable(tool) for tool in toolset.tools})
+
+
+def _only_types(parameters: str) -> _Schema:
+    """Any object whose declared arguments have their types. Some formats are read by those."""
+    declared, kept = json.loads(parameters).get("properties"), {}
+    for name, schema in declared.items() if isinstance(declared, dict) else ():
+        if (
+            isinstance(schema, dict)
+            and schema.get("type") in _TYPES
+            and _PLAIN_NAME.fullmatch(name)
+        ):
+            kept[name] = {"type": schema["type"]}
+    return {"properties": kept, "additionalProperties": True}
 
 
 class _CallsBuilder:
@@ -59,11 +82,13 @@ class _CallsBuilder:
         # The others are text to llguidance, which writes them with their own tokens where it can.
         self._controls = {text: id_ for text, id_ in markers.items() if not index.is_text(id_)}
 
-    def grammar(self, schemas: dict[str, Any]) -> tuple[str, Kinds]:
+    def grammar(self, schemas: dict[CallableTool, _Schema]) -> tuple[str, Kinds]:
         tools, rules, choices = self._format, self._rules, []
-        for name, schema in schemas.items():
+        for (name, _, strict), schema in schemas.items():
             builder = self.arguments[name] = SYNTAXES[tools.syntax](rules, self._spell, schema)
             rule = builder.build(builder.root)
+            if strict and builder.unenforced:
+                raise GrammarError(builder.unenforced)
             for layout in tools.layouts:
                 head, tail = layout.replace(NAME, name).split(ARGUMENTS)
                 choices.append(f"{self._spell(head)} {rule} {self._spell(tail)}")
@@ -77,8 +102,11 @@ class _CallsBuilder:
             calls, ends = f"{call} ({gap} {call})* {gap}", [*ends, stray]
         start = f"{self._either(tools.before)} {calls} {self._spell(tools.after)}"
         start = rules.rule([f"{start} {end}" for end in ends])
+        productive = rules.productive()
+        for builder in self.arguments.values():
+            builder.check(builder.root, productive)
         kinds = {name: builder.kinds for name, builder in self.arguments.items()}
-        return self._header() + rules.text(start, rules.productive()), kinds
+        return self._header() + rules.text(start, productive), kinds
 
     def _either(self, texts: Sequence[str]) -> str:
         return "(" + " | ".join(self._spell(text) or '""' for text in texts) + ")"

@@ -17,8 +17,9 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.turns import FairSemaphore
 
 TOOLS = "chat.tools"
-# By tool and argument, the kinds of JSON value that it may be. None stands for any other argument.
-Kinds = Mapping[str, Mapping[str | None, frozenset[str]]]
+# The kinds of JSON value that each argument may be. None stands for any other argument.
+ArgumentKinds = Mapping[str | None, frozenset[str]]
+Kinds = Mapping[str, ArgumentKinds]  # By tool.
 _PROCESSES = 3
 _LARGE_CHARACTERS = 16 << 10
 _RESTART_SECONDS = 1.0  # A cancelled check may run for as long as a new process takes to start.
@@ -42,8 +43,8 @@ class Toolset:
     single: bool
     loose: bool = False  # Only strict tools are held to their schemas.
 
-    def __len__(self) -> int:
-        """In characters, like a format."""
+    @property
+    def characters(self) -> int:
         return sum(len(tool.name) + len(tool.parameters) for tool in self.tools)
 
 
@@ -120,7 +121,8 @@ class Checkers:
 
     async def run(self, check: CheckRequest, caller: Caller) -> CheckResult:
         own = self._by_caller.setdefault(caller.name, FairSemaphore(_PROCESSES - 1))
-        large = [self._large] if len(check.source) > _LARGE_CHARACTERS else []
+        size = check.source.characters if isinstance(check.source, Toolset) else len(check.source)
+        large = [self._large] if size > _LARGE_CHARACTERS else []
         async with AsyncExitStack() as held:
             for slots in (*large, own, self._all):
                 await held.enter_async_context(slots.held(caller))

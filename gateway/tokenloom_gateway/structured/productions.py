@@ -50,8 +50,9 @@ def grammar(root: Node) -> str:
     """Raises GrammarError."""
     rules = Rules()
     start = (builder := JsonBuilder(rules)).build((root,))
+    builder.check((root,), productive := rules.productive())
     header = repeats.header(builder.places((root,))) if builder.may_repeat else ""
-    return header + rules.text(start, rules.productive())
+    return header + rules.text(start, productive)
 
 
 class JsonBuilder:
@@ -73,10 +74,13 @@ class JsonBuilder:
                 self._rules.define(value.rule, self._choices(goal, value))
             except GrammarError as error:
                 raise GrammarError(f"at {quoted(value.pointer)}, {error}") from None
-        if start not in (productive := self._rules.productive()):
+        return start
+
+    def check(self, root: Goal, productive: set[str]) -> None:
+        """Raises GrammarError if no value satisfies what was built."""
+        if self._values[root].rule not in productive:
             where = quoted(self._unsatisfiable_at(root, productive))
             raise GrammarError(f"no value can be written that satisfies the schema at {where}")
-        return start
 
     def _rule(self, goal: Goal, pointer: str) -> str:
         if goal not in self._values:

@@ -102,11 +102,13 @@ class Rules:
             for token, count in Counter(tokens[prompt_length:]).items():
                 penalty = self.presence_penalty + self.frequency_penalty * count
                 lowered[token] = penalty - self.logit_bias.get(token, 0.0)
+        mask = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
         banned = _ngram_completions(tokens, self.no_repeat_ngram_size)
+        if banned and mask and not int.from_bytes(mask, "little") & ~sum(1 << t for t in banned):
+            banned.clear()  # What is forced, such as the end of a chat's reasoning, may repeat.
         banned |= self.bans.after(tokens, prompt_length)
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens
-        mask = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
         if repeated or lowered or banned or mask:
             return Edits(repeated, self.repetition_penalty, lowered, banned, mask=mask)
         return None

@@ -18,10 +18,10 @@ from tokenloom.client.results import Generation, Model
 from tokenloom.client.sync import Client
 
 Fields = dict[str, Any]
-_CHAT = ("chat", "system", "template_args", "prefill")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 # Data sets have columns of these names, which stored jobs have passed over.
 JOB_OPTIONS = ("reasoning_effort", "reasoning_budget")
+_CHAT = ("chat", "system", "template_args", "prefill", *JOB_OPTIONS)
 _NOT_FOR_ROWS = {"model", "priority", "fingerprint", *JOB_OPTIONS, *request_flags.TOOL_OPTIONS}
 _OPTIONS = GenerateOptions.__optional_keys__ - _NOT_FOR_ROWS
 

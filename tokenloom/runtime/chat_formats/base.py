@@ -43,6 +43,7 @@ class ToolFormat:
     after: str = ""
     ending: str = ""  # A marker that follows the calls, and is usually one of the end tokens.
     adapt: Callable[[Message], Message] = dict  # Makes a message fit the family's templates.
+    adapt_tool: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Likewise, a tool.
 
     def heads(self, name: str = "") -> Iterator[str]:
         """How the calls can begin: up to the first one's name or, given that, its arguments."""

@@ -1,5 +1,9 @@
 """gpt-oss: reasoning, text and a call are each a message on a channel."""
 
+import copy
+import json
+from typing import Any
+
 from tokenloom.runtime.chat_formats.base import (
     ARGUMENTS,
     NAME,
@@ -28,6 +32,17 @@ def _adapt(message: Message) -> Message:
     return message | {"thinking": reasoning} | ({"content": ""} if "tool_calls" in message else {})
 
 
+def _adapt_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """The template takes the default of a choice for a string."""
+    tool = copy.deepcopy(tool)
+    properties = tool["function"]["parameters"].get("properties")
+    for each in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(each, dict) and each.keys() & {"enum", "oneOf"}
+        if is_choice and not isinstance(each.get("default", ""), str):
+            each["default"] = json.dumps(each["default"])
+    return tool
+
+
 _TO, _CHANNEL = f" to=functions.{NAME}", "<|channel|>commentary"
 TOOLS = (
     ToolFormat(
@@ -41,5 +56,6 @@ TOOLS = (
         between=None,
         ending="<|call|>",
         adapt=_adapt,
+        adapt_tool=_adapt_tool,
     ),
 )

@@ -8,6 +8,7 @@ TOOLS = (
         ("<|python_tag|>", "<|eom_id|>"),
         (
             f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}',
+            f'{{"name":"{NAME}","parameters":{ARGUMENTS}}}',
             f'{{"type": "function", "name": "{NAME}", "parameters": {ARGUMENTS}}}',
         ),
         opening="<|python_tag|>",

@@ -4,8 +4,10 @@ from tokenloom.runtime.chat_formats.base import ARGUMENTS, NAME, ToolFormat
 from tokenloom.runtime.chat_formats.hermes import MARKERS
 
 BEFORE_NAME, AFTER_NAME, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>"
+# A value of this form is a number, if its argument may be one. None of them overflows a double.
+NUMBER = r"-?(?:0|[1-9][0-9]{0,18})(?:\.[0-9]+)?(?:[eE][+-]?(?:[01]?[0-9]{1,2}|2[0-8][0-9]))?"
 # Templates write a value that is not in an array or an object as Python does.
-WORDS = {"True": "true", "False": "false", "None": "null"}
+_WORDS = {"True": "true", "False": "false", "None": "null"}
 TOOLS = (
     ToolFormat(
         "qwen-xml",
@@ -16,3 +18,9 @@ TOOLS = (
         between="\n",
     ),
 )
+
+
+def words(kinds: frozenset[str]) -> dict[str, str]:
+    """The values that are not strings, if their argument may be of these kinds, with their JSON."""
+    found = {word: kind for word, kind in _WORDS.items() if kind in kinds}
+    return found | {kind: kind for kind in found.values()}

@@ -1,14 +1,16 @@
 """A message, its events and its errors in Anthropic's shapes."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.admission.callers import Caller
+from tokenloom_gateway.admission.errors import ContextLengthError
+from tokenloom_gateway.generation.generator import Generator
 from tokenloom_gateway.http.blocks import Block, BlockAnswer
 from tokenloom_gateway.http.errors import HttpError
 from tokenloom_gateway.http.messages.request import NAMES, MessagesBody
-from tokenloom_gateway.http.reply import Event
+from tokenloom_gateway.http.reply import Event, Reply, json_array_of, json_object
 
 _STOP_REASONS = {
     pb.FINISH_REASON_LENGTH: "max_tokens",
@@ -48,6 +50,16 @@ class MessageAnswer(BlockAnswer):
         body = MessagesBody.read(members)
         super().__init__(body.request(), NAMES, body.stream)
 
+    async def follow(self, generator: Generator, caller: Caller, reply: Reply) -> None:
+        """`max_tokens` is required, so clients send a large one. The context then bounds it."""
+        try:
+            await super().follow(generator, caller, reply)
+        except ContextLengthError as error:
+            if error.field != "max_new_tokens":
+                raise
+            self.request.ClearField("max_new_tokens")
+            await super().follow(generator, caller, reply)
+
     def begun(self) -> Iterator[Event]:
         yield {"type": "message_start", "message": self.whole()}
 
@@ -72,10 +84,14 @@ class MessageAnswer(BlockAnswer):
         yield error_body(error)
 
     def whole(self) -> dict[str, Any]:
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": [], "usage": self._usage()} | self._ending()
+
+    def body(self) -> bytes:
         """It leaves out a call that was cut, whose input could only be shown as a whole object."""
         kept = (block for block in self.blocks if not (block.kind == "call" and block.cut))
-        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return head | {"content": [*map(_content, kept)], "usage": self._usage()} | self._ending()
+        content = json_array_of(json_object(_content(block)) for block in kept)
+        return b"".join(json_object(self.whole() | {"content": content}))
 
     def _ending(self) -> dict[str, Any]:
         reason = _STOP_REASONS.get(self.last.finish_reason)
@@ -98,7 +114,7 @@ def _content(block: Block) -> dict[str, Any]:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     call = {"type": "tool_use", "id": block.call.id, "name": block.call.name}
-    return call | {"input": json.loads(block.text or "{}")}
+    return call | {"input": iter([block.text.encode()]) if block.text else {}}  # As it was written.
 
 
 def _delta(block: Block, delta: dict[str, Any]) -> Event:

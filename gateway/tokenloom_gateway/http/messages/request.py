@@ -1,7 +1,7 @@
 """The parameters of /v1/messages and its count_tokens, and the GenerateRequest that they make."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -128,6 +128,8 @@ class _OutputConfig(Body):
 
 
 class CountBody(Sampling):
+    INSTEAD: ClassVar = {"output_format": "output_config.format", "stop": "stop_sequences"}
+
     messages: Annotated[list[_Message], _AT_MOST]
     system: _Texts = ""
     tools: Annotated[list[_AnyTool], calling.AT_MOST] = Field(default_factory=list)
@@ -142,7 +144,7 @@ class CountBody(Sampling):
     speed: Text = ""
     inference_geo: Text = ""
 
-    def chat(self) -> pb.Chat:
+    def _chat(self) -> pb.Chat:
         system = self.system
         if isinstance(system, list):
             system = [block for block in system if not block.text.startswith(_BILLING)]
@@ -163,16 +165,20 @@ class CountBody(Sampling):
             ),
         )
 
+    def request(self) -> pb.GenerateRequest:
+        request = self.settings()
+        request.chat.CopyFrom(self._chat())
+        if wanted := self.output_config.format:
+            path = "output_config.format.schema"
+            request.json_schema = fields.checked_json(path, wanted.value, limits.MAX_SCHEMA_BYTES)
+        return request
+
 
 class MessagesBody(CountBody):
     max_tokens: Count
     stop_sequences: Annotated[list[Text], fields.at_most(limits.MAX_STOPS)] | None = None
 
     def request(self) -> pb.GenerateRequest:
-        request = self.settings()
-        request.chat.CopyFrom(self.chat())
+        request = super().request()
         request.stop.extend(self.stop_sequences or ())
-        if wanted := self.output_config.format:
-            path = "output_config.format.schema"
-            request.json_schema = fields.checked_json(path, wanted.value, limits.MAX_SCHEMA_BYTES)
         return request

@@ -1,5 +1,7 @@
 """A response and its events in OpenAI's shapes."""
 
+import json
+import re
 import time
 from collections.abc import Iterator
 from itertools import count
@@ -30,6 +32,10 @@ _ITEMS = {
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
 
+_CHARACTER = r'[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....'
+# The opening of a custom call's arguments, and then as many whole characters as its text has.
+_INPUT = re.compile(rf'(\{{"{CUSTOM_INPUT}": ?")((?:{_CHARACTER})*)')
+
 
 class ResponseAnswer(BlockAnswer):
     def __init__(self, members: dict[str, Any]):
@@ -39,14 +45,14 @@ class ResponseAnswer(BlockAnswer):
         given = {name: members[name] for name in _REPEATED if members.get(name) is not None}
         self._settings = _REPEATED | given | {"created_at": int(time.time()), "store": False}
         self._numbers = count()
-        self._input_sent = 0  # Characters, of the last custom call.
+        self._unread = ""  # Of the last custom call's arguments.
 
     def begun(self) -> Iterator[Event]:
         yield self._event("created", response=self.whole())
         yield self._event("in_progress", response=self.whole())
 
     def opened(self, block: Block) -> Iterator[Event]:
-        self._input_sent = 0
+        self._unread = ""
         item = self._item(block) | {"status": "in_progress"}
         item |= {} if block.kind == "call" else {"content": []}
         yield self._event("output_item.added", output_index=block.index, item=item)
@@ -55,8 +61,10 @@ class ResponseAnswer(BlockAnswer):
 
     def grown(self, block: Block, text: str) -> Iterator[Event]:
         if (kind := self._type(block)) == "custom_tool_call":
-            text = self._text(block)[self._input_sent :]
-            self._input_sent += len(text)
+            self._unread += text
+            if not (found := _INPUT.match(self._unread)):
+                return
+            text, self._unread = json.loads(f'"{found[2]}"'), found[1] + self._unread[found.end() :]
         if text:
             yield self._about(block, f"{_ITEMS[kind][1]}.delta", delta=text)
 

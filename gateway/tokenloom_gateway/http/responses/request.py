@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -185,6 +185,13 @@ class Offered(NamedTuple):
 
 
 class ResponsesBody(Sampling):
+    INSTEAD: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text.format",
+        **dict.fromkeys(("reasoning_effort", "reasoning_budget"), "reasoning.effort"),
+    }
+
     input: TextOr[Annotated[list[_InputItem], fields.at_most(4 * limits.MAX_ITEMS)]]
     instructions: Text = ""
     max_output_tokens: Count | None = None
