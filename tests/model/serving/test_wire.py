@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.exporting import start
-from tokenloom.runtime import features
+from tokenloom.runtime import features, guiding
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1.worker_pb2 import Beams, Row
 from tokenloom_gateway.admission.capacity import check_fits
@@ -14,7 +14,7 @@ from tokenloom_model.serving import speech_wire, wire
 @pytest.mark.parametrize("feature", features.FEATURES)
 def test_a_worker_reads_every_field_that_it_announces(feature):
     name = feature.rpartition(".")[2]
-    source = inspect.getsource(wire) + inspect.getsource(speech_wire)
+    source = "".join(map(inspect.getsource, (wire, speech_wire, guiding.Guide.__init__)))
     assert name in wire._RULES or f".{name}" in source
 
 
