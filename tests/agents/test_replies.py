@@ -1,12 +1,15 @@
 """How an answer is parted into reasoning, text and calls."""
 
 import pytest
+import torch
 
 from tests.support.families import END, USER, called, tool
 from tests.support.formats import DIGIT, record
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.decoding.rules import Rules
+from tokenloom_model.runners.edits import apply_edits
 
 TOOLS = [tool("f", {"type": "object"})]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "END"}}\n</tool_call>'
@@ -34,6 +37,7 @@ def parts(model, tokens, messages=(USER,), **options):
         ("\n<think>\n\n</think>\n\nyes <tool_c", ("", "yes <tool_c", [])),
         (f"<think>maybe {CALL}</think>no", (f"maybe {CALL}", "no", [])),
         (f"<think>x</think>\n\nFirst this.\n{CALL}\n{CALL}\n", ("x", "First this.", CALLED * 2)),
+        ("<think>a</think>\n</think>\n\nb", ("a", "b", [])),
         (f"{CALL}\n\nDone", ("", "", CALLED)),
     ],
 )
@@ -152,7 +156,7 @@ def test_a_model_that_always_reasons_is_told_its_effort_and_held_to_none(model_o
 @pytest.mark.parametrize(
     ("family", "options", "written", "banned"),
     [
-        ("qwen3", {"reasoning_budget": 3}, "<think></think>", "<think>"),
+        ("qwen3", {"reasoning_budget": 3}, "<think></think>a", "<think>"),
         ("qwen3", {"reasoning_budget": 3}, "\n\n\n", "<think>"),
         ("qwen3", {"tools": TOOLS, "tool_choice": "none"}, "", "</tool_call>"),
         ("gpt-oss", {"tools": TOOLS}, "<|channel|>commentary<|message|>a", "<|channel|>"),
@@ -186,13 +190,23 @@ def test_a_schema_that_falls_back_keeps_its_types(model_of):
 def test_free_text_has_no_mask(model_of):
     model = model_of("qwen3")
     guide, tokens = model.guide(model.plan(tools=TOOLS)), model.ids("<think></think>\n\nc d")
-    assert [length for length in range(len(tokens)) if guide.mask(tokens[:length])] == [1]
+    assert [length for length in range(len(tokens)) if guide.mask(tokens[:length])] == [1, 2, 3]
+    assert END not in model.allowed(guide, tokens[:3])
 
 
 def test_an_answer_with_tools_cannot_end_in_its_reasoning(model_of):
     model = model_of("qwen3")
     allowed = model.allowed(model.guide(model.plan(tools=TOOLS)), model.ids("<think>a"))
     assert set(range(model.size)) - set(allowed) == {END}
+    rules, [closing] = (
+        Rules(9, constraint=model.guide(model.plan(tools=TOOLS))),
+        model.ids("</think>"),
+    )
+    scores = torch.zeros(2, model.size)
+    scores[:, END] = 3
+    edits = [rules.edits(model.ids(text), 0) for text in ("<think>a", "<think></think>a")]
+    apply_edits(ReferenceOps(), edits, scores)
+    assert scores.argmax(1).tolist() == [closing, END]
     assert parts(model, "<think>\nnever closed <") == ("never closed <", "", [])
 
 

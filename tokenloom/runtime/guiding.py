@@ -32,6 +32,8 @@ class Guide:
             part: Matcher(matchers, text) for part, text in texts.items() if text
         }
         self._end_tokens = frozenset(row.end_tokens)
+        closings = [each.signal for each in self._outline.exits[parts.REASONING]]
+        self._closing = marker_token(closings[0][0]) if closings else None  # If it is a token.
         self._read: list[int] = []  # Up to the token that begins a grammar.
         self._steps = [_Step(self._outline.start, [])]  # Before those, and after each.
         self._masks: dict[Position, bytes | None] = {}
@@ -88,6 +90,16 @@ class Guide:
             closed = part in parts.JUNCTIONS and self._outline.fallback(part) != parts.TEXT
             self._masks[position] = (self._junction_mask if closed else self._free_mask)(position)
         return self._masks[position]
+
+    def merged(self, generated: list[int]) -> list[int]:
+        """A model that would end inside its reasoning closes it instead, and so gives an answer.
+
+        With the end tokens only banned, it would often ramble on to its limit.
+        """
+        self.accepted(generated)
+        if self._steps[-1].position.part != parts.REASONING or self._closing is None:
+            return []
+        return [self._closing, *sorted(self._end_tokens)]
 
     @property
     def _matcher(self) -> Matcher | None:
@@ -148,8 +160,9 @@ class Guide:
         """Where any text may come, but not one that completes a signal into a dead end."""
         banned = {token for token in self._completing(position) if not self._next(position, token)}
         banned -= self._end_tokens
-        if position.part == parts.REASONING:
-            banned |= self._end_tokens  # An answer is still owed.
+        must_go_on = self._closing is not None or self._outline.otherwise != parts.TEXT
+        if position.part == parts.ANSWER or (position.part == parts.REASONING and must_go_on):
+            banned |= self._end_tokens
         return self._edited((1 << self._grammars.vocab_size) - 1, (), banned) if banned else None
 
     def _junction_mask(self, position: Position) -> bytes:

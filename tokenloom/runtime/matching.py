@@ -108,6 +108,9 @@ class Matcher:
         read += new
         return len(read)
 
+    def merged(self, generated: list[int]) -> list[int]:
+        return []
+
     def expect(self, generated: list[int]) -> None:
         self.accepted(generated)
         self._matchers.expected.add(self)

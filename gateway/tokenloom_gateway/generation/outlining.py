@@ -128,6 +128,8 @@ class Outliner:
             junctions[parts.ANSWER] = reasoning.next_message
             yield from ((parts.START, gap + reasoning.opening, parts.REASONING, "") for gap in gaps)
             yield parts.REASONING, reasoning.closing, parts.ANSWER, ""
+            if unmasked:  # A model whose reasoning was closed for it may close it again.
+                yield parts.ANSWER, reasoning.closing, parts.ANSWER, ""
             yield parts.CLOSING, reasoning.before_closing + reasoning.closing, parts.ANSWER, ""
         for junction, before in junctions.items():
             for signal, target, kept in self._openings():

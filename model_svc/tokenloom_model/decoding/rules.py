@@ -1,7 +1,7 @@
 """The settings that every way of decoding shares: when to end, and what to discourage."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -31,6 +31,9 @@ class Constraint(Protocol):
         No token may follow one that is not accepted. The end tokens are among them just when the
         text so far is a whole answer.
         """
+
+    def merged(self, generated: list[int]) -> Sequence[int]:
+        """For `Edits.merged`: a token, and then those that the mask bans and it stands in for."""
 
     def fork(self) -> "Constraint":
         """One that gives the same answers, and can give up without this one doing so."""
@@ -110,7 +113,8 @@ class Rules:
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens
         if repeated or lowered or banned or mask:
-            return Edits(repeated, self.repetition_penalty, lowered, banned, mask=mask)
+            merged = self.constraint.merged(tokens[prompt_length:]) if self.constraint else ()
+            return Edits(repeated, self.repetition_penalty, lowered, merged, banned, mask=mask)
         return None
 
 

@@ -23,6 +23,8 @@ def apply_edits(ops: Ops[Any, Any], edits: Sequence[Edits | None], scores: Tenso
         if each:
             if each.repeated or each.lowered:
                 _penalise(each, scores[row])
+            if each.merged:
+                scores[row, each.merged[0]] = scores[row, list(each.merged)].max()
             if each.pooled_from is not None:
                 pooled.setdefault(each.pooled_from, []).append(row)
     masks = [_mask(each, scores.shape[1]) if each else None for each in edits]

@@ -1,6 +1,6 @@
 """What a row asks about its logits and its clip, and what a runner answers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Edits:
     repeated: Collection[int] = ()  # Moved away from winning by the factor below.
     repetition_penalty: float = 1.0
     lowered: Mapping[int, float] = field(default_factory=dict)
+    merged: Sequence[int] = ()  # The first of these tokens takes the best of all their scores.
     banned: Collection[int] = ()
     banned_spans: Collection[slice] = ()
     allowed: Collection[int] | None = None  # Set: every other token is banned.

@@ -20,6 +20,7 @@ from tokenloom_model.backends.ops import CPU, KvCache, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.engine import Engine
+from tokenloom_model.scheduling.queries import Edits
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 # Padding's rows hold whatever the memory held, which NumPy may find fault with.
@@ -141,10 +142,19 @@ def test_reads_that_overflow_the_buffers_take_several_rounds(folder, monkeypatch
     assert len(uploads) == 2
 
 
+def test_a_token_takes_the_best_score_of_those_merged_into_it():
+    scores = torch.tensor([[1.0, 5.0, 7.0, 2.0]])
+    packed = edits.pack_edits(Edits(lowered={2: 3.0}, merged=[0, 1, 2], banned=[1]))
+    edits.edit(scores, torch.tensor([1], dtype=torch.int32), torch.tensor([0, *packed]).int())
+    assert scores.tolist() == [[5.0, -torch.inf, 4.0, 2.0]]
+
+
 def test_the_largest_edits_fit_the_room_kept_for_them():
     row = greedy([0], 999, range(50), min_new_tokens=999, repetition_penalty=2, presence_penalty=1)
     row.sequences[0].tokens += range(50)
-    largest = dataclasses.replace(row.query(row.sequences[0]).edits, mask=bytes(8))
+    largest = dataclasses.replace(
+        row.query(row.sequences[0]).edits, mask=bytes(8), merged=range(50)
+    )
     assert len(edits.pack_edits(largest)) <= edits.most_words(50)
 
 

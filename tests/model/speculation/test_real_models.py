@@ -127,6 +127,9 @@ class GivingUp:
     def fork(self):
         return GivingUp(99)
 
+    def merged(self, generated):
+        return ()
+
     def expect(self, generated):
         self.shown.append(generated)
 
