@@ -129,7 +129,8 @@ def test_smollm3_has_its_calls_written_back_after_their_reasoning(tmp_path, inte
         prompt = model.prompt(history({"z": "x"}, reasoning=reasoning), **options)
         assert prompt.startswith(model.prompt([USER], **options))
         assert f"assistant\n{before}{call}" in prompt
-    assert "user\nsunny0\nsunny1<|im_end|>" in model.prompt(history({}, {}), tools=TOOLS)
+    results = "\n".join(f"<tool_response>\nsunny{at}\n</tool_response>" for at in (0, 1))
+    assert f"user\n{results}<|im_end|>" in model.prompt(history({}, {}), tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", ["qwen3 coder", "gemma4", "ministral", "llama3"])
@@ -142,7 +143,7 @@ def test_calls_are_written_back_as_the_family_writes_them(model_of, tmp_path, na
     messages = history({"a": [1, {"b": True}], "z": " x\n"})
     written, result = forgetful.prompt(messages, tools=TOOLS).split("|Go on.|")[1].rsplit("|", 1)
     assert written in real.prompt(messages, tools=TOOLS)
-    assert ("find" in written, result) == (True, "sunny0")
+    assert ("find" in written, result) == (True, "sunny0".join(tools.around_result))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,9 @@ def fitted(
                 thought = message.pop("reasoning_content", "")
                 before = f"{reasoning.opening}\n{thought}\n{reasoning.closing}\n"
                 message["content"] = before + "\n" * bool(thought) + message["content"]
+        if message["role"] == "tool" and not support.marks_results:
+            # Or the model takes it for the user's words, and calls again.
+            message["content"] = message["content"].join(tools.around_result)
         previous = result[-1]["role"] if result else None
         message["role"], joins = _placed(message["role"], previous, support)
         if joins:
@@ -44,9 +47,8 @@ def _placed(role: str, previous: str | None, support: ToolSupport) -> tuple[str,
         if previous == role:
             return role, True
     elif role == "tool":
-        # Given a turn each, results read as the user's new questions.
         if support.shows_results:
-            return role, previous == role and not support.shows_calls
+            return role, previous == role and not support.marks_results
         return "user", previous == "user"
     elif role != "user":
         return role, False

@@ -55,6 +55,7 @@ class ToolSupport:
     shows_calls: bool
     shows_several: bool  # Calls in one message.
     shows_results: bool
+    marks_results: bool  # It shows one otherwise than as a user's message.
     shows_system: bool  # Also when the last message is a result.
     shows_later_system: bool  # One that is not the first message.
     alternates: bool  # It refuses a user's message that does not follow an answer.
@@ -64,6 +65,7 @@ def probe(render: Render) -> ToolSupport:
     listed = render([_USER], [_TOOL])
     one, two = (render(_history(_CALLS[:count]), [_TOOL]) for count in (1, 2))
     shows_calls = _PLACES[0] in one
+    before, as_user = _history(_CALLS[:1])[:-1], _USER | {"content": _RESULT}
     found = _format(one if shows_calls else listed, shows_calls) if _NAME in listed else None
     return ToolSupport(
         format=found,
@@ -71,6 +73,7 @@ def probe(render: Render) -> ToolSupport:
         shows_calls=shows_calls,
         shows_several=_PLACES[1] in two,
         shows_results=_RESULT in one,
+        marks_results=_RESULT in one and one != render([*before, as_user], [_TOOL]),
         shows_system=_SYSTEM["content"]
         in render([_SYSTEM, *(_history(_CALLS[:1]) if shows_calls else [_USER])], [_TOOL]),
         shows_later_system=_SYSTEM["content"] in render([_USER, _ANSWER, _SYSTEM, _USER], [_TOOL]),

@@ -42,6 +42,7 @@ class ToolFormat:
     between: str | None = ""  # None: an answer has one call at most.
     after: str = ""
     ending: str = ""  # A marker that follows the calls, and is usually one of the end tokens.
+    around_result: tuple[str, str] = ("", "")  # For a template that shows a result bare.
     adapt: Callable[[Message], Message] = dict  # Makes a message fit the family's templates.
     adapt_tool: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Likewise, a tool.
 

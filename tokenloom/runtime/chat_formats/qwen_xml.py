@@ -1,7 +1,7 @@
 """Qwen3-Coder and Qwen3.5: a tag for each argument, and strings with no quotes or escapes."""
 
 from tokenloom.runtime.chat_formats.base import ARGUMENTS, NAME, ToolFormat
-from tokenloom.runtime.chat_formats.hermes import MARKERS
+from tokenloom.runtime.chat_formats.hermes import AROUND_RESULT, MARKERS
 
 BEFORE_NAME, AFTER_NAME, AFTER_VALUE = "<parameter=", ">\n", "\n</parameter>"
 # A value of this form is a number, if its argument may be one. None of them overflows a double.
@@ -16,6 +16,7 @@ TOOLS = (
         opening="<tool_call>",
         syntax="xml",
         between="\n",
+        around_result=AROUND_RESULT,
     ),
 )
 
