@@ -1,7 +1,6 @@
 """Reshapes a chat with tools so that its template shows every call, result and instruction."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from tokenloom.runtime.chat_formats import hermes
 from tokenloom.runtime.chat_formats.base import Message, ReasoningFormat
@@ -60,14 +59,13 @@ def _in_call_order(messages: list[Message], several: bool) -> Iterator[Message]:
 
     Unless a message may have `several`, parallel calls become successive ones.
     """
-    runs = [list(run) for _, run in groupby(messages, lambda each: each["role"] == "tool")]
-    for at, run in enumerate(runs):
-        if run[0]["role"] == "tool":
-            yield from run if at == 0 else ()
-            continue
-        for message in run[:-1]:
-            yield from _with_results(message, [], several)
-        yield from _with_results(run[-1], runs[at + 1] if at + 1 < len(runs) else [], several)
+    groups: list[list[Message]] = []  # Each is a message and the results that follow it.
+    for message in messages:
+        if message["role"] != "tool" or not groups:
+            groups.append([])
+        groups[-1].append(message)
+    for message, *results in groups:
+        yield from _with_results(message, results, several)
 
 
 def _with_results(message: Message, results: Iterable[Message], several: bool) -> Iterator[Message]:

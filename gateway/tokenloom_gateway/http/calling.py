@@ -43,6 +43,11 @@ def named(name: str) -> pb.ToolChoice | None:
     return choice("required", parallel=False, names=[name])
 
 
+def allowed(mode: str, parallel: bool, names: Sequence[str]) -> pb.ToolChoice | None:
+    """An empty list allows no tool, whereas a ToolChoice with no names allows all."""
+    return choice(mode if names else "none", parallel, names)
+
+
 def in_turns(messages: Iterable[pb.ChatMessage]) -> list[pb.ChatMessage]:
     """Joins a role's successive messages, as APIs do that give one turn as several items."""
     turns: list[list[pb.ChatMessage]] = []

@@ -158,9 +158,7 @@ class Conversation(Body):
                 return calling.named(wanted.function.name)
             case _Allowed(allowed_tools=allowed):
                 names = [tool.function.name for tool in allowed.tools]
-                return calling.choice(
-                    allowed.mode if names else "none", self.parallel_tool_calls, names
-                )
+                return calling.allowed(allowed.mode, self.parallel_tool_calls, names)
         return calling.choice(wanted, self.parallel_tool_calls)
 
 

@@ -36,7 +36,7 @@ class Body(pydantic.BaseModel):
     @classmethod
     def read(cls, members: dict[str, Any]) -> Self:
         for name, own in cls.INSTEAD.items():
-            if members.get(name) is not None and name not in cls.model_fields:
+            if members.get(name) is not None:
                 raise unsupported(name, f"; use {own}")
         try:
             return cls.model_validate(members)

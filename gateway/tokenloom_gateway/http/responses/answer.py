@@ -41,7 +41,7 @@ class ResponseAnswer(BlockAnswer):
     def __init__(self, members: dict[str, Any]):
         body = ResponsesBody.read(members)
         super().__init__(body.request(), NAMES, body.stream)
-        self._tools = {tool.name: offered for tool, offered in body.offered()}
+        self._tools = {tool.name: offered for tool, offered in body.offered}
         given = {name: members[name] for name in _REPEATED if members.get(name) is not None}
         self._settings = _REPEATED | given | {"created_at": int(time.time()), "store": False}
         self._numbers = count()

@@ -1,7 +1,7 @@
 """The parameters of /v1/responses, and the GenerateRequest that they make."""
 
 import json
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
@@ -242,20 +242,23 @@ class ResponsesBody(Sampling):
             given += (item.to_proto() for item in self.input)
         chat = pb.Chat(
             messages=calling.in_turns(given),
-            tools=(tool for tool, _ in self.offered()),
+            tools=(tool for tool, _ in self.offered),
             tool_choice=self._choice(),
             reasoning=pb.Reasoning(effort=effort) if (effort := self.reasoning.effort) else None,
         )
         request.chat.CopyFrom(chat)
         return request
 
-    def offered(self) -> Iterator[tuple[pb.Tool, Offered]]:
+    @cached_property
+    def offered(self) -> list[tuple[pb.Tool, Offered]]:
+        found = []
         for index, given in enumerate(self.tools):
             namespace = given.name if isinstance(given, _Namespace) else ""
             for each in given.tools if isinstance(given, _Namespace) else [given]:
                 tool = each.to_proto(f"tools[{index}].parameters")
                 tool.name = _full_name(namespace, each.name)
-                yield tool, Offered(isinstance(each, _Custom), namespace, each.name)
+                found.append((tool, Offered(isinstance(each, _Custom), namespace, each.name)))
+        return found
 
     def _choice(self) -> pb.ToolChoice | None:
         match wanted := self.tool_choice:
@@ -263,7 +266,5 @@ class ResponsesBody(Sampling):
                 return calling.named(wanted.full_name)
             case _Allowed():
                 names = [each.full_name for each in wanted.tools]
-                return calling.choice(
-                    wanted.mode if names else "none", self.parallel_tool_calls, names
-                )
+                return calling.allowed(wanted.mode, self.parallel_tool_calls, names)
         return calling.choice(wanted, self.parallel_tool_calls)
