@@ -4,10 +4,15 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.settings import WorkerSettings
 
+_STATES_A_ROW = 4  # Its own, and snapshots.
 
-def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, available: int) -> int:
+
+def cache_blocks(
+    settings: WorkerSettings, block_bytes: int, context: int, available: int, state: int = 0
+) -> int:
+    """`state` is the blocks of a recurrent state. A sequence needs two of those to start."""
     if settings.kv_cache_tokens:
-        blocks = blocks_for(settings.kv_cache_tokens)
+        blocks = blocks_for(settings.kv_cache_tokens) + 2 * state
         if blocks * block_bytes > available:
             raise FatalError(
                 f"--kv-cache-tokens {settings.kv_cache_tokens} takes {blocks * block_bytes >> 20} "
@@ -16,9 +21,9 @@ def cache_blocks(settings: WorkerSettings, block_bytes: int, context: int, avail
         return blocks
     sizes = settings.sizes()
     blocks = int(available * sizes.memory_fraction) // block_bytes
-    if blocks == 0:
+    if blocks <= 2 * state:
         raise FatalError(f"no memory is left for the KV cache: {available >> 20} MiB is available")
-    return min(blocks, sizes.max_sequences * blocks_for(context))
+    return min(blocks, sizes.max_sequences * (blocks_for(context) + _STATES_A_ROW * state))
 
 
 def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int) -> int:

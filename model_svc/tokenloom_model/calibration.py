@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenloom.runtime.model_config import TextConfig
+from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.models.base import CausalModel, Model
 from tokenloom_model.runners.chunks import flatten
@@ -20,10 +21,11 @@ def round_weights(model: Model, folder: Path) -> None:
 
 
 def round_by_turns(model: Model, folder: Path) -> Iterator[None]:
-    return model.ops.round_layers(_sample_run(model, folder))
+    # The layout is settled first, since it follows the cache's type and rounding changes that.
+    return model.ops.round_layers(_sample_run(model, model.layout, folder))
 
 
-def _sample_run(model: Model, folder: Path) -> Iterator[None]:
+def _sample_run(model: Model, layout: CacheLayout, folder: Path) -> Iterator[None]:
     """Yields after each block. A model of speech is not run."""
     if not isinstance(model, CausalModel):
         return
@@ -33,10 +35,8 @@ def _sample_run(model: Model, folder: Path) -> Iterator[None]:
     draw, top = random.Random(0).random, vocab_size.bit_length()
     powers = [_LEAST_POWER + int(draw() * (top + 1 - _LEAST_POWER)) for _ in range(length)]
     tokens = [int(draw() * min(1 << power, vocab_size)) for power in powers]
-    blocks = list(range(blocks_for(length) * len(model.layout.groups)))
-    batch, cache = flatten([Chunk(tokens, 0, length, blocks, None)]), model.new_cache(len(blocks))
-    x = model.embed(batch)
-    for block in model.blocks:
-        x = block.finish(x, block.attend(x, batch, cache))
+    blocks = list(range(blocks_for(length) * len(layout.groups)))
+    batch = flatten([Chunk(tokens, 0, length, blocks)], state_blocks=layout.state_blocks)
+    for x in model.passes(batch, model.new_cache(len(blocks))):  # noqa: B007 (the last is used)
         yield
     model.logits(x)

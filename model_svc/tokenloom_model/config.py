@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.backends.ops import Activation, AttentionSpec
+from tokenloom_model.backends.activations import Activation
+from tokenloom_model.backends.ops import AttentionSpec
 from tokenloom_model.generation_config import GENERATION_SETTINGS
 
 _log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ _HARMLESS = (
     *("initializer_range", "gradient_checkpointing", "pretraining_tp", "use_cache", "return_dict"),
     *("id2label", "label2id", "task_specific_params", "problem_type", "chunk_size_feed_forward"),
     *("n_ctx", "n_special", "predict_special_tokens", "is_llama_config", "is_decoder"),
+    *("router_aux_loss_coef", "router_jitter_noise"),
     *(
         "transformers.js_config",
         "unsloth_*",
@@ -120,12 +122,36 @@ class Config:
         """Each layer's window, by `layer_types`. Without that, `sliding` says which have one."""
         if window is not None and window <= 0:
             raise self.refusal("sliding_window", "but must be a positive integer or null")
-        implied = ["sliding_attention" if each else "full_attention" for each in sliding]
-        kinds = self.get("layer_types", implied)
-        known = ["full_attention", *(["sliding_attention"] if window else [])]
-        if len(kinds) != len(implied) or any(kind not in known for kind in kinds):
-            raise self.refusal("layer_types", f"but must be {len(implied)} of: {', '.join(known)}")
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        if window is None:
+            self.layers_of(None, sliding)
+            return [None] * len(sliding)
+        return [window if each else None for each in self.layers_of("sliding_attention", sliding)]
+
+    def uniform_windows(self, window: int | None) -> list[int | None]:
+        windows = self.windows(window, [window is not None] * self.size("num_hidden_layers"))
+        if set(windows) != {window}:
+            family = self.values.get("model_type")
+            raise self.refusal("layer_types", f"which model_type {family} does not implement")
+        return windows
+
+    def layers_of(self, kind: str | None, usual: Sequence[bool]) -> list[bool]:
+        """Which layers `layer_types` makes of that kind. The rest must be full attention."""
+        kinds = self.get("layer_types", [kind if each else "full_attention" for each in usual])
+        known = ["full_attention", *([kind] if kind else [])]
+        if len(kinds) != len(usual) or any(each not in known for each in kinds):
+            raise self.refusal("layer_types", f"but must be {len(usual)} of: {', '.join(known)}")
+        return [each == kind for each in kinds]
+
+    def experts(
+        self, usual: int, usually_used: int, used: str = "num_experts_per_tok"
+    ) -> tuple[int, int]:
+        """How many a layer has, by either of its names, and how many a token goes to."""
+        count = self.size(
+            "num_local_experts" if "num_local_experts" in self else "num_experts", usual
+        )
+        if self.size(used, usually_used) > count:
+            raise self.refusal(used, f"but there are only {count} experts")
+        return count, self.size(used, usually_used)
 
     def attention(self, head_dim: int = 0) -> AttentionSpec:
         """By the usual names. `head_dim` is the default, if that is not a share of the width."""
@@ -142,8 +168,12 @@ class Config:
         return [k for k, value in self.values.items() if k not in self.used and value is not None]
 
     def refuse_unimplemented(self, *implemented: str) -> None:
-        for name, neutral in _UNIMPLEMENTED.items():
-            if name not in implemented and self.values.get(name) not in (None, *neutral):
+        self.refuse_others({k: v for k, v in _UNIMPLEMENTED.items() if k not in implemented})
+
+    def refuse_others(self, implemented: Mapping[str, tuple[object, ...]]) -> None:
+        """Each of these options must be unset or have one of its values."""
+        for name, values in implemented.items():
+            if self.values.get(name) not in (None, *values):
                 raise self.refusal(name, "which is not implemented")
 
     def report_unknown(self) -> None:

@@ -17,6 +17,7 @@ from tokenloom_model.engine import Engine
 from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.loading import check_model, is_native_text, is_quantised, load_model
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
+from tokenloom_model.scheduling.costs import DENSE
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import AUTO_PRECISION, STORED, WorkerSettings
@@ -26,9 +27,9 @@ from tokenloom_model.speculation.speculator import Speculator
 from tokenloom_model.weights.base import OnRead
 
 _log = logging.getLogger(__name__)
-_CACHE_TOKENS = 8192  # A draft model pays only while few rows run.
+_CACHE_TOKENS, _CACHE_ROWS = 8192, 4  # A draft model pays only while few rows run.
 _MEMORY_SHARE = 0.1  # Of what is available, the most that its cache takes.
-_INT8_SHARE = 0.25  # The int8 copy's bytes, against the model's.
+_INT8_SHARE = 0.25  # The int8 copy's bytes, or at most a predictor's, against the model's.
 _INT4_COSTS = 0.3, 0.55  # A first guess at the 4-bit copy's fetching and arithmetic, likewise.
 
 
@@ -68,7 +69,8 @@ class SmallModel:
             self.model = model = load_model(folder, ops, on_read)
         self.context = TextConfig(folder).context_length
         affordable = int(ops.available_memory() * _MEMORY_SHARE) // model.span_bytes
-        self.blocks = max(1, min(blocks_for(_CACHE_TOKENS), affordable)) * len(model.layout.groups)
+        wanted = blocks_for(_CACHE_TOKENS) + 2 * _CACHE_ROWS * model.state_spans
+        self.blocks = max(1, min(wanted, affordable)) * len(model.layout.groups)
         self.reserved_bytes = self.blocks * model.block_bytes + model.mapped_bytes
 
 
@@ -84,8 +86,9 @@ def timed_engine(
     clock = Clock(time.perf_counter)
 
     def metered(each: Runner, of: LoadedModel, context: int, share: float = 1.0) -> MeteredRunner:
-        key_share = of.span_bytes / BLOCK_SIZE / (of.weight_bytes * share)
-        cost = measure(each, clock, context, key_share, len(of.layout.groups))
+        key_share = of.span_bytes / BLOCK_SIZE / (of.weight_bytes * of.sparsity.read * share)
+        sparsity = of.sparsity if share == 1 else DENSE
+        cost = measure(each, clock, context, key_share, len(of.layout.groups), sparsity)
         return MeteredRunner(each, cost, clock, sets_pace=each is runner)
 
     exact = metered(runner, model, limits.context)

@@ -7,6 +7,7 @@ from typing import Any
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.ops import Ops, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
+from tokenloom_model.scheduling.costs import DENSE, Sparsity
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.settings import STORED
 from tokenloom_model.weights.base import Weights
@@ -28,11 +29,18 @@ class LoadedModel:
     layout: CacheLayout = ONE_GROUP
     mapped_bytes: int = 0  # As in `Weights`.
     round_drafts: Callable[[], Iterator[None]] = lambda: iter(())  # See `Ops.round_layers`.
+    gains_by_a_copy: bool = False  # As in `Model`.
+    sparsity: Sparsity = DENSE
 
     @property
     def span_bytes(self) -> int:
         """The cache that a block's length of tokens takes over all layers."""
         return self.block_bytes * len(self.layout.groups)
+
+    @property
+    def state_spans(self) -> int:
+        """How many times as much a recurrent state takes."""
+        return -(-self.layout.state_blocks // len(self.layout.groups))
 
 
 def bytes_to_load(weights: Weights, ops: Ops[Any, Any]) -> int:

@@ -18,15 +18,20 @@ from tokenloom_model.config import Config
 from tokenloom_model.loaded import LoadedModel, NewRunner, bytes_to_load, refuse_if_too_large
 from tokenloom_model.models.base import CausalModel, Model
 from tokenloom_model.models.gemma3 import Gemma3
+from tokenloom_model.models.gemma4 import Gemma4, Gemma4Unified
 from tokenloom_model.models.gpt2 import Gpt2
+from tokenloom_model.models.gpt_oss import GptOss
 from tokenloom_model.models.llama import Llama, Mistral, Qwen
+from tokenloom_model.models.llama_moe import Mixtral, Qwen3Moe
 from tokenloom_model.models.phi3 import Phi3
+from tokenloom_model.models.qwen3_5 import Qwen35, Qwen35Moe
 from tokenloom_model.models.smollm3 import SmolLm3
 from tokenloom_model.models.whisper.aligner import Aligner
 from tokenloom_model.models.whisper.config import read_alignment
 from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.models.whisper.runner import SpeechRunner
 from tokenloom_model.precision import gpu_precision
+from tokenloom_model.scheduling.costs import DENSE, Sparsity
 from tokenloom_model.settings import (
     CPU_SIZES,
     CPU_SPEECH_SIZES,
@@ -43,14 +48,20 @@ from tokenloom_model.weights.quantised.methods import read_quantisation
 
 _log = logging.getLogger(__name__)
 FAMILIES: dict[str, type[Model]] = {
-    "gemma3": Gemma3,
-    "gemma3_text": Gemma3,
+    **dict.fromkeys(("gemma3", "gemma3_text"), Gemma3),
+    **dict.fromkeys(("gemma4", "gemma4_text"), Gemma4),
+    **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), Gemma4Unified),
     "gpt2": Gpt2,
+    "gpt_oss": GptOss,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "phi3": Phi3,
     "qwen2": Qwen,
     "qwen3": Qwen,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35Moe),
+    "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
     "whisper": Whisper,
 }
@@ -124,18 +135,24 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
 
 
 def load_model(
-    folder: Path, ops: Ops[Any, Any], on_read: OnRead = lambda done, total: None
+    folder: Path,
+    ops: Ops[Any, Any],
+    on_read: OnRead = lambda done, total: None,
+    predicts: bool = False,
 ) -> LoadedModel:
+    """If it `predicts`, it loads a checkpoint's multi-token predictor too."""
     if not (family := family_of(folder)):
         from tokenloom_model.models.transformers.loading import load_fallback
 
         return load_fallback(folder, ops, on_read)
     config = family.read_config(folder)
     weights = open_weights(folder, ops, on_read)
-    model = family(config, Scope(weights, ops))
+    model = family(config, at := Scope(weights, ops))
     config.report_unknown()
     del config.used["architectures"]
     identity = weights.finish() + json.dumps(config.used, sort_keys=True)
+    if predicts:
+        model.load_predictor(at)
     round_weights(model, folder)
     new_runner, block_bytes = _runners(model, folder, config)
     return LoadedModel(
@@ -150,7 +167,18 @@ def load_model(
         layout=model.layout,
         mapped_bytes=weights.mapped_bytes,
         round_drafts=partial(round_by_turns, model, folder),
+        gains_by_a_copy=model.gains_by_a_copy,
+        sparsity=_sparsity(model, weights.values),
     )
+
+
+def _sparsity(model: Model, values: int) -> Sparsity:
+    if not isinstance(model, CausalModel):
+        return DENSE
+    in_experts = sum(each.values for each in model.experts)
+    chance = max((each.chance for each in model.experts), default=1.0)
+    read = values - model.unread_values - (1 - chance) * in_experts
+    return Sparsity(read / values, chance * in_experts / read, chance)
 
 
 def _runners(model: Model, folder: Path, config: Config) -> tuple[NewRunner, int]:

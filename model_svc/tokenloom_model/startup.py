@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,6 @@ from tokenloom_model.loading import (
     check_model,
     default_sizes,
     family_of,
-    is_native_text,
     load_model,
     open_device_for,
 )
@@ -83,13 +82,16 @@ def load(
     ops = open_device_for(folder, settings, threads)
     # First, to prolong any head start.
     card, matchers = _card_and_matchers(folder, settings, threads)
-    model = load_model(folder, ops, partial(progress, f"Loading {name}"))
+    drafts_itself = settings.speculation == "auto" and not settings.draft_model
+    predicts = drafts_itself and ops.speculates
+    model = load_model(folder, ops, partial(progress, f"Loading {name}"), predicts)
+    model = replace(model, layout=replace(model.layout, turn_ends=frozenset(card.end_tokens)))
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
     small = None
     if settings.draft_model:
         small = SmallModel(Path(settings.draft_model), ops, partial(progress, "Loading the draft"))
-    elif settings.speculation == "auto" and is_native_text(folder):
+    elif drafts_itself and model.gains_by_a_copy:
         ops.prepare_draft(_room_for_a_copy(model, settings))
     keep_freed_memory()
 
@@ -157,13 +159,15 @@ def _new_pool(
     groups, clip_blocks = len(model.layout.groups), CLIP_BLOCKS if card.speech else 0
 
     def trial() -> Runner:
-        blocks = (blocks_for(limits.tokens) + 1) * groups + clip_blocks
+        blocks = (blocks_for(limits.tokens) + 1 + 2 * model.state_spans) * groups + clip_blocks
         warm_up(model, runner := model.new_runner(blocks, limits), card, blocks, limits.tokens)
         return runner
 
     available = model.ops.memory_for_cache(trial) - model.mapped_bytes - reserved
     row_tokens = card.context_length + clip_blocks * BLOCK_SIZE
-    blocks = cache_blocks(settings, model.span_bytes, row_tokens, max(available, 0))
+    blocks = cache_blocks(
+        settings, model.span_bytes, row_tokens, max(available, 0), model.state_spans
+    )
     if card.speech and blocks < blocks_for(row_tokens):
         raise FatalError(
             f"the KV cache holds {blocks * BLOCK_SIZE} tokens and one window of speech takes "

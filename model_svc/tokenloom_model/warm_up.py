@@ -40,7 +40,11 @@ def _longest_step(
 ) -> float:
     """It has a scheduler of its own, so that nothing of it stays in the prefix cache."""
     engine = Engine(Scheduler(BlockPool(blocks), tokens, 1, layout=model.layout), runner)
-    length = min(card.context_length, engine.scheduler.tokens_in(blocks), tokens + _NEW_TOKENS)
+    length = min(
+        card.context_length,
+        engine.scheduler.longest_sequence(card.context_length),
+        tokens + _NEW_TOKENS,
+    )
     if card.speech:
         engine.scheduler.add(_silence(card.speech))
     elif length > _NEW_TOKENS:

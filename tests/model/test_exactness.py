@@ -22,6 +22,9 @@ MODELS = {
     "gemma3": {"model_type": "gemma3_text", **tiny.GEMMA3, "sliding_window": 21},
     "phi3-longrope": {"model_type": "phi3", **tiny.phi3(original=80)},
     "qwen3": {"model_type": "qwen3", "head_dim": 80},
+    "gpt-oss": {"model_type": "gpt_oss", **tiny.GPT_OSS, "sliding_window": 21},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", **tiny.QWEN35_MOE, "head_dim": 128},
+    "gemma4": {"model_type": "gemma4_text", **tiny.GEMMA4_MOE | tiny.GEMMA4_SHARED},
 }
 QUANTISED = ("int4", "gptq-act-order")
 
@@ -69,7 +72,7 @@ class TestOnEachBuild:
 
     def test_after_preemption(self, load, alone, backend):
         bench = load(backend)
-        assert bits(bench.greedy(PROMPTS, NEW_TOKENS, blocks=9)) == alone
+        assert bits(bench.greedy(PROMPTS, NEW_TOKENS, blocks=9, states=2)) == alone
         assert bench.scheduler.preemptions > 0
 
 
@@ -106,8 +109,10 @@ def test_every_way_of_decoding_mixed_cold_warm_and_preempted(load, mixed_alone, 
     assert answers(engine := bench.engine(), mixed_rows()) == alone
     assert answers(engine, warm := mixed_rows()) == alone
     assert warm[0].cached_tokens == 48
+    # Beams with states cannot count on sharing their prompt.
+    tight = {"blocks": 24, "states": 8} if bench.model.layout.state_blocks else {"blocks": 13}
     for step_tokens, max_unused in [(256, None), (3, None), (19, 0)]:
-        engine = bench.engine(blocks=13, step_tokens=step_tokens, max_unused=max_unused)
+        engine = bench.engine(**tight, step_tokens=step_tokens, max_unused=max_unused)
         assert answers(engine, mixed_rows()) == alone
         assert engine.scheduler.preemptions > 0 or step_tokens == 3
 

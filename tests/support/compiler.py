@@ -15,10 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda import cache, edits, linear, logits
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.cuda.tiling import TILES
-from tokenloom_model.backends.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import CPU, AttentionSpec, CacheShape, ExpertsSpec, FlatBatch
+from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot
 from tokenloom_model.scheduling.queries import SamplingParams
 
 
@@ -48,6 +50,16 @@ def launch_everything(ops, rows):
     unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
     ops.full_attention(x, unmasked, batch, 1500)
     cache.copy_blocks(store, ints, ints)
+
+    with_sinks = AttentionSpec(8, 1, 512, 1.0, borrows=True, sinks=vector)
+    ops.attention(x, ops.prepare_attention(with_sinks, store, 0), batch)
+
+    down = ops.prepare_linear([torch.zeros(2048, 128)], vector)
+    routing = ExpertsSpec(2, Activation.CLAMPED_SILU, scales=vector)
+    ops.experts(x, torch.zeros(rows, 3), ops.prepare_experts(routing, [(gated, down)] * 3), x)
+    net = DeltaSpec(2, 4, 128, 128, Activation.SILU, False, torch.zeros(4, 1024), vector, vector)
+    slot = StateSlot(torch.zeros(2, 2, net.unit_floats), rows)
+    ops.delta_net(x, x, ops.prepare_state(net, slot), ints[:, None].repeat(1, 8))
 
     ops.head_norm(x, torch.zeros(14, 128), 1e-5)
     ops.rotary(x, 14, 128, ints, torch.zeros(9, 128))

@@ -36,9 +36,9 @@ class Bench:
         self.ops = open_backend(backend, threads, precision)
         self.model = native_model(folder, self.ops)
 
-    def engine(self, blocks=256, step_tokens=256, max_sequences=64, **options):
-        """`blocks` is for each group of layers."""
-        blocks *= len(self.model.layout.groups)
+    def engine(self, blocks=256, step_tokens=256, max_sequences=64, states=40, **options):
+        """`blocks` is for each group of layers, and `states` for the recurrent ones."""
+        blocks = blocks * len(self.model.layout.groups) + states * self.model.layout.state_blocks
         pool = BlockPool(blocks, **options)
         self.scheduler = Scheduler(pool, step_tokens, max_sequences, layout=self.model.layout)
         return Engine(self.scheduler, PagedRunner(self.model, self.ops, blocks))

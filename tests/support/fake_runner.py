@@ -1,9 +1,11 @@
 """A runner that stores token ids where a model would store keys, so any wrong block shows."""
 
 import random
+from dataclasses import replace
 
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full, Window
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
+from tokenloom_model.cache.state import MOST_LOGGED
 from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.engine import Engine
 from tokenloom_model.scheduling.plan import Runner
@@ -20,6 +22,10 @@ def continuation(prompt, count):
     for _ in range(count):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
+
+
+def state(tokens):
+    return [list(tokens)] * BLOCK_SIZE
 
 
 class FakeRunner(Runner):
@@ -42,7 +48,28 @@ class FakeRunner(Runner):
             for block, slot, position, key in self.places(chunk):
                 if position >= chunk.start:
                     block[slot] = key
+            self.advance_state(chunk)
         return [self._read(chunk) for chunk in step.chunks]
+
+    def advance_state(self, chunk):
+        """A state is all its tokens, in each of its blocks."""
+        assert bool(chunk.states) == bool(self.layout.state_blocks)
+        start = chunk.start
+        for end, source, target, log in chunk.states:
+            assert start <= end <= chunk.end
+            assert len(source) == (self.layout.state_blocks if start else 0)
+            assert all(self.cache[block] == state(chunk.tokens[:start]) for block in source)
+            for blocks, tokens in ((target, chunk.tokens[:end]), (log, chunk.tokens[start:end])):
+                for block in blocks:
+                    self.cache[block] = state(tokens)
+            start = end
+        assert start == chunk.end or not chunk.states
+
+    def redo(self, segments):
+        for count, source, target, log in segments:
+            assert count <= MOST_LOGGED
+            for old, new, logged in zip(source, target, log, strict=True):
+                self.cache[new] = state(self.cache[old][0] + self.cache[logged][0][:count])
 
     def answer_drafts(self, queries):
         return pick_after_guesses(self.pick, self.steps[-1], queries)
@@ -103,8 +130,11 @@ def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, layout=ONE_GR
     return Engine(scheduler, FakeRunner(blocks, layout=layout))
 
 
-# Caches with windows, several groups, and a length past which every key changes.
+HYBRID = replace(ONE_GROUP, state_blocks=3, turn_ends=frozenset({0}))
+# Caches with windows, several groups, states, and a length past which every key changes.
 LAYOUTS = [
+    HYBRID,
+    replace(CacheLayout.of([Full(), Window(17)]), state_blocks=1),
     CacheLayout.of([Window(20)]),
     CacheLayout.of([Window(1), Full()]),
     CacheLayout.of([Window(17), Window(17), Full()]),

@@ -32,11 +32,12 @@ def train_sentencepiece(folder, texts=("",), corpus=tiny.CORPUS, **options):
 
 def save_checkpoint(folder, model_type="llama", **options):
     """A tiny model with the files that the converter needs of its family."""
-    model = tiny.save_model(folder, model_type, **options)
+    tokenizer = tiny.sentencepiece_tokenizer() if model_type.startswith("gemma4") else None
+    model = tiny.save_model(folder, model_type, tokenizer, **options)
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    if model_type in ("gemma3_text", "mistral", "phi3"):
+    if model_type in ("gemma3_text", "mistral", "mixtral", "phi3"):
         train_sentencepiece(folder)
     return model
 

@@ -63,6 +63,7 @@ class Int8Copy(FakeRunner):
                 if position >= chunk.start:
                     block[slot] = ("int8", key)
                 assert block[slot] in (key, ("int8", key))
+            self.advance_state(chunk)
         return [ChunkOutput([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
 
 
@@ -78,6 +79,9 @@ class Timed:
 
     def answer_drafts(self, queries):
         return self.runner.answer_drafts(queries)
+
+    def redo(self, segments):
+        self.runner.redo(segments)
 
 
 class Machine:

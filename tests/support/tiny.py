@@ -5,6 +5,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 VOCAB_SIZE = 403  # Fills neither a panel nor a vector.
@@ -13,6 +14,28 @@ CORPUS = ["the cat sat on the mat , and a dog walked over there .\nnaïve café,
 GEMMA3 = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 9}
 GEMMA3["sliding_window_pattern"] = 2
 SMOLLM3 = {"no_rope_layer_interval": 2, "pad_token_id": 0}
+MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GPT_OSS = MIXTRAL | {"head_dim": 16, "sliding_window": 9, "intermediate_size": 64}
+GPT_OSS["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 500.0, "truncate": False}
+GPT_OSS["rope_parameters"] |= {"factor": 8.0, "original_max_position_embeddings": 32}
+QWEN35 = {"head_dim": 16, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 3}
+QWEN35 |= {"linear_key_head_dim": 12, "linear_value_head_dim": 40}
+QWEN35_MOE = QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 24, "intermediate_size": ABSENT}
+GEMMA4 = {"head_dim": 8, "global_head_dim": 24, "sliding_window": 9, "num_hidden_layers": 5}
+GEMMA4 |= {
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
+    ]
+}
+GEMMA4 |= {"final_logit_softcapping": 6.0, "vocab_size_per_layer_input": VOCAB_SIZE}
+# As E2B, and as 26B-A4B.
+GEMMA4_SHARED = GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARED["hidden_size_per_layer_input"] = 8
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
 def phi3(original=32):
@@ -77,7 +100,8 @@ def save_model(
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide faults.
-        for parameter in model.parameters():
+        scalars = (each for name, each in model.named_buffers() if name.endswith("layer_scalar"))
+        for parameter in (*model.parameters(), *scalars):
             parameter += torch.randn_like(parameter) * noise
     model.save_pretrained(folder, max_shard_size=shard)
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
@@ -86,3 +110,23 @@ def save_model(
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def add_predictor(folder, model):
+    """Gives a saved Qwen3.5 the tensors that the published ones have under `mtp`, and returns them
+    as a module. transformers has no class for them, so its block is the model's last, made anew.
+    """
+    width, last = model.config.hidden_size, model.model.layers[-1]
+    predictor = torch.nn.Module()
+    predictor.layers = torch.nn.ModuleList([copy.deepcopy(last)])
+    predictor.fc = torch.nn.Linear(2 * width, width, bias=False)
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        setattr(predictor, name, copy.deepcopy(model.model.norm))
+    with torch.no_grad():
+        for parameter in predictor.parameters():
+            parameter += torch.randn_like(parameter) * 0.1
+    added = {f"mtp.{name}": each for name, each in predictor.state_dict().items()}
+    path = folder / "model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items()} | added, path)
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    return predictor

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -13,8 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.runtime.resources import available_memory
+from tokenloom_model.backends.activations import ACTIVATIONS, Activation
 from tokenloom_model.backends.mel import MelBank, mel_decades
 from tokenloom_model.backends.quantised import Matrix
+from tokenloom_model.backends.recurrent import StateSlot, StateSpec
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
@@ -23,14 +24,6 @@ from tokenloom_model.scheduling.queries import SamplingParams
 NUMERICS_VERSION = 1
 
 CPU = torch.device("cpu")
-
-
-class Activation(IntEnum):
-    IDENTITY = 0
-    GELU_TANH = 1
-    GELU = 2
-    SILU = 3
-    RELU = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +44,20 @@ class AttentionSpec:
     window: int | None = None  # How many positions a query sees, its own included.
     group: int = 0  # Its columns of the block table are this one and every `groups`-th after it.
     groups: int = 1
+    borrows: bool = False  # It has only queries: an earlier layer writes its keys and values.
+    sinks: Tensor | None = None  # [heads]: a score that joins each softmax, and has no value.
+
+    @property
+    def own_kv_heads(self) -> int:
+        return 0 if self.borrows else self.kv_heads
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    used: int  # By each token: those with the best scores, and of equals the first.
+    activation: Activation
+    normalised: bool = True  # Whether the scores' softmax is over those rather than over all.
+    scales: Tensor | None = None  # [experts], for their outputs
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,10 @@ class FlatBatch:
     block_table: Tensor  # [sequences, most blocks], in the order of the model's `CacheLayout`
     wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
     rotary_rows: Tensor | None = None  # [tokens], of the rotary table, if not the positions
+    # [segments, 2 + 3 * blocks of a state]: where each `Segment`'s rows begin and end, and then its
+    # source, target and log, which are NO_BLOCK if it has none.
+    segments: Tensor | None = None
+    wanted_batch: "FlatBatch | None" = None  # The wanted tokens as a batch of their own.
 
     @property
     def rotary_positions(self) -> Tensor:
@@ -77,22 +88,35 @@ class StepLimits(NamedTuple):
 
 class KvCache(NamedTuple):
     blocks: Tensor
-    layers: dict[Any, Any]  # What `prepare_attention` gave for each of a model's attention layers.
+    layers: dict[Any, Any]  # What `prepare_attention` gave for each attention layer, and so on.
 
 
-class TextModel(Protocol):
-    """What a runner needs of a model."""
-
-    @property
-    def layout(self) -> CacheLayout: ...
-
-    def new_cache(self, blocks: int) -> KvCache: ...
-
+class Pass(Protocol):
     def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
         """Returns [wanted tokens, width]."""
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         """With `best`, only each row's so many largest logits need be right, and still largest."""
+
+
+class TextModel(Pass, Protocol):
+    """What a runner needs of a model."""
+
+    @property
+    def layout(self) -> CacheLayout: ...
+
+    @property
+    def narrows_early(self) -> bool:
+        """Whether `forward` has a use for a batch's `wanted_batch`."""
+
+    @property
+    def predictor(self) -> Pass | None:
+        """A few layers that guess the model's next tokens, on its cache."""
+
+    def new_cache(self, blocks: int) -> KvCache: ...
+
+    def redo(self, segments: Tensor, cache: KvCache) -> None:
+        """Takes the recurrent layers' states through the tokens in their logs."""
 
 
 Forward = Callable[[FlatBatch], Tensor]
@@ -115,6 +139,7 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     exact: bool  # Whether a row's result is independent of the rest of the batch.
     device = CPU
     dtype = torch.float32  # Of the linear layers' inputs.
+    speculates = False  # As `Runner`'s. It must be exact, or drafts would show in answers.
     keeps_16_bits = False  # Whether 16-bit weights take no more than that in float32.
     maps_exports = False  # Whether it has `restore_linear`.
     draft_bits = 0  # Of the layers' copies for `drafting`, if they have any.
@@ -155,12 +180,24 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
 
     @abstractmethod
     def prepare_linear(
-        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        precise: bool = False,
     ) -> LinearT:
         """Stacks [outputs, inputs] matrices that are quantised, or of any float type and strides.
 
-        The first half of a gated layer's outputs is activated and then scales the second half.
+        The first half of a gated layer's outputs is activated and then scales the second half. A
+        `precise` layer is never rounded to whole numbers.
         """
+
+    @abstractmethod
+    def prepare_experts(self, spec: ExpertsSpec, experts: Sequence[tuple[LinearT, LinearT]]) -> Any:
+        """Takes each expert's gated layer and the one after it, and gives what `experts` takes."""
+
+    def prepare_table(self, table: LinearT) -> None:
+        """Notes that a layer is only for `embed`."""
 
     def restore_linear(
         self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
@@ -212,7 +249,17 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
 
     @abstractmethod
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> AttentionT:
-        """Binds an attention layer to its part of the cache."""
+        """Binds an attention layer to its part of the cache. See `layer_of`."""
+
+    def layer_of(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Tensor:
+        """[blocks, ...]: that layer of each block, were all its layers of this one's shape."""
+        shape = self.new_cache(CacheShape(1, spec.kv_heads, spec.head_dim), 0).shape[2:]
+        size = math.prod(shape)
+        return torch.unflatten(cache.flatten(1)[:, layer * size : (layer + 1) * size], 1, shape)
+
+    def prepare_state(self, spec: StateSpec, slot: StateSlot) -> Any:
+        """Binds a recurrent layer to its units, for `delta_net` or `delay`."""
+        return spec, slot
 
     @abstractmethod
     def embed(self, table: LinearT, ids: Tensor) -> Tensor:
@@ -229,6 +276,22 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     def scale(self, x: Tensor, factor: float) -> None:
         """In place."""
         x *= factor
+
+    def multiply(self, x: Tensor, y: Tensor, activation: Activation = Activation.IDENTITY) -> None:
+        """In place, by the activation of `y`, which has as many columns or one."""
+        x *= ACTIVATIONS[activation](y.float())
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """In place."""
+        x.div_(cap).tanh_().mul_(cap)
+
+    def take_parts(self, x: Tensor, parts: Tensor, size: int) -> Tensor:
+        """Cuts each row into parts of `size` columns, and joins these of them."""
+        return torch.unflatten(x, 1, (-1, size)).index_select(1, parts).flatten(1)
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """Side by side."""
+        return torch.cat(parts, 1)
 
     def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
         return x.index_select(0, ids)
@@ -255,6 +318,30 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """Returns activation(x @ weight.T + bias) + residual."""
 
     @abstractmethod
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Any, residual: Tensor | None = None
+    ) -> Tensor:
+        """Sends each token through its experts, and adds up their outputs by their weights.
+
+        `scores` is [tokens, experts]. The best expert is added first, and the residual last.
+        """
+
+    @abstractmethod
+    def delta_net(
+        self, qkv: Tensor | None, gates: Tensor | None, layer: Any, segments: Tensor
+    ) -> Tensor:
+        """The gated delta rule, token by token: see `DeltaSpec`. Returns [tokens, values].
+
+        `qkv` is [tokens, channels]. `gates` is [tokens, 2 * value_heads]: for the updates'
+        strengths, and then for the time steps. With neither, the segments' logs are the inputs,
+        and the result is empty.
+        """
+
+    def delay(self, x: Tensor | None, layer: Any, segments: Tensor) -> Tensor:
+        """For each token, the row of the token before it, or zeros. With no x, as `delta_net`."""
+        raise NotImplementedError  # Only a back end that speculates needs it.
+
+    @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     @abstractmethod
@@ -265,17 +352,20 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """RMS-normalises in place the leading heads of `qkv`, one per row of `weights`."""
 
     @abstractmethod
-    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
+    def rotary(
+        self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor, gap: int = 0
+    ) -> None:
         """Rotates in place the leading `heads` heads, each token's by its row of `table`.
 
         A row is cosines, then sines. If it is shorter than a head, the head's end is left alone.
+        The two values of a pair lie `gap` apart, or else half the length of a row.
         """
 
     @abstractmethod
     def attention(self, qkv: Tensor, layer: AttentionT, batch: FlatBatch) -> Tensor:
         """Writes the whole batch's keys and values to the cache, and then attends causally.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]; the result has `heads` heads.
+        `qkv` is [tokens, (heads + 2 * own_kv_heads) * head_dim]; the result has `heads` heads.
         Blocks that lie before the window of a sequence's first token may be `NO_BLOCK`.
         """
 

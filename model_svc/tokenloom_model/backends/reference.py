@@ -1,6 +1,6 @@
 """The operations in plain torch: the specification, and the fall-back without a compiler."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,30 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_model.backends import reference_recurrent
+from tokenloom_model.backends.activations import ACTIVATIONS, Activation, gated
 from tokenloom_model.backends.ops import (
-    Activation,
     AttentionSpec,
     CacheShape,
+    ExpertsSpec,
     FlatBatch,
     Ops,
     StepLimits,
     TextModel,
 )
 from tokenloom_model.backends.quantised import Matrix, dense
+from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot
 from tokenloom_model.backends.reference_sampling import draw_token
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    Activation.IDENTITY: lambda x: x,
-    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
-    Activation.GELU: functional.gelu,
-    Activation.SILU: functional.silu,
-    Activation.RELU: functional.relu,
-}
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,9 @@ class Attention:
     cache: Tensor  # [blocks, BLOCK_SIZE, keys and values, kv_heads, head_dim]
 
 
+Experts = tuple[ExpertsSpec, Sequence[tuple[Linear, Linear]]]
+
+
 class ReferenceOps(Ops[Linear, Attention]):
     name = "reference"
     family = "reference"
@@ -57,15 +55,24 @@ class ReferenceOps(Ops[Linear, Attention]):
         return PagedRunner(model, self, blocks)
 
     def prepare_linear(
-        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        precise: bool = False,
     ) -> Linear:
         return Linear(torch.cat([dense(part).float() for part in parts]).contiguous(), bias, gated)
+
+    def prepare_experts(
+        self, spec: ExpertsSpec, experts: Sequence[tuple[Linear, Linear]]
+    ) -> Experts:
+        return spec, experts
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+        return Attention(spec, self.layer_of(spec, cache, layer))
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return table.weight[ids]
@@ -80,10 +87,38 @@ class ReferenceOps(Ops[Linear, Attention]):
         y = functional.linear(x, layer.weight, layer.bias)
         if layer.gated:
             gate, value = y.chunk(2, dim=1)
-            y = _ACTIVATIONS[activation](gate) * value
+            y = gated(gate, value, activation)
         else:
-            y = _ACTIVATIONS[activation](y)
+            y = ACTIVATIONS[activation](y)
         return y if residual is None else y + residual
+
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        spec, experts = layer
+        chosen, best = self.top_k(scores, spec.used)  # [tokens, used]
+        weights = (best - (best if spec.normalised else scores).logsumexp(1, keepdim=True)).exp()
+        weights = weights if spec.scales is None else weights * spec.scales[chosen]
+        outputs = x.new_empty((*chosen.shape, x.shape[1]))
+        for expert in set(chosen.flatten().tolist()):
+            (up, down), (tokens, ranks) = experts[expert], torch.where(chosen == expert)
+            outputs[tokens, ranks] = self.linear(self.linear(x[tokens], up, spec.activation), down)
+        y = (outputs * weights[..., None]).sum(1)
+        return y if residual is None else y + residual
+
+    def delta_net(
+        self,
+        qkv: Tensor | None,
+        gates: Tensor | None,
+        layer: tuple[DeltaSpec, StateSlot],
+        segments: Tensor,
+    ) -> Tensor:
+        return reference_recurrent.delta_net(qkv, gates, *layer, segments)
+
+    def delay(
+        self, x: Tensor | None, layer: tuple[DelaySpec, StateSlot], segments: Tensor
+    ) -> Tensor:
+        return reference_recurrent.delay(x, *layer, segments)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
@@ -92,18 +127,23 @@ class ReferenceOps(Ops[Linear, Attention]):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
-        heads = qkv[:, : weights.numel()].view(-1, *weights.shape)  # [tokens, heads, head_dim]
+        heads = torch.unflatten(
+            qkv[:, : weights.numel()], 1, weights.shape
+        )  # [tokens, heads, head_dim]
         heads.copy_(self.rms_norm(heads, weights, eps))
 
-    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
-        x = qkv.view(len(qkv), -1, head_dim)[:, :heads, : table.shape[1]]
+    def rotary(
+        self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor, gap: int = 0
+    ) -> None:
+        x, pairs = torch.unflatten(qkv, 1, (-1, head_dim))[:, :heads], table.shape[1] // 2
         cos, sin = table[rows].unsqueeze(1).chunk(2, dim=2)
-        a, b = x.chunk(2, dim=2)
-        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+        a, b = x[..., :pairs], x[..., gap or pairs :][..., :pairs]
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
         width = layer.spec.heads * layer.spec.head_dim
-        self.write_cache(qkv[:, width:], layer, batch)
+        if not layer.spec.borrows:
+            self.write_cache(qkv[:, width:], layer, batch)
         return _attend(qkv[:, :width], layer, batch, batch.positions)
 
     def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
@@ -154,6 +194,8 @@ def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tens
     queries = queries.reshape(-1, spec.heads, spec.head_dim)
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for span, blocks in _sequences(batch, layer):
+        if span.start == span.stop:
+            continue
         past = torch.arange(int(last_seen[span][-1]) + 1, device=queries.device)
         block_of = blocks[past // BLOCK_SIZE]
         cached = layer.cache[block_of, past % BLOCK_SIZE]
@@ -162,6 +204,9 @@ def _attend(queries: Tensor, layer: Attention, batch: FlatBatch, last_seen: Tens
         age = last_seen[span, None] - past  # [queries, past]
         hidden = (age < 0) | (age >= (spec.window or len(past)))
         scores = torch.einsum("qhd,khd->hqk", queries[span], keys) * spec.scale
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(age), 1)], 2)
+        weights = scores.softmax(-1)[..., : len(past)]
         out[span] = torch.einsum("hqk,khd->qhd", weights, values)
     return out.flatten(1)

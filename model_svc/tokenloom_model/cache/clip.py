@@ -76,7 +76,7 @@ class Clip(BlockTable):
             self.encoded = self.positions
             pool.share(self.blocks, owner)
         else:
-            self.blocks = [pool.take() for _ in self.keys]
+            self.blocks = pool.take_many(len(self.keys))
 
     def advance(self, pool: BlockPool, work: int) -> None:
         self.encoded += work

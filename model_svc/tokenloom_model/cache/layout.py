@@ -1,7 +1,8 @@
 """The kinds of cache that a layer can declare, and how a model's layers share one pool of blocks.
 
-Layers of one kind form groups of one size. A block holds 16 tokens for each layer of one group, so
-any block can serve any group. A sequence lists its blocks by position and then by group.
+Layers of one kind form groups that take the same room. A block holds 16 tokens for each layer of
+one group, so any block can serve any group. A sequence lists its blocks by position and then by
+group. Recurrent layers keep a state instead, in further blocks: see state.py.
 """
 
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
 
-_MOST_GROUPS = 8  # More would leave fewer slots empty, and lengthen every block table.
+_MOST_GROUPS = 12  # More would leave fewer slots empty, and lengthen every block table.
 
 
 @dataclass(frozen=True)
@@ -62,31 +63,47 @@ class CacheLayout:
     slots: tuple[Slot, ...] = ()  # One for each layer.
     # Set: a sequence that grows past this length needs other keys for all its tokens (LongRoPE).
     rescale_after: int | None = None
+    state_blocks: int = 0  # That a recurrent state takes, for all the layers that keep one.
+    turn_ends: frozenset[int] = frozenset()  # The tokens that end a message of a chat.
     step_tokens: int = 2**31  # The most that a sequence grows by before it frees old blocks.
 
     @classmethod
-    def of(cls, kinds: Sequence[CacheKind], rescale_after: int | None = None) -> "CacheLayout":
-        counts = Counter(kind for kind in kinds if not isinstance(kind, Cross))
+    def of(
+        cls,
+        kinds: Sequence[CacheKind],
+        rescale_after: int | None = None,
+        widths: Sequence[int] | None = None,
+    ) -> "CacheLayout":
+        """`widths` is what a token takes in each layer, if they differ."""
+        layers = list(zip(kinds, widths or [1] * len(kinds), strict=True))
+        counts = Counter((kind, width) for kind, width in layers if not isinstance(kind, Cross))
 
-        def cost(size: int) -> tuple[bool, int, int, int]:
+        def groups_of(room: int) -> list[tuple[Full | Window, int]]:
+            return [
+                (kind, width)
+                for (kind, width), count in counts.items()
+                for _ in range(0, count, room // width)
+            ]
+
+        def cost(room: int) -> tuple[bool, int, int, int]:
             """An empty slot costs most in a full group, which grows with the sequence."""
-            groups = sum(-(-count // size) for count in counts.values())
-            return groups > _MOST_GROUPS, -counts[Full()] % size, groups * size, groups
+            groups = groups_of(room)
+            full = sum(kind == Full() for kind, _ in groups)
+            return len(groups) > _MOST_GROUPS, full * room, len(groups) * room, len(groups)
 
-        size = min(range(1, max(counts.values()) + 1), key=cost)
-        groups = [kind for kind, count in counts.items() for _ in range(0, count, size)]
-        slots, seen = [], Counter[CacheKind]()
-        for kind in kinds:
+        rooms = {width * n for (_, width), count in counts.items() for n in range(1, count + 1)}
+        widest = max(width for _, width in counts)
+        room = min(sorted(each for each in rooms if each >= widest), key=cost)
+        groups, slots = groups_of(room), []
+        seen = Counter[tuple[CacheKind, int]]()
+        for kind, width in layers:
             if isinstance(kind, Cross):
-                slots.append(Slot(0, seen[kind]))
+                slots.append(Slot(0, seen[kind, width]))
             else:
-                slots.append(Slot(groups.index(kind) + seen[kind] // size, seen[kind] % size))
-            seen[kind] += 1
-        return cls(tuple(groups), tuple(slots), rescale_after)
-
-    @property
-    def layers_per_block(self) -> int:
-        return 1 + max(slot.layer for slot in self.slots)
+                group, layer = divmod(seen[kind, width], room // width)
+                slots.append(Slot(groups.index((kind, width)) + group, layer))
+            seen[kind, width] += 1
+        return cls(tuple(kind for kind, _ in groups), tuple(slots), rescale_after)
 
     @cached_property
     def windows(self) -> list[tuple[int, Window]]:
@@ -100,6 +117,10 @@ class CacheLayout:
 
     def most_blocks(self, tokens: int) -> int:
         return sum(kind.most_blocks(tokens, self.step_tokens) for kind in self.groups)
+
+    def peak_blocks(self, tokens: int) -> int:
+        """With a sequence's state, and the one that it reads in order to write that."""
+        return self.most_blocks(tokens) + 2 * self.state_blocks
 
     def rescales(self, tokens: int) -> bool:
         return self.rescale_after is not None and tokens > self.rescale_after

@@ -74,6 +74,9 @@ class BlockPool:
         self._references[block] = 1
         return block
 
+    def take_many(self, count: int) -> list[int]:
+        return [self.take() for _ in range(count)]
+
     def take_found(self, keys: list[bytes]) -> list[int]:
         """Unused blocks with all that they hold, for one sequence to write on in. All or none."""
         blocks = [block for key in keys if (block := self._block_of.get(key, -1)) in self._unused]

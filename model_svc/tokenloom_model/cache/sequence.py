@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner, block_key, blocks_for
+from tokenloom_model.cache.state import State, snapshot_positions
 from tokenloom_model.cache.table import NO_BLOCK, BlockTable
 
 
@@ -19,6 +20,18 @@ class Sequence(BlockTable):
     layout: CacheLayout = ONE_GROUP
     rescaled: bool = False  # Whether its keys are those of a sequence past `rescale_after`.
     _hashes: list[bytes] = field(default_factory=list)
+    adopted: bool = False  # Whether it has computed nothing since it took others' blocks.
+    state: State | None = None  # Set: the model has recurrent layers. It is a table of its own.
+    prompt_length: int = 0  # Later prompts part from it there or before, or at its very end.
+
+    def lay_out(self, layout: CacheLayout, prompt_length: int) -> None:
+        """Call it before it takes any block."""
+        self.layout, self.prompt_length = layout, prompt_length
+        self.state = State(layout.state_blocks) if layout.state_blocks else None
+
+    @property
+    def tables(self) -> list[BlockTable]:
+        return [self, self.state] if self.state else [self]
 
     @property
     def pending(self) -> int:
@@ -36,12 +49,14 @@ class Sequence(BlockTable):
         return min(missing, max(self.layout.most_blocks(len(self.tokens)) - len(self.held), 1))
 
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:
-        """A window that moves on is counted as its own, wherever it starts."""
+        """A window that moves on is counted as its own, wherever it starts. So is everything
+        beside a state, since blocks are of no use past the last snapshot.
+        """
         length, step_tokens = len(self.tokens), self.layout.step_tokens
         return [
             self.key(index, group)
             for group, kind in enumerate(self.layout.groups)
-            if kind.most_blocks(length, step_tokens) == blocks_for(length)
+            if kind.most_blocks(length, step_tokens) == blocks_for(length) and not self.state
             for index in range(self._reusable_tokens // BLOCK_SIZE)
         ]
 
@@ -51,49 +66,67 @@ class Sequence(BlockTable):
 
     def fork(self, token: int) -> "Sequence":
         """A continuation on the same blocks. The scheduler counts and copies them as needed."""
-        copies = self.blocks.copy(), self.layout, self.rescaled, self._hashes.copy()
-        return Sequence([*self.tokens, token], self.scope, range(0), self.computed, *copies)
+        return Sequence(
+            *([*self.tokens, token], self.scope, range(0), self.computed, self.blocks.copy()),
+            *(self.layout, self.rescaled, self._hashes.copy()),
+            state=self.state and self.state.fork(),
+            prompt_length=self.prompt_length,
+        )
 
     def for_guesses(self) -> "Sequence":
         """A copy to append draft tokens to. It borrows the blocks, and must publish none."""
-        return replace(self, tokens=self.tokens.copy(), blocks=self.blocks.copy(), _hashes=[])
+        tokens, blocks = self.tokens.copy(), self.blocks.copy()
+        return replace(self, tokens=tokens, blocks=blocks, _hashes=[], state=None)
 
     def reuse_prefix(self, pool: BlockPool, owner: Owner) -> None:
         """Moves on to the end of the longest prefix for which the cache has all that is needed.
 
         It may be partly computed, since rows that prefill one prompt by turns pass one another.
         """
-        kinds, first = self.layout.groups, self.computed // BLOCK_SIZE
-        found, end = [], first
-        gaps = [-1] * len(kinds)  # For each group, the last index at which it has no block.
-        for index in range(first, self._reusable_tokens // BLOCK_SIZE):
-            for group in range(len(kinds)):
-                block = pool.find(self.key(index, group))
-                found.append(NO_BLOCK if block is None else block)
-                gaps[group] = index if block is None else gaps[group]
-            position = (index + 1) * BLOCK_SIZE
-            lacking = [
-                k for k, gap in zip(kinds, gaps, strict=True) if gap >= k.first_block(position)
-            ]
-            if not lacking:
-                end = index + 1
-            elif Full() in lacking:
-                break
-        if end > first:
-            self._adopt(pool, found[: (end - first) * len(kinds)], end * BLOCK_SIZE, owner)
-        if owner is not None and self.computed and self.computed % BLOCK_SIZE == 0:
-            self._take_tail(pool)
+        first, state = self.computed // BLOCK_SIZE, self.state
+        found, ends = self._cached_blocks(pool)
+        snapshots = ((end, state.find(pool, self._digest(end))) for end in ends) if state else ()
+        resumed, snapshot = next((each for each in snapshots if each[1]), (0, []))
+        end = ends[0] if ends else self.computed
+        if state and not self.computed:
+            prompt, turn_ends = self.tokens[: self.prompt_length], self.layout.turn_ends
+            state.snapshots = snapshot_positions(
+                prompt, self._reusable_tokens, resumed, end, turn_ends
+            )
+
+        tail_end, tail = self._take_tail(pool, end) if owner is not None else (0, [])
+        end = resumed if state and not tail else end
+        groups = len(self.layout.groups)
+        if end > self.computed:
+            self._adopt(pool, found[: (end // BLOCK_SIZE - first) * groups], end, owner)
+        if tail:
+            self.blocks += tail[:groups]
+            self.advance(pool, tail_end)
+        if state and tail:
+            state.replace(pool, tail[groups:], borrowed=False)
+            # A tail is used up, so a run of short turns must still leave snapshots.
+            if (
+                state.snapshots
+                and state.snapshots[-1] <= tail_end < self.prompt_length - BLOCK_SIZE
+            ):
+                state.snapshots.append(end + BLOCK_SIZE)
+        elif state and snapshot:
+            pool.share(snapshot, owner)
+            state.replace(pool, snapshot, borrowed=True)
 
     def keep_tail(self, pool: BlockPool) -> None:
-        """Leaves a finished sequence's part-filled blocks for the conversation's next turn."""
-        end = self.computed
-        if end > BLOCK_SIZE and end % BLOCK_SIZE and not self._must_copy(pool):
-            tail = self.blocks[end // BLOCK_SIZE * len(self.layout.groups) :]
-            for block, key in zip(tail, self._tail_keys(end), strict=False):
-                pool.publish(block, key)
+        """Leaves its part-filled blocks and its state for a sequence that goes on from here."""
+        end, state = self.computed, self.state
+        if end <= BLOCK_SIZE or self._must_copy(pool) or (state and not state.is_own(pool)):
+            return
+        tail = self.blocks[end // BLOCK_SIZE * len(self.layout.groups) :]
+        blocks = tail[: len(self.layout.groups)] + (state.blocks if state else [])
+        for block, key in zip(blocks, self._tail_keys(end), strict=False):
+            pool.publish(block, key)
 
     def blocks_to_extend(self, pool: BlockPool, end: int) -> int:
-        return self._missing(end) + self._must_copy(pool) * len(self.layout.groups)
+        state = self.state.size if self.state and not self.state.is_own(pool) else 0
+        return self._missing(end) + self._must_copy(pool) * len(self.layout.groups) + state
 
     def extend(self, pool: BlockPool, end: int, owner: Owner) -> list[tuple[int, int]]:
         """Readies the blocks for the tokens up to `end`, which the step must then compute.
@@ -110,11 +143,15 @@ class Sequence(BlockTable):
         # Published before they are computed, so that rows which start in one step share a prompt.
         if end // BLOCK_SIZE > self.computed // BLOCK_SIZE:
             self._publish(pool, end, owner)
+        if self.state:
+            self.state.extend(pool, range(self.computed, end), self._digest, owner)
         return copies
 
-    def room(self, pool: BlockPool) -> int:
-        """The length that `grow` could reach."""
-        return (len(self.blocks) + pool.available) // len(self.layout.groups) * BLOCK_SIZE
+    def room(self, pool: BlockPool, reserved: int = 0) -> int:
+        """The length that `grow` could reach, and leave so many blocks."""
+        return (
+            (len(self.blocks) + pool.available - reserved) // len(self.layout.groups) * BLOCK_SIZE
+        )
 
     def grow(self, pool: BlockPool, end: int) -> None:
         for _ in range(self._missing(end)):
@@ -132,7 +169,9 @@ class Sequence(BlockTable):
 
     def advance(self, pool: BlockPool, computed: int) -> None:
         """Also frees the blocks that have left their windows. The prefix cache may keep them."""
-        self.computed = computed
+        self.computed, self.adopted = computed, False
+        if self.state:
+            self.state.advance(pool)
         for group, kind in self.layout.windows:
             groups = len(self.layout.groups)
             at = (kind.first_block(computed) - 1) * groups + group
@@ -150,6 +189,8 @@ class Sequence(BlockTable):
     def release(self, pool: BlockPool) -> None:
         pool.release(self.held)
         self.blocks, self.computed = [], 0
+        if self.state:
+            self.state.release(pool)
 
     @property
     def _reusable_tokens(self) -> int:
@@ -172,11 +213,36 @@ class Sequence(BlockTable):
             )
         return self._hashes[index + 1]
 
+    def _digest(self, end: int) -> bytes:
+        """Names the tokens up to `end`, which is past the first block."""
+        index, rest = divmod(end, BLOCK_SIZE)
+        whole = self._hash(index - 1)
+        return block_key(whole, self.tokens[end - rest : end]) if rest else whole
+
     def _tail_keys(self, end: int) -> list[bytes]:
-        """Names the blocks that the tokens up to `end` fill only a part of."""
-        index = end // BLOCK_SIZE
-        digest = block_key(self._hash(index - 1), self.tokens[index * BLOCK_SIZE : end])
-        return [digest + group.to_bytes() for group in range(len(self.layout.groups))]
+        """Names the blocks that the tokens up to `end` fill only a part of, and then the state."""
+        digest, groups = self._digest(end), len(self.layout.groups) if end % BLOCK_SIZE else 0
+        keys = [digest + group.to_bytes() for group in range(groups)]
+        return keys + self.state.keys(digest) if self.state else keys
+
+    def _cached_blocks(self, pool: BlockPool) -> tuple[list[int], list[int]]:
+        """Those from `computed` on, and the positions that they let it move to, the last first."""
+        kinds, found, ends = self.layout.groups, [], []
+        gaps = [-1] * len(kinds)  # For each group, the last index at which it has no block.
+        for index in range(self.computed // BLOCK_SIZE, self._reusable_tokens // BLOCK_SIZE):
+            for group in range(len(kinds)):
+                block = pool.find(self.key(index, group))
+                found.append(NO_BLOCK if block is None else block)
+                gaps[group] = index if block is None else gaps[group]
+            position = (index + 1) * BLOCK_SIZE
+            lacking = [
+                k for k, gap in zip(kinds, gaps, strict=True) if gap >= k.first_block(position)
+            ]
+            if not lacking:
+                ends.append(position)
+            elif Full() in lacking:
+                break
+        return found, ends[::-1]
 
     def _publish(self, pool: BlockPool, end: int, owner: Owner) -> None:
         groups = len(self.layout.groups)
@@ -191,14 +257,15 @@ class Sequence(BlockTable):
         for group, kind in enumerate(kinds):
             gone = kind.first_block(computed)
             blocks[group : gone * len(kinds) : len(kinds)] = [NO_BLOCK] * gone
-        self.blocks, self.computed = blocks, computed
+        self.blocks, self.computed, self.adopted = blocks, computed, True
         pool.share(self.held, owner)
         pool.release(old)
 
-    def _take_tail(self, pool: BlockPool) -> None:
-        most = min(self._reusable_tokens, self.computed + BLOCK_SIZE - 1)
-        for end in range(most, self.computed, -1):
-            if blocks := pool.take_found(self._tail_keys(end)):
-                self.blocks += blocks
-                self.advance(pool, end)
-                return
+    def _take_tail(self, pool: BlockPool, start: int) -> tuple[int, list[int]]:
+        """Where the longest tail that follows `start` ends, and its blocks."""
+        most = min(self._reusable_tokens, start + BLOCK_SIZE - 1)
+        for end in range(most, start, -1) if start and start % BLOCK_SIZE == 0 else ():
+            is_there = pool.find(self._digest(end) + bytes(1)) is not None
+            if is_there and (blocks := pool.take_found(self._tail_keys(end))):
+                return end, blocks
+        return 0, []

@@ -1,7 +1,7 @@
 """Writes an export."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ class RecordedWeights(Weights):
         self.values = source.values
         self._source = source
         self._given: dict[str, Tensor | Layer] = {}
+
+    @property
+    def unread(self) -> MutableMapping[str, Any]:
+        return self._source.unread
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._given[name] = self._source.tensor(name, *shape)
@@ -96,8 +100,8 @@ def check(folder: Path, precision: str) -> str:
     if not (family := family_of(folder)):
         if (model_type := read_json(folder / CONFIG).get("model_type")) in FAMILIES:
             raise FatalError(
-                f"this {model_type} cannot be exported: its config has soft-capping or a "
-                "rope_scaling without rope_type, so it runs through transformers"
+                f"this {model_type} cannot be exported: its config has an option that the native "
+                "model lacks, such as soft-capping, so it runs through transformers"
             )
         raise FatalError(
             f"model_type {model_type!r} cannot be exported; "
@@ -151,11 +155,13 @@ def _pack(
     weights = RecordedWeights(source)
     family = family_of(folder)
     assert family
-    round_weights(family(config := family.read_config(folder), Scope(weights, ops)), folder)
-    if is_native_text(folder):
-        ops.prepare_draft()
+    model = family(config := family.read_config(folder), at := Scope(weights, ops))
     config.report_unknown()
     identity, numerics = weights.finish(), NUMERICS_VERSION
+    model.load_predictor(at)
+    round_weights(model, folder)
+    if model.gains_by_a_copy:
+        ops.prepare_draft()
     if isinstance(source, ExportedWeights):
         name, identity = source.manifest.source, source.manifest.identity
         numerics = source.manifest.numerics if source.in_place else numerics

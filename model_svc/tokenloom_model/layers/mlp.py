@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenloom_model.backends.ops import Activation
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.layers.linear import Linear
 from tokenloom_model.weights.base import Scope
 

@@ -19,6 +19,7 @@ from tokenloom_model.config import Config
 from tokenloom_model.weights.base import Scope
 
 _ROWS_AT_ONCE = 4096
+_STILL = 1e29
 
 Floats = NDArray[np.float64]
 # Takes the settings, the plain frequencies and max_position_embeddings.
@@ -102,6 +103,14 @@ def _longrope(settings: Config, frequencies: Floats, context: int) -> tuple[Floa
     return frequencies / np.array(factors), settings.number("attention_factor", amplitude)
 
 
+def _proportional(settings: Config, frequencies: Floats, context: int) -> tuple[Floats, float]:
+    """Only the first pairs turn, at the rates that they have in a whole head."""
+    if not (turning := int(settings.number("partial_rotary_factor", 1.0) * len(frequencies))):
+        raise settings.refusal("partial_rotary_factor", "which leaves no pair to turn")
+    return frequencies[:turning] / settings.number("factor", 1.0), 1.0
+
+
+GEMMA4_SCALINGS = _SCALINGS | {"proportional": _proportional}
 # Phi-3's older configs have other names for LongRoPE.
 PHI3_SCALINGS = {"default": _plain} | dict.fromkeys(("longrope", "su", "yarn"), _longrope)
 
@@ -116,6 +125,14 @@ def rope_settings(config: Config, at: Scope, theta: float = 10_000.0) -> Config:
     return Config(values, prefix=f"{key}.")
 
 
+def turned_part(config: Config, settings: Config, head_dim: int, usual: float) -> int:
+    """How many of a head's values `partial_rotary_factor` leaves to be turned."""
+    share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", usual))
+    if (turned := int(head_dim * share)) % 2 or not 0 < turned <= head_dim:
+        raise config.refusal("partial_rotary_factor", "but must leave an even part of a head")
+    return turned
+
+
 class Rotary:
     def __init__(
         self,
@@ -128,23 +145,23 @@ class Rotary:
         """Turns the leading `dim` values of each head."""
         context = config.size("max_position_embeddings")
         positions = scaled_context(config.values, context)
-        if positions * dim * 4 > available_memory() // 4:
+        frequencies, amplitude = _frequencies(settings, dim, context, scalings)
+        if positions * frequencies.shape[-1] * 8 > available_memory() // 4:
             cause = settings.prefix[:-1] if positions > context else "max_position_embeddings"
             raise config.refusal(cause, "too large a rotary table for the memory")
-        frequencies, amplitude = _frequencies(settings, dim, context, scalings)
         # With LongRoPE, the rows for a short sequence come first. See `CacheLayout`.
         self.rescale_after: int | None = None
         spans = [(positions, frequencies)]
         if frequencies.ndim == 2:
             self.rescale_after = min(settings.used["original_max_position_embeddings"], positions)
             spans = [(self.rescale_after, frequencies[0]), (positions, frequencies[1])]
-        self._ops = ops
+        self._ops, self._gap = ops, dim // 2
         self._table = _table(spans, amplitude).to(ops.device)
 
     def __call__(self, qkv: Tensor, spec: AttentionSpec, batch: FlatBatch) -> None:
         """Turns the queries and keys in place."""
-        rows = batch.rotary_positions
-        self._ops.rotary(qkv, spec.heads + spec.kv_heads, spec.head_dim, rows, self._table)
+        heads, rows = spec.heads + spec.own_kv_heads, batch.rotary_positions
+        self._ops.rotary(qkv, heads, spec.head_dim, rows, self._table, self._gap)
 
 
 def _frequencies(
@@ -155,7 +172,10 @@ def _frequencies(
     scaling = settings.choice("rope_type", scalings, settings.get("type", "default"))
     plain = np.array([theta ** (-pair / dim) for pair in range(0, dim, 2)])
     if "frequency_factors" in settings:  # A GGUF file has Llama 3's scaling in this form.
-        plain /= _factors(settings, "frequency_factors", len(plain))
+        factors = _factors(settings, "frequency_factors", len(plain))
+        while len(factors) > 1 and factors[-1] >= _STILL:  # And Gemma 4's pairs that do not turn.
+            factors = factors[:-1]
+        plain = plain[: len(factors)] / factors
     scaled = scaling(settings, plain, context)
     for name in settings.unread():
         if (name, settings.values[name]) != ("partial_rotary_factor", 1):

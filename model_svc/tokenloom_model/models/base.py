@@ -1,7 +1,8 @@
 """What every native model has, and the forward pass of those that generate text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +15,20 @@ from tokenloom.runtime.model_files import CONFIG, origin
 from tokenloom_model.backends.ops import CacheShape, FlatBatch, KvCache, Ops
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.config import Config
-from tokenloom_model.layers.attention import Attention
+from tokenloom_model.layers.attention import Attention, SelfAttention
 from tokenloom_model.layers.block import Block
+from tokenloom_model.layers.experts import Experts
 from tokenloom_model.layers.linear import Vocabulary
 from tokenloom_model.layers.norm import Norm
+from tokenloom_model.layers.predictor import Predictor
+from tokenloom_model.layers.recurrent import GatedDeltaNet, Recurrent
+from tokenloom_model.models.cache_plan import CachePlan
 from tokenloom_model.weights.base import Scope
+
+_OF_THE_WHOLE = (
+    *("model_type", "architectures", "quantization_config", "tie_word_embeddings"),
+    *("vocab_size", "max_position_embeddings"),  # As the model's card reads them.
+)
 
 
 def sizes(*, width: int, inner: int, layers: int, heads: int, context: int) -> dict[str, Any]:
@@ -34,7 +44,7 @@ def sizes(*, width: int, inner: int, layers: int, heads: int, context: int) -> d
 
 class Model(ABC):
     # What transformers' class takes for sizes that config.json leaves out.
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {}
     # Options that this family reads or ignores and others refuse.
     implemented: ClassVar[tuple[str, ...]] = ()
     harmless: ClassVar[tuple[str, ...]] = ()  # Patterns of options that change no answer.
@@ -80,22 +90,32 @@ class Model(ABC):
     @abstractmethod
     def attention_layers(self) -> Sequence[Attention]: ...
 
+    @property
+    def recurrent_layers(self) -> Sequence[Recurrent]:
+        return ()
+
+    def load_predictor(self, at: Scope) -> None:  # noqa: B027 (optional)
+        """If the family has one and the files do. Call it before the cache is laid out."""
+
+    @property
+    def gains_by_a_copy(self) -> bool:
+        """Whether a rounded copy is worth its memory as a source of drafts."""
+        return False
+
     @cached_property
+    def _cache_plan(self) -> CachePlan:
+        return CachePlan(self.ops, self.attention_layers, self.recurrent_layers, self.rescale_after)
+
+    @property
     def layout(self) -> CacheLayout:
-        return CacheLayout.of([layer.cache for layer in self.attention_layers], self.rescale_after)
+        return self._cache_plan.layout
 
     @property
     def cache_shape(self) -> CacheShape:
-        (heads,) = {(layer.spec.kv_heads, layer.spec.head_dim) for layer in self.attention_layers}
-        return CacheShape(self.layout.layers_per_block, *heads)
+        return self._cache_plan.shape
 
     def new_cache(self, blocks: int) -> KvCache:
-        store, groups = self.ops.new_cache(self.cache_shape, blocks), len(self.layout.groups)
-        bound = {}
-        for layer, slot in zip(self.attention_layers, self.layout.slots, strict=True):
-            spec = replace(layer.spec, group=slot.group, groups=groups)
-            bound[layer] = self.ops.prepare_attention(spec, store, slot.layer)
-        return KvCache(store, bound)
+        return self._cache_plan.new_cache(blocks)
 
     def logits(self, hidden: Tensor, best: list[int] | None = None) -> Tensor:
         return self.vocabulary.logits(self.final_norm(hidden), best)
@@ -104,20 +124,63 @@ class Model(ABC):
 class CausalModel(Model):
     storage = ("quantization_config", "compression_config")
     blocks: Sequence[Block]
+    predictor: Predictor | None = None
+    narrows_early = False  # As in `TextModel`.
+    unread_values = 0  # Of large tables, of which a step reads only its tokens' rows.
+
+    @property
+    def experts(self) -> list[Experts]:
+        return [block.experts for block in self.blocks if block.experts]
+
+    @property
+    def gains_by_a_copy(self) -> bool:
+        """With experts, checking several tokens reads several times the weights."""
+        return not (self.predictor or self.experts)
 
     @property
     def attention_layers(self) -> Sequence[Attention]:
-        return [block.attention for block in self.blocks]
+        own = [b.attention for b in self.blocks if isinstance(b.attention, SelfAttention)]
+        return [*own, self.predictor.attention] if self.predictor else own
+
+    @property
+    def recurrent_layers(self) -> Sequence[Recurrent]:
+        own = [b.attention for b in self.blocks if isinstance(b.attention, GatedDeltaNet)]
+        return [*own, self.predictor.delay] if self.predictor else own
 
     def embed(self, batch: FlatBatch) -> Tensor:
         return self.vocabulary.embed(batch.token_ids)
 
-    def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+    def passes(self, batch: FlatBatch, cache: KvCache) -> Iterator[Tensor]:
+        """The residual stream after each block."""
         x = self.embed(batch)  # [tokens, width]
         for block in self.blocks:
             heads = block.attend(x, batch, cache)
             # Of the tokens that are not wanted, the last block needs only keys and values.
             if block is self.blocks[-1] and batch.wanted is not None:
                 x, heads = (self.ops.take_rows(each, batch.wanted) for each in (x, heads))
-            x = block.finish(x, heads)
-        return x
+            yield (x := block.finish(x, heads))
+
+    def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+        if not self.predictor:
+            return deque(self.passes(batch, cache), maxlen=1).pop()
+        x = deque(self.passes(replace(batch, wanted=None), cache), maxlen=1).pop()
+        self.predictor.follow(self.final_norm(x), batch, cache)
+        return x if batch.wanted is None else self.ops.take_rows(x, batch.wanted)
+
+    def redo(self, segments: Tensor, cache: KvCache) -> None:
+        for layer in self.recurrent_layers:
+            layer.redo(segments, cache)
+
+
+class MultimodalModel(CausalModel):
+    """A family whose checkpoints may also take images or sound. Only the text is served."""
+
+    classes = (*CausalModel.classes, "ForConditionalGeneration")
+    harmless: ClassVar[tuple[str, ...]] = ("*_token_index", "*_config", "cache_implementation")
+
+    @classmethod
+    def options(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        """Such a checkpoint keeps the options of its text apart."""
+        if (text := Config(stated).optional("text_config", dict)) is not None:
+            stated = text | {k: stated[k] for k in _OF_THE_WHOLE if stated.get(k) is not None}
+        return super().options(stated)

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.config import Config
 from tokenloom_model.layers.attention import SelfAttention
-from tokenloom_model.layers.block import Block
+from tokenloom_model.layers.block import Block, FeedForward
 from tokenloom_model.layers.linear import Vocabulary
 from tokenloom_model.layers.mlp import Mlp
-from tokenloom_model.layers.norm import QkNorm, RmsNorm
+from tokenloom_model.layers.norm import HeadNorm, RmsNorm
 from tokenloom_model.layers.rotary import Rotary, rope_settings
 from tokenloom_model.models.base import CausalModel, sizes
 from tokenloom_model.weights.base import Scope
@@ -27,30 +28,35 @@ class Llama(CausalModel):
 
     def __init__(self, config: Config, at: Scope):
         family = config.get("model_type", "")
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        width, is_qwen3 = config.size("hidden_size"), family.startswith("qwen3")
+        config.size("intermediate_size")  # Stated even if every MLP is a mixture.
         spec = config.attention(128 if family == "qwen3" else 0)
         eps, activation = config.get("rms_norm_eps", 1e-6), config.activation("hidden_act", "silu")
-        bias = config.get("attention_bias", False) and family in ("llama", "qwen3")
-        mlp_bias = config.get("mlp_bias", False) and family == "llama"
+        bias = config.get("attention_bias", False) and (family == "llama" or is_qwen3)
         windows = self.windows(config)
         rotary = Rotary(at.ops, config, rope_settings(config, at), spec.head_dim)
 
-        def block(at: Scope, window: int | None) -> Block:
+        def block(at: Scope, n: int) -> Block:
             attention = SelfAttention.separate(
-                *(at / "self_attn", width, replace(spec, window=window), rotary),
+                *(at / "self_attn", width, replace(spec, window=windows[n]), rotary),
                 qkv_bias=bias or family == "qwen2",
                 out_bias=bias,
-                qk_norm=QkNorm(at / "self_attn", spec, eps) if family == "qwen3" else None,
+                head_norm=HeadNorm.of_qk(at / "self_attn", spec, eps) if is_qwen3 else None,
             )
-            mlp = Mlp.gated(at / "mlp", width, inner, activation, bias=mlp_bias)
+            mlp = self.mlp(config, at / "mlp", n, activation)
             return Block.with_rms_norms(at, width, eps, attention, mlp)
 
         self.ops, tied = at.ops, config.get("tie_word_embeddings", False)
         self.vocabulary = Vocabulary(
             at / "embed_tokens", config.size("vocab_size"), width, tied=tied
         )
-        self.blocks = [block(at / "layers" / n, window) for n, window in enumerate(windows)]
+        self.blocks = [block(at / "layers" / n, n) for n in range(len(windows))]
         self.final_norm = RmsNorm(at / "norm", width, eps)
+
+    def mlp(self, config: Config, at: Scope, layer: int, activation: Activation) -> FeedForward:
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        bias = config.get("mlp_bias", False) and config.get("model_type", "") == "llama"
+        return Mlp.gated(at, width, inner, activation, bias=bias)
 
     @staticmethod
     def windows(config: Config) -> list[int | None]:
@@ -65,11 +71,7 @@ class Mistral(Llama):
 
     @staticmethod
     def windows(config: Config) -> list[int | None]:
-        window = _window(config)
-        windows = config.windows(window, [window is not None] * config.size("num_hidden_layers"))
-        if set(windows) != {window}:
-            raise config.refusal("layer_types", "which model_type mistral does not implement")
-        return windows
+        return config.uniform_windows(stated_window(config))
 
 
 class Qwen(Llama):
@@ -78,11 +80,11 @@ class Qwen(Llama):
 
     @staticmethod
     def windows(config: Config) -> list[int | None]:
-        window, first = _window(config), config.get("max_window_layers", 28)
+        window, first = stated_window(config), config.get("max_window_layers", 28)
         window = window if config.get("use_sliding_window", False) else None
         layers = range(config.size("num_hidden_layers"))
         return config.windows(window, [window is not None and n >= first for n in layers])
 
 
-def _window(config: Config) -> int | None:
+def stated_window(config: Config) -> int | None:
     return config.optional("sliding_window", int) if "sliding_window" in config else 4096

@@ -8,7 +8,7 @@ from tokenloom_model.layers.block import Block
 from tokenloom_model.layers.linear import Linear, Vocabulary
 from tokenloom_model.layers.mlp import Mlp
 from tokenloom_model.layers.norm import RmsNorm
-from tokenloom_model.layers.rotary import PHI3_SCALINGS, Rotary, rope_settings
+from tokenloom_model.layers.rotary import PHI3_SCALINGS, Rotary, rope_settings, turned_part
 from tokenloom_model.models.base import CausalModel, sizes
 from tokenloom_model.weights.base import Scope
 
@@ -35,9 +35,7 @@ class Phi3(CausalModel):
         rope.size("original_max_position_embeddings", 4096)  # Stated even with no scaling.
         for name in ("short_mscale", "long_mscale"):  # transformers passes them over.
             rope.optional(name, float)
-        share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-        if (turned := int(spec.head_dim * share)) % 2 or not 0 < turned <= spec.head_dim:
-            raise config.refusal("partial_rotary_factor", "but must leave an even part of a head")
+        turned = turned_part(config, rope, spec.head_dim, 1.0)
         rotary = Rotary(at.ops, config, rope, turned, PHI3_SCALINGS)
 
         def block(at: Scope) -> Block:

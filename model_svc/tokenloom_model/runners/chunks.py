@@ -1,6 +1,7 @@
 """A step's chunks as one flat batch, and their outputs from what the model makes of it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.ops import CPU, FlatBatch, Ops
+from tokenloom_model.cache.state import Segment
+from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query, SamplingParams
@@ -34,7 +37,10 @@ def tails(chunks: Sequence[Chunk]) -> list[int]:
 
 
 def flatten(
-    chunks: Sequence[Chunk], device: torch.device = CPU, kept: Sequence[int] | None = None
+    chunks: Sequence[Chunk],
+    device: torch.device = CPU,
+    kept: Sequence[int] | None = None,
+    state_blocks: int = 0,
 ) -> FlatBatch:
     """With `kept`, only that many of each chunk's last tokens are wanted."""
     tokens: list[int] = []
@@ -60,7 +66,35 @@ def flatten(
         torch.from_numpy(table).to(device),
         None if kept is None else indices(wanted, device),
         rotary_rows,
+        segment_table(_segments(chunks), state_blocks).to(device) if state_blocks else None,
     )
+
+
+def with_wanted_batch(batch: FlatBatch, kept: Sequence[int]) -> FlatBatch:
+    ids, positions = batch.token_ids[batch.wanted], batch.positions[batch.wanted]
+    starts = indices([0, *accumulate(kept)], ids.device)
+    return replace(batch, wanted_batch=FlatBatch(ids, positions, starts, batch.block_table))
+
+
+def _segments(chunks: Sequence[Chunk]) -> list[tuple[int, Segment]]:
+    """A chunk that has none starts from no state and keeps none."""
+    placed, row = [], 0
+    for chunk in chunks:
+        offset = row - chunk.start
+        for segment in chunk.states or [Segment(chunk.end)]:
+            placed.append((row, segment._replace(end=segment.end + offset)))
+            row = segment.end + offset
+    return placed
+
+
+def segment_table(segments: Sequence[tuple[int, Segment]], state_blocks: int) -> Tensor:
+    """As `FlatBatch.segments`. Each comes with its first row, and its `end` is a row too."""
+    table = np.full((len(segments), 2 + 3 * state_blocks), NO_BLOCK, np.int32)
+    for row, (first, (end, *lists)) in zip(table, segments, strict=True):
+        row[:2] = first, end
+        for place, blocks in zip(row[2:].reshape(3, -1), lists, strict=True):
+            place[: len(blocks)] = blocks
+    return torch.from_numpy(table)
 
 
 class Placed(NamedTuple):

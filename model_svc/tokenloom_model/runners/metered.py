@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenloom_model.cache.pool import BLOCK_SIZE
+from tokenloom_model.cache.state import Segment
 from tokenloom_model.decoding.single import GREEDY
-from tokenloom_model.scheduling.costs import Load, StepCost, log_error
+from tokenloom_model.scheduling.costs import DENSE, Load, Sparsity, StepCost, log_error
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query
 
@@ -29,9 +30,10 @@ class MeteredRunner(Runner):
         self._runner = runner
         self._clock = clock
         self._sets_pace = sets_pace
+        self._owed = 0.0  # Spent on the last step's drafts since it ended. The next is charged.
 
     def run(self, step: Step) -> list[ChunkOutput]:
-        start = self._clock.now()
+        start, self._owed = self._clock.now() - self._owed, 0.0
         outputs = self._runner.run(step)
         seconds, load = (self._clock.now() - start) / self._clock.pace, Load.of(step.chunks)
         if self._sets_pace:
@@ -42,13 +44,23 @@ class MeteredRunner(Runner):
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         return self._runner.answer_drafts(queries)
 
+    def redo(self, segments: list[Segment]) -> None:
+        start = self._clock.now()
+        self._runner.redo(segments)
+        self._owed = self._clock.now() - start
+
 
 def measure(
-    runner: Runner, clock: Clock, context: int, key_share: float, groups: int = 1
+    runner: Runner,
+    clock: Clock,
+    context: int,
+    key_share: float,
+    groups: int = 1,
+    sparsity: Sparsity = DENSE,
 ) -> StepCost:
     """Times steps of one token and of a block of them. It overwrites the cache's first blocks."""
     many = min(BLOCK_SIZE, context)
-    prompt, blocks = [0] * many, list(range(groups))
+    prompt, blocks = list(range(many)), list(range(groups))  # Equal tokens would share experts.
 
     def seconds(tokens: int) -> float:
         step = Step([Chunk(prompt, n, n + 1, blocks, Query(GREEDY)) for n in range(tokens)])
@@ -64,6 +76,7 @@ def measure(
             break
     # Against noise: no step is quicker than a smaller one, or slower than its parts.
     one = min(one, block)
-    token = math.sqrt((block**2 - one**2) / max(many**2 - 1, 1))
+    fetched = 1 + sparsity.in_experts * sparsity.further_experts(many)  # Against one token.
+    token = math.sqrt(max(block**2 - (one * fetched) ** 2, 0) / max(many**2 - fetched**2, 1))
     token = max(one / 64, min(token, 0.95 * one))
-    return StepCost(math.sqrt(one**2 - token**2), token, key_share)
+    return StepCost(math.sqrt(one**2 - token**2), token, key_share, sparsity)

@@ -39,6 +39,21 @@ class Load(NamedTuple):
         return Load(self.read + read, self.unread + unread, self.keys, pairs)
 
 
+class Sparsity(NamedTuple):
+    """How much of a model's weights a step fetches."""
+
+    read: float = 1.0  # The share of them for one token.
+    in_experts: float = 0.0  # The share of those that are its experts'.
+    chance: float = 1.0  # That a token goes to any one expert.
+
+    def further_experts(self, tokens: float) -> float:
+        """How many times the first token's experts the others add, each being fetched once."""
+        return (1 - math.pow(1 - self.chance, max(tokens, 1))) / self.chance - 1
+
+
+DENSE = Sparsity()
+
+
 def log_error(seconds: float, expected: float) -> float:
     return max(-_LARGEST_ERROR, min(math.log(max(seconds / expected, 1e-9)), _LARGEST_ERROR))
 
@@ -46,26 +61,34 @@ def log_error(seconds: float, expected: float) -> float:
 class StepCost:
     """Fetching the weights overlaps the arithmetic on them, so a few tokens cost little more than
     one and many cost in proportion. A hypotenuse has that shape. Attention comes on top.
+
+    With experts, each further token has more to fetch, until nearly all are in use.
     """
 
-    def __init__(self, weights: float, token: float, key_share: float = 0.0):
-        """Takes the seconds to fetch the weights and to compute a token, and the bytes of one
-        cached position as a share of the weights'.
+    def __init__(
+        self, weights: float, token: float, key_share: float = 0.0, sparsity: Sparsity = DENSE
+    ):
+        """Takes the seconds to fetch a token's weights and to compute it, and the bytes of one
+        cached position as a share of those weights'.
         """
+        self._sparsity = sparsity
         unread = token * _UNREAD_SHARE
-        # Seconds for the weights, and then for a unit of each field of a load.
+        # Seconds for the weights, for a unit of each field of a load, and for a token's experts.
         self._prices = [weights, token, unread, weights * key_share, 2 * token * key_share]
+        self._prices.append(weights * sparsity.in_experts)
         self._evidence = [0.0] * len(self._prices)
 
     def scaled(self, fetching: float, arithmetic: float) -> "StepCost":
         """That of a model with other weights, and the same attention."""
-        weights, read, unread, *attention = self._prices
-        cost = StepCost(0, 0)
-        cost._prices = [weights * fetching, read * arithmetic, unread * arithmetic, *attention]
+        cost = StepCost(0, 0, 0, self._sparsity)
+        factors = fetching, arithmetic, arithmetic, 1, 1, fetching
+        cost._prices = [price * factor for price, factor in zip(self._prices, factors, strict=True)]
         return cost
 
     def seconds(self, load: Load) -> float:
-        weights, read, unread, key, pair = self._prices
+        weights, read, unread, key, pair, experts = self._prices
+        if experts:
+            weights += experts * self._sparsity.further_experts(load.read + load.unread)
         arithmetic = read * load.read + unread * load.unread
         return math.hypot(weights, arithmetic) + key * load.keys + pair * load.pairs
 
@@ -73,12 +96,13 @@ class StepCost:
         """Each price takes the blame for its share of the prediction, and less as it matures."""
         expected = self.seconds(load)
         error = log_error(seconds, expected)
-        weights, read, unread, keys, pairs = (
-            price * amount for price, amount in zip(self._prices, (1, *load), strict=True)
+        amounts = 1, *load, self._sparsity.further_experts(load.read + load.unread)
+        weights, read, unread, keys, pairs, experts = (
+            price * amount for price, amount in zip(self._prices, amounts, strict=True)
         )
-        both = math.hypot(weights, read + unread)
-        exposed = (read + unread) / both
-        parts = (weights * weights / both, read * exposed, unread * exposed, keys, pairs)
+        both = math.hypot(weights + experts, read + unread)
+        waited, exposed = (weights + experts) / both, (read + unread) / both
+        parts = (weights * waited, read * exposed, unread * exposed, keys, pairs, experts * waited)
         for index, part in enumerate(parts):
             share = part / expected
             self._evidence[index] += share

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenloom_model.cache.clip import Audio
 from tokenloom_model.cache.sequence import Sequence
+from tokenloom_model.cache.state import Segment
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Probe, Query
 from tokenloom_model.scheduling.rows import Row
 
@@ -27,6 +28,7 @@ class Chunk(NamedTuple):
     alternatives: int = 0  # For each scored token.
     audio: Audio | None = None  # What its cross-attention sees.
     probe: Probe | None = None
+    states: tuple[Segment, ...] = ()  # For recurrent layers. The last ends where it does.
 
     @classmethod
     def of(
@@ -41,6 +43,7 @@ class Chunk(NamedTuple):
         return cls(
             *(tokens, start, end, sequence.blocks.copy(), query, offset, decoding, 0),
             *(row.may_edit, scored, row.prompt.alternatives, audio, probe),
+            sequence.state.segments if sequence.state else (),
         )
 
 
@@ -54,7 +57,7 @@ class Encoding(NamedTuple):
 
 @dataclass
 class Step:
-    """A chunk may attend to blocks that an earlier chunk of the same step fills."""
+    """A chunk may read blocks and states that an earlier chunk of the same step writes."""
 
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Block to block, done first.
@@ -78,7 +81,9 @@ class DraftQuery(NamedTuple):
 class Runner(ABC):
     overlaps = False  # Whether `start` returns while a device does the work.
     speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
-    draft_copy: "Runner | None" = None  # The model in fewer bits, on the same cache.
+    draft_copy: "Runner | None" = (
+        None  # The model in fewer bits, or its predictor, on the same cache.
+    )
 
     @abstractmethod
     def run(self, step: Step) -> list[ChunkOutput]:
@@ -91,4 +96,8 @@ class Runner(ABC):
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         """From the logits of the last step."""
+        raise NotImplementedError
+
+    def redo(self, segments: list[Segment]) -> None:
+        """Takes each state through the first `end` tokens of its log, which the last step wrote."""
         raise NotImplementedError

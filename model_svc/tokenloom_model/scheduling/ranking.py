@@ -117,6 +117,7 @@ def _blocks_added(row: Row, prompts: set[bytes]) -> int:
     """For its known tokens. Samples share their prompt, so only those not in `prompts` count."""
     length, first = len(row.prompt.tokens), row.sequences[0]
     blocks = blocks_for(length + row.width * max(0, len(first.tokens) - length))
+    blocks += row.width * first.layout.state_blocks // len(first.layout.groups)
     if row.cross_blocks or not (shared := length // BLOCK_SIZE):
         return blocks + row.cross_blocks
     seen = (key := first.key(shared - 1)) in prompts

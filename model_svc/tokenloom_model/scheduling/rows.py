@@ -91,7 +91,8 @@ class Row(ABC):
 
     @property
     def tables(self) -> list[BlockTable]:
-        return [*self.sequences, self.clip] if self.clip else [*self.sequences]
+        tables = [table for sequence in self.sequences for table in sequence.tables]
+        return [*tables, self.clip] if self.clip else tables
 
     @property
     def pending(self) -> int:

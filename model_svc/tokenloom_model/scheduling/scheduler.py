@@ -86,7 +86,7 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether the next step could start every waiting interactive row and one more."""
-        yielded = sum(len(s.held) for row in self._bulk.running for s in row.sequences)
+        yielded = sum(len(table.held) for row in self._bulk.running for table in row.tables)
         return self._fits([self._interactive], self.blocks.available + yielded)
 
     @property
@@ -101,7 +101,7 @@ class Scheduler:
     def longest_sequence(self, context: int) -> int:
         """That the cache can hold. Windows let it pass `tokens_in`, as far as the context."""
         lengths = range(1, max(context, self.tokens_in(self.blocks.size)) + 1)
-        return bisect_right(lengths, self.blocks.size, key=self.layout.most_blocks)
+        return bisect_right(lengths, self.blocks.size, key=self.layout.peak_blocks)
 
     def peak_blocks(self, row: Row) -> int:
         return self._layout_for(row)[0]
@@ -113,7 +113,7 @@ class Scheduler:
         assert self.can_run(row)
         _, layout = self._layout_for(row)
         for sequence in row.sequences:
-            sequence.layout = layout
+            sequence.lay_out(layout, len(row.prompt.tokens))
             sequence.rescale(self.blocks)
         (self._bulk if row.bulk else self._interactive).add(row)
 
@@ -158,11 +158,11 @@ class Scheduler:
         """The one under which the row's peak is lower, with that peak.
 
         Beams that free old blocks may each have to compute the prompt again after a preemption.
-        Those that keep them can count on sharing it.
+        Those that keep them can count on sharing it, unless they have states too.
         """
-        freeing = row.width * self.layout.most_blocks(row.max_length) + row.cross_blocks
+        freeing = row.width * self.layout.peak_blocks(row.max_length) + row.cross_blocks
         keeping = row.peak_blocks * len(self.layout.groups)
-        if freeing <= keeping:
+        if freeing <= keeping or self.layout.state_blocks:
             return freeing, self.layout
         return keeping, self.layout.without_windows
 
@@ -258,7 +258,8 @@ class Scheduler:
                 row.cached_tokens = start
             budget.plan.step.copies += sequence.extend(self.blocks, end, row.cache_owner)
             query = row.query(sequence) if end == len(sequence.tokens) else None
-            budget.plan.step.chunks.append(Chunk.of(row, sequence, end, query, decoding))
+            settled = decoding and not sequence.adopted  # This step may be filling those blocks.
+            budget.plan.step.chunks.append(Chunk.of(row, sequence, end, query, settled))
             budget.plan.owners.append((row, sequence))
             budget.rows.add(row)
             budget.sequences.add(sequence)
@@ -290,8 +291,8 @@ class Scheduler:
         if output.accepted:
             sequence.accept(self.blocks, output.accepted, row.cache_owner)
         if row.sequences is not before:
-            for fork in row.sequences:
-                self.blocks.share(fork.held)
+            for table in (table for fork in row.sequences for table in fork.tables):
+                self.blocks.share(table.held)
             for parent in before:
                 parent.release(self.blocks)
         row.finished |= isinstance(outcome, Failure)

@@ -11,9 +11,8 @@ from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.speculation.acceptance import RowRecord, WorkerRecord
 from tokenloom_model.speculation.drafters import Drafter
-from tokenloom_model.speculation.policy import Offer, Orders, Terms, choose
+from tokenloom_model.speculation.policy import MOST_LOOKED_UP, Offer, Orders, Terms, choose
 
-MOST_LOOKED_UP = 23
 _HORIZON = 64  # The most steps over which catching up is expected to pay.
 _TOKENS_A_STEP = 2  # What a row is expected to yield in each of them.
 _RETRIAL_STEPS = 128  # A drafter unused for so long is taken at half its cost for a step.

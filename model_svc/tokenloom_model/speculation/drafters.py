@@ -1,12 +1,14 @@
-"""Drafts from a cheaper model: the served model's copy in fewer bits, or a smaller one."""
+"""Drafts from a cheaper model: the served model's predictor or rounded copy, or a smaller one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.cache.sequence import Sequence
+from tokenloom_model.cache.state import Blocks, Segment
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.metered import MeteredRunner
 from tokenloom_model.scheduling.plan import Chunk, Step
@@ -23,6 +25,8 @@ class Draft:
     sequence: Sequence
     known: int  # How many of the tokens are not guesses.
     length: int  # The most guesses to make.
+    # With recurrent layers: the row's segment for its last token, and spare blocks as its log.
+    state: Segment | None = None
 
     @property
     def guesses(self) -> int:
@@ -34,6 +38,22 @@ class Draft:
         if choices and length <= len(tokens) and choices[-1].token == tokens[length - 1]:
             return self.row.query(Sequence(tokens[:length]))
         return None
+
+
+class _Place(NamedTuple):
+    """A draft's tokens in a drafter's cache."""
+
+    draft: Draft
+    sequence: Sequence
+    states: tuple[Blocks, ...] = ()  # Before its first step, and after each. The last stays.
+
+    def chunk(self, end: int, query: Query | None) -> Chunk:
+        chunk = Chunk.of(self.draft.row, self.sequence, end, query)
+        if not self.states:
+            return chunk
+        last = len(self.states) - 1
+        source, target = (self.states[min(self.draft.guesses + n, last)] for n in (0, 1))
+        return chunk._replace(states=(Segment(end, source, target),))
 
 
 class Drafter(ABC):
@@ -57,21 +77,17 @@ class Drafter(ABC):
     def keep_only(self, rows: Container[Row]) -> None:
         """Frees what it holds for any other row."""
 
-    def _guess(self, places: list[tuple[Draft, Sequence]]) -> None:
-        """Each draft comes with its tokens' place in this model's cache."""
+    def _guess(self, places: list[_Place]) -> None:
         while places:
-            chunks = [
-                Chunk.of(draft.row, place, len(place.tokens), _query(draft))
-                for draft, place in places
-            ]
+            chunks = [each.chunk(len(each.sequence.tokens), _query(each.draft)) for each in places]
             going_on = []
-            outputs = self._runner.run(Step(chunks))
-            for (draft, place), output in zip(places, outputs, strict=True):
+            for each, output in zip(places, self._runner.run(Step(chunks)), strict=True):
+                draft, place, _ = each
                 place.computed = len(place.tokens)
                 if output.choices and not draft.row.ends_at(token := output.choices[0].token):
                     place.tokens.append(token)
                     if len(place.tokens) < draft.known + draft.length:
-                        going_on.append((draft, place))
+                        going_on.append(each)
             places = going_on
 
 
@@ -91,7 +107,13 @@ class CopyDrafter(Drafter):
         return 0
 
     def write(self, drafts: list[Draft], catch_up: int) -> None:
-        self._guess([(draft, draft.sequence) for draft in drafts])
+        places = [
+            _Place(
+                draft, draft.sequence, (state.source, state.log) if (state := draft.state) else ()
+            )
+            for draft in drafts
+        ]
+        self._guess(places)
 
     def keep_only(self, rows: Container[Row]) -> None:
         pass  # It holds nothing.
@@ -103,6 +125,7 @@ class _Mirror:
 
     place: Sequence
     known: int  # The tokens after this many were guesses.
+    states: tuple[list[int], ...]  # With recurrent layers: that of the known tokens, and a spare.
 
 
 class DraftModel(Drafter):
@@ -116,7 +139,7 @@ class DraftModel(Drafter):
         self._mirrors: dict[Row, _Mirror] = {}
 
     def reach(self, row: SingleRow) -> int:
-        room = min(self._context, self._place(row, []).room(self._pool))
+        room = min(self._context, self._room(row))
         # The last guess is never computed, so it needs no place.
         return max(0, room + 1 - len(row.sequences[0].tokens))
 
@@ -127,26 +150,43 @@ class DraftModel(Drafter):
         places, behind = [], []
         for draft in drafts:
             needed = draft.known + draft.length - 1
-            if (place := self._place(draft.row, draft.sequence.tokens)).room(self._pool) < needed:
+            if self._room(draft.row) < needed:
                 continue
+            place, states = self._place(draft.row, draft.sequence.tokens), self._states(draft.row)
             place.grow(self._pool, needed)
             place.computed = self._valid(draft.row)
-            self._mirrors[draft.row] = _Mirror(place, draft.known)
+            self._mirrors[draft.row] = _Mirror(place, draft.known, states)
+            placed = _Place(draft, place, states and (states[0] if place.computed else (), *states))
             lag = draft.known - 1 - place.computed
             if lag <= catch_up:
-                places.append((draft, place))
+                places.append(placed)
             elif catch_up:
                 end = place.computed + catch_up
-                behind.append(Chunk.of(draft.row, place, end, None))
+                behind.append(placed.chunk(end, None))
                 place.computed = end
             catch_up = max(0, catch_up - lag)
         if behind:
             self._runner.run(Step(behind))
         self._guess(places)
+        for each in places:
+            if each.states:  # A state cannot be taken back, so the one kept has seen no guess.
+                each.sequence.computed = each.draft.known
 
     def keep_only(self, rows: Container[Row]) -> None:
         for row in [row for row in self._mirrors if row not in rows]:
-            self._mirrors.pop(row).place.release(self._pool)
+            (mirror := self._mirrors.pop(row)).place.release(self._pool)
+            self._pool.release([block for state in mirror.states for block in state])
+
+    def _room(self, row: Row) -> int:
+        """The most tokens that it could hold for the row."""
+        states = 0 if row in self._mirrors else 2 * self._layout.state_blocks
+        return self._place(row, []).room(self._pool, states)
+
+    def _states(self, row: Row) -> tuple[list[int], ...]:
+        if mirror := self._mirrors.get(row):
+            return mirror.states
+        size = self._layout.state_blocks
+        return (self._pool.take_many(size), self._pool.take_many(size)) if size else ()
 
     def _valid(self, row: Row) -> int:
         """How many of the row's tokens before the last are in the cache."""

@@ -1,10 +1,14 @@
 """Chooses the drafts that give a step the most expected tokens a second."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenloom_model.cache.state import MOST_LOGGED
+
+MOST_LOOKED_UP = MOST_LOGGED - 1
 MOST_ROUNDS = 8  # Of the drafter, in one step.
 
 
@@ -19,7 +23,7 @@ class Offer(NamedTuple):
 
 @dataclass(frozen=True)
 class Terms:
-    """Both costs must be convex."""
+    """A further token costs more and more, except that with experts it first costs less."""
 
     certain: int  # The tokens that the step yields with no drafts.
     budget: int  # The most draft tokens that it may hold.
@@ -30,7 +34,8 @@ class Terms:
     def least_gain(self) -> float:
         """A token with no better a chance than this cannot pay for being checked."""
         plain = self.step_seconds(0)
-        return self.certain * (self.step_seconds(1) - plain) / plain
+        each = min((self.step_seconds(n) - plain) / n for n in (1, MOST_LOOKED_UP))
+        return self.certain * each / plain
 
 
 class Orders(NamedTuple):
@@ -73,21 +78,26 @@ def _mean_slope(seconds: Callable[[int], float], rows: int) -> float:
 def _add_lookup(
     offers: Sequence[Offer], ranked: list[tuple[float, int]], drafter: dict[int, int], terms: Terms
 ) -> Orders:
-    """Adds the other rows' lookup tokens, the likeliest first, for as long as the rate rises."""
+    """Adds the other rows' lookup tokens, the likeliest first, for as long as the rate can rise."""
     tokens, drafting, size = float(terms.certain), 0.0, sum(drafter.values())
     for row, length in drafter.items():
         tokens += sum(offers[row].chance ** n for n in range(1, length + 1))
         drafting += offers[row].setup
     for done in range(max(drafter.values(), default=0)):
         drafting += terms.round_seconds(sum(length > done for length in drafter.values()))
-    rate = tokens / (drafting + terms.step_seconds(size))
-    lookup: Counter[int] = Counter()
+    seconds, added = drafting + terms.step_seconds(size), list[int]()
+    rate, best_count, slope = tokens / seconds, 0, math.inf
     for loss, row in ranked:
         if row in drafter:
             continue
-        with_it = (tokens - loss) / (drafting + terms.step_seconds(size + 1))
-        if size >= terms.budget or with_it <= rate:
+        if size >= terms.budget:
             break
-        tokens, size, rate = tokens - loss, size + 1, with_it
-        lookup[row] += 1
-    return Orders(lookup, drafter, rate)
+        tokens, size = tokens - loss, size + 1
+        before, seconds = seconds, drafting + terms.step_seconds(size)
+        added.append(row)
+        if tokens / seconds > rate:
+            rate, best_count = tokens / seconds, len(added)
+        elif seconds - before >= slope:
+            break
+        slope = seconds - before
+    return Orders(Counter(added[:best_count]), drafter, rate)

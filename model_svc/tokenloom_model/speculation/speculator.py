@@ -48,8 +48,17 @@ class Speculator:
             chunks[index] = chunks[index]._replace(
                 tokens=tokens, end=len(tokens), blocks=blocks, drafted=draft.guesses, decoding=False
             )
+            if (
+                draft.state
+            ):  # A state cannot be taken back, so it waits until the guesses are judged.
+                logged = draft.state._replace(end=len(tokens), target=())
+                chunks[index] = chunks[index]._replace(states=(logged,))
         outputs = runner.run(Step(chunks, plan.step.copies))
         _verify(drafts, outputs, runner)
+        if kept := [
+            d.state._replace(end=1 + outputs[n].accepted) for n, d in drafts.items() if d.state
+        ]:
+            runner.redo(kept)
         for index, draft in drafts.items():
             self._close(draft, outputs[index].accepted)
         for index, draft in ordered.items():
@@ -60,15 +69,23 @@ class Speculator:
         (row, sequence), chunk = plan.owners[index], plan.step.chunks[index]
         assert isinstance(row, SingleRow)
         assert chunk.query
-        if not (length := min(length, sequence.room(self._pool) - chunk.end)):
+        log_blocks = sequence.layout.state_blocks
+        length = min(length, sequence.room(self._pool, log_blocks) - chunk.end)
+        if length <= 0 or self._pool.available < log_blocks:
             return None
         copy = sequence.for_guesses()
         copy.grow(self._pool, chunk.end + length)
-        return Draft(row, chunk.query, copy, chunk.end, length)
+        state = None
+        if log_blocks:
+            (segment,) = chunk.states
+            state = segment._replace(log=self._pool.take_many(log_blocks))
+        return Draft(row, chunk.query, copy, chunk.end, length, state)
 
     def _close(self, draft: Draft, accepted: int) -> None:
         """The row keeps the blocks that hold accepted tokens."""
         draft.sequence.shrink(self._pool, draft.known + accepted)
+        if draft.state:
+            self._pool.release(list(draft.state.log))
         draft.row.sequences[0].blocks = draft.sequence.blocks
         self.counts.drafts += draft.guesses > 0
         self.counts.tokens += draft.guesses

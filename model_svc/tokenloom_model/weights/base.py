@@ -1,7 +1,7 @@
 """Where layers get their tensors: the interface that each stored format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -11,6 +11,9 @@ from torch import Tensor
 from tokenloom_model.backends.ops import Ops
 
 OnRead = Callable[[int, int], None]  # Is told how much has been read, and how much there is.
+# What the names of a multi-token predictor's tensors begin with. They change no answer, so they are
+# no part of a model's identity, and may stay unread.
+PREDICTOR = "mtp"
 
 
 class Stored(Enum):
@@ -36,6 +39,7 @@ class LinearSpec:
     parts: tuple[Projection, ...]
     gated: bool = False
     stored: Stored = Stored.ROWS
+    precise: bool = False
 
     @property
     def outputs(self) -> int:
@@ -50,6 +54,21 @@ class Weights(ABC):
     mapped_bytes = 0  # The system counts a mapped file as free memory, but a worker needs it.
     unpacked_bytes = 0  # Of the floats that reading makes, where it can give no view of a file.
     quantised = False  # Whether the files hold matrices in fewer bits than a float's.
+    tiles_value_heads = False  # As `DeltaSpec.tiled`.
+
+    @property
+    @abstractmethod
+    def unread(self) -> MutableMapping[str, Any]:
+        """By name, what no layer has asked for yet."""
+
+    def pass_over(self, *starts: str) -> None:
+        """Lets the tensors whose names begin so stay unread."""
+        for name in [name for name in self.unread if name.startswith(starts)]:
+            del self.unread[name]
+
+    @property
+    def left_over(self) -> list[str]:
+        return sorted(name for name in self.unread if not name.startswith(f"{PREDICTOR}."))
 
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -59,6 +78,10 @@ class Weights(ABC):
         """A norm's weight. A checkpoint holds it less `offset`."""
         weight = self.tensor(name, width)
         return weight + offset if offset else weight
+
+    def decay_rates(self, name: str, heads: int) -> Tensor:
+        """A checkpoint holds the logarithms of their sizes. Rounded once, so all machines agree."""
+        return -self.tensor(name, heads).double().exp().float()
 
     def rotary_settings(self) -> dict[str, Any]:
         """Those that the format keeps as tensors, named as in a config's `rope_scaling`."""
@@ -89,6 +112,10 @@ class Scope:
 
     def __truediv__(self, child: str | int) -> "Scope":
         return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
+
+    def has(self, layer: str) -> bool:
+        name = (self / layer).name
+        return name in self.weights.unread or f"{name}.weight" in self.weights.unread
 
     def tensor(self, child: str, *shape: int) -> Tensor:
         return self.weights.tensor((self / child).name, *shape)

@@ -57,6 +57,10 @@ class ExportedWeights(Weights):
             self._unread[name][part] = array
         self._count = len(self._unread)
 
+    @property
+    def unread(self) -> dict[str, dict[str, Tensor]]:
+        return self._unread
+
     def _open(self) -> ArrayFile:
         expected = self.manifest.weights_bytes
         try:
@@ -79,7 +83,7 @@ class ExportedWeights(Weights):
         return tensor if self.in_place else tensor.to(self._ops.device, copy=True)
 
     def linear(self, spec: LinearSpec) -> Any:
-        return self._layer(spec.name, spec.inputs, spec.outputs, spec.gated)
+        return self._layer(spec.name, spec.inputs, spec.outputs, spec.gated, spec.precise)
 
     def embedding_and_head(
         self, name: str, shape: tuple[int, int], tied: bool, head_name: str
@@ -90,16 +94,18 @@ class ExportedWeights(Weights):
         return embedding, self._layer(head_name, shape[1], shape[0], False)
 
     def finish(self) -> str:
-        if self._unread:
-            names = ", ".join(sorted(self._unread)[:3])
-            raise self._unlike_config(f"{len(self._unread)} tensors are not used, such as {names}")
+        if unused := self.left_over:
+            names = ", ".join(unused[:3])
+            raise self._unlike_config(f"{len(unused)} tensors are not used, such as {names}")
         manifest = self.manifest
         if manifest.precision == "float32" or manifest.numerics == NUMERICS_VERSION:
             return manifest.identity
         # This release might round the source's weights another way.
         return f"{manifest.identity} rounded by {manifest.numerics}"
 
-    def _layer(self, name: str, inputs: int, outputs: int, gated: bool) -> Any:
+    def _layer(
+        self, name: str, inputs: int, outputs: int, gated: bool, precise: bool = False
+    ) -> Any:
         arrays, ops = self._take(name), self._ops
         if (size := self._metadata.get(name)) != (needed := layer_size(inputs, outputs, gated)):
             raise self._unlike_config(f"in {name}, the size is {size}, not {needed}")
@@ -110,7 +116,7 @@ class ExportedWeights(Weights):
         except ValueError as error:
             raise self._unlike_config(f"in {name}, {error}") from error
         bias = None if bias is None else bias.to(ops.device, copy=True)
-        return ops.prepare_linear([weight], bias, gated)
+        return ops.prepare_linear([weight], bias, gated, precise)
 
     def _take(self, name: str) -> dict[str, Tensor]:
         if name not in self._unread:

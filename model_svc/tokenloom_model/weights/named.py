@@ -24,6 +24,10 @@ class NamedWeights(Weights, Generic[Place]):
         self._digests: dict[str, str] = {}
         self._values_read = 0
 
+    @property
+    def unread(self) -> dict[str, Place]:
+        return self._unread
+
     @abstractmethod
     def _take(self, name: str, *shape: int) -> Tensor:
         """A tensor of floats, in the type that it is stored in. It may be a view of the file."""
@@ -53,7 +57,7 @@ class NamedWeights(Weights, Generic[Place]):
         matrices = [self._matrix(spec, part) for part in spec.parts]
         biased = any(part.bias for part in spec.parts)
         bias = torch.cat([self._bias(part) for part in spec.parts]) if biased else None
-        return self._ops.prepare_linear(matrices, bias, spec.gated)
+        return self._ops.prepare_linear(matrices, bias, spec.gated, spec.precise)
 
     def _bias(self, part: Projection) -> Tensor:
         if part.bias:

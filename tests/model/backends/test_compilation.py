@@ -54,11 +54,12 @@ def test_products_use_tensor_cores_in_16_bits_and_never_tf32(compiled, architect
     multiplying = [
         kernel
         for kernel in compiled[architecture]
-        if kernel["precision"] == precision and kernel["name"] in ("_linear", "_attend")
+        if kernel["precision"] == precision and kernel["name"] in ("_linear", "_attend", "_grouped")
     ]
-    assert len(multiplying) == 7  # Four tiles, the store after cuBLAS, and two kinds of attention.
+    # Four tiles, the store after cuBLAS, three kinds of attention, and an expert's two layers.
+    assert len(multiplying) == 10
     products = [kernel["products"] for kernel in multiplying if kernel["products"]]
-    assert len(products) == (0 if precision == "float32" else 6)
+    assert len(products) == (0 if precision == "float32" else 9)
     operands = "bf16" if precision == "bfloat16" else "f16"
     for instruction in (each for kernel in products for each in kernel):
         assert re.search(rf"k16\S*\.f32\.{operands}\.{operands}", instruction)

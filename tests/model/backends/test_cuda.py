@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests.support.interpreter import DTYPES, interpreted
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda import cache, linear, tiling
 from tokenloom_model.backends.cuda.tiling import TILES
-from tokenloom_model.backends.ops import CPU, Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import CPU, AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.runners.chunks import indices
 from tokenloom_model.scheduling.queries import SamplingParams
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.engines import NATIVE
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cpu.coded import CodedLinear
 from tokenloom_model.backends.devices import open_backend
-from tokenloom_model.backends.ops import Activation
 
 
 @pytest.fixture(autouse=True)

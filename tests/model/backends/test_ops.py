@@ -7,8 +7,9 @@ import torch
 
 from tests.support.engines import NATIVE
 from tests.support.interpreter import DTYPES, interpreted
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.devices import open_backend
-from tokenloom_model.backends.ops import Activation, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.scheduling.queries import SamplingParams
 
 # An overflow to infinity is meant, and NumPy would report it from under Triton's interpreter.

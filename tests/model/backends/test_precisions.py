@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.support.engines import NATIVE
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.devices import open_backend
-from tokenloom_model.backends.ops import Activation
 
 SHAPES = [(1, 1), (77, 45), (300, 96)]
 ROWS = [*range(1, 14), 40, 300]

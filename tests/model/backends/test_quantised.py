@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.support.engines import NATIVE
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.devices import open_backend
-from tokenloom_model.backends.ops import Activation
 from tokenloom_model.backends.quantised import BLOCK_TYPES, Blocks, Float8, Groups, dense
 
 ROWS = [*range(1, 20), 40, 150]

@@ -20,7 +20,7 @@ def in_use(engine):
 def test_gemma_3s_layers_fill_a_few_groups_of_one_size(layers, groups, size):
     kinds = [Window(512) if (n + 1) % 6 else Full() for n in range(layers)]
     layout = CacheLayout.of(kinds)
-    assert (len(layout.groups), layout.layers_per_block) == (groups, size)
+    assert (len(layout.groups), 1 + max(slot.layer for slot in layout.slots)) == (groups, size)
     assert [layout.groups[slot.group] for slot in layout.slots] == kinds
     assert len(set(layout.slots)) == layers
 

@@ -60,6 +60,43 @@ CONFIGS = {
     ),
     "phi3-window": ("phi3", {"sliding_window": 9, "pad_token_id": 0}),
     "phi3-longrope": ("phi3", tiny.phi3(original=32) | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", tiny.MIXTRAL),
+    "mixtral-window": ("mixtral", tiny.MIXTRAL | {"sliding_window": 9, "num_experts_per_tok": 5}),
+    "qwen3-moe": ("qwen3_moe", tiny.EXPERTS | {"norm_topk_prob": True, "head_dim": 20}),
+    "qwen3-moe-some-dense": (
+        "qwen3_moe",
+        tiny.EXPERTS
+        | WINDOW
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"attention_bias": True, "hidden_act": "gelu"},
+    ),
+    "gpt-oss": ("gpt_oss", tiny.GPT_OSS),
+    "gpt-oss-clamped": (
+        "gpt_oss",
+        tiny.GPT_OSS | {"initializer_range": 0.5, "num_hidden_layers": 1},
+    ),
+    "gpt-oss-unbiased": (
+        "gpt_oss",
+        tiny.GPT_OSS | {"attention_bias": False, "tie_word_embeddings": True},
+    ),
+    "qwen3.5": ("qwen3_5_text", tiny.QWEN35),
+    "qwen3.5-by-interval": (
+        "qwen3_5_text",
+        tiny.QWEN35
+        | {"layer_types": None, "full_attention_interval": 2, "linear_conv_kernel_dim": 2}
+        | {"linear_num_value_heads": 2, "attention_bias": True, "tie_word_embeddings": True}
+        | rope("yarn", factor=8.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1], **SHORT),
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", tiny.QWEN35_MOE),
+    "gemma4-shared": ("gemma4_text", tiny.GEMMA4_SHARED),
+    "gemma4-moe": ("gemma4_text", tiny.GEMMA4_MOE),
+    "gemma4-all": (
+        "gemma4_text",
+        tiny.GEMMA4_MOE
+        | tiny.GEMMA4_SHARED
+        | {"attention_bias": True, "tie_word_embeddings": False, "final_logit_softcapping": None},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", tiny.GEMMA4 | {"attention_k_eq_v": True}),
 }
 
 

@@ -29,6 +29,8 @@ SHORT, LONG = random_prompts([3, 18], tiny.VOCAB_SIZE)
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
 SMALL = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
 TWO_LAYERS = SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 1}
+ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+ONE_OF_EACH |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 def static_engine(model, tokens=32, sequences=8, blocks=16, **options):
@@ -66,6 +68,10 @@ def leaves(value):
         ("gemma3_text", TWO_LAYERS | tiny.GEMMA3 | {"sliding_window": 2}, "bfloat16", 1e-1),
         ("smollm3", TWO_LAYERS | tiny.SMOLLM3, "float16", 2e-2),
         ("phi3", SMALL | tiny.phi3(original=17) | {"num_key_value_heads": 1}, "float32", 1e-4),
+        ("gpt_oss", TWO_LAYERS | tiny.GPT_OSS, "float16", 2e-2),
+        ("qwen3_moe", SMALL | tiny.EXPERTS, "float32", 1e-4),
+        ("qwen3_5_moe_text", TWO_LAYERS | tiny.QWEN35_MOE | ONE_OF_EACH, "float16", 2e-2),
+        ("gemma4_text", TWO_LAYERS | tiny.GEMMA4_MOE | tiny.GEMMA4_SHARED, "float32", 1e-4),
     ],
 )
 def test_a_tiny_model_agrees_with_transformers(tmp_path, model_type, options, precision, tolerance):

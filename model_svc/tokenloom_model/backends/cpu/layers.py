@@ -47,16 +47,20 @@ class Layers:
     def held_bytes(self) -> int:
         return sum(each.nbytes for layer in self._made for each in layer.arrays.values())
 
-    def prepare(self, parts: Sequence[Matrix], bias: Tensor | None, gated: bool) -> Layer:
+    def prepare(
+        self, parts: Sequence[Matrix], bias: Tensor | None, gated: bool, precise: bool
+    ) -> Layer:
         if self.widens:
             parts = list(map(dense, parts))
         runs = [list(run) for _, run in itertools.groupby(parts, kind_of)]
         if len(runs) == 1:
-            return self._noted(self._of_one_kind(parts, bias, gated))
+            return self._noted(self._of_one_kind(parts, bias, gated, precise))
         sizes = [layer_size(run, False)[1] for run in runs]
         biases = [None] * len(runs) if bias is None else torch.split(bias, sizes)
         pairs = zip(runs, biases, strict=True)
-        return Stack([self.prepare(run, its_bias, False) for run, its_bias in pairs], gated)
+        return Stack(
+            [self.prepare(run, its_bias, False, precise) for run, its_bias in pairs], gated
+        )
 
     def unrounded(self, weight: Tensor) -> Layer:
         return self._lasting.floats([weight], None, False, torch.float32)
@@ -79,7 +83,7 @@ class Layers:
         floats = [each for each in self._made if isinstance(each, Linear) and each.holds_floats]
         if len(floats) < len(self._made):
             return 0
-        bare = [layer for layer in floats if not layer.copy_address]
+        bare = [layer for layer in floats if not (layer.copy_address or layer.only_embeds)]
         room = min(room, _DRAFT_SHARE * (self.held_bytes + _RUNTIME_BYTES))
         if sum(layer.inputs * layer.rows for layer in bare) <= room:
             for layer in bare:
@@ -97,14 +101,16 @@ class Layers:
         self._made[layer] = None
         return layer
 
-    def _of_one_kind(self, parts: Sequence[Matrix], bias: Tensor | None, gated: bool) -> Layer:
+    def _of_one_kind(
+        self, parts: Sequence[Matrix], bias: Tensor | None, gated: bool, precise: bool
+    ) -> Layer:
         if not isinstance(parts[0], Tensor):
             return self._lasting.quantised(cast(Sequence[Quantised], parts), bias, gated)
         floats, size = cast(Sequence[Tensor], parts), layer_size(parts, gated)
-        if self._precision == "int4":
+        if self._precision == "int4" and not precise:
             source = partial(self._to_round, floats, bias, gated)
             return self.rounding.add(size, source, bits_for(*size), floats[0])
-        if self._precision == "int8":
+        if self._precision == "int8" and not precise:
             self.add_int8_copy(layer := self._to_round(floats, bias, gated))
             del layer.arrays["panels"]
         else:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 BUILDS = ("portable", "avx2", "avx512")  # Each needs what the one before it needs, and more.
 
-# Three integers follow the batch: its Tokens or the wanted ones, its Sequences and its
-# block table's Width.
-_TYPES = {"p": c_void_p, "f": c_float} | dict.fromkeys("iTSW", c_int64)
+# Four integers follow the batch: its Tokens or the wanted ones, its Sequences, its block table's
+# Width, and its seGments.
+_TYPES = {"p": c_void_p, "f": c_float} | dict.fromkeys("iTSWG", c_int64)
 KERNELS = {
     "tl_stop_team": "p",
     "tl_replay": "pi",
@@ -22,19 +22,24 @@ KERNELS = {
     "tl_embed": "pppTp",
     "tl_add_rows": "ppTipp",
     "tl_add": "ppTip",
-    "tl_multiply": "ppTip",
+    "tl_multiply": "ppTipii",
+    "tl_soft_cap": "ppiif",
+    "tl_take_parts": "ppTipiip",
     "tl_put_columns": "ppTipii",
     "tl_scale": "ppTif",
     "tl_take_rows": "ppipTp",
     "tl_mel_decades": "pppppiipip",
     "tl_linear": "pppTipp",
+    "tl_experts": "pppTppp",
+    "tl_delta_net": "pppGippp",
+    "tl_delay": "pppGiiipp",
     "tl_screened_head": "ppppipp",
     "tl_layer_norm": "ppTippfp",
     "tl_rms_norm": "ppTipfp",
     "tl_head_norm": "ppTiiipf",
-    "tl_rotary": "ppTiiiipp",
+    "tl_rotary": "ppTiiiiipp",
     "tl_attention": "ppppppSWp",
-    "tl_write_cache": "ppppppii",
+    "tl_write_cache": "ppppppSW",
     "tl_full_attention": "pppppiiip",
     "tl_attention_weights": "ppipipip",
     "tl_add_standardised": "ppiipii",
@@ -82,6 +87,39 @@ class AttentionStruct(ctypes.Structure):
         ("window", c_int64),
         ("scale", c_double),
         ("halves", c_int64),
+        ("borrows", c_int64),
+        ("sinks", c_void_p),
+    )
+
+
+class ExpertsStruct(ctypes.Structure):
+    """`Experts` in experts.h."""
+
+    _fields_ = (
+        ("each", c_void_p),
+        *((name, c_int64) for name in ("count", "used", "activation", "normalised")),
+        ("scales", c_void_p),
+    )
+
+
+class StateSlotStruct(ctypes.Structure):
+    """`StateSlot` in states.h."""
+
+    _fields_ = (
+        ("cache", c_void_p),
+        *((name, c_int64) for name in ("block_stride", "units_per_block", "unit_floats")),
+        *((name, c_int64) for name in ("first", "units")),
+    )
+
+
+class DeltaNetStruct(ctypes.Structure):
+    """`DeltaNet` in delta_net.h."""
+
+    _fields_ = (
+        ("slot", StateSlotStruct),
+        *((name, c_int64) for name in ("key_heads", "key_dim", "value_dim", "taps")),
+        *((name, c_int64) for name in ("activation", "tiled")),
+        *((name, c_void_p) for name in ("convolution", "rates", "time_bias")),
     )
 
 

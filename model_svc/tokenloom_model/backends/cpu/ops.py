@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cpu import library, memory
+from tokenloom_model.backends.cpu.bound import Attention, Experts, Recurrent, address_of
 from tokenloom_model.backends.cpu.layers import Layers, Stack
 from tokenloom_model.backends.cpu.replay import KernelsOnly, Recording, Replay
 from tokenloom_model.backends.cpu.weights import Layer, Linear, round_up
 from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
 from tokenloom_model.backends.ops import (
-    Activation,
     AttentionSpec,
     CacheShape,
+    ExpertsSpec,
     FlatBatch,
     Forward,
     Ops,
@@ -27,6 +29,7 @@ from tokenloom_model.backends.ops import (
     TextModel,
 )
 from tokenloom_model.backends.quantised import Matrix
+from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
@@ -36,22 +39,10 @@ from tokenloom_model.settings import CPU_PRECISIONS
 _LANES = 16  # kLanes in simd.h
 
 
-class Attention:
-    def __init__(self, spec: AttentionSpec, cache: Tensor):
-        self._cache = cache
-        self._struct = library.AttentionStruct(
-            *(cache.data_ptr(), cache.stride(0), spec.group, spec.groups),
-            *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
-            cache.dtype == torch.float16,
-        )
-        self.outputs = spec.heads * spec.head_dim
-        self.address = ctypes.addressof(self._struct)
-
-
 class CpuOps(Ops[Layer, Attention]):
     """Use an instance from one thread at a time."""
 
-    exact = keeps_16_bits = maps_exports = True
+    exact = speculates = keeps_16_bits = maps_exports = True
 
     def __init__(
         self,
@@ -99,9 +90,19 @@ class CpuOps(Ops[Layer, Attention]):
         return PagedRunner(model, self, blocks)
 
     def prepare_linear(
-        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        precise: bool = False,
     ) -> Layer:
-        return self._layers.prepare(parts, bias, gated)
+        return self._layers.prepare(parts, bias, gated, precise)
+
+    def prepare_experts(self, spec: ExpertsSpec, experts: Sequence[tuple[Layer, Layer]]) -> Experts:
+        return Experts(spec, experts)
+
+    def prepare_table(self, table: Layer) -> None:
+        table.only_embeds = True
 
     def restore_linear(
         self, inputs: int, outputs: int, gated: bool, arrays: dict[str, Tensor]
@@ -166,7 +167,10 @@ class CpuOps(Ops[Layer, Attention]):
         return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats, dtype=self._cache_type)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+        return Attention(spec, self.layer_of(spec, cache, layer))
+
+    def prepare_state(self, spec: StateSpec, slot: StateSlot) -> Recurrent[StateSpec]:
+        return Recurrent(spec, slot)
 
     def embed(self, table: Layer, ids: Tensor) -> Tensor:
         if not table.address:
@@ -186,6 +190,30 @@ class CpuOps(Ops[Layer, Attention]):
 
     def scale(self, x: Tensor, factor: float) -> None:
         self._kernels.tl_scale(self._team, x.data_ptr(), *x.shape, factor)
+
+    def multiply(self, x: Tensor, y: Tensor, activation: Activation = Activation.IDENTITY) -> None:
+        self._kernels.tl_multiply(
+            self._team, x.data_ptr(), *x.shape, y.data_ptr(), y.shape[1], activation
+        )
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._kernels.tl_soft_cap(self._team, x.data_ptr(), *x.shape, cap)
+
+    def take_parts(self, x: Tensor, parts: Tensor, size: int) -> Tensor:
+        out = self._empty(x.shape[0], len(parts) * size)
+        self._kernels.tl_take_parts(
+            self._team, x.data_ptr(), *x.shape, parts.data_ptr(), len(parts), size, out.data_ptr()
+        )
+        return out
+
+    def join(self, *parts: Tensor) -> Tensor:
+        out, first = self._empty(parts[0].shape[0], sum(part.shape[1] for part in parts)), 0
+        for part in parts:
+            self._kernels.tl_put_columns(
+                self._team, part.data_ptr(), *part.shape, out.data_ptr(), first, out.shape[1]
+            )
+            first += part.shape[1]
+        return out
 
     def take_rows(self, x: Tensor, ids: Tensor) -> Tensor:
         out = self._empty(rows := ids.shape[0], x.shape[1])
@@ -234,9 +262,14 @@ class CpuOps(Ops[Layer, Attention]):
         rows = x.shape[0]
         out = self._empty(rows, layer.outputs)
         address = (self._drafting and layer.copy_address) or layer.address
-        added = None if residual is None else residual.data_ptr()
         self._kernels.tl_linear(
-            self._team, address, x.data_ptr(), rows, activation, added, out.data_ptr()
+            self._team,
+            address,
+            x.data_ptr(),
+            rows,
+            activation,
+            address_of(residual),
+            out.data_ptr(),
         )
         return out
 
@@ -244,18 +277,49 @@ class CpuOps(Ops[Layer, Attention]):
         self, x: Tensor, layer: Stack, activation: Activation, residual: Tensor | None
     ) -> Tensor:
         if layer.gated:
-            out, values = self.linear(x, layer.parts[0], activation), self.linear(x, layer.parts[1])
-            self._kernels.tl_multiply(self._team, out.data_ptr(), *out.shape, values.data_ptr())
+            out = self.linear(x, layer.parts[0], activation)
+            self.multiply(out, self.linear(x, layer.parts[1]))
         else:
-            out, first = self._empty(x.shape[0], layer.outputs), 0
-            for part in layer.parts:
-                y = self.linear(x, part, activation)
-                self._kernels.tl_put_columns(
-                    self._team, y.data_ptr(), *y.shape, out.data_ptr(), first, layer.outputs
-                )
-                first += part.outputs
+            out = self.join(*(self.linear(x, part, activation) for part in layer.parts))
         if residual is not None:
             self.add(out, residual)
+        return out
+
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        # Few of a sample's tokens go to any one expert, so each is rounded for all of them.
+        for up, down in layer.each if layer.waits else ():
+            self.linear(self.linear(x, up, layer.spec.activation), down)
+        out = self._empty(*x.shape)
+        self._kernels.tl_experts(
+            *(self._team, layer.address, x.data_ptr(), x.shape[0]),
+            *(scores.data_ptr(), address_of(residual), out.data_ptr()),
+        )
+        return out
+
+    def delta_net(
+        self,
+        qkv: Tensor | None,
+        gates: Tensor | None,
+        layer: Recurrent[DeltaSpec],
+        segments: Tensor,
+    ) -> Tensor:
+        spec = layer.spec
+        out = self._empty(0 if qkv is None else qkv.shape[0], spec.value_heads * spec.value_dim)
+        self._kernels.tl_delta_net(
+            *(self._team, layer.address, segments.data_ptr(), *segments.shape),
+            *map(address_of, (qkv, gates, None if qkv is None else out)),
+        )
+        return out
+
+    def delay(self, x: Tensor | None, layer: Recurrent[DelaySpec], segments: Tensor) -> Tensor:
+        spec = layer.spec
+        out = self._empty(0 if x is None else x.shape[0], spec.width)
+        self._kernels.tl_delay(
+            *(self._team, layer.address, segments.data_ptr(), *segments.shape),
+            *(spec.width, spec.piece, address_of(x), address_of(None if x is None else out)),
+        )
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -278,10 +342,13 @@ class CpuOps(Ops[Layer, Attention]):
             self._team, qkv.data_ptr(), *qkv.shape, *weights.shape, weights.data_ptr(), eps
         )
 
-    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
+    def rotary(
+        self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor, gap: int = 0
+    ) -> None:
         self._kernels.tl_rotary(
             *(self._team, qkv.data_ptr(), *qkv.shape),
-            *(heads, head_dim, table.shape[1], rows.data_ptr(), table.data_ptr()),
+            *(heads, head_dim, table.shape[1], gap or table.shape[1] // 2),
+            *(rows.data_ptr(), table.data_ptr()),
         )
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:

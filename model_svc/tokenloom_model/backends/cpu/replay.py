@@ -9,6 +9,7 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from tokenloom_model.backends.cpu.library import KERNELS
 from tokenloom_model.backends.ops import FlatBatch
 
 _CALL_WORDS = 12  # `Call` in replay.h.
-_SIZES = "TSWR"  # The library's codes, and R for a T that counts only the wanted rows.
+_SIZES = "TSWGR"  # The library's codes, and R for a T that counts only the wanted rows.
 
 
 class KernelsOnly(TorchFunctionMode):
@@ -89,17 +90,29 @@ class Replay:
         self._result = torch.empty(0)
 
     def __call__(self, batch: FlatBatch) -> Tensor:
+        """All its batches have the same optional parts."""
         values = _values(batch)
         if (tokens := values[0]) > self._result.shape[0]:
-            self._prepare(1 << (tokens - 1).bit_length())
+            self._prepare(1 << (tokens - 1).bit_length(), batch)
         self._words[self._places] = np.array(values)[self._sources]
         self._kernels.tl_replay(self._address, len(self._words) // _CALL_WORDS)
         return self._result[: values[_SIZES.index("R")]]
 
-    def _prepare(self, tokens: int) -> None:
-        # One token is not wanted, so that T is not R.
-        shapes = (tokens + 1,), (tokens + 1,), (2,), (1, 1), (tokens,), (tokens + 1,)
-        batch = FlatBatch(*(torch.zeros(shape, dtype=torch.int32) for shape in shapes))
+    def _prepare(self, tokens: int, like: FlatBatch) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32)
+
+        def batch_of(count: int) -> FlatBatch:
+            return FlatBatch(zeros(count), zeros(count), zeros(2), table)
+
+        table = zeros(1, 1)
+        batch = replace(
+            batch_of(tokens + 1),  # One token is not wanted, so that T is not R.
+            wanted=zeros(tokens),
+            rotary_rows=zeros(tokens + 1),
+            segments=None if like.segments is None else zeros(1, like.segments.shape[1]),
+            wanted_batch=like.wanted_batch and batch_of(tokens),
+        )
         recording = Recording(self._kernels, batch)
         self._result = self._record(recording, batch)
         self._buffers = recording.buffers
@@ -111,13 +124,12 @@ class Replay:
 def _values(batch: FlatBatch) -> list[int]:
     """The sizes, and then the addresses."""
     assert batch.wanted is not None
-    tensors = (
-        batch.token_ids,
-        batch.positions,
-        batch.starts,
-        batch.block_table,
-        batch.wanted,
-        batch.rotary_positions,
-    )
-    sizes = *batch.token_ids.shape, *batch.block_table.shape, *batch.wanted.shape
+    tensors = [batch.token_ids, batch.positions, batch.starts, batch.block_table, batch.wanted]
+    tensors.append(batch.rotary_positions)
+    if batch.segments is not None:
+        tensors.append(batch.segments)
+    if wanted := batch.wanted_batch:
+        tensors += [wanted.token_ids, wanted.positions, wanted.starts]
+    segments = 0 if batch.segments is None else batch.segments.shape[0]
+    sizes = *batch.token_ids.shape, *batch.block_table.shape, segments, *batch.wanted.shape
     return [*sizes, *(tensor.data_ptr() for tensor in tensors)]

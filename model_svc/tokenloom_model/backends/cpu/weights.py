@@ -52,6 +52,7 @@ class Layer:
         self.address = 0  # Of what the kernels take.
         self.copy_address = 0  # The same for its int8 copy, if it has one.
         self.draft: Layer | None = None  # Its 4-bit copy.
+        self.only_embeds = False
 
 
 class Linear(Layer):

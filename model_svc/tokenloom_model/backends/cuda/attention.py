@@ -27,6 +27,7 @@ _LEAST = 16  # The shortest side of a product on tensor cores.
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
@@ -74,6 +75,9 @@ def _attend(
 
     peak = tl.full((tile_rows,), -INFINITY, tl.float32)
     mass = tl.full((tile_rows,), 0, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + kv_head * group + tl.arange(0, tile_rows) % group)
+        mass += 1
     total = tl.full((tile_rows, dim_span), 0, tl.float32)
     for tile_start in range(oldest, known, tile_keys):
         past = tile_start + tl.arange(0, tile_keys)
@@ -113,7 +117,7 @@ def attend(
     launch(
         _attend,
         (len(queries), spec.kv_heads),
-        *(queries, cache, out, *batch_arguments(batch, layer)),
+        *(queries, cache, spec.sinks, out, *batch_arguments(batch, layer)),
         *(float(spec.scale), queries.stride(0), cache.stride(0), spec.kv_heads, group),
         *(spec.head_dim, None if length else spec.window, length),
         *(max(span(group), _LEAST), tile_keys, dim_span),

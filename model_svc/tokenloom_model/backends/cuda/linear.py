@@ -13,13 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom_model.backends.activations import CLAMP_LIMIT, CLAMP_SLOPE, Activation
 from tokenloom_model.backends.cuda.launch import dot, kernel, launch, tiles
-from tokenloom_model.backends.ops import Activation
 
 _GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 _GELU = tl.constexpr(Activation.GELU.value)
 _SILU = tl.constexpr(Activation.SILU.value)
 _RELU = tl.constexpr(Activation.RELU.value)
+_SIGMOID = tl.constexpr(Activation.SIGMOID.value)
+_CLAMPED_SILU = tl.constexpr(Activation.CLAMPED_SILU.value)
+_SLOPE, _LIMIT = tl.constexpr(CLAMP_SLOPE), tl.constexpr(CLAMP_LIMIT)
 
 
 class Tile(NamedTuple):
@@ -58,7 +61,7 @@ def pack(
 
 
 @triton.jit
-def _activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     if activation == _GELU_TANH:
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif activation == _GELU:
@@ -67,13 +70,72 @@ def _activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-x))
     elif activation == _RELU:
         x = tl.where(x < 0, 0.0, x)
+    elif activation == _SIGMOID:
+        x = 1 / (1 + tl.exp(-x))
+    elif activation == _CLAMPED_SILU:
+        x = tl.where(x > _LIMIT, _LIMIT, x)
+        x = x / (1 + tl.exp(-_SLOPE * x))
     return x
+
+
+@triton.jit
+def linear_tile(
+    x: tl.tensor,
+    weight: tl.tensor,  # None: x is already the product.
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    x_row: tl.tensor,  # [size, 1]
+    row: tl.tensor,  # The same, of the result.
+    has_row: tl.tensor,
+    inputs: tl.constexpr,
+    columns: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    size: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """Its columns are those of the program's second index."""
+    column = (tl.program_id(1) * size + tl.arange(0, size))[None, :]
+    if weight is None:
+        inside = has_row & (column < columns)
+        total = tl.load(x + x_row.to(tl.int64) * columns + column, inside, 0.0).to(tl.float32)
+    else:
+        along = tl.arange(0, depth)
+        x_at = x + x_row.to(tl.int64) * inputs + along[None, :]  # [size, depth]
+        weight_at = weight + column.to(tl.int64) * inputs + along[:, None]  # [depth, size]
+        total = tl.full((size, size), 0, tl.float32)
+        for done in range(0, inputs, depth):
+            left = along < inputs - done
+            total = dot(
+                tl.load(x_at + done, has_row & left[None, :], 0.0),
+                tl.load(weight_at + done, (column < columns) & left[:, None], 0.0),
+                total,
+            )
+
+    if bias is not None:
+        total += tl.load(bias + column, column < columns, 0.0)
+    if gated:
+        gate, value = tl.split(tl.reshape(total, (size, size // 2, 2)))
+        if activation == _CLAMPED_SILU:
+            value = tl.where(value > _LIMIT, _LIMIT, tl.where(value < -_LIMIT, -_LIMIT, value)) + 1
+        result = activate(gate, activation) * value
+        output = (tl.program_id(1) * (size // 2) + tl.arange(0, size // 2))[None, :]
+        outputs = columns // 2
+    else:
+        result = activate(total, activation)
+        output = column
+        outputs = columns
+    at, wanted = row.to(tl.int64) * outputs + output, has_row & (output < outputs)
+    if residual is not None:
+        result += tl.load(residual + at, wanted, 0.0)
+    tl.store(out + at, result.to(out.dtype.element_ty), wanted)
 
 
 @kernel("rows")
 def _linear(
     x: tl.tensor,
-    weight: tl.tensor,  # None: x is already the product.
+    weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -86,38 +148,15 @@ def _linear(
     depth: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * size + tl.arange(0, size))[:, None]
-    column = (tl.program_id(1) * size + tl.arange(0, size))[None, :]
-    if weight is None:
-        inside = (row < rows) & (column < columns)
-        total = tl.load(x + row.to(tl.int64) * columns + column, inside, 0.0).to(tl.float32)
-    else:
-        along = tl.arange(0, depth)
-        x_at = x + row.to(tl.int64) * inputs + along[None, :]  # [size, depth]
-        weight_at = weight + column.to(tl.int64) * inputs + along[:, None]  # [depth, size]
-        total = tl.full((size, size), 0, tl.float32)
-        for done in range(0, inputs, depth):
-            left = along < inputs - done
-            total = dot(
-                tl.load(x_at + done, (row < rows) & left[None, :], 0.0),
-                tl.load(weight_at + done, (column < columns) & left[:, None], 0.0),
-                total,
-            )
+    linear_tile(
+        x, weight, bias, residual, out, row, row, row < rows,
+        inputs, columns, activation, gated, size, depth,
+    )  # fmt: skip
 
-    if bias is not None:
-        total += tl.load(bias + column, column < columns, 0.0)
-    if gated:
-        gate, value = tl.split(tl.reshape(total, (size, size // 2, 2)))
-        result = _activate(gate, activation) * value
-        output = (tl.program_id(1) * (size // 2) + tl.arange(0, size // 2))[None, :]
-        outputs = columns // 2
-    else:
-        result = _activate(total, activation)
-        output = column
-        outputs = columns
-    at, wanted = row.to(tl.int64) * outputs + output, (row < rows) & (output < outputs)
-    if residual is not None:
-        result += tl.load(residual + at, wanted, 0.0)
-    tl.store(out + at, result.to(out.dtype.element_ty), wanted)
+
+def depth_for(dtype: torch.dtype) -> int:
+    """How many inputs a tile takes at a time."""
+    return 32 if dtype == torch.float32 else 128
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -144,7 +183,7 @@ def linear(
         _linear,
         (tiles(len(x), size), tiles(columns, size)),
         *(*operands, layer.bias, residual, out, len(x), inputs, columns),
-        *(activation.value, layer.gated, size, 32 if dtype == torch.float32 else 128),
+        *(activation.value, layer.gated, size, depth_for(dtype)),
         warps=warps,
         stages=stages,
     )

@@ -58,6 +58,7 @@ def _rotary(
     heads: tl.constexpr,
     dim: tl.constexpr,
     pairs: tl.constexpr,
+    gap: tl.constexpr,
     heads_span: tl.constexpr,
     pairs_span: tl.constexpr,
 ) -> None:
@@ -66,18 +67,18 @@ def _rotary(
     angles = table + tl.load(positions + token).to(tl.int64) * (2 * pairs) + pair
     cos, sin = tl.load(angles, pair < pairs, 0.0), tl.load(angles + pairs, pair < pairs, 0.0)
     at, inside = qkv + token * stride + head * dim + pair, (head < heads) & (pair < pairs)
-    a, b = tl.load(at, inside, 0.0), tl.load(at + pairs, inside, 0.0)
+    a, b = tl.load(at, inside, 0.0), tl.load(at + gap, inside, 0.0)
     tl.debug_barrier()  # Every thread has read before any writes.
     tl.store(at, a * cos - b * sin, inside)
-    tl.store(at + pairs, b * cos + a * sin, inside)
+    tl.store(at + gap, b * cos + a * sin, inside)
 
 
-def rotary(qkv: Tensor, heads: int, dim: int, positions: Tensor, table: Tensor) -> None:
+def rotary(qkv: Tensor, heads: int, dim: int, positions: Tensor, table: Tensor, gap: int) -> None:
     pairs = table.shape[1] // 2
     launch(
         _rotary,
         (len(qkv),),
         *(qkv, positions, table),
-        *(qkv.shape[1], heads, dim, pairs, span(heads), span(pairs)),
+        *(qkv.shape[1], heads, dim, pairs, gap or pairs, span(heads), span(pairs)),
         warps=_warps(span(heads) * span(pairs)),
     )

@@ -8,23 +8,27 @@ import torch
 import triton
 from torch import Tensor
 
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda import cache as paged
 from tokenloom_model.backends.cuda import edits, linear, memory, norms, sampling, tiling
 from tokenloom_model.backends.cuda import logits as rowwise
 from tokenloom_model.backends.cuda.attention import attend
 from tokenloom_model.backends.cuda.cache import Attention
+from tokenloom_model.backends.cuda.delta_net import delta_net
+from tokenloom_model.backends.cuda.experts import Experts, experts
 from tokenloom_model.backends.cuda.linear import Linear
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.ops import (
-    Activation,
     AttentionSpec,
     CacheShape,
+    ExpertsSpec,
     FlatBatch,
     Ops,
     StepLimits,
     TextModel,
 )
 from tokenloom_model.backends.quantised import Matrix, dense
+from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Edits, SamplingParams
 
@@ -57,9 +61,18 @@ class CudaOps(Ops[Linear, Attention]):
         return StaticRunner(model, self.device, blocks, limits)
 
     def prepare_linear(
-        self, parts: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self,
+        parts: Sequence[Matrix],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        precise: bool = False,
     ) -> Linear:
         return linear.pack(list(map(dense, parts)), bias, gated, self.device, self.dtype)
+
+    def prepare_experts(
+        self, spec: ExpertsSpec, experts: Sequence[tuple[Linear, Linear]]
+    ) -> Experts:
+        return Experts.of(spec, experts)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
@@ -68,7 +81,7 @@ class CudaOps(Ops[Linear, Attention]):
         return torch.empty(blocks, *paged.block_shape(shape), dtype=self.dtype, device=self.device)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:
-        return Attention(spec, cache[:, layer])
+        return Attention(spec, self.layer_of(spec, cache, layer))
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return linear.embed(table, ids)
@@ -90,6 +103,22 @@ class CudaOps(Ops[Linear, Attention]):
                 linear.linear(x, layer, activation, residual, other)
         return linear.linear(x, layer, activation, residual, tile)
 
+    def experts(
+        self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        return experts(x, scores, layer, residual)
+
+    def delta_net(
+        self,
+        qkv: Tensor | None,
+        gates: Tensor | None,
+        layer: tuple[DeltaSpec, StateSlot],
+        segments: Tensor,
+    ) -> Tensor:
+        assert qkv is not None  # Only a back end that speculates has logs.
+        assert gates is not None
+        return delta_net(qkv, gates, *layer, segments)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return norms.norm(x, weight, bias, eps, torch.empty_like(x, dtype=self.dtype))
 
@@ -99,11 +128,14 @@ class CudaOps(Ops[Linear, Attention]):
     def head_norm(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         norms.norm(qkv, weights, None, eps, qkv)
 
-    def rotary(self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor) -> None:
-        norms.rotary(qkv, heads, head_dim, rows, table)
+    def rotary(
+        self, qkv: Tensor, heads: int, head_dim: int, rows: Tensor, table: Tensor, gap: int = 0
+    ) -> None:
+        norms.rotary(qkv, heads, head_dim, rows, table, gap)
 
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
-        paged.write(qkv[:, layer.spec.heads * layer.spec.head_dim :], layer, batch)
+        if not layer.spec.borrows:
+            paged.write(qkv[:, layer.spec.heads * layer.spec.head_dim :], layer, batch)
         return attend(qkv, layer, batch)
 
     def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:

@@ -5,9 +5,9 @@ import logging
 import torch
 from triton.runtime.errors import OutOfResources
 
+from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda.launch import span, tiles
 from tokenloom_model.backends.cuda.linear import Tile, linear, pack
-from tokenloom_model.backends.ops import Activation
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.models.transformers.architecture import Architecture, refusing
 from tokenloom_model.weights.base import OnRead
-from tokenloom_model.weights.checkpoint import opened, weight_files
+from tokenloom_model.weights.safetensors_files import stored_tensors, weight_files
 
 # Masks and tables that older releases of transformers saved with the weights.
 _BUFFERS = ("attn.bias", "attention.bias", ".masked_bias", ".causal_mask", ".inv_freq")
@@ -45,11 +45,8 @@ def load_module(
 
 
 def _mapped_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        with opened(path) as file:
-            tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    return tensors
+    stored = (each for path in weight_files(folder) for each in stored_tensors(path))
+    return {each.key: each.load(each.shape) for each in stored}
 
 
 def _digest(tensors: dict[str, Tensor], on_read: OnRead) -> str:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_model.backends.ops import Activation, FlatBatch, KvCache
+from tokenloom_model.backends.activations import Activation
+from tokenloom_model.backends.ops import FlatBatch, KvCache
 from tokenloom_model.cache.clip import CLIP_POSITIONS
 from tokenloom_model.config import Config
 from tokenloom_model.layers.attention import CrossAttention

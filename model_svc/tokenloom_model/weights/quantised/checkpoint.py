@@ -10,9 +10,10 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.weights.base import LinearSpec, OnRead, Projection, Stored
-from tokenloom_model.weights.checkpoint import CheckpointWeights, StoredTensor
+from tokenloom_model.weights.checkpoint import CheckpointWeights
 from tokenloom_model.weights.quantised.module import Module
 from tokenloom_model.weights.quantised.scheme import Scheme, SchemeOf
+from tokenloom_model.weights.safetensors_files import StoredTensor
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class QuantisedWeights(CheckpointWeights):
             raise FatalError(f"{module.key} is a Conv1D, and {scheme.name} is only for a Linear")
         matrix = scheme.read(module, part.outputs, spec.inputs)
         # `finish` refuses what the scheme had no use for.
-        self._unread |= {stored.key: stored for stored in module.unread.values()}
+        self._unread |= {f"{module.name}.{part}": stored for part, stored in module.unread.items()}
         # AutoGPTQ gives every layer a bias, which is zeros if it had none.
         bias = f"{part.name}.bias"
         if not part.bias and bias in self._unread and self._take(bias, part.outputs).any():

@@ -1,4 +1,4 @@
-"""MXFP4 and NVFP4 as compressed-tensors stores them: E2M1 values, two neighbours to a byte."""
+"""MXFP4 and NVFP4 of compressed-tensors and gpt-oss: E2M1 values, two neighbours to a byte."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tokenloom_model.backends.quantised import GROUP_UNIT, Blocks, Matrix
 from tokenloom_model.weights.quantised.module import EXPONENTS, Module
+from tokenloom_model.weights.quantised.options import Options
 from tokenloom_model.weights.quantised.packing import row_pieces, unpack
-from tokenloom_model.weights.quantised.scheme import Scheme, widen
+from tokenloom_model.weights.quantised.scheme import Scheme, SchemeOf, widen
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
@@ -67,3 +68,8 @@ class NvFp4(_Fp4):
         for rows in row_pieces(outputs, inputs):
             np.take(_PAIRS, pairs[rows], axis=0, out=values[rows], mode="wrap")
         return widen(torch.from_numpy(values).flatten(1), self.group, scales)
+
+
+def read_options(options: Options) -> SchemeOf:
+    """Of the method `mxfp4`, which has none that change the weights."""
+    return lambda module: MxFp4(4, GROUP_UNIT)

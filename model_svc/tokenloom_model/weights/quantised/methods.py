@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenloom.runtime.model_config import read_stated
 from tokenloom.runtime.model_files import AWQ_CONFIG, GPTQ_CONFIG, read_json
-from tokenloom_model.weights.quantised import awq, compressed_tensors, fp8, gptq
+from tokenloom_model.weights.quantised import awq, compressed_tensors, fp4, fp8, gptq
 from tokenloom_model.weights.quantised.options import Options
 from tokenloom_model.weights.quantised.scheme import SchemeOf
 
@@ -15,6 +15,7 @@ _METHODS: dict[str, Callable[[Options], SchemeOf]] = {
     "fbgemm_fp8": fp8.read_options,
     "fp8": fp8.read_options,
     "gptq": gptq.read_options,
+    "mxfp4": fp4.read_options,
 }
 
 

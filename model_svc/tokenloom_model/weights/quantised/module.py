@@ -7,7 +7,8 @@ import xxhash
 from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.weights.checkpoint import FLOATS, StoredTensor
+from tokenloom_model.weights.checkpoint import FLOATS
+from tokenloom_model.weights.safetensors_files import StoredTensor
 
 Shape = tuple[int, ...]
 _PACKED = ("qweight", "weight_packed")

@@ -21,9 +21,11 @@ struct Attention {
   int64_t window;  // How many positions a query sees, itself included; 0 for all.
   double scale;
   int64_t halves;  // Whether the cache holds Half rather than float.
+  int64_t borrows;     // Whether the keys and values are another layer's, which has written them.
+  const float* sinks;  // [heads]: a score that takes a share of the softmax; may be null.
 
   int64_t padded_dim() const { return round_up(head_dim, kLanes); }
-  int64_t qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
+  int64_t qkv_width() const { return (heads + (borrows ? 0 : 2 * kv_heads)) * head_dim; }
   int64_t block(const int32_t* table, int64_t index) const { return table[index * groups + group]; }
   int64_t first_visible(int64_t position) const {
     return window ? std::max<int64_t>(0, position + 1 - window) : 0;
@@ -63,6 +65,7 @@ struct QueryTile {
   const float* query[kTileQueries];
   float* out[kTileQueries];
   int32_t position[kTileQueries];
+  const float* sink[kTileQueries];
   const int32_t* blocks;
   int64_t kv_head;
   int64_t begin, end;  // The positions that any of them sees.
@@ -113,7 +116,8 @@ static void score(const Cached<T>& layer, const QueryTile& tile) {
 
 // Replaces scores by weights, zero outside [first, last], and returns their sum. It may write
 // as far as a whole group of blocks past `count`.
-static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
+static float weigh(float* scores, int64_t count, int32_t first, int32_t last,
+                   const float* sink = nullptr) {
   constexpr int kAtOnce = 4;
   std::fill(scores, scores + first, -kInfinity);
   count = round_up(count, kAtOnce * kWidth);
@@ -123,7 +127,7 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
     const Vec early = max(load(at), load(at + kWidth));
     best = max(best, max(early, max(load(at + 2 * kWidth), load(at + 3 * kWidth))));
   }
-  const float peak = largest(best);
+  const float peak = sink ? std::max(largest(best), *sink) : largest(best);
   Lanes total;
   for (float* at = scores; at < scores + count; at += kAtOnce * kWidth) {
     Vec weights[kAtOnce];
@@ -134,7 +138,7 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last) {
       total.part[v % kParts] += weights[v];
     }
   }
-  return total.sum();
+  return sink ? total.sum() + exp(splat(*sink - peak))[0] : total.sum();
 }
 
 // Writes Groups * 16 dimensions of each output, from dimension d on. The sums can be taken over
@@ -203,7 +207,8 @@ static void attend(const Cached<T>& layer, QueryTile& tile, Scratch& scratch) {
   float totals[Q];
   for (int q = 0; q < Q; q++) {
     totals[q] = weigh(tile.scores + q * tile.stride, count,
-                      layer.first_visible(tile.position[q]) - origin, tile.position[q] - origin);
+                      layer.first_visible(tile.position[q]) - origin, tile.position[q] - origin,
+                      tile.sink[q]);
   }
   mix<Q>(layer, tile, false, totals);
 }
@@ -278,6 +283,7 @@ static void for_tiles(Team& team, const Attention& layer, const Batch& batch, co
       const int64_t head = tile.kv_head * group + (first + i) % group, q = i % kTileQueries;
       tile.query[q] = queries + token * stride + head * layer.head_dim;
       tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
+      if (layer.sinks) tile.sink[q] = layer.sinks + head;
       if (batch.positions) tile.position[q] = batch.positions[token];
     }
     task(tiles, count, scratch);

@@ -57,18 +57,21 @@ static void attend_band(const Cached<T>& layer, QueryTile* tiles, int queries, S
   for (int q = 0; q < queries; q++) {
     const int last = std::min(queries, (q / kTileQueries + 1) * kTileQueries) - 1;  // Of its tile.
     totals[q] = weigh(scores + q * stride, position(last) + 1 - origin,
-                      layer.first_visible(position(q)) - origin, position(q) - origin);
+                      layer.first_visible(position(q)) - origin, position(q) - origin,
+                      tiles[q / kTileQueries].sink[q % kTileQueries]);
   }
   sweep(true, [&](const QueryTile& tile, auto Q, int first, bool begins, bool ends) {
     mix<Q()>(layer, tile, !begins, ends ? totals + first : nullptr);
   });
 }
 
-// qkv is [tokens][heads + 2 * kv_heads][head_dim].
+// qkv is [tokens][heads + 2 * kv_heads][head_dim], or only the queries if the layer borrows.
 template <class T>
 static void attention(Team& team, const Cached<T>& layer, const Batch& batch, const float* qkv,
                       float* out) {
-  write_cache(team, layer, batch, qkv + layer.heads * layer.head_dim, layer.qkv_width());
+  if (!layer.borrows) {
+    write_cache(team, layer, batch, qkv + layer.heads * layer.head_dim, layer.qkv_width());
+  }
   for_tiles<kBandTiles>(team, layer, batch, qkv, layer.qkv_width(), out,
                         [&](QueryTile* tiles, int count, Scratch& scratch) {
     if (count > kTileQueries) return attend_band(layer, tiles, count, scratch);

@@ -134,7 +134,7 @@ static void coded_slab(Team& team, const Linear& layer, const float* x, int64_t 
   constexpr int kUnpackFromTiles = C::kLines == 5 ? 3 : 6;  // So many do better to share the work.
   const bool unpacks = C::kLines < 8 && (kOnlyBytes || tiles.count >= kUnpackFromTiles);
   const int lines = ceil_div(panels.stripe_bytes / 64, kStripeBlocks * tiles.count);
-  team.run(layer.panel_count(), [&](int64_t p, Scratch&) {
+  team.run_share(layer.panel_count(), [&](int64_t p, Scratch&) {
     alignas(64) float sums[kCodedSlabRows * kPanel];
     alignas(64) char bytes[kStripeBlocks * kBlockQuads * kWordLine];
     StripeScales scales;
@@ -175,6 +175,11 @@ static void coded_linear(Team& team, const Linear& layer, const float* x, int64_
       }
     });
   });
+}
+
+static void any_linear(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
+                       const float* residual, float* out) {
+  (layer.form == kCoded ? coded_linear : linear)(team, layer, x, rows, activation, residual, out);
 }
 
 // As `read_output`.

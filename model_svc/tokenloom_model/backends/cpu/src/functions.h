@@ -36,7 +36,8 @@ INLINE Vec exp(Vec x) {
 }
 
 // The values of tokenloom_model.backends.ops.Activation.
-enum Activation { kIdentity, kGeluTanh, kGelu, kSilu, kRelu };
+enum Activation { kIdentity, kGeluTanh, kGelu, kSilu, kRelu, kSigmoid, kClampedSilu };
+constexpr float kClampSlope = 1.702f, kClampLimit = 7;
 
 INLINE Vec gelu_tanh(Vec x) {
   // (1 + tanh(u)) / 2 is the logistic function of 2u.
@@ -73,8 +74,24 @@ INLINE void activate(Vec (&x)[N], int activation) {
     UNROLL for (Vec& each : x) each /= 1.f + exp(-each);
   } else if (activation == kRelu) {
     UNROLL for (Vec& each : x) each = each < 0.f ? Vec{} : each;
+  } else if (activation == kSigmoid) {
+    UNROLL for (Vec& each : x) each = 1.f / (1.f + exp(-each));
+  } else if (activation == kClampedSilu) {
+    UNROLL for (Vec& each : x) {
+      each = min(splat(kClampLimit), each);
+      each /= 1.f + exp(-kClampSlope * each);
+    }
   }
 }
+
+// What an activated gate multiplies.
+INLINE Vec gated_value(Vec x, int activation) {
+  if (activation != kClampedSilu) return x;
+  return max(splat(-kClampLimit), min(splat(kClampLimit), x)) + 1.f;
+}
+
+// cap * tanh(x / cap)
+INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (1.f + exp(x * (2 / cap))); }
 
 // For a positive, normal x. Within a few units in the last place.
 inline double logarithm(double x) {

@@ -4,6 +4,8 @@
 #include "coded_linear.h"
 #include "coded_packing.h"
 #include "coded_rounding.h"
+#include "delta_net.h"
+#include "experts.h"
 #include "linear.h"
 #include "logits.h"
 #include "mel.h"
@@ -57,9 +59,32 @@ EXPORT void tl_add(Team* team, float* x, int64_t rows, int64_t n, const float* y
   });
 }
 
-EXPORT void tl_multiply(Team* team, float* x, int64_t rows, int64_t n, const float* y) {
+// y has n columns, or one.
+EXPORT void tl_multiply(Team* team, float* x, int64_t rows, int64_t n, const float* y,
+                        int64_t columns, int64_t activation) {
   team->for_rows(rows, n, [&](int64_t r) {
-    for (int64_t i = r * n; i < (r + 1) * n; i++) x[i] *= y[i];
+    for (int64_t i = 0; i < n; i += kWidth) {
+      Vec factor[] = {columns == n ? load(y + r * n + i, n - i) : splat(y[r])};
+      activate(factor, activation);
+      store(x + r * n + i, load(x + r * n + i, n - i) * factor[0], n - i);
+    }
+  });
+}
+
+EXPORT void tl_soft_cap(Team* team, float* x, int64_t rows, int64_t n, float cap) {
+  team->for_rows(rows, n, [&](int64_t r) {
+    for (int64_t i = 0; i < n; i += kWidth) {
+      store(x + r * n + i, soft_cap(load(x + r * n + i, n - i), cap), n - i);
+    }
+  });
+}
+
+EXPORT void tl_take_parts(Team* team, const float* x, int64_t rows, int64_t n, const int32_t* parts,
+                          int64_t count, int64_t size, float* out) {
+  team->for_rows(rows, count * size, [&](int64_t r) {
+    for (int64_t p = 0; p < count; p++) {
+      std::copy_n(x + r * n + parts[p] * size, size, out + (r * count + p) * size);
+    }
   });
 }
 
@@ -116,7 +141,22 @@ EXPORT void tl_quantise(Team* team, const Linear* from, const Linear* to) {
 
 EXPORT void tl_linear(Team* team, const Linear* layer, const float* x, int64_t rows,
                       int64_t activation, const float* residual, float* out) {
-  (layer->form == kCoded ? coded_linear : linear)(*team, *layer, x, rows, activation, residual, out);
+  any_linear(*team, *layer, x, rows, activation, residual, out);
+}
+
+EXPORT void tl_experts(Team* team, const Experts* layer, const float* x, int64_t rows,
+                       const float* scores, const float* residual, float* out) {
+  experts(*team, *layer, x, rows, scores, residual, out);
+}
+
+EXPORT void tl_delta_net(Team* team, const DeltaNet* layer, const int32_t* table, int64_t segments,
+                         int64_t table_width, const float* qkv, const float* gates, float* out) {
+  delta_net(*team, *layer, table, segments, table_width, qkv, gates, out);
+}
+
+EXPORT void tl_delay(Team* team, const StateSlot* slot, const int32_t* table, int64_t segments,
+                     int64_t table_width, int64_t width, int64_t piece, const float* x, float* out) {
+  delay(*team, *slot, table, segments, table_width, width, piece, x, out);
 }
 
 EXPORT void tl_screened_head(Team* team, const Linear* head, const Linear* copy, const float* x,
@@ -147,10 +187,11 @@ EXPORT void tl_head_norm(Team* team, float* qkv, int64_t rows, int64_t width, in
 }
 
 EXPORT void tl_rotary(Team* team, float* qkv, int64_t rows, int64_t width, int64_t heads,
-                      int64_t dim, int64_t turned, const int32_t* angles, const float* table) {
+                      int64_t dim, int64_t turned, int64_t gap, const int32_t* angles,
+                      const float* table) {
   team->for_rows(rows, width, [&](int64_t r) {
     for (int64_t h = 0; h < heads; h++) {
-      rotate(qkv + r * width + h * dim, turned / 2, table + angles[r] * turned);
+      rotate(qkv + r * width + h * dim, turned / 2, gap, table + angles[r] * turned);
     }
   });
 }
@@ -231,9 +272,14 @@ REPLAYABLE(tl_multiply)
 REPLAYABLE(tl_put_columns)
 REPLAYABLE(tl_scale)
 REPLAYABLE(tl_take_rows)
+REPLAYABLE(tl_take_parts)
 REPLAYABLE(tl_linear)
+REPLAYABLE(tl_experts)
+REPLAYABLE(tl_delta_net)
+REPLAYABLE(tl_delay)
 REPLAYABLE(tl_layer_norm)
 REPLAYABLE(tl_rms_norm)
 REPLAYABLE(tl_head_norm)
 REPLAYABLE(tl_rotary)
 REPLAYABLE(tl_attention)
+REPLAYABLE(tl_write_cache)

@@ -34,7 +34,7 @@ static INLINE void finish(const Linear& layer, int64_t panel, const float* sums,
     const int64_t column = panel * layer.outputs_per_panel() + i, left = layer.outputs - column;
     Vec y[] = {biased(i)};
     activate(y, activation);
-    if (layer.gated) y[0] *= biased(i + kPanel / 2);
+    if (layer.gated) y[0] *= gated_value(biased(i + kPanel / 2), activation);
     if (residual) y[0] += load(residual + column, left);
     store(out + column, y[0], left);
   }
@@ -102,7 +102,7 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
 
   const int64_t bytes_per_word = layer.panel_bytes() / words;
   const Fetching fetching(tiles, bytes_per_word);
-  team.run(layer.panel_count(), [&](int64_t p, Scratch& scratch) {
+  team.run_share(layer.panel_count(), [&](int64_t p, Scratch& scratch) {
     alignas(64) float sums[kSlabRows * kPanel];
     const bool plain = !layer.gated && layer.form != kInt8 && (p + 1) * kPanel <= layer.outputs;
     for (int64_t word = 0; word < words; word += kSpan) {

@@ -23,13 +23,13 @@ static void rms_norm(const float* x, int64_t n, const float* weight, float eps, 
   }
 }
 
-// Turns each pair (x[i], x[i + half]). angles holds `half` cosines and then `half` sines.
-static void rotate(float* x, int64_t half, const float* angles) {
+// Turns each pair (x[i], x[i + gap]). angles holds `half` cosines and then `half` sines.
+static void rotate(float* x, int64_t half, int64_t gap, const float* angles) {
   for (int64_t i = 0; i < half; i += kWidth) {
     const int64_t left = half - i;
-    const Vec a = load(x + i, left), b = load(x + half + i, left);
+    const Vec a = load(x + i, left), b = load(x + gap + i, left);
     const Vec cos = load(angles + i, left), sin = load(angles + half + i, left);
     store(x + i, a * cos - b * sin, left);
-    store(x + half + i, b * cos + a * sin, left);
+    store(x + gap + i, b * cos + a * sin, left);
   }
 }

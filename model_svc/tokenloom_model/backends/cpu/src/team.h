@@ -21,6 +21,21 @@ class Scratch {
     return reinterpret_cast<T*>(memory_.data());
   }
 
+  // Several arrays at once: `ask` is given a function to call with each pointer and its count.
+  template <class Ask>
+  void divide(Ask ask) {
+    const auto lines = [](auto* array, int64_t count) {
+      return ceil_div(count * sizeof *array, sizeof(Line));
+    };
+    int64_t total = 0;
+    ask([&](auto*& array, int64_t count) { total += lines(array = nullptr, count); });
+    Line* next = get<Line>(total);
+    ask([&](auto*& array, int64_t count) {
+      array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(next);
+      next += lines(array, count);
+    });
+  }
+
  private:
   struct alignas(64) Line {
     char bytes[64];
@@ -45,6 +60,11 @@ class Team {
   }
 
   Scratch shared;
+  struct {
+    int part = 0, parts = 1;
+  } share;  // For a team that stands for one thread of another: its part of a layer's panels.
+
+  int size() const { return size_; }
 
   // Calls task(index, scratch) for each index below count. One caller at a time.
   template <class Task>
@@ -64,6 +84,14 @@ class Team {
     announce();
     work(0);
     for (int spins = 1; unfinished_; spins++) relax(spins);
+  }
+
+  // The same for those indices that are this team's share.
+  template <class Task>
+  void run_share(int64_t count, const Task& task) {
+    const int64_t first = count * share.part / share.parts;
+    run(count * (share.part + 1) / share.parts - first,
+        [&](int64_t index, Scratch& scratch) { task(first + index, scratch); });
   }
 
   // Calls row(index) for each row, in tasks large enough to be worth handing over.

@@ -16,8 +16,9 @@ from tokenloom_model.backends.cuda.runner import graphs, reads
 from tokenloom_model.backends.cuda.runner.buffers import Inputs, Mirror
 from tokenloom_model.backends.cuda.runner.reads import ENTRY_WORDS, Order, Packed, Read
 from tokenloom_model.backends.ops import FlatBatch, StepLimits, TextModel
-from tokenloom_model.cache.pool import blocks_for
-from tokenloom_model.runners.chunks import flatten
+from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
+from tokenloom_model.cache.state import Segment
+from tokenloom_model.runners.chunks import flatten, segment_table
 from tokenloom_model.scheduling.plan import Runner, Step
 from tokenloom_model.scheduling.queries import ChunkOutput
 
@@ -41,7 +42,12 @@ class StaticRunner(Runner):
         self._model, self._limits = model, limits
         self._cache, groups = model.new_cache(blocks), len(model.layout.groups)
         zeros = torch.zeros(2, dtype=torch.int32, device=device)
-        padding = FlatBatch(zeros[:1], zeros[:1], zeros, zeros[:1, None].repeat(1, groups))
+        self._state_blocks = model.layout.state_blocks
+        self._no_segment = segment_table([(0, Segment(0))], self._state_blocks)
+        padding = FlatBatch(
+            *(zeros[:1], zeros[:1], zeros, zeros[:1, None].repeat(1, groups)),
+            segments=self._no_segment.to(device),
+        )
         hidden = model.forward(padding, self._cache)
         self._vocab_size = model.logits(hidden).shape[1]
         self._hidden = hidden.new_zeros((limits.tokens, hidden.shape[1]))
@@ -51,6 +57,7 @@ class StaticRunner(Runner):
         self._inputs = Inputs(
             dict.fromkeys(_BY_TOKEN, (tokens,))
             | {"starts": (sequences + 1,), "copy_count": (1,), "copies": (sequences * groups, 2)}
+            | {"segments": (self._most_segments(tokens), self._no_segment.shape[1])}
             | reads.shapes(tokens),
             # The block table, column by column so that unused columns are not sent; then edits.
             self._most_blocks * sequences + edits.most_words(self._vocab_size) + spare_words,
@@ -93,7 +100,7 @@ class StaticRunner(Runner):
 
     def _stage(self, step: Step, size: int) -> int:
         """Writes the forward pass's inputs, and returns how many words are then in use."""
-        host, batch = self._inputs.host, flatten(step.chunks)
+        host, batch = self._inputs.host, flatten(step.chunks, state_blocks=self._state_blocks)
         by_token = batch.token_ids, batch.positions, batch.rotary_positions
         for name, values in zip(_BY_TOKEN, by_token, strict=True):
             host[name][: len(values)] = values.numpy()
@@ -102,6 +109,9 @@ class StaticRunner(Runner):
         count, columns = table.shape
         host["starts"][: count + 1] = batch.starts.numpy()
         host["starts"][count + 1 :] = host["starts"][count]
+        if (segments := batch.segments) is not None:
+            host["segments"][: len(segments)] = segments.numpy()
+            host["segments"][len(segments) : self._most_segments(size)] = self._no_segment.numpy()
         host["copy_count"][0] = len(step.copies)
         if step.copies:
             host["copies"][: len(step.copies)] = step.copies
@@ -109,6 +119,11 @@ class StaticRunner(Runner):
         sequences = min(size, self._limits.sequences)
         host["tail"][: columns * sequences].reshape(columns, sequences)[:, :count] = table.T
         return self._inputs.tail_start + int(columns * sequences)
+
+    def _most_segments(self, tokens: int) -> int:
+        """A chunk has one, and another for each end of a block at which it takes a snapshot."""
+        most = 2 * min(tokens, self._limits.sequences) + tokens // BLOCK_SIZE
+        return most if self._state_blocks else 0
 
     def _send(self, wanted: list[Read], words: int) -> Packed:
         packed = reads.pack(wanted, self._inputs, words, self._room, self._vocab_size)
@@ -128,6 +143,7 @@ class StaticRunner(Runner):
             *(device["token_ids"][:size], device["positions"][:size]),
             *(device["starts"][: sequences + 1], table),
             rotary_rows=device["rotary_rows"][:size],
+            segments=device["segments"][: self._most_segments(size)],
         )
         self._hidden[:size] = self._model.forward(batch, self._cache)
 
