@@ -32,8 +32,13 @@ def train_sentencepiece(folder, texts=("",), corpus=tiny.CORPUS, **options):
 
 def save_checkpoint(folder, model_type="llama", **options):
     """A tiny model with the files that the converter needs of its family."""
-    tokenizer = tiny.sentencepiece_tokenizer() if model_type.startswith("gemma4") else None
+    tokenizer = None
+    if model_type.startswith("gemma4"):  # The converter cuts its embedding to the tokenizer's size.
+        tokenizer = tiny.sentencepiece_tokenizer()
+        tokenizer.add_tokens([f"<{n}>" for n in range(tokenizer.get_vocab_size(), tiny.VOCAB_SIZE)])
     model = tiny.save_model(folder, model_type, tokenizer, **options)
+    if model_type.startswith("qwen3_5"):
+        tiny.add_predictor(folder, model)
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

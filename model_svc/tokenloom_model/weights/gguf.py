@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,14 @@ import torch
 import xxhash
 from torch import Tensor
 
-from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.gguf_files.tensors import ROPE_FACTORS, StoredTensor, read_tensors
+from tokenloom.runtime.errors import FatalError, fatal_os_errors
+from tokenloom.runtime.gguf_files.header import Header
+from tokenloom.runtime.gguf_files.tensor_names import ROPE_FACTORS
+from tokenloom.runtime.gguf_files.tensors import StoredTensor, read_tensors
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.backends.quantised import BLOCK_TYPES, Blocks, Matrix, dense
 from tokenloom_model.weights.base import LinearSpec, OnRead, Projection
+from tokenloom_model.weights.mapping import MappedFile
 from tokenloom_model.weights.named import NamedWeights
 
 _log = logging.getLogger(__name__)
@@ -26,15 +28,28 @@ _KEPT = (*_FLOATS, *BLOCK_TYPES)
 
 
 def has_blocks(path: Path) -> bool:
-    return any(each.info.type.name in BLOCK_TYPES for each in read_tensors(path).values())
+    return _any_blocks(read_tensors(path))
+
+
+def _any_blocks(tensors: dict[str, StoredTensor]) -> bool:
+    return any(each.info.type.name in BLOCK_TYPES for each in tensors.values())
+
+
+def _mapped(header: Header) -> MappedFile:
+    with header.open() as file, fatal_os_errors(f"read {header.path}"):
+        return MappedFile(file)
 
 
 class GgufWeights(NamedWeights[StoredTensor]):
     """`read_tensors` has checked that the tensors are those that the model will ask for."""
 
+    tiles_value_heads = True
+
     def __init__(self, path: Path, ops: Ops[Any, Any], on_read: OnRead):
         super().__init__(ops, on_read)
         self._unread = read_tensors(path)
+        headers = {each.header.path: each.header for each in self._unread.values()}
+        self._files = {path: _mapped(header) for path, header in headers.items()}
         self.values = self.stored_bytes = 0
         widened: dict[str, StoredTensor] = {}
         for tensor in self._unread.values():
@@ -45,7 +60,7 @@ class GgufWeights(NamedWeights[StoredTensor]):
                 widened[tensor.info.type.name] = tensor
                 self.unpacked_bytes += 4 * count
         self.stored_bytes += self.unpacked_bytes
-        self.quantised = has_blocks(path)
+        self.quantised = _any_blocks(self._unread)
         for tensor in widened.values():
             _check_readable(tensor)
         if widened:
@@ -58,10 +73,10 @@ class GgufWeights(NamedWeights[StoredTensor]):
         stored = self._unread.pop(name)
         kind, shape = stored.info.type, stored.info.shape
         digest = xxhash.xxh3_128(kind.name.encode())
-        digest.update(mapped := stored.mapped())
+        data = self._files[stored.header.path].view(stored.info.start, stored.info.bytes)
+        digest.update(data.numpy().data)
         self._note_read(name, digest.hexdigest(), math.prod(shape))
-        with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors.
-            data = torch.frombuffer(mapped, dtype=torch.uint8).view(*shape[:-1], -1)
+        data = data.view(*shape[:-1], -1)
         if kind.name in BLOCK_TYPES and len(shape) == 2:
             return Blocks(kind.name, _in_halves(data, stored.interleaved), shape[1])
         if kind.name in _FLOATS:
@@ -86,6 +101,10 @@ class GgufWeights(NamedWeights[StoredTensor]):
         """The converter has added the offset."""
         return self.tensor(name, width)
 
+    def decay_rates(self, name: str, heads: int) -> Tensor:
+        """The converter has worked them out."""
+        return self.tensor(name, heads)
+
     def rotary_settings(self) -> dict[str, Any]:
         factors: dict[str, Any] = {
             name: self._take(name).tolist() for name in ROPE_FACTORS if name in self._unread
@@ -95,7 +114,7 @@ class GgufWeights(NamedWeights[StoredTensor]):
         return factors
 
     def finish(self) -> str:
-        assert not self._unread, sorted(self._unread)
+        assert not self.left_over, self.left_over
         return self._identity()
 
 

@@ -41,6 +41,13 @@ FAMILIES = {
     "smollm3": ("smollm3", tiny.SMOLLM3),
     "phi3-window": ("phi3", {"sliding_window": 9, "pad_token_id": 0}),
     "phi3-longrope": ("phi3", tiny.phi3(original=32) | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", tiny.MIXTRAL),
+    "qwen3-moe": ("qwen3_moe", tiny.EXPERTS | {"norm_topk_prob": True}),
+    "gpt-oss": ("gpt_oss", tiny.GPT_OSS),
+    "qwen3.5": ("qwen3_5_text", tiny.QWEN35),
+    "qwen3.5-moe": ("qwen3_5_moe_text", tiny.QWEN35_MOE),
+    "gemma4-shared": ("gemma4_text", tiny.GEMMA4_SHARED),
+    "gemma4-moe": ("gemma4_text", tiny.GEMMA4_MOE),
 }
 PROMPTS = random_prompts([1, 20, 70], tiny.VOCAB_SIZE)
 

@@ -100,11 +100,12 @@ def test_a_changed_byte_in_the_header_causes_no_traceback_and_no_large_allocatio
     [
         ({"values": {"general.architecture": "mamba"}}, "'mamba', which is not implemented"),
         ({"values": {"general.type": "adapter"}}, "only a model can be served"),
-        ({"values": {"llama.expert_count": 8}}, "llama.expert_count is 8, which is not"),
+        ({"values": {"llama.expert_group_count": 8}}, "expert_group_count is 8, which is not"),
+        ({"values": {"llama.expert_count": 8}}, "llama.expert_used_count is missing"),
         ({"values": {"llama.block_count": "2"}}, "block_count is '2', but must be of type int"),
         ({"values": {"llama.block_count": 3}}, "has no tensor blk.2.attn_norm.weight"),
         ({"values": {"llama.block_count": 1}}, "has 9 tensors that llama does not use"),
-        ({"values": {"llama.feed_forward_length": 512}}, "but the metadata implies [256, 512]"),
+        ({"values": {"llama.feed_forward_length": 512}}, "but the metadata implies [512, 256]"),
         ({"values": {"llama.rope.dimension_count": 32}}, "only 64, the size of a head"),
         ({"values": {"tokenizer.ggml.pre": "new"}}, "pre is 'new', which is not implemented"),
         ({"values": {"tokenizer.ggml.model": "t5"}}, "model is 't5', which is not implemented"),
@@ -137,4 +138,4 @@ def test_a_file_that_is_replaced_during_a_start_is_not_read(tiny_gguf, tmp_path)
     tensors = read_tensors(path := shutil.copy(tiny_gguf.whole, tmp_path / "model.gguf"))
     written(path, b"")
     with pytest.raises(FatalError, match="changed while it was being read"):
-        tensors["norm.weight"].mapped()
+        tensors["norm.weight"].header.open()

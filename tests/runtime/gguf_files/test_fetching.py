@@ -73,8 +73,8 @@ def test_a_tokenizer_worker_downloads_only_the_header(server, tiny_gguf):
 
 
 def test_a_file_that_cannot_run_is_refused_before_it_is_downloaded(server, tiny_gguf):
-    rewritten(tiny_gguf.whole, server.folder / "a-Q8_0.gguf", {"llama.expert_count": 8})
-    with pytest.raises(FatalError, match=r"llama\.expert_count is 8"):
+    rewritten(tiny_gguf.whole, server.folder / "a-Q8_0.gguf", {"llama.expert_group_count": 8})
+    with pytest.raises(FatalError, match=r"llama\.expert_group_count is 8"):
         fetch_model(ModelSource.parse(f"{REPOSITORY}:Q8_0"), WorkerSettings())
     (server.folder / "a-Q8_0.gguf").write_bytes(tiny_gguf.whole.read_bytes()[:500])
     with pytest.raises(FatalError, match=rf"^{server.url}/.*/a-Q8_0.gguf is cut short"):

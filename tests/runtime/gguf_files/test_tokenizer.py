@@ -102,10 +102,32 @@ def sample(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["deepseek-coder", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "refact", "starcoder"],
+    [
+        "deepseek-coder",
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "phi-3",
+        "qwen2",
+        "refact",
+        "starcoder",
+        "gemma-4",
+    ],
 )
 def test_the_vocabularies_that_llama_cpp_keeps_give_their_recorded_ids(name):
     assert_gives_the_recorded_ids(Vocabulary(sample(name)))
+
+
+def test_qwen35s_words_take_combining_marks_as_recorded(monkeypatch):
+    """Those ids were recorded without the normalisation that the original tokenizer has."""
+    monkeypatch.setitem((header := sample("qwen35")).values, "tokenizer.ggml.normalizer.nfc", False)
+    assert_gives_the_recorded_ids(Vocabulary(header))
+
+
+def test_gemma_4_ends_at_the_end_of_a_turn_and_where_a_tool_must_answer():
+    vocabulary = Vocabulary(sample("gemma-4"))
+    ends = {vocabulary.tokens[id_] for id_ in vocabulary.end_tokens}
+    assert ends == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
 def test_gemmas_vocabulary_gives_its_recorded_ids(monkeypatch):

@@ -9,8 +9,11 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(digits: str, marks: bool = False) -> str:
+    """With `marks`, a combining mark is a part of a word."""
+    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
+    word = f"[{letters}]+" if marks else f"{letters}+"
+    return rf"{_CONTRACTIONS}|{_LEAD}{word}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(digits: str, ending: str = "") -> str:
@@ -52,6 +55,7 @@ _GROUPS = {
     "llama-bpe llama3 llama-v3 midm-2.0": _LLAMA3,
     "smaug-bpe": replace(_LLAMA3, start_token=False),  # SmolLM3's.
     "qwen2 deepseek-r1-qwen": replace(_QWEN, nfc=True),
+    "qwen35": PreTokenizer((_words(r"\p{N}", marks=True),), nfc=True),
     "stablelm2 kormo f2llmv2 megrez": _QWEN,
     "tekken pixtral": PreTokenizer((_cased_words(r"\p{N}"),), ignore_merges=True, start_token=True),
     "gpt-4o llama4 kanana2": PreTokenizer((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),

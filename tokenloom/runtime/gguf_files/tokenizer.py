@@ -21,7 +21,7 @@ def tokenizer_definition(vocabulary: Vocabulary) -> dict[str, Any]:
     for name in _UNIMPLEMENTED:
         if vocabulary.header.values.get(KEY + name):
             raise vocabulary.header.refusal(KEY + name, "which is not implemented")
-    build = _sentencepiece if vocabulary.model == "llama" else _byte_level
+    build = _byte_level if vocabulary.model == "gpt2" else _sentencepiece
     return {"version": "1.0"} | build(vocabulary)
 
 
@@ -59,7 +59,10 @@ def _sentencepiece(vocabulary: Vocabulary) -> dict[str, Any]:
     known = set(vocabulary.tokens)
     marked = {" " * n: _MARK * n for n in range(2, 65) if _MARK * n not in known}
     tokens = [marked.get(text, text) for text in vocabulary.tokens]
-    merges = _merges(tokens, kinds, header.numbers(f"{KEY}scores", len(tokens)))
+    if vocabulary.model == "gemma4":  # Its merges are listed.
+        merges = [merge.partition(" ")[::2] for merge in header.strings(f"{KEY}merges")]
+    else:
+        merges = _merges(tokens, kinds, header.numbers(f"{KEY}scores", len(tokens)))
     added = _added_tokens(tokens, kinds)
     names = header.get("general.architecture", "") + " " + header.get("general.name", "")
     if re.search("phi-?3", names, re.I):

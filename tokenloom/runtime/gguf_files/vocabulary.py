@@ -6,12 +6,14 @@ from tokenloom.runtime.gguf_files.header import Header, damaged
 
 KEY = "tokenizer.ggml."
 TOKENS = f"{KEY}tokens"
+_MODELS = ("gpt2", "llama", "gemma4")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # Older files leave them unsaid.
 # A file names one end token where a checkpoint lists several, so the rest go by their spellings.
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
     *("<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
     "<\uff5cend▁of▁sentence\uff5c>",
 )
 # These may be text: Qwen and Gemma have `</s>` as a tag of HTML.
@@ -24,8 +26,9 @@ class Vocabulary:
     def __init__(self, header: Header):
         self.header = header
         self.model = header.get(f"{KEY}model", "")
-        if self.model not in ("gpt2", "llama"):
-            raise header.refusal(f"{KEY}model", "which is not implemented; supported: gpt2, llama")
+        if self.model not in _MODELS:
+            supported = ", ".join(_MODELS)
+            raise header.refusal(f"{KEY}model", f"which is not implemented; supported: {supported}")
         self.tokens = tokens = header.strings(TOKENS)
         self.kinds: list[int] = [TokenType.NORMAL] * len(tokens)
         if f"{KEY}token_type" in header.values:
@@ -48,7 +51,9 @@ class Vocabulary:
         others = (ids[text] for text in _ENDS_IF_CONTROL if text in ids)
         spelt = turn_ends + [id_ for id_ in others if self.kinds[id_] == TokenType.CONTROL]
         ends = (stated["eos"], self._id("eot"), self._id("eom"), *sorted(spelt))
-        self.end_tokens = [id_ for id_ in dict.fromkeys(ends) if id_ is not None]
+        # gpt-oss ends each message of a turn so, its reasoning too.
+        goes_on = ids.get("<|end|>") if "<|return|>" in ids else None
+        self.end_tokens = [id_ for id_ in dict.fromkeys(ends) if id_ is not None and id_ != goes_on]
 
     def _id(self, name: str, default: int | None = None) -> int | None:
         """An id outside the vocabulary means none, as -1 does in a config."""
