@@ -13,7 +13,7 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run check test test-triton gpu-check chaos lm-eval test-agents lint bench bench-large bench-faults format stubs kernels redis valkey espeak examples clean
+.PHONY: run check test test-triton gpu-check chaos lm-eval test-agents lint bench bench-large bench-hybrid bench-faults format stubs kernels redis valkey espeak examples clean
 .PHONY: images test-images test-cluster chart-tools llama-cpp
 .PHONY: test-avx512 test-arm test-sanitizers arm-tools
 
@@ -88,6 +88,10 @@ bench: .venv/installed $(PEERS)/installed redis espeak llama-cpp
 
 bench-large: .venv/installed $(PEERS)/installed redis llama-cpp
 	$(BIN)/python -m benchmarks --only large $(ARGS)
+
+# Makes a model of 7 GB, which takes 45 GB of disk meanwhile.
+bench-hybrid: .venv/installed $(PEERS)/installed redis llama-cpp
+	$(BIN)/python -m benchmarks --only hybrid $(ARGS)
 
 bench-faults: .venv/installed-dev redis
 	$(BIN)/python -m benchmarks.resilience $(ARGS)

@@ -13,6 +13,7 @@ from benchmarks.batch_jobs import batch
 from benchmarks.bench import Bench
 from benchmarks.decoding import prefix, sampled, sampling, scoring
 from benchmarks.generation import arrivals, beams, first_token, greedy, smollm2
+from benchmarks.hybrid import experts, hybrid_conversation
 from benchmarks.limits import limits
 from benchmarks.live import live
 from benchmarks.peers import roster
@@ -45,8 +46,9 @@ GROUPS = {
         *(batch, structured, tools, transcription, recording, live),
     ],
     "large": [quantised, quantised_start, quantised_quality, int4, large_speculation, loading],
+    "hybrid": [experts, hybrid_conversation],
 }
-USUAL_GROUPS = ("speed", "features")  # The other downloads 3.4 GB.
+USUAL_GROUPS = ("speed", "features")  # The others need models of several GB.
 SECTIONS = GROUPS | {each.__name__: [each] for group in GROUPS.values() for each in group}
 SECTIONS["large_tools"] = [large_tools]  # In no group, since it downloads 6 GB more.
 

@@ -18,33 +18,33 @@ from benchmarks.workload import Job
 
 FILES = ("Q4_K_M", "Q4_0")
 LLAMA_CPP, OPENVINO = "llama.cpp", "OpenVINO"
-_LLAMA_CPP = "benchmarks.peers.llama_cpp:LlamaCpp"
-_CONTEXT = 4096
+LLAMA_CPP_PEER = "benchmarks.peers.llama_cpp:LlamaCpp"
+CONTEXT = 4096
 
 
 def _gguf(bench: Bench, kind: str) -> Path:
     return conversion.cached_gguf(folder(bench.sizes.large_model), kind)
 
 
-def _chats(bench: Bench, streams: int, **settings: object) -> Job:
-    chats = [prose(bench.sizes.large_model).chat() for _ in range(streams)]
+def _chats(bench: Bench, model: str, streams: int, **settings: object) -> Job:
+    chats = [prose(model).chat() for _ in range(streams)]
     return Job(chats, bench.sizes.new_tokens, sampling=settings)
 
 
-def _prompt(bench: Bench, tokens: int) -> Job:
-    return Job([prose(bench.sizes.large_model).take(tokens)], 1)
+def _prompt(model: str, tokens: int) -> Job:
+    return Job([prose(model).take(tokens)], 1)
 
 
-def _speeds(bench: Bench, title: str, for_chats: Engines, for_prompts: Engines) -> None:
+def speeds(bench: Bench, title: str, for_chats: Engines, for_prompts: Engines, model: str) -> None:
     """The first engine is compared with the last, if that is a peer."""
     sizes, ours, peer = bench.sizes, next(iter(for_chats)), list(for_chats)[-1]
     columns: dict[str, tuple[Rounds, int]] = {}
     for streams in sizes.precision_streams:
-        job, count = partial(_chats, bench, streams), bench.rounds_at(streams)
+        job, count = partial(_chats, bench, model, streams), bench.rounds_at(streams)
         work = streams * sizes.new_tokens
         columns[f"{streams} at once"] = Rounds(for_chats, "generate", job, count), work
     for tokens, count in zip(sizes.large_prompts, (bench.rounds, bench.long_rounds), strict=True):
-        job = partial(_prompt, bench, tokens)
+        job = partial(_prompt, model, tokens)
         columns[f"a prompt of {tokens}"] = Rounds(for_prompts, "generate", job, count), tokens
     heading(f"{title}: tokens a second, generated in chats or read in prompts", "engine", *columns)
     for name in for_chats:
@@ -61,14 +61,14 @@ def _start_and_memory(bench: Bench, file: Path, with_peer: bool) -> None:
     """One engine runs at a time. The memory is read after a prompt that fills most of a context."""
 
     def ours() -> tuple[Service, float]:
-        service = Service(str(file), *bench.worker_flags, f"--kv-cache-tokens={_CONTEXT}")
+        service = Service(str(file), *bench.worker_flags, f"--kv-cache-tokens={CONTEXT}")
         service.launch()
         return service, service.start_seconds
 
     def theirs() -> tuple[Peer, float]:
         start = time.perf_counter()
-        peer = Peer(_LLAMA_CPP, file, 1, _CONTEXT)
-        peer.timed("generate", _prompt(bench, 2))  # Its server warms up likewise.
+        peer = Peer(LLAMA_CPP_PEER, file, 1, CONTEXT)
+        peer.timed("generate", _prompt(bench.sizes.large_model, 2))  # Its server warms up likewise.
         return peer, time.perf_counter() - start
 
     starts: dict[str, Callable[[], tuple[Service | Peer, float]]] = {OURS: ours}
@@ -81,9 +81,11 @@ def _start_and_memory(bench: Bench, file: Path, with_peer: bool) -> None:
             with engine:
                 seconds[name].append(took)
                 if name not in memory:
-                    engine.timed("generate", _prompt(bench, bench.sizes.large_prompts[-1]))
+                    engine.timed(
+                        "generate", _prompt(bench.sizes.large_model, bench.sizes.large_prompts[-1])
+                    )
                     memory[name] = _resident_mib(engine.processes())
-    heading(f"{file.name}, with a context of {_CONTEXT}", "engine", "ready in", "memory, all roles")
+    heading(f"{file.name}, with a context of {CONTEXT}", "engine", "ready in", "memory, all roles")
     for name in starts:
         row(name, spread(seconds[name], ".1f", " s"), f"{memory[name]} MiB")
     if with_peer:
@@ -99,9 +101,9 @@ def _on_file(kind: str, bench: Bench) -> None:
     ]
     if bench.peer_names(able=[LLAMA_CPP]):
         slots = max(bench.sizes.precision_streams)
-        for_chats[LLAMA_CPP] = [bench.peer(model, _LLAMA_CPP, file, slots, 256)]
-        for_prompts[LLAMA_CPP] = [bench.peer(model, _LLAMA_CPP, file, 1, _CONTEXT)]
-    _speeds(bench, f"{model} in {kind}", for_chats, for_prompts)
+        for_chats[LLAMA_CPP] = [bench.peer(model, LLAMA_CPP_PEER, file, slots, 256)]
+        for_prompts[LLAMA_CPP] = [bench.peer(model, LLAMA_CPP_PEER, file, 1, CONTEXT)]
+    speeds(bench, f"{model} in {kind}", for_chats, for_prompts, model)
 
 
 def _openvino(bench: Bench) -> tuple[str, Path, str]:
@@ -117,7 +119,7 @@ def int4(bench: Bench) -> None:
     engines[f"{OURS} int4"] = [ours := bench.serve("--precision=int4", model=model)]
     if peer:
         engines[f"{OPENVINO} int4"] = [bench.peer(model, *peer)]
-    _speeds(bench, f"{model} in int4", engines, engines)
+    speeds(bench, f"{model} in int4", engines, engines, model)
     print(f"\n{OURS} was ready in {ours.start_seconds:.1f} s.")
 
 
@@ -140,7 +142,7 @@ def quantised_quality(bench: Bench) -> None:
     for kind in FILES:
         engines[f"{OURS} {kind}"] = ours, _gguf(bench, kind), "auto"
         if bench.peer_names(able=[LLAMA_CPP]):
-            engines[f"{LLAMA_CPP} {kind}"] = _LLAMA_CPP, _gguf(bench, kind), 1, _CONTEXT
+            engines[f"{LLAMA_CPP} {kind}"] = LLAMA_CPP_PEER, _gguf(bench, kind), 1, CONTEXT
     if bench.peer_names(able=[OPENVINO]):
         engines[f"{OPENVINO} int4"] = _openvino(bench)
 
@@ -174,7 +176,7 @@ def large_speculation(bench: Bench) -> None:
     cases = [("greedy", {}, 1)]
     cases += [("sampled", {"temperature": 1, "seed": 1}, n) for n in bench.sizes.precision_streams]
     for name, settings, streams in cases:
-        job = partial(_chats, bench, streams, **settings)
+        job = partial(_chats, bench, model, streams, **settings)
         rounds = Rounds(engines, "generate", job, bench.rounds_at(streams))
         rates = (rounds.rate(each, streams * bench.sizes.new_tokens) for each in engines)
         row(name, streams, *rates, rounds.speed_up("off", "on"), rounds.agreement("off", "on"))

@@ -26,9 +26,8 @@ def cached_gguf(tokenizer: Path, layers: int, experts: int, kind: str = "Q4_K_M"
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             _save_checkpoint(folder := Path(scratch, "checkpoint"), tokenizer, layers, experts)
-            convert(
-                [Conversion(folder, floats := Path(scratch, "floats.gguf"), flags=("--no-mtp",))]
-            )
+            floats = Path(scratch, "floats.gguf")
+            convert([Conversion(folder, floats, flags=("--no-mtp",), pre_tokenizer="smollm")])
             shutil.rmtree(folder)
             quantise(floats, Path(scratch, "quantised.gguf"), kind).rename(target)
     return target

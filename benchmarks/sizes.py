@@ -27,6 +27,8 @@ class Sizes:
     sentences: int = 16
     large_model: str = LARGE_MODEL
     large_prompts: tuple[int, int] = (512, 4000)
+    expert_layers: int = 12
+    experts: int = 256
 
     @property
     def shape(self) -> str:
@@ -54,4 +56,6 @@ QUICK = Sizes(
     sentences=2,
     large_model=SECOND_MODEL,
     large_prompts=(24, 48),
+    expert_layers=4,
+    experts=16,
 )

@@ -142,7 +142,9 @@ static void run_quantised() {
 static void run_attention(bool halves, int64_t window) {
   constexpr int kBlocks = 21, kHeads = 2, kDim = 40, kStride = 2 * kBlock * 48;
   vector<char> cache(kBlocks * kStride * (halves ? 2 : 4));
-  const Attention layer{cache.data(), kStride, 0, 1, kHeads, 1, kDim, window, 0.2, halves};
+  const auto sinks = floats(kHeads, 5);
+  const Attention layer{cache.data(), kStride, 0,      1, kHeads, 1, kDim,
+                        window,       0.2,     halves, 0, window ? sinks.data() : nullptr};
   vector<int32_t> blocks(kBlocks);
   for (int b = 0; b < kBlocks; b++) blocks[b] = b * 8 % kBlocks;
   int32_t done = 0;
@@ -158,6 +160,43 @@ static void run_attention(bool halves, int64_t window) {
     print("attention " + std::to_string(window + halves) + " to " + std::to_string(done), out);
   }
   print("cache", cache);
+}
+
+static void run_experts() {
+  constexpr int kCount = 3, kTokens = 9;
+  vector<Layer> layers;
+  layers.reserve(2 * kCount);
+  for (int i = 0; i < 2 * kCount; i++) {
+    const auto weights = floats(kOutputs * kOutputs, 2);
+    tl_pack(&threads, &layers.emplace_back(kOutputs, kFloat32), (const char**)rows_of(weights).data());
+  }
+  vector<Expert> each;
+  for (int e = 0; e < kCount; e++) each.push_back({&layers[e], &layers[kCount + e], &layers[e]});
+  const auto x = floats(kTokens * kOutputs), scores = floats(kTokens * kCount, 3);
+  const Experts layer{each.data(), kCount, 2, kClampedSilu, false, x.data()};
+  vector<float> out(x.size());
+  tl_experts(&threads, &layer, x.data(), kTokens, scores.data(), x.data(), out.data());
+  tl_multiply(&threads, out.data(), kTokens, kOutputs, x.data(), kOutputs, kSigmoid);
+  tl_soft_cap(&threads, out.data(), kTokens, kOutputs, 30);
+  print("experts", out);
+}
+
+static void run_delta_net() {
+  constexpr int kHeads = 2, kKeyDim = 20, kValueDim = 37, kTokens = 50, kUnit = 20 * 64 + 3 * 77;
+  vector<float> cache(3 * kHeads * kUnit), out(kTokens * kHeads * kValueDim);
+  const auto taps = floats(4 * 114), bias = floats(kHeads), qkv = floats(kTokens * 114, 3);
+  const auto gates = floats(kTokens * 2 * kHeads, 30);
+  const float rates[] = {-0.01f, -2};
+  const StateSlot slot{cache.data(), kHeads * kUnit, kHeads, kUnit, 0, kHeads};
+  const DeltaNet layer{slot, 1, kKeyDim, kValueDim, 4, kSilu, 0, taps.data(), rates, bias.data()};
+  const int32_t table[] = {0, 40, -1, 0, -1, 40, 41, 0, 1, -1, 41, 50, 1, -1, 2};
+  tl_delta_net(&threads, &layer, table, 3, 5, qkv.data(), gates.data(), out.data());
+  const int32_t redone[] = {0, 4, 1, 1, 2};
+  tl_delta_net(&threads, &layer, redone, 1, 5, nullptr, nullptr, nullptr);
+  print("delta net", out);
+  print("states", cache);
+  tl_delay(&threads, &slot, table, 3, 5, kHeads * kValueDim, 40, qkv.data(), out.data());
+  print("delay", out);
 }
 
 static void run_rows() {
@@ -187,5 +226,7 @@ int main() {
   for (bool halves : {false, true}) {
     for (int64_t window : {0, 100}) run_attention(halves, window);
   }
+  run_experts();
+  run_delta_net();
   run_rows();
 }

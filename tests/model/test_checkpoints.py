@@ -15,6 +15,7 @@ from tests.support.processes import run
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch
+from tokenloom.runtime.model_config import class_defaults
 from tokenloom_model.loading import FAMILIES
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
@@ -123,14 +124,18 @@ def test_a_gemma_3_whose_scaling_transformers_reads_its_own_way_runs_there(tmp_p
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gpt2", "whisper"}))
 @pytest.mark.parametrize("stated", [{}, {"num_attention_heads": 64}])
 def test_a_native_shape_left_to_the_class_is_that_of_transformers(tmp_path, model_type, stated):
-    stated = {"text_config": stated} if model_type == "gemma3" else stated
+    if "text_model_type" in class_defaults(model_type):
+        stated = {"text_config": stated}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | stated))
     ours = FAMILIES[model_type].read_config(tmp_path)
     theirs = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
-    for name in ("vocab_size", *FAMILIES[model_type].defaults.keys() - stated.keys()):
-        assert ours.size(name) == getattr(theirs, name), name
-    spec = ours.attention()
-    assert (spec.heads, spec.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+    theirs = theirs.to_dict() | theirs.rope_parameters
+    theirs.setdefault("hidden_size_per_layer_input", 0)
+    for name in ("vocab_size", *FAMILIES[model_type].defaults):
+        assert ours.values[name] == theirs[name], name
+    spec = ours.attention(head_dim=2)
+    assert spec.heads == theirs["num_attention_heads"]
+    assert spec.kv_heads == theirs["num_key_value_heads"]
 
 
 def test_leaving_values_to_the_class_changes_neither_bits_nor_fingerprint(tmp_path):

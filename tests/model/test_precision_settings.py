@@ -145,7 +145,7 @@ def test_a_4_bit_copy_is_made_between_steps_and_changes_no_answer(floats, with_4
     compare([5, 9, 30], lambda: drafting.chores.take_turn(busy=False))
     assert drafting.idle
     drafter = drafting.speculator._advisor.drafter
-    drafter.cost._prices = [1e-9] * 5  # So that it is used, whatever this machine's timings.
+    drafter.cost._prices = [1e-9] * 6  # So that it is used, whatever this machine's timings.
     before = drafting.speculator.counts.accepted
     compare([11, 12])
     assert drafting.speculator.counts.accepted - before >= 10

@@ -91,7 +91,7 @@ _CORPUS = [
 ]
 
 
-def save(folder, family, template=None):
+def save(folder, family, template=None, **model):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -103,7 +103,7 @@ def save(folder, family, template=None):
     )
     tokenizer.train_from_iterator(_CORPUS, trainer)
     tokenizer.add_tokens(family.plain.split())
-    tiny.save_model(folder, tokenizer=tokenizer, max_position_embeddings=50_000)
+    tiny.save_model(folder, tokenizer=tokenizer, max_position_embeddings=50_000, **model)
     names = {"bos_token": "<s>", "eos_token": family.special.split()[0]}
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
     source = template or (TEMPLATES / f"{family.template}.jinja").read_text()

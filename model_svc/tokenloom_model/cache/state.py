@@ -24,7 +24,10 @@ Blocks = Sequence[int]
 
 
 class Segment(NamedTuple):
-    """A chunk's tokens from where its previous segment ends, or from its start, up to `end`."""
+    """A chunk's tokens from where its previous segment ends, or from its start, up to `end`.
+
+    Its source may be an earlier segment's target in the same step, unless it is its own target too.
+    """
 
     end: int
     source: Blocks = ()  # Empty: the state before any token.

@@ -101,7 +101,8 @@ def check(folder: Path, precision: str) -> str:
         if (model_type := read_json(folder / CONFIG).get("model_type")) in FAMILIES:
             raise FatalError(
                 f"this {model_type} cannot be exported: its config has an option that the native "
-                "model lacks, such as soft-capping, so it runs through transformers"
+                "model lacks, such as soft-capping or a rope_scaling without rope_type, so it "
+                "runs through transformers"
             )
         raise FatalError(
             f"model_type {model_type!r} cannot be exported; "

@@ -79,7 +79,12 @@ class Gemma4(MultimodalModel):
     }
     implemented = ("final_logit_softcapping", "per_layer_config")
     harmless = (*MultimodalModel.harmless, "use_bidirectional_attention", "*_per_layer_input")
-    harmless += ("*_experts", "*_intermediate_size", "*global_*")  # Stated even where unused.
+    harmless += (
+        "*_experts",
+        "*_intermediate_size",
+        "*global_*",
+        "vision_*",
+    )  # Stated even where unused.
     blocks: list[_Block]
 
     @classmethod

@@ -13,11 +13,12 @@ from tokenloom_model.layers.norm import HeadNorm, RmsNorm
 from tokenloom_model.layers.predictor import Predictor
 from tokenloom_model.layers.recurrent import GatedDeltaNet
 from tokenloom_model.layers.rotary import Rotary, rope_settings, turned_part
-from tokenloom_model.models.base import MultimodalModel, sizes
+from tokenloom_model.models.base import MultimodalModel
 from tokenloom_model.weights.base import PREDICTOR, Scope
 
-_DELTA_NET = {"linear_conv_kernel_dim": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
-_DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_USUAL = {"num_attention_heads": 16, "max_position_embeddings": 32_768}
+_USUAL |= {"linear_conv_kernel_dim": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_USUAL |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 # transformers does not read these, and has only one way.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (True,),
@@ -29,8 +30,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 
 class Qwen35(MultimodalModel):
-    defaults = sizes(width=4096, inner=12288, layers=32, heads=16, context=32_768)
-    defaults |= _DELTA_NET | {"num_key_value_heads": 4}
+    defaults = _USUAL | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32}
+    defaults |= {"num_key_value_heads": 4}
     implemented = ("partial_rotary_factor",)
     harmless = (*MultimodalModel.harmless, "mtp_*", "intermediate_size", *_FIXED)
 
@@ -85,8 +86,7 @@ class Qwen35(MultimodalModel):
 
 
 class Qwen35Moe(Qwen35):
-    defaults = Qwen35.defaults | {"hidden_size": 2048, "num_hidden_layers": 40}
-    defaults |= {"num_key_value_heads": 2}
+    defaults = _USUAL | {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
 
     def _mlp(self, at: Scope) -> FeedForward:
         config, width, activation = self._config, self._width, self._activation

@@ -25,6 +25,9 @@ from tokenloom_model.loading import load_model
 from tokenloom_model.weights import export as weights
 
 NEWER = {"gemma3_text": tiny.GEMMA3, "phi3": tiny.phi3(original=10), "smollm3": tiny.SMOLLM3}
+NEWER |= {"mixtral": tiny.MIXTRAL, "qwen3_moe": tiny.EXPERTS, "gpt_oss": tiny.GPT_OSS}
+NEWER |= {"qwen3_5_text": tiny.QWEN35, "qwen3_5_moe_text": tiny.QWEN35_MOE}
+NEWER["gemma4_text"] = tiny.GEMMA4_MOE | tiny.GEMMA4_SHARED
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +104,7 @@ def test_mapped_weights_are_not_memory_that_the_cache_may_take(source, tmp_path,
     exported = export(source, tmp_path / "export")
     offered = []
     monkeypatch.setattr(CpuOps, "available_memory", lambda self: 1 << 30)
-    monkeypatch.setattr(startup, "cache_blocks", lambda *given: offered.append(given[-1]) or 32)
+    monkeypatch.setattr(startup, "cache_blocks", lambda *given: offered.append(given[3]) or 32)
     start(source)
     start(exported)
     assert offered == [1 << 30, (1 << 30) - (exported / PACKED_WEIGHTS).stat().st_size]
@@ -209,6 +212,6 @@ def test_weights_that_older_numerics_rounded_do_not_pass_for_todays(
 def test_an_architecture_that_is_not_native_is_refused_by_name(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "source")
     tiny.edit_json(folder / "config.json", model_type="gpt_neox")
-    with pytest.raises(FatalError, match=r"'gpt_neox' cannot be exported; .* gpt2, llama"):
+    with pytest.raises(FatalError, match=r"'gpt_neox' cannot be exported; .* gpt2, .*llama"):
         export(folder, tmp_path / "export")
     assert list(tmp_path.iterdir()) == [folder]

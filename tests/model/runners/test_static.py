@@ -136,6 +136,25 @@ def test_answers_keep_their_bits_in_other_chunks_and_company(folder, together):
     assert answers(engine, mixed_rows()) == together[0]
 
 
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    options = TWO_LAYERS | tiny.QWEN35_MOE | ONE_OF_EACH | {"num_experts": 3, "head_dim": 128}
+    tiny.save_model(folder := tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe_text", **options)
+    return folder
+
+
+def test_states_keep_their_bits_through_snapshots_forks_and_other_chunks(hybrid):
+    def rows():
+        (prompt,) = random_prompts([41], tiny.VOCAB_SIZE)
+        return [greedy(prompt, 1, alternatives=1), beams(prompt, 2, 2, alternatives=0)]
+
+    together = answers(engine_for(hybrid, tokens=64, blocks=32), sharing := rows())
+    assert sharing[1].cached_tokens == 32
+    assert answers(engine_for(hybrid, tokens=32, blocks=32), rows()) == together
+    expected = answers(Bench(hybrid).engine(), rows())
+    assert leaves(together) == pytest.approx(leaves(expected), abs=1e-4)
+
+
 def test_reads_that_overflow_the_buffers_take_several_rounds(folder, monkeypatch):
     def rows():
         return [greedy([n], 1, end_tokens=range(n, 403), min_new_tokens=1) for n in range(1, 8)]
@@ -164,7 +183,8 @@ def test_the_largest_edits_fit_the_room_kept_for_them():
     assert len(edits.pack_edits(largest)) <= edits.most_words(50)
 
 
-def test_what_is_captured_never_reads_a_tensor_on_the_host(folder, monkeypatch):
+@pytest.mark.parametrize("model", ["folder", "hybrid"])
+def test_what_is_captured_never_reads_a_tensor_on_the_host(request, model, monkeypatch):
     """A value read there would be frozen into the graph, or would fail its capture."""
     used = set()
 
@@ -180,7 +200,7 @@ def test_what_is_captured_never_reads_a_tensor_on_the_host(folder, monkeypatch):
         return works
 
     monkeypatch.setattr(graphs, "capture", capture)
-    engine_for(folder, tokens=1)
+    engine_for(request.getfixturevalue(model), tokens=1)
     assert "index_select" in used
     assert not used & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal"}
 
@@ -204,7 +224,8 @@ class Spy:
 
     def forward(self, batch, cache):
         fields = vars(batch).copy()
-        assert fields.pop("wanted") is None
+        assert fields.pop("wanted") is fields.pop("wanted_batch") is None
+        del fields["segments"]
         if (rows := fields.pop("rotary_rows")) is not None:
             assert torch.equal(rows, batch.positions)
         self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in fields.items()})

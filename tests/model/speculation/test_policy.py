@@ -4,6 +4,7 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenloom_model.scheduling.costs import Load, Sparsity, StepCost
 from tokenloom_model.speculation.policy import Offer, Terms, choose
 
 chances = st.floats(0.05, 0.99)
@@ -63,3 +64,20 @@ def test_the_more_rows_there_are_the_surer_a_draft_must_be():
     assert [drafted(rows, 0.2) for rows in (1, 8, 32)] == [True, False, False]
     assert [drafted(rows, 0.7) for rows in (1, 8, 32)] == [True, True, False]
     assert drafted(32, 0.99)
+
+
+def with_cost(cost):
+    return Terms(1, 99, lambda drafted: cost.seconds(Load(1 + drafted)), lambda rows: 0)
+
+
+def test_a_doubtful_token_is_not_worth_the_experts_that_it_would_fetch():
+    doubtful = [Offer([0.3])]
+    assert choose(doubtful, with_cost(StepCost(17, 1))).lookup == {0: 1}
+    assert not choose(doubtful, with_cost(StepCost(17, 1, 0, Sparsity(1, 0.5, 1 / 32)))).lookup
+
+
+def test_a_long_draft_pays_once_every_expert_is_fetched_although_its_first_token_does_not():
+    terms, gains = with_cost(StepCost(17, 0.1, 0, Sparsity(1, 0.95, 1 / 4))), [0.6] * 20
+    assert not choose([Offer(gains[:1])], terms).lookup
+    assert terms.least_gain < 0.6
+    assert choose([Offer(gains)], terms).lookup == {0: 20}

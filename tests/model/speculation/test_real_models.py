@@ -17,22 +17,25 @@ from tokenloom_model.scheduling.rows import Failure, Prompt
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
 PROMPTS = random_prompts([5, 20, 15], tiny.VOCAB_SIZE)
 FREE_DRAFTS = (lambda tokens: 1.0, lambda tokens: 1e-4)
+MODELS = {"llama": {}, "gpt2": {}, "gpt_oss": tiny.GPT_OSS, "gemma4_text": tiny.GEMMA4_SHARED}
+MODELS["qwen3_5_moe_text"] = tiny.QWEN35_MOE | {"head_dim": 256}  # A state takes one block.
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
+@pytest.fixture(scope="module", params=MODELS)
 def benches(request, tmp_path_factory):
     """A model, and one that is much like it."""
     folders = [tmp_path_factory.mktemp("model") for _ in range(2)]
     for folder, noise in zip(folders, (0.15, 0.14), strict=True):
-        tiny.save_model(folder, request.param, noise=noise)
+        tiny.save_model(folder, request.param, noise=noise, **MODELS[request.param])
     return [Bench(folder, threads=1) for folder in folders]
 
 
 def drafting(bench, drafter=None, blocks=64, **limits):
     layout = bench.model.layout
-    blocks *= len(layout.groups)
+    blocks = blocks * len(layout.groups) + blocks // 2 * layout.state_blocks
     runner = PagedRunner(bench.model, bench.ops, blocks)
-    small = (PagedRunner(drafter.model, drafter.ops, 64), (64, 256)) if drafter else ()
+    size = 64 * len(layout.groups) + 32 * layout.state_blocks
+    small = (PagedRunner(drafter.model, drafter.ops, size), (size, 256)) if drafter else ()
     return Machine().engine(
         runner, *small, pool=BlockPool(blocks), seconds=FREE_DRAFTS, layout=layout, **limits
     )

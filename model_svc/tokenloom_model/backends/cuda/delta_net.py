@@ -131,8 +131,8 @@ def _delta_net(
         first, tokens = tl.load(entry).to(tl.int64), tl.load(entry + 1) - tl.load(entry)
         source_block = tl.load(entry + 2 + unit // units_per_block).to(tl.int64)
         target_block = tl.load(entry + 2 + blocks + unit // units_per_block).to(tl.int64)
-        known, kept = source_block >= 0, target_block >= 0
-        is_mine = tl.where(known & (source_block == target_block), segment == own, own == 0)
+        known, kept = tl.full((1, 1), 0, tl.int64) <= source_block, target_block >= 0
+        is_mine = own == tl.where(kept & (source_block == target_block), segment, 0)
         if is_mine & (kept | (tokens > 0)):
             source = cache + source_block * block_stride + unit % units_per_block * unit_floats
             target = cache + target_block * block_stride + unit % units_per_block * unit_floats

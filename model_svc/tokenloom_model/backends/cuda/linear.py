@@ -74,7 +74,7 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = 1 / (1 + tl.exp(-x))
     elif activation == _CLAMPED_SILU:
         x = tl.where(x > _LIMIT, _LIMIT, x)
-        x = x / (1 + tl.exp(-_SLOPE * x))
+        x = x / (1 + tl.exp(-x * _SLOPE))
     return x
 
 

@@ -23,7 +23,12 @@ ARCHITECTURES = {
     "phi": {},
     "gemma3_text": {"head_dim": 16, "sliding_window": 7, "final_logit_softcapping": 2.0},
     "gemma2": {"head_dim": 16, "sliding_window": 7, "attn_logit_softcapping": 0.5},
-    "mixtral": {"num_local_experts": 3, "intermediate_size": 96},
+    "olmoe": {
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "pad_token_id": 0,
+        "intermediate_size": 96,
+    },
     "deepseek_v3": {  # Keys and values of different sizes.
         "num_key_value_heads": 6,
         "kv_lora_rank": 16,
