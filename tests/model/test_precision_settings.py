@@ -116,6 +116,15 @@ def test_int4_counts_the_floats_that_it_holds_until_they_are_rounded(floats, tmp
         export(exported, tmp_path / "again", "int4")
 
 
+def test_int4_counts_the_copies_of_experts_that_are_stored_transposed(tmp_path, monkeypatch):
+    tiny.save_model(tmp_path, "gpt_oss", **tiny.GPT_OSS | {"intermediate_size": 512})
+    size = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(CpuOps, "available_memory", lambda self: size // 2)
+    assert load_model(tmp_path, open_backend("auto", 1, "int8")).weight_bytes < size // 2
+    with pytest.raises(FatalError, match="MiB in int4 and only"):
+        load_model(tmp_path, open_backend("auto", 1, "int4"))
+
+
 def test_an_exported_draft_is_held_to_the_precision_that_a_quantised_model_runs_in(
     awq, floats, tmp_path
 ):

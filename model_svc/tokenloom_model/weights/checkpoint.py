@@ -41,6 +41,8 @@ class CheckpointWeights(NamedWeights[StoredTensor]):
                 if not (whole.key.endswith(_BUFFERS) or _name(whole).startswith(_OTHER_SENSES)):
                     self._unread |= {_name(part): part for part in unstacked(whole, gpt_oss)}
         self.values, self.stored_bytes = self._size_of_unread()
+        copied = (each for each in self._unread.values() if each.strides and each.strides[-1] > 1)
+        self.unpacked_bytes = sum(each.itemsize * math.prod(each.shape) for each in copied)
 
     def _size_of_unread(self) -> tuple[int, int]:
         """In values and in bytes, if all are floats."""

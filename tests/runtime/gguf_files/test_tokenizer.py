@@ -130,6 +130,20 @@ def test_gemma_4_ends_at_the_end_of_a_turn_and_where_a_tool_must_answer():
     assert ends == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [
+        (["<|end|>"], {"<|end|>"}),
+        (["<|end|>", "<|return|>", "<|call|>"], {"<|return|>", "<|call|>"}),
+    ],
+)
+def test_gpt_oss_goes_on_past_the_end_of_its_reasoning(added, ends, monkeypatch):
+    tokens = (header := sample("gpt-2")).strings("tokenizer.ggml.tokens")
+    monkeypatch.setattr(type(header), "strings", lambda *_: [*added, *tokens[len(added) :]])
+    vocabulary = Vocabulary(header)
+    assert {vocabulary.tokens[id_] for id_ in vocabulary.end_tokens} == {"<|endoftext|>", *ends}
+
+
 def test_gemmas_vocabulary_gives_its_recorded_ids(monkeypatch):
     """The sample is Gemma 4's, put in the form that the converter gives Gemma 3's."""
     header = sample("gemma-4")
