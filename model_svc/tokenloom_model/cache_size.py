@@ -26,7 +26,9 @@ def cache_blocks(
     return min(blocks, sizes.max_sequences * (blocks_for(context) + _STATES_A_ROW * state))
 
 
-def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int) -> int:
+def unused_blocks(
+    settings: WorkerSettings, block_bytes: int, weight_bytes: int, state: int = 0
+) -> int:
     """How many blocks the prefix cache may keep for bulk work while no request uses them.
 
     Unless a size was asked for, it is in proportion to the model, so that a job on a small model
@@ -35,4 +37,5 @@ def unused_blocks(settings: WorkerSettings, block_bytes: int, weight_bytes: int)
     if not settings.prefix_cache:
         return 0
     tokens = settings.prefix_cache_tokens or settings.kv_cache_tokens
-    return blocks_for(tokens) if tokens else max(weight_bytes * 3 // 4, 64 << 20) // block_bytes
+    usual = max(weight_bytes * 3 // 4, 64 << 20) // block_bytes
+    return (blocks_for(tokens) if tokens else usual) + 2 * state

@@ -99,8 +99,11 @@ def timed_engine(
     if small:
         timed = metered(small.model.new_runner(small.blocks, limits), small.model, small.context)
         drafter = DraftModel(timed, small.blocks, small.context, small.model.layout)
+        _log.info("%s drafts for the model", settings.draft_model)
     elif runner.draft_copy and not model.ops.unrounded_bytes:
         drafter = CopyDrafter(metered(runner.draft_copy, model, limits.context, _INT8_SHARE))
+        source = "An 8-bit copy of the model" if model.gains_by_a_copy else "The model's predictor"
+        _log.info("%s drafts for it", source)
     advisor = Advisor(exact.cost, limits.tokens, drafter)
 
     def make_copy(copy: Runner) -> Iterator[None]:

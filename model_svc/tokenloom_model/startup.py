@@ -173,7 +173,9 @@ def _new_pool(
             f"the KV cache holds {blocks * BLOCK_SIZE} tokens and one window of speech takes "
             f"{row_tokens}; raise --kv-cache-tokens or --memory-fraction"
         )
-    unused = unused_blocks(settings, model.span_bytes, model.weight_bytes) * groups
+    unused = groups * unused_blocks(
+        settings, model.span_bytes, model.weight_bytes, model.state_spans
+    )
     if settings.prefix_cache_tokens:
         return BlockPool(blocks * groups, unused, max_unused=unused)
     if model.ops.device.type != "cpu":

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from tokenloom import AsyncClient, Client, TokenloomError
+from tokenloom.client.chats import chat_message
 
 SIX = {"max_new_tokens": 6, "ignore_eos": True}
 
@@ -84,6 +85,15 @@ def test_a_failed_prompt_raises_or_is_returned_in_place(client, method):
     results = list(call(["the", [999]], raise_errors=False, **SIX))
     assert [result.prompt_index for result in results if result.error] == [1]
     assert sum(len(result.token_ids) for result in results) == 6
+
+
+def test_content_may_be_parts_of_text_and_of_nothing_else():
+    def chat(content):
+        return chat_message([{"role": "user", "content": content}], {})
+
+    assert chat([{"type": "text", "text": each} for each in "ab"]) == chat("a\nb")
+    with pytest.raises(TokenloomError, match=r"only text, .* has \{'type': 'image_url'"):
+        chat([{"type": "image_url", "image_url": {"url": "data:,"}}])
 
 
 def test_mistakes_are_named(client):

@@ -51,6 +51,11 @@ def test_what_is_not_supported_is_refused_by_name(web, path, body, param):
     assert error["message"].startswith(f"{param} is not supported")
 
 
+def test_an_image_is_refused_as_not_text(web):
+    error = refusal(web, "chat/completions", {"messages": [USER | {"content": [IMAGE]}]})
+    assert error["message"].endswith("as 'image_url'; a chat can hold only text")
+
+
 def test_values_that_ask_for_nothing_are_taken(web):
     idle = {"logit_bias": {}, "best_of": 1, "suffix": None, "stop": [], "user": "u", "n": 1.0}
     assert web.post("/v1/completions", json={"prompt": "a"} | idle).status_code == 200

@@ -42,8 +42,17 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     message = {name: value for name, value in given.items() if value is not None}
     if "reasoning_content" in message:
         message["reasoning"] = message.pop("reasoning_content")
+    if isinstance(message.get("content"), list):
+        message["content"] = "\n".join(map(_text, message["content"]))
     calls = message.get("tool_calls", ())
     return message | {"tool_calls": [_function("tool_calls", each, "arguments") for each in calls]}
+
+
+def _text(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise invalid(f"a chat can hold only text, and a message's content has {repr(part)[:80]}")
 
 
 def _function(option: str, given: Any, as_json: str) -> dict[str, Any]:

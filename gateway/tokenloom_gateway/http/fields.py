@@ -23,6 +23,8 @@ _KINDS = {
     "dict_type": "an object",
     "model_type": "an object",
 }
+# Kinds of content in the three chat APIs.
+_MEDIA = ("image", "image_url", "input_image", "video_url", "input_audio", "file", "input_file")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 YES, NO = Tag("\0yes"), Tag("\0no")  # The two sides of a union. See `when`.
 
@@ -81,6 +83,8 @@ def _refusal(error: ErrorDetails) -> HttpError:
             return missing(param)
         case "extra_forbidden":
             return unsupported(param)
+        case "literal_error" if isinstance(value, str) and value in _MEDIA:
+            return unsupported(param, f" as {quoted(value)}; a chat can hold only text")
         case "literal_error" if isinstance(value, str):
             return unsupported(param, f" as {quoted(value)}; use {context['expected']}")
         case "value_error" if isinstance(context["error"], _UnsupportedError):

@@ -98,6 +98,7 @@ class ReferenceOps(Ops[Linear, Attention]):
         spec, experts = layer
         chosen, best = self.top_k(scores, spec.used)  # [tokens, used]
         weights = (best - (best if spec.normalised else scores).logsumexp(1, keepdim=True)).exp()
+        weights[scores.isnan().any(1)] = torch.nan
         weights = weights if spec.scales is None else weights * spec.scales[chosen]
         outputs = x.new_empty((*chosen.shape, x.shape[1]))
         for expert in set(chosen.flatten().tolist()):

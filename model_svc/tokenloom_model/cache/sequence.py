@@ -22,6 +22,9 @@ class Sequence(BlockTable):
     _hashes: list[bytes] = field(default_factory=list)
     adopted: bool = False  # Whether it has computed nothing since it took others' blocks.
     state: State | None = None  # Set: the model has recurrent layers. It is a table of its own.
+    # So many tokens' keys came from the cache. It still computes those past its state's snapshot,
+    # and writes the same keys into the same shared blocks.
+    _found: int = 0
     prompt_length: int = 0  # Later prompts part from it there or before, or at its very end.
 
     def lay_out(self, layout: CacheLayout, prompt_length: int) -> None:
@@ -49,14 +52,14 @@ class Sequence(BlockTable):
         return min(missing, max(self.layout.most_blocks(len(self.tokens)) - len(self.held), 1))
 
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:
-        """A window that moves on is counted as its own, wherever it starts. So is everything
-        beside a state, since blocks are of no use past the last snapshot.
-        """
+        """A window that moves on is counted as its own, wherever it starts."""
+        if self.state and not self._shares_ahead:
+            return []
         length, step_tokens = len(self.tokens), self.layout.step_tokens
         return [
             self.key(index, group)
             for group, kind in enumerate(self.layout.groups)
-            if kind.most_blocks(length, step_tokens) == blocks_for(length) and not self.state
+            if kind.most_blocks(length, step_tokens) == blocks_for(length)
             for index in range(self._reusable_tokens // BLOCK_SIZE)
         ]
 
@@ -83,36 +86,30 @@ class Sequence(BlockTable):
 
         It may be partly computed, since rows that prefill one prompt by turns pass one another.
         """
-        first, state = self.computed // BLOCK_SIZE, self.state
         found, ends = self._cached_blocks(pool)
-        snapshots = ((end, state.find(pool, self._digest(end))) for end in ends) if state else ()
-        resumed, snapshot = next((each for each in snapshots if each[1]), (0, []))
-        end = ends[0] if ends else self.computed
-        if state and not self.computed:
-            prompt, turn_ends = self.tokens[: self.prompt_length], self.layout.turn_ends
-            state.snapshots = snapshot_positions(
-                prompt, self._reusable_tokens, resumed, end, turn_ends
-            )
-
+        end = resumed = ends[0] if ends else self.computed
+        if state := self.state:
+            resumed = state.last_snapshot(pool, ends, self._digest)
+            if not self.computed:
+                prompt, turn_ends = self.tokens[: self.prompt_length], self.layout.turn_ends
+                state.snapshots = snapshot_positions(
+                    prompt, self._reusable_tokens, resumed, end, turn_ends
+                )
         tail_end, tail = self._take_tail(pool, end) if owner is not None else (0, [])
-        end = resumed if state and not tail else end
-        groups = len(self.layout.groups)
-        if end > self.computed:
-            self._adopt(pool, found[: (end // BLOCK_SIZE - first) * groups], end, owner)
         if tail:
+            resumed = end
+        elif not self._shares_ahead:
+            end = resumed
+        if end > self.computed:
+            self._adopt(pool, found, end, max(resumed, self.computed), owner)
+        if tail:
+            groups = len(self.layout.groups) if tail_end % BLOCK_SIZE else 0
             self.blocks += tail[:groups]
             self.advance(pool, tail_end)
-        if state and tail:
-            state.replace(pool, tail[groups:], borrowed=False)
-            # A tail is used up, so a run of short turns must still leave snapshots.
-            if (
-                state.snapshots
-                and state.snapshots[-1] <= tail_end < self.prompt_length - BLOCK_SIZE
-            ):
-                state.snapshots.append(end + BLOCK_SIZE)
-        elif state and snapshot:
-            pool.share(snapshot, owner)
-            state.replace(pool, snapshot, borrowed=True)
+            if state:
+                state.take_over(pool, tail[groups:], tail_end, self.prompt_length)
+        elif state and resumed:
+            state.start_from(pool, resumed, self._digest, owner)
 
     def keep_tail(self, pool: BlockPool) -> None:
         """Leaves its part-filled blocks and its state for a sequence that goes on from here."""
@@ -120,13 +117,14 @@ class Sequence(BlockTable):
         if end <= BLOCK_SIZE or self._must_copy(pool) or (state and not state.is_own(pool)):
             return
         tail = self.blocks[end // BLOCK_SIZE * len(self.layout.groups) :]
-        blocks = tail[: len(self.layout.groups)] + (state.blocks if state else [])
+        blocks = tail + (state.blocks if state else [])
         for block, key in zip(blocks, self._tail_keys(end), strict=False):
             pool.publish(block, key)
 
     def blocks_to_extend(self, pool: BlockPool, end: int) -> int:
         state = self.state.size if self.state and not self.state.is_own(pool) else 0
-        return self._missing(end) + self._must_copy(pool) * len(self.layout.groups) + state
+        copies = len(self.layout.groups) if self._must_copy(pool) else 0
+        return max(self._missing(end), 0) + copies + state
 
     def extend(self, pool: BlockPool, end: int, owner: Owner) -> list[tuple[int, int]]:
         """Readies the blocks for the tokens up to `end`, which the step must then compute.
@@ -187,10 +185,21 @@ class Sequence(BlockTable):
             self.rescaled, self._hashes = True, []
 
     def release(self, pool: BlockPool) -> None:
-        pool.release(self.held)
-        self.blocks, self.computed = [], 0
-        if self.state:
-            self.state.release(pool)
+        """A snapshot and the keys before it are no use apart, so it is evicted just before them."""
+        blocks = self.blocks
+        if state := self.state:
+            for position, snapshot in reversed(state.its_snapshots(pool, self._digest)):
+                pool.share(snapshot)
+                at = position // BLOCK_SIZE * len(self.layout.groups)
+                blocks = blocks[:at] + snapshot + blocks[at:]
+            state.release(pool)
+        pool.release([block for block in blocks if block != NO_BLOCK])
+        self.blocks, self.computed, self._found = [], 0, 0
+
+    @property
+    def _shares_ahead(self) -> bool:
+        """Whether it can hold cached keys for tokens that it has yet to compute."""
+        return not self.layout.windows
 
     @property
     def _reusable_tokens(self) -> int:
@@ -201,7 +210,8 @@ class Sequence(BlockTable):
         return blocks_for(end) * len(self.layout.groups) - len(self.blocks)
 
     def _must_copy(self, pool: BlockPool) -> bool:
-        return self.computed % BLOCK_SIZE > 0 and pool.references(self.blocks[-1]) > 1
+        in_a_block = self.computed > self._found and self.computed % BLOCK_SIZE > 0
+        return in_a_block and pool.references(self.blocks[-1]) > 1
 
     def _hash(self, index: int) -> bytes:
         if not self._hashes:
@@ -245,19 +255,21 @@ class Sequence(BlockTable):
         return found, ends[::-1]
 
     def _publish(self, pool: BlockPool, end: int, owner: Owner) -> None:
-        groups = len(self.layout.groups)
-        for at in range(self.computed // BLOCK_SIZE * groups, end // BLOCK_SIZE * groups):
+        start, groups = max(self.computed, self._found), len(self.layout.groups)
+        for at in range(start // BLOCK_SIZE * groups, end // BLOCK_SIZE * groups):
             pool.publish(self.blocks[at], self.key(*divmod(at, groups)), owner)
 
-    def _adopt(self, pool: BlockPool, found: list[int], computed: int, owner: Owner) -> None:
-        """Takes those of the blocks that the token at `computed` attends to."""
+    def _adopt(
+        self, pool: BlockPool, found: list[int], end: int, computed: int, owner: Owner
+    ) -> None:
+        """Takes the blocks up to `end`, but none that the token at `computed` has left behind."""
         kinds = self.layout.groups
         first = self.computed // BLOCK_SIZE * len(kinds)
-        blocks, old = self.blocks[:first] + found, self.held
+        blocks, old = (self.blocks[:first] + found)[: end // BLOCK_SIZE * len(kinds)], self.held
         for group, kind in enumerate(kinds):
             gone = kind.first_block(computed)
             blocks[group : gone * len(kinds) : len(kinds)] = [NO_BLOCK] * gone
-        self.blocks, self.computed, self.adopted = blocks, computed, True
+        self.blocks, self.computed, self._found, self.adopted = blocks, computed, end, True
         pool.share(self.held, owner)
         pool.release(old)
 

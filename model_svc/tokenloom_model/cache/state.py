@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner
+from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner, blocks_for
 from tokenloom_model.cache.table import BlockTable
 
 MOST_LOGGED = 24  # Tokens whose inputs a state's blocks can hold instead.
@@ -21,6 +21,7 @@ _LATE_PARTS = (256, 2048, 16_384)
 
 
 Blocks = Sequence[int]
+Digest = Callable[[int], bytes]  # Names a sequence's tokens up to a position.
 
 
 class Segment(NamedTuple):
@@ -29,7 +30,7 @@ class Segment(NamedTuple):
     Its source may be an earlier segment's target in the same step, unless it is its own target too.
     """
 
-    end: int
+    end: int  # A position. A runner's own segments count in rows of its batch or of a log.
     source: Blocks = ()  # Empty: the state before any token.
     target: Blocks = ()  # Empty: the state that follows is not kept.
     log: Blocks = ()  # For the tokens' inputs, so that any first few can be redone.
@@ -44,7 +45,9 @@ def snapshot_positions(
     """
     end = min(len(prompt) - _OPENING, reusable)
     ends = [at + 1 for at, token in enumerate(prompt) if token in turn_ends] if not found else []
-    likely = [end, matched, *ends[: len(ends) > 1]]  # The first turn is the system's, if not alone.
+    likely = [end, matched]
+    if len(ends) > 1:
+        likely.append(ends[0])  # The first of several turns is the system's.
     likely += [end - part for part in _LATE_PARTS if end - 2 * part >= found]
     aligned = {min(position, end) // BLOCK_SIZE * BLOCK_SIZE for position in likely}
     return sorted(position for position in aligned if position - found >= _LEAST_SAVED)
@@ -56,6 +59,7 @@ class State(BlockTable):
     blocks: list[int] = field(default_factory=list)  # Replaced rather than changed.
     borrowed: bool = False  # Whether they are a snapshot, and so must stay as they are.
     snapshots: list[int] = field(default_factory=list)  # The positions at which to take them.
+    resumed: int = 0  # The position of the last snapshot that it started from.
     segments: tuple[Segment, ...] = ()  # Of the step that it was last planned in.
     _in_use: list[int] = field(default_factory=list)  # The others that this step reads or writes.
 
@@ -66,7 +70,9 @@ class State(BlockTable):
     @property
     def blocks_to_come(self) -> int:
         """One that starts from a snapshot holds that too, for a step."""
-        return self.size * (self.borrowed if self.blocks else 2)
+        if not self.blocks:
+            return 2 * self.size
+        return self.size if self.borrowed else 0
 
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:
         return []
@@ -82,20 +88,39 @@ class State(BlockTable):
         blocks = [block for key in self.keys(digest) if (block := pool.find(key)) is not None]
         return blocks if len(blocks) == self.size else []
 
-    def fork(self) -> "State":
-        return State(self.size, self.blocks, self.borrowed)
+    def last_snapshot(self, pool: BlockPool, ends: list[int], digest: Digest) -> int:
+        """The first of `ends` that has a snapshot, or 0."""
+        return next((end for end in ends if self.find(pool, digest(end))), 0)
 
-    def replace(self, pool: BlockPool, blocks: list[int], borrowed: bool) -> None:
-        """The caller has counted the references to `blocks`."""
-        pool.release(self.held)
-        self.blocks, self.borrowed, self._in_use = blocks, borrowed, []
+    def its_snapshots(self, pool: BlockPool, digest: Digest) -> list[tuple[int, list[int]]]:
+        """Those that it took, or else the one that it started from, each with its position."""
+        for positions in (self.snapshots, [self.resumed] if self.resumed else []):
+            if found := [
+                (at, blocks) for at in positions if (blocks := self.find(pool, digest(at)))
+            ]:
+                return found
+        return []
+
+    def fork(self) -> "State":
+        return State(self.size, self.blocks, self.borrowed, self.snapshots, self.resumed)
+
+    def start_from(self, pool: BlockPool, position: int, digest: Digest, owner: Owner) -> None:
+        """Borrows the snapshot there."""
+        pool.share(snapshot := self.find(pool, digest(position)), owner)
+        self._replace(pool, snapshot)
+        self.borrowed, self.resumed = True, position
+
+    def take_over(self, pool: BlockPool, blocks: list[int], position: int, prompt: int) -> None:
+        """Goes on in the blocks of an answer's last state, at `position` of so long a prompt."""
+        self._replace(pool, blocks)
+        # That uses the state up, so a run of short turns must still leave snapshots.
+        if self.snapshots and self.snapshots[-1] <= position < prompt - BLOCK_SIZE:
+            self.snapshots = [*self.snapshots, blocks_for(position + 1) * BLOCK_SIZE]
 
     def is_own(self, pool: BlockPool) -> bool:
         return bool(self.blocks) and not self.borrowed and pool.references(self.blocks[0]) == 1
 
-    def extend(
-        self, pool: BlockPool, tokens: range, digest: Callable[[int], bytes], owner: Owner
-    ) -> None:
+    def extend(self, pool: BlockPool, tokens: range, digest: Digest, owner: Owner) -> None:
         """Readies the segments for these tokens. A snapshot is taken only from spare blocks."""
         source, segments = self.blocks, []
         if not self.is_own(pool):
@@ -118,4 +143,8 @@ class State(BlockTable):
             self._in_use = []
 
     def release(self, pool: BlockPool) -> None:
-        self.replace(pool, [], borrowed=False)
+        self._replace(pool, [])
+
+    def _replace(self, pool: BlockPool, blocks: list[int]) -> None:
+        pool.release(self.held)
+        self.blocks, self.borrowed, self._in_use = blocks, False, []

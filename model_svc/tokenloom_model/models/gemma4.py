@@ -79,12 +79,8 @@ class Gemma4(MultimodalModel):
     }
     implemented = ("final_logit_softcapping", "per_layer_config")
     harmless = (*MultimodalModel.harmless, "use_bidirectional_attention", "*_per_layer_input")
-    harmless += (
-        "*_experts",
-        "*_intermediate_size",
-        "*global_*",
-        "vision_*",
-    )  # Stated even where unused.
+    # Stated even where unused.
+    harmless += ("*_experts", "*_intermediate_size", "*global_*", "vision_*")
     blocks: list[_Block]
 
     @classmethod
@@ -182,10 +178,8 @@ class Gemma4Unified(Gemma4):
 def _attention_specs(config: Config) -> list[AttentionSpec]:
     layers, shared = config.size("num_hidden_layers"), config.get("num_kv_shared_layers", 0)
     sliding = [(n + 1) % 6 != 0 for n in range(layers)]
-    windows = [
-        *config.windows(config.size("sliding_window"), sliding)[:-1],
-        None,
-    ]  # As transformers.
+    windows = config.windows(config.size("sliding_window"), sliding)
+    windows[-1] = None  # As in transformers.
     wide: dict[str, Any] = {"head_dim": config.size("global_head_dim", 512)}
     kv_heads = config.optional("num_global_key_value_heads", int)
     if kv_heads is not None and config.get("attention_k_eq_v", False):

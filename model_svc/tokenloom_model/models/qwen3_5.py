@@ -43,7 +43,8 @@ class Qwen35(MultimodalModel):
         rope = rope_settings(config, at)
         # These say how an image's positions share a head. A text has only one for each token.
         rope.optional("mrope_section", list), rope.optional("mrope_interleaved", bool)
-        turned = turned_part(config, rope, self._spec.head_dim, 0.25)
+        is_null = config.values.get("partial_rotary_factor", 0) is None
+        turned = turned_part(config, rope, self._spec.head_dim, 1.0 if is_null else 0.25)
         self._rotary = Rotary(at.ops, config, rope, turned)
 
         period, layers = config.size("full_attention_interval", 4), config.size("num_hidden_layers")
@@ -61,7 +62,7 @@ class Qwen35(MultimodalModel):
 
     def load_predictor(self, at: Scope) -> None:
         at /= PREDICTOR
-        if at.has("fc") and not self._config.values.get("mtp_use_dedicated_embeddings"):
+        if at.weights.has_predictor and not self._config.values.get("mtp_use_dedicated_embeddings"):
             block = self._block(at / "layers" / 0, recurrent=False)
             self.predictor = Predictor(at, self._width, self._eps, block, self.vocabulary)
 

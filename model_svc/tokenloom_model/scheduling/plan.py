@@ -81,9 +81,8 @@ class DraftQuery(NamedTuple):
 class Runner(ABC):
     overlaps = False  # Whether `start` returns while a device does the work.
     speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
-    draft_copy: "Runner | None" = (
-        None  # The model in fewer bits, or its predictor, on the same cache.
-    )
+    # The model in fewer bits, or its predictor, on the same cache.
+    draft_copy: "Runner | None" = None
 
     @abstractmethod
     def run(self, step: Step) -> list[ChunkOutput]:

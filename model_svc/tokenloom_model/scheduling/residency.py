@@ -99,9 +99,7 @@ class Residency:
         return peers if tier is self._bulk else [*self._bulk.lowest_first(), *peers]
 
     def _preempt(self, row: Row) -> None:
-        tier, (first, *others) = self.tier(row), row.sequences
-        if first.state and not others:  # Its keys stay in the prefix cache, and are no use alone.
-            first.keep_tail(self._pool)
+        tier = self.tier(row)
         self.release(row)
         tier.waiting[row] = tier.running.pop(row)
         self.preemptions += 1

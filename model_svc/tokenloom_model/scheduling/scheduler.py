@@ -158,11 +158,12 @@ class Scheduler:
         """The one under which the row's peak is lower, with that peak.
 
         Beams that free old blocks may each have to compute the prompt again after a preemption.
-        Those that keep them can count on sharing it, unless they have states too.
+        Those that keep them can count on sharing it.
         """
         freeing = row.width * self.layout.peak_blocks(row.max_length) + row.cross_blocks
         keeping = row.peak_blocks * len(self.layout.groups)
-        if freeing <= keeping or self.layout.state_blocks:
+        keeping += 2 * row.width * self.layout.state_blocks
+        if freeing <= keeping:
             return freeing, self.layout
         return keeping, self.layout.without_windows
 

@@ -81,9 +81,11 @@ def read_row(
     # The gateway checks this, but only against the workers that it knew at the time.
     if not (scheduler := model.engine.scheduler).can_run(row):
         needed, size = map(scheduler.tokens_in, (scheduler.peak_blocks(row), scheduler.blocks.size))
+        state = scheduler.tokens_in(scheduler.layout.state_blocks)
+        states = f" (a sequence's two recurrent states take {2 * state} of those)" if state else ""
         raise invalid(
-            f"the request can need {needed} tokens of KV cache and {row.width} sequences, and the "
-            f"worker has {size} and {scheduler.max_sequences}; ask for less, or raise its "
+            f"the request can need {needed} tokens of KV cache{states} and {row.width} sequences, "
+            f"and the worker has {size} and {scheduler.max_sequences}; ask for less, or raise its "
             "--kv-cache-tokens or --max-sequences"
         )
     return row

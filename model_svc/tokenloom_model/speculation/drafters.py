@@ -156,7 +156,8 @@ class DraftModel(Drafter):
             place.grow(self._pool, needed)
             place.computed = self._valid(draft.row)
             self._mirrors[draft.row] = _Mirror(place, draft.known, states)
-            placed = _Place(draft, place, states and (states[0] if place.computed else (), *states))
+            before = states[0] if states and place.computed else ()
+            placed = _Place(draft, place, (before, *states) if states else ())
             lag = draft.known - 1 - place.computed
             if lag <= catch_up:
                 places.append(placed)

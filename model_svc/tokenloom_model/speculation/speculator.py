@@ -48,9 +48,8 @@ class Speculator:
             chunks[index] = chunks[index]._replace(
                 tokens=tokens, end=len(tokens), blocks=blocks, drafted=draft.guesses, decoding=False
             )
-            if (
-                draft.state
-            ):  # A state cannot be taken back, so it waits until the guesses are judged.
+            # A state cannot be taken back, so it waits until the guesses are judged.
+            if draft.state:
                 logged = draft.state._replace(end=len(tokens), target=())
                 chunks[index] = chunks[index]._replace(states=(logged,))
         outputs = runner.run(Step(chunks, plan.step.copies))

@@ -67,6 +67,10 @@ class Weights(ABC):
             del self.unread[name]
 
     @property
+    def has_predictor(self) -> bool:
+        return any(name.startswith(f"{PREDICTOR}.") for name in self.unread)
+
+    @property
     def left_over(self) -> list[str]:
         return sorted(name for name in self.unread if not name.startswith(f"{PREDICTOR}."))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import read_stated
+from tokenloom.runtime.model_files import CONFIG
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.weights.base import OnRead
 from tokenloom_model.weights.named import NamedWeights
@@ -52,6 +53,10 @@ class CheckpointWeights(NamedWeights[StoredTensor]):
 
     def _take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
+            if packed := self._unread.get(f"{name}_packed"):
+                raise FatalError(
+                    f"tensor {packed.label} is quantised, but {CONFIG} has no quantization_config"
+                )
             raise FatalError(f"the checkpoint has no tensor {name}")
         stored = self._unread.pop(name)
         tensor = stored.load(shape)

@@ -60,9 +60,9 @@ def test_of_experts_with_equal_scores_the_first_are_used(agree):
 @pytest.mark.parametrize("backend", NATIVE)
 def test_scores_that_are_not_numbers_spoil_only_their_token(backend):
     ops = open_backend(backend, 2)
-    layer, x = mixture(ops, ExpertsSpec(2, Activation.SILU)), torch.randn(2, WIDTH)
-    y = ops.experts(x, torch.tensor([[torch.nan] * COUNT, [1.0] * COUNT]), layer)
-    assert y.isnan().all(1).tolist() == [True, False]
+    layer, x = mixture(ops, ExpertsSpec(2, Activation.SILU)), torch.randn(3, WIDTH)
+    scores = torch.tensor([[torch.nan] * COUNT, [1.0] * COUNT, [1.0] * (COUNT - 1) + [torch.nan]])
+    assert ops.experts(x, scores, layer).isnan().all(1).tolist() == [True, False, True]
 
 
 def stored_as(kind):

@@ -1,5 +1,7 @@
 """Recurrent states on the fake runner, which checks each state that a step reads."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.support.fake_runner import HYBRID, continuation, fake_engine
@@ -102,21 +104,59 @@ def test_a_snapshot_that_has_lost_a_block_is_not_used():
     assert cached(engine, text(1, 60)) == 0
 
 
-def test_a_preempted_row_goes_on_from_its_state_if_that_is_still_there():
-    engine = hybrid(row := greedy(text(1, 20), 40))
+def test_a_preempted_row_goes_on_from_its_prompts_snapshot_if_that_is_still_there():
+    engine = hybrid(row := greedy(text(1, 100), 40), step_tokens=256)
     for _ in range(30):
         engine.step()
     engine.scheduler._residency._preempt(row)
     drain(engine)
-    assert engine.runner.computed == 59
-    assert row.sequences[0].tokens[20:] == continuation(text(1, 20), 40)
+    assert engine.scheduler.plans[30] == [(row, 80, 130)]
+    assert row.sequences[0].tokens[100:] == continuation(text(1, 100), 40)
 
 
-def test_a_search_needs_two_states_for_each_beam():
-    row = beams(text(1, 10), 6, 3)
-    blocks = 3 * (1 + 2 * STATE)
+def test_snapshots_give_way_before_any_row_is_preempted():
+    first, second = greedy(text(1, 100), 200), greedy(text(2, 100), 200)
+    drain(engine := hybrid(first, second, blocks=34 + 3 * STATE, step_tokens=256))
+    starts = [start for plan in engine.scheduler.plans for row, start, _ in plan if row is second]
+    assert engine.scheduler.preemptions == 1
+    assert [start for last, start in pairwise(starts) if start < last] == [0]
+    assert second.sequences[0].tokens[100:] == continuation(text(2, 100), 200)
+
+
+def test_a_full_cache_gives_up_the_end_of_a_conversation_first():
+    engine, prompt = hybrid(blocks=120, step_tokens=512), text(1, 1600)
+    cached(engine, prompt, 5)
+    cached(engine, text(5, 239))
+    assert cached(engine, prompt + text(7, 30)) == 1328
+
+
+def test_conversations_share_the_blocks_of_a_long_system_prompt():
+    system = [*text(1, 1600), END]
+    rows = [greedy([*system, *text(n, 20), END, 7], 50) for n in range(3, 9)]
+    drain(engine := hybrid(blocks=190, step_tokens=512), *rows)
+    assert max(map(len, engine.scheduler.plans)) == 6
+
+
+def test_a_row_with_no_snapshot_to_start_from_still_shares_the_keys():
+    engine, shared = hybrid(step_tokens=40), text(1, 400)
+    engine.scheduler.add(first := greedy(shared + text(2, 100), 50))
+    while not first.decoding:
+        engine.step()
+    engine.scheduler.add(second := greedy(shared + text(3, 100), 50))
+    while not second.decoding:
+        engine.step()
+    assert second.cached_tokens == 0
+    assert second.sequences[0].blocks[:25] == first.sequences[0].blocks[:25]
+    drain(engine)
+    assert second.sequences[0].tokens[500:] == continuation(shared + text(3, 100), 50)
+
+
+def test_a_search_needs_its_prompt_once_and_two_states_for_each_beam():
+    row, plain = (beams(text(1, 330), 6, 3) for _ in range(2))
+    blocks = 20 + 3 * (1 + 2 * STATE)
     assert hybrid().scheduler.peak_blocks(row) == blocks
-    events = drain(hybrid(blocks=blocks), row)
-    assert answer(events, row) == answer(
-        drain(fake_engine(), plain := beams(text(1, 10), 6, 3)), plain
-    )
+    engine = hybrid(row, blocks=blocks)
+    events = [event for _ in range(8) for event in engine.step()]
+    engine.scheduler._residency._preempt(row)
+    events += drain(engine)
+    assert answer(events, row) == answer(drain(fake_engine(), plain), plain)

@@ -120,6 +120,13 @@ def test_tiny_random_models(name, tmp_path, caplog):
     assert "not options" not in caplog.text
 
 
+def test_qwen35_turns_a_whole_head_if_its_share_is_null(tmp_path):
+    tiny.save_model(tmp_path, "qwen3_5_text", partial_rotary_factor=None, **tiny.QWEN35)
+    tiny.edit_json(tmp_path / "config.json", partial_rotary_factor=None)  # Saving drops it.
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_agrees(Bench(tmp_path), model, [20], 2e-4)
+
+
 def test_longrope_computes_a_sequence_again_as_it_outgrows_the_original_length(tmp_path):
     model, bench = tiny.save_model(tmp_path, "phi3", **tiny.phi3(original=32)), Bench(tmp_path)
     (prompt,) = random_prompts([28], tiny.VOCAB_SIZE)

@@ -26,3 +26,10 @@ def test_a_search_on_a_windowed_model_is_refused_only_if_it_cannot_fit(tmp_path)
     assert wire.read_row(search, [5] * 3000, roomy).width == 8
     with pytest.raises(RequestError, match=r"can need 2304 tokens .* has 512"):
         wire.read_row(search, [5] * 3000, tight)
+
+
+def test_a_refusal_counts_recurrent_states(tmp_path):
+    tiny.save_model(tmp_path, "qwen3_5_text", **tiny.QWEN35)
+    search = Row(max_new_tokens=30, beams=Beams(width=4, returned=1), repetition_penalty=1)
+    with pytest.raises(RequestError, match=r"two recurrent states take \d+ of those"):
+        wire.read_row(search, [5] * 30, start(tmp_path, kv_cache_tokens=256, max_sequences=8))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from scripts.make_gguf import convert
 from tests.support import tiny
@@ -84,9 +85,9 @@ def test_it_is_no_part_of_the_fingerprint_and_is_read_only_to_draft(tmp_path):
     without = behaviour(start(tmp_path))
     tiny.add_predictor(tmp_path, model)
     assert behaviour(start(tmp_path)) == without
-    edit_tensors(tmp_path, {"mtp.norm.weight": None})
+    edit_tensors(tmp_path, {"mtp.fc.weight": None})
     assert behaviour(start(tmp_path, speculation="lookup")) == without
-    with pytest.raises(FatalError, match=r"no tensor mtp\.norm\.weight"):
+    with pytest.raises(FatalError, match=r"no tensor mtp\.fc\.weight"):
         start(tmp_path)
 
 
@@ -103,3 +104,15 @@ def test_an_export_and_a_gguf_file_keep_it(tmp_path, drafts, form):
         assert guesses(source / "model.gguf") == guesses(source) != []
     else:
         assert guesses(export(source, tmp_path / "export", form)) == guesses(source, form) != []
+
+
+@pytest.mark.integration
+def test_a_gguf_file_may_lack_its_predictor_but_not_its_model(tmp_path):
+    save_checkpoint(tmp_path, "qwen3_5_text", **tiny.QWEN35)
+    convert([conversion(tmp_path), conversion(tmp_path, "F32", "--mtp", name="mtp-alone")])
+    stored = load_file(tmp_path / "model.safetensors")
+    edit_tensors(tmp_path, {name: None for name in stored if name.startswith("mtp.")})
+    convert([conversion(tmp_path, name="lacking")])  # Its config still counts one.
+    assert behaviour(start(tmp_path / "lacking.gguf")) == behaviour(start(tmp_path / "model.gguf"))
+    with pytest.raises(FatalError, match="holds only a multi-token predictor"):
+        start(tmp_path / "mtp-alone.gguf")

@@ -14,9 +14,7 @@ class Expected(NamedTuple):
     shape: tuple[int, ...]
     required: bool = True
     interleaved: int = 0  # As in `StoredTensor`.
-    experts: int = (
-        0  # Set: it holds one of that shape for each, whose number replaces {} in `name`.
-    )
+    experts: int = 0  # Set: it has that shape for each, whose number replaces {} in `name`.
     otherwise: str = ""  # The name of an earlier one, which stands in if it is missing.
 
 

@@ -25,6 +25,13 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     header = read_header(path)
     architecture, config = architecture_of(header), read_config(header)
     found, tensors = _gather(header), dict[str, StoredTensor]()
+    if not any(".nextn." in name for name in found):
+        # transformers saves a model without its predictor, which the converter still counts.
+        config.pop("mtp_num_hidden_layers", None)
+    elif not any(name.startswith("blk.0.") for name in found):
+        raise FatalError(
+            f"{path} holds only a multi-token predictor; name the file that has the model"
+        )
     for expected in expected_tensors(config, architecture):
         parts = expected.parts if isinstance(expected, Fusible) else (expected,)
         if whole := found.pop(expected.stored, None):

@@ -58,6 +58,8 @@ def _route(
         rank = tl.where(expert == first, place, rank)
     picked, weight = rank < used, tl.exp(score - tl.max(ranked))
     weight = weight / tl.sum(tl.where(picked, weight, 0.0) if normalised else weight)
+    every = tl.sum(score)
+    weight = tl.where(every == every, weight, every)
     if scales is not None:
         weight *= tl.load(scales + expert, picked, 0.0)
     tl.store(chosen + token * used + rank, expert, picked)

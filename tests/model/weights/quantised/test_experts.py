@@ -11,6 +11,7 @@ from tests.support import quantised_checkpoints as packers
 from tests.support import tiny
 from tests.support.gguf_files import conversion, save_checkpoint
 from tests.support.quantised_checkpoints import FORMATS, WEIGHTS, edit_tensors, save_quantised
+from tokenloom.runtime.errors import FatalError
 
 # Every expert is used, since a rounding could otherwise tip a token from one to another.
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
@@ -92,6 +93,12 @@ def gpt_oss(tmp_path):
 def test_gpt_oss_in_mxfp4(tmp_path, gpt_oss):
     assert_scores_as(gpt_oss, tmp_path)
     assert load(tmp_path).precision == "stored"
+
+
+def test_mxfp4_experts_whose_config_does_not_say_so(tmp_path, gpt_oss):
+    tiny.edit_json(tmp_path / "config.json", quantization_config=None)
+    with pytest.raises(FatalError, match=r"_blocks.* is quantised, .* no quantization_config"):
+        load(tmp_path)
 
 
 @pytest.mark.integration

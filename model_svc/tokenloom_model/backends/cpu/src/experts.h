@@ -28,8 +28,10 @@ static void route(const Experts& layer, const float* scores, int32_t* chosen, fl
   const int64_t n = layer.normalised ? layer.used : layer.count;
   const float peak = weights[0];
   const float total = sum(n, [&](int64_t i) { return exp(load(among + i, n - i, -kInfinity) - peak); });
+  // A score that is no number would otherwise just lose, and hide a damaged router.
+  const float all = sum(layer.count, [&](int64_t i) { return load(scores + i, layer.count - i); });
   for (int64_t i = 0; i < layer.used; i++) {
-    weights[i] = exp(splat(weights[i] - peak))[0] / total;
+    weights[i] = all == all ? exp(splat(weights[i] - peak))[0] / total : all;
     if (layer.scales) weights[i] *= layer.scales[chosen[i]];
   }
 }
