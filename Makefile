@@ -83,7 +83,7 @@ lint: .venv/installed-dev
 	$(BIN)/buf lint
 	$(BIN)/python scripts/generate_stubs.py --check
 
-bench: .venv/installed $(PEERS)/installed redis espeak llama-cpp
+bench: .venv/installed-dev $(PEERS)/installed redis espeak llama-cpp
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-large: .venv/installed $(PEERS)/installed redis llama-cpp

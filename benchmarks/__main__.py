@@ -13,6 +13,7 @@ from benchmarks.batch_jobs import batch
 from benchmarks.bench import Bench
 from benchmarks.decoding import prefix, sampled, sampling, scoring
 from benchmarks.generation import arrivals, beams, first_token, greedy, smollm2
+from benchmarks.host import host
 from benchmarks.hybrid import experts, hybrid_conversation
 from benchmarks.limits import limits
 from benchmarks.live import live
@@ -39,7 +40,7 @@ from tokenloom_model.backends.cpu.library import runnable_builds
 GROUPS = {
     "speed": [
         *(limits, greedy, sampled, arrivals, first_token, smollm2),
-        *(overhead, gaps, workers, planning, precisions, start_up),
+        *(overhead, gaps, workers, planning, host, precisions, start_up),
     ],
     "features": [
         *(sampling, beams, scoring, prefix, conversations, fairness),

@@ -29,6 +29,8 @@ class Sizes:
     large_prompts: tuple[int, int] = (512, 4000)
     expert_layers: int = 12
     experts: int = 256
+    host_rows: int = 256
+    host_contexts: tuple[int, int] = (200, 8000)
 
     @property
     def shape(self) -> str:
@@ -58,4 +60,6 @@ QUICK = Sizes(
     large_prompts=(24, 48),
     expert_layers=4,
     experts=16,
+    host_rows=40,
+    host_contexts=(20, 40),
 )

@@ -54,7 +54,7 @@ def _transcribe(subject: Subject, windows: list[Window]) -> tuple[list[Any], lis
     start, events, ended = time.perf_counter(), [], {}
     for each in rows:
         engine.scheduler.add(each)
-    while not engine.scheduler.idle:
+    while not engine.idle:
         events += (news := engine.step())
         ended |= {update.row: time.perf_counter() - start for update in updates(news)}
     return [_findings(events, each) for each in rows], [ended[each] for each in rows]

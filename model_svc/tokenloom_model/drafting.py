@@ -23,6 +23,7 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import AUTO_PRECISION, STORED, WorkerSettings
 from tokenloom_model.speculation.advisor import Advisor
 from tokenloom_model.speculation.drafters import CopyDrafter, Drafter, DraftModel
+from tokenloom_model.speculation.policy import MOST_DEVICE_ROWS
 from tokenloom_model.speculation.speculator import Speculator
 from tokenloom_model.weights.base import OnRead
 
@@ -42,7 +43,7 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
                 "is not one"
             )
     check_model(draft, WorkerSettings())
-    if precision == AUTO_PRECISION:  # Drafts run on the CPU.
+    if precision == AUTO_PRECISION:  # As on the CPU. A GPU takes no export in another.
         precision = STORED if is_quantised(folder) else "float32"
     if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
         raise FatalError(
@@ -61,10 +62,8 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
 
 class SmallModel:
     def __init__(self, folder: Path, ops: Ops[Any, Any], on_read: OnRead):
-        if ops.device.type != "cpu" or not ops.exact:
-            raise FatalError(
-                f"--draft-model needs the native CPU kernels, not the {ops.name} back end"
-            )
+        if not ops.speculates:
+            raise FatalError(f"--draft-model needs an exact back end, and {ops.name} is not one")
         with ops.loading_draft_model():
             self.model = model = load_model(folder, ops, on_read)
         self.context = TextConfig(folder).context_length
@@ -72,6 +71,12 @@ class SmallModel:
         wanted = blocks_for(_CACHE_TOKENS) + 2 * _CACHE_ROWS * model.state_spans
         self.blocks = max(1, min(wanted, affordable)) * len(model.layout.groups)
         self.reserved_bytes = self.blocks * model.block_bytes + model.mapped_bytes
+
+    def new_runner(self, limits: StepLimits, blocks: int | None = None) -> Runner:
+        """A step of it holds the tokens that it catches up on, and one more for each row."""
+        tokens = max(limits.tokens, BLOCK_SIZE) + MOST_DEVICE_ROWS
+        own = StepLimits(tokens, MOST_DEVICE_ROWS, self.context)
+        return self.model.new_runner(blocks or self.blocks, own)
 
 
 def timed_engine(
@@ -88,23 +93,25 @@ def timed_engine(
     def metered(each: Runner, of: LoadedModel, context: int, share: float = 1.0) -> MeteredRunner:
         key_share = of.span_bytes / BLOCK_SIZE / (of.weight_bytes * of.sparsity.read * share)
         sparsity = of.sparsity if share == 1 else DENSE
-        cost = measure(each, clock, context, key_share, len(of.layout.groups), sparsity)
+        most = min(context, limits.tokens, limits.sequences) if runner.overlaps else context
+        cost = measure(each, clock, most, key_share, len(of.layout.groups), sparsity)
         return MeteredRunner(each, cost, clock, sets_pace=each is runner)
 
     exact = metered(runner, model, limits.context)
-    scheduler = Scheduler(pool, limits.tokens, limits.sequences, exact.cost, model.layout)
+    pacing = None if runner.overlaps else exact.cost  # A GPU's full step is short enough.
+    scheduler = Scheduler(pool, limits.tokens, limits.sequences, pacing, model.layout)
     if settings.speculation == "off":
         return Engine(scheduler, exact)
     drafter: Drafter | None = None
     if small:
-        timed = metered(small.model.new_runner(small.blocks, limits), small.model, small.context)
+        timed = metered(small.new_runner(limits), small.model, small.context)
         drafter = DraftModel(timed, small.blocks, small.context, small.model.layout)
         _log.info("%s drafts for the model", settings.draft_model)
     elif runner.draft_copy and not model.ops.unrounded_bytes:
         drafter = CopyDrafter(metered(runner.draft_copy, model, limits.context, _INT8_SHARE))
         source = "An 8-bit copy of the model" if model.gains_by_a_copy else "The model's predictor"
         _log.info("%s drafts for it", source)
-    advisor = Advisor(exact.cost, limits.tokens, drafter)
+    advisor = Advisor(exact.cost, limits.tokens, drafter, runner.overlaps)
 
     def make_copy(copy: Runner) -> Iterator[None]:
         """The cache is in use by then, so the copy cannot be timed before it drafts."""

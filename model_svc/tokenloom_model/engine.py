@@ -5,34 +5,52 @@ from dataclasses import dataclass, field
 
 from tokenloom_model.backends.errors import fatal_if_the_gpu_fails
 from tokenloom_model.chores import Chores
-from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.scheduling.plan import Plan, Runner
+from tokenloom_model.scheduling.queries import ChunkOutput
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.speculator import Speculator
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engine:
     scheduler: Scheduler
     runner: Runner
     speculator: Speculator | None = None
     chores: Chores = field(default_factory=Chores)
+    # The step that a device is running, and what waits for its outputs.
+    _under_way: tuple[Plan, Callable[[], list[ChunkOutput]]] | None = None
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and self.chores.done
+        return self.scheduler.idle and self.chores.done and not self._under_way
 
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Event]:
-        """`meanwhile` is called once the runner has been started."""
+    def step(self) -> list[Event]:
+        """If the runner overlaps, this may leave a step under way, and give the last one's events.
+
+        Only the choice of tokens needs the host to know the tokens before. So the host plans,
+        commits and sends while the device is in a forward pass.
+        """
         self.chores.take_turn(busy=not self.scheduler.idle)
-        plan = self.scheduler.plan()
-        if not (plan.step.chunks or plan.step.encodings):
-            return []
+        scheduler, runner, speculator = self.scheduler, self.runner, self.speculator
+        overlaps = runner.overlaps and not (speculator and speculator.is_due(scheduler.counts[0]))
         with fatal_if_the_gpu_fails():
-            if self.speculator:
-                outputs = self.speculator.run(plan, self.runner)
-            else:
-                finish = self.runner.start(plan.step)
-                meanwhile()
-                outputs = finish()
-        return self.scheduler.commit(plan, outputs)
+            ahead = overlaps and self._under_way and scheduler.look_ahead(self._under_way[0])
+            events = [] if ahead else self._collect()
+            plan = scheduler.plan()
+            if not (plan.step.chunks or plan.step.encodings):
+                return events + self._collect()
+            if not overlaps:
+                outputs = speculator.run(plan, runner) if speculator else runner.run(plan.step)
+                return events + scheduler.commit(plan, outputs)
+            runner.start(plan.step)
+            events += self._collect()
+            scheduler.ask(plan)
+            self._under_way = plan, runner.read(plan.step)
+            return events
+
+    def _collect(self) -> list[Event]:
+        if not self._under_way:
+            return []
+        (plan, wait), self._under_way = self._under_way, None
+        return self.scheduler.commit(plan, wait())

@@ -89,7 +89,9 @@ def is_quantised(folder: Path) -> bool:
 def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
     native = family_of(folder) is not None
     quantised = native and is_quantised(folder)
-    ops = open_device(settings, threads if native else 1, partial(gpu_precision, folder), quantised)
+    ops = open_device(
+        settings, threads if native else 1, partial(gpu_precision, folder, quantised), quantised
+    )
     if not native:
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
     return ops
@@ -154,6 +156,10 @@ def load_model(
     if predicts:
         model.load_predictor(at)
     round_weights(model, folder)
+    ops.check_layers(
+        [layer.spec for layer in model.attention_layers],
+        [layer.spec for layer in model.recurrent_layers],
+    )
     new_runner, block_bytes = _runners(model, folder, config)
     return LoadedModel(
         ops=ops,
@@ -186,6 +192,6 @@ def _runners(model: Model, folder: Path, config: Config) -> tuple[NewRunner, int
     if isinstance(model, Whisper):
         heads = read_alignment(folder, config)
         queries = Aligner.block_bytes(heads, model.cache_shape)
-        return lambda blocks, limits: SpeechRunner(model, heads, blocks), queries
+        return partial(SpeechRunner, model, heads), queries
     assert isinstance(model, CausalModel)
     return partial(model.ops.new_runner, model), 0

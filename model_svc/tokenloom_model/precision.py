@@ -16,8 +16,11 @@ from tokenloom_model.settings import AUTO_PRECISION, CPU_PRECISIONS, WorkerSetti
 _16_BIT = {"BF16": "bfloat16", "F16": "float16"}  # By their names in a safetensors file.
 
 
-def gpu_precision(folder: Path) -> str:
-    """What `auto` is on a GPU: the 16-bit type of the config or of most weights, or float32."""
+def gpu_precision(folder: Path, quantised: bool = False) -> str:
+    """What `auto` is on a GPU: the 16-bit type of the config or of most weights, or float32.
+
+    Quantised weights would gain nothing from float32, which has no tensor cores.
+    """
     config = TextConfig(folder)
     if (stated := config.get("dtype") or config.get("torch_dtype")) in _16_BIT.values():
         return str(stated)
@@ -27,7 +30,8 @@ def gpu_precision(folder: Path) -> str:
         with contextlib.suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
             for tensor in map(file.get_slice, file.keys()):
                 values[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    return _16_BIT.get(max(values, key=values.__getitem__, default=""), "float32")
+    most = max(values, key=values.__getitem__, default="")
+    return _16_BIT.get(most, "bfloat16" if quantised else "float32")
 
 
 def with_precision_of(folder: Path, settings: WorkerSettings) -> WorkerSettings:

@@ -33,7 +33,6 @@ from tokenloom_model.loading import (
 )
 from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.precision import with_precision_of
-from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.warm_up import DamagedWeightsError, warm_up
@@ -96,9 +95,8 @@ def load(
     keep_freed_memory()
 
     limits = StepLimits(*settings.sizes()[:2], card.context_length)
-    reserved = small.reserved_bytes if small else ops.unrounded_bytes
     try:
-        pool = _new_pool(model, card, settings, limits, reserved)
+        pool = _new_pool(model, card, settings, limits, small)
         runner = model.new_runner(pool.size, limits)
         progress(f"Warming up {name}", 0, 1)
         step_seconds = warm_up(model, runner, card, pool.size, limits.tokens)
@@ -154,15 +152,20 @@ def _room_for_a_copy(model: LoadedModel, settings: WorkerSettings) -> float:
 
 
 def _new_pool(
-    model: LoadedModel, card: ModelCard, settings: WorkerSettings, limits: StepLimits, reserved: int
+    model: LoadedModel,
+    card: ModelCard,
+    settings: WorkerSettings,
+    limits: StepLimits,
+    small: SmallModel | None,
 ) -> BlockPool:
     groups, clip_blocks = len(model.layout.groups), CLIP_BLOCKS if card.speech else 0
 
-    def trial() -> Runner:
+    def trial() -> object:
         blocks = (blocks_for(limits.tokens) + 1 + 2 * model.state_spans) * groups + clip_blocks
         warm_up(model, runner := model.new_runner(blocks, limits), card, blocks, limits.tokens)
-        return runner
+        return runner, small and small.new_runner(limits, blocks=1)
 
+    reserved = small.reserved_bytes if small else model.ops.unrounded_bytes
     available = model.ops.memory_for_cache(trial) - model.mapped_bytes - reserved
     row_tokens = card.context_length + clip_blocks * BLOCK_SIZE
     blocks = cache_blocks(

@@ -51,7 +51,7 @@ def _longest_step(
         rules = Rules(_NEW_TOKENS, alternatives=1)
         engine.scheduler.add(SingleRow(Prompt([0] * (length - _NEW_TOKENS)), rules))
     longest = 0.0
-    while not engine.scheduler.idle:
+    while not engine.idle:
         start = time.monotonic()
         failed = any(isinstance(event, Failure) for event in engine.step())
         longest = max(longest, time.monotonic() - start)

@@ -16,7 +16,6 @@ from tokenloom.cli import worker_flags
 from tokenloom.cli.children import as_flags
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model import startup
-from tokenloom_model.backends.cuda import tiling
 from tokenloom_model.backends.cuda.ops import CudaOps  # While kernels are still interpreted.
 from tokenloom_model.loading import default_sizes, open_device_for, open_weights
 from tokenloom_model.precision import with_precision_of
@@ -31,7 +30,7 @@ def gpu(monkeypatch):
     """Of 24 GB."""
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(tiling, "agreeing_tiles", lambda device, dtype: list(tiling.TILES))
+    monkeypatch.setattr(CudaOps, "check_basics", lambda ops: None)
     properties = SimpleNamespace(major=8, minor=9, multi_processor_count=100)
     for name, answer in {
         "is_available": True,

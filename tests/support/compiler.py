@@ -8,20 +8,32 @@ import itertools
 import json
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from tests.support.quantised_matrices import KINDS, random_matrix
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import cache, edits, linear, logits
+from tokenloom_model.backends.cuda import attention, cache, edits, linear, logits, penalties
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.cuda.tiling import TILES
-from tokenloom_model.backends.ops import CPU, AttentionSpec, CacheShape, ExpertsSpec, FlatBatch
-from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot
+from tokenloom_model.backends.ops import (
+    CPU,
+    AttentionSpec,
+    CacheShape,
+    ExpertsSpec,
+    FlatBatch,
+    Ragged,
+)
+from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot
 from tokenloom_model.scheduling.queries import SamplingParams
+
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # The most that one program may have.
 
 
 class AbsentGpu:
@@ -45,14 +57,17 @@ def launch_everything(ops, rows):
     ops.rms_norm(x, vector, 1e-5)
 
     store = ops.new_cache(CacheShape(2, 2, 128), 2)
-    batch = FlatBatch(ints, ints, ints, ints[:, None].repeat(1, rows))
-    ops.attention(x, ops.prepare_attention(AttentionSpec(12, 2, 128, 0.1, 4096), store, 1), batch)
-    unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
-    ops.full_attention(x, unmasked, batch, 1500)
-    cache.copy_blocks(store, ints, ints)
-
+    starts = torch.zeros(2 * rows + 1, dtype=torch.int32)[rows:]
+    batch = FlatBatch(ints, ints, starts, ints, ragged=Ragged(starts, 1000 * rows))
     with_sinks = AttentionSpec(8, 1, 512, 1.0, borrows=True, sinks=vector)
-    ops.attention(x, ops.prepare_attention(with_sinks, store, 0), batch)
+    for spec in (AttentionSpec(12, 2, 128, 0.1, 4096), with_sinks):
+        ops.attention(x, layer := ops.prepare_attention(spec, store, 0), batch)
+        ways = ops.tiling.for_attention(spec, ops.dtype)
+        attention.attend(torch.zeros(40 + rows, 2048), layer, batch, ways, 100)
+    unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
+    table = ints[:, None].repeat(1, rows)
+    ops.full_attention(x, unmasked, replace(batch, block_table=table, ragged=None), 1500)
+    cache.copy_blocks(store, ints, ints)
 
     down = ops.prepare_linear([torch.zeros(2048, 128)], vector)
     routing = ExpertsSpec(2, Activation.CLAMPED_SILU, scales=vector)
@@ -60,6 +75,7 @@ def launch_everything(ops, rows):
     net = DeltaSpec(2, 4, 128, 128, Activation.SILU, False, torch.zeros(4, 1024), vector, vector)
     slot = StateSlot(torch.zeros(2, 2, net.unit_floats), rows)
     ops.delta_net(x, x, ops.prepare_state(net, slot), ints[:, None].repeat(1, 8))
+    ops.delay(x, ops.prepare_state(DelaySpec(2048), slot), ints[:, None].repeat(1, 8))
 
     ops.head_norm(x, torch.zeros(14, 128), 1e-5)
     ops.rotary(x, 14, 128, ints, torch.zeros(9, 128))
@@ -68,23 +84,47 @@ def launch_everything(ops, rows):
     ops.sample(scores, [SamplingParams()] * rows)
     edits.edit(scores, ints, ints)
     logits.look_up(scores, ints, ints, ints, ints)
+    logits.pool(scores, ints)
+    counts = torch.zeros(9, dtype=torch.int32)
+    penalties.penalise(scores, ints, ints, penalties.Spans(*[ints] * 4), counts, counts)
+
+
+def launch_quantised(ops, rows):
+    """Each format in one of the tiles, and the commonest in all."""
+    ids, relu = torch.zeros(rows, dtype=torch.int32), Activation.RELU
+    for kind, tile in [*zip(KINDS, itertools.cycle(TILES)), *(("Q4_K", each) for each in TILES)]:
+        layer = ops.prepare_linear([matrix := random_matrix(kind, 256, 1024)], gated=True)
+        linear.linear(x := torch.zeros(rows, matrix.shape[1]), layer, relu, None, tile)
+    ops.embed(layer, ids)
+    up = ops.prepare_linear(
+        [random_matrix("4 bits by 128, zeros, reordered", 256, 1024)], gated=True
+    )
+    down = ops.prepare_linear([random_matrix("MXFP4", 1024, 128)])
+    ops.experts(
+        x, torch.zeros(rows, 3), ops.prepare_experts(ExpertsSpec(2, relu), [(up, down)] * 3)
+    )
 
 
 def main():
-    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
+    triton.runtime.driver.set_active(AbsentGpu(architecture := int(sys.argv[1])))
     compiled, run = {}, JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        if kernel.metadata.shared > (limit := SHARED_MEMORY[architecture]):  # As loading it would.
+            raise OutOfResources(kernel.metadata.shared, limit, "shared memory")
         compiled.setdefault(kernel.hash, (kernel, precision, rows))
 
     JITFunction.run = compile_only
     for precision, rows in itertools.product(("float32", "float16", "bfloat16"), (3, 1, 16)):
-        launch_everything(CudaOps(CPU, getattr(torch, precision)), rows)
+        launch_everything(ops := CudaOps(CPU, getattr(torch, precision)), rows)
+        if precision == "bfloat16":
+            launch_quantised(ops, rows)
     for kernel, precision, rows in compiled.values():
         products = sorted(set(re.findall(r"\bw?g?mma\S*\.m\d+n\d+k\d+\S*", kernel.asm["ptx"])))
         facts = {"name": kernel.name, "precision": precision, "rows": rows, "products": products}
         sizes = {"shared": kernel.metadata.shared, "code": len(kernel.asm["cubin"])}
+        sizes["stages"] = kernel.metadata.num_stages
         print(json.dumps(facts | sizes))
 
 

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from tests.support.overlapping import Overlapping
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full, Window
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool
 from tokenloom_model.cache.state import MOST_LOGGED
@@ -122,12 +123,15 @@ class WatchedScheduler(Scheduler):
         return plan
 
 
-def fake_engine(*rows, blocks=64, step_tokens=64, max_sequences=8, layout=ONE_GROUP, **cache):
+def fake_engine(
+    *rows, blocks=64, step_tokens=64, max_sequences=8, layout=ONE_GROUP, overlaps=False, **cache
+):
     pool = BlockPool(blocks, **cache)
     scheduler = WatchedScheduler(pool, step_tokens, max_sequences, layout=layout)
     for row in rows:
         scheduler.add(row)
-    return Engine(scheduler, FakeRunner(blocks, layout=layout))
+    runner = FakeRunner(blocks, layout=layout)
+    return Engine(scheduler, Overlapping(runner) if overlaps else runner)
 
 
 HYBRID = replace(ONE_GROUP, state_blocks=3, turn_ends=frozenset({0}))

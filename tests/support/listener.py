@@ -11,6 +11,7 @@ from tests.support.transcribing import expected
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom_model.backends.devices import open_backend
+from tokenloom_model.backends.ops import StepLimits
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.models.whisper.config import read_alignment
@@ -20,15 +21,16 @@ from tokenloom_model.scheduling.scheduler import Scheduler
 
 
 class Listener:
-    def __init__(self, folder, backend=NATIVE[-1], threads=2):
+    def __init__(self, folder, backend=NATIVE[-1], threads=2, ops=None):
         self.card = read_card(folder)
-        self.ops = open_backend(backend, threads)
+        self.ops = ops or open_backend(backend, threads)
         self.model = native_model(folder, self.ops)
         self.alignment = read_alignment(folder, self.model.read_config(folder))
 
     def engine(self, blocks=1024, step_tokens=256, max_unused=None):
         scheduler = Scheduler(BlockPool(blocks, max_unused), step_tokens, 64)
-        return Engine(scheduler, SpeechRunner(self.model, self.alignment, blocks))
+        limits = StepLimits(step_tokens, 64, self.card.context_length)
+        return Engine(scheduler, SpeechRunner(self.model, self.alignment, blocks, limits))
 
     def transcribe(self, windows, engine=None):
         """For each window, its choices and what was heard."""

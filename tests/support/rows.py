@@ -31,7 +31,7 @@ def drain(engine, *rows):
     for row in rows:
         engine.scheduler.add(row)
     events = []
-    while not engine.scheduler.idle:
+    while not engine.idle:
         events += engine.step()
     return events
 

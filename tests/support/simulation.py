@@ -5,6 +5,7 @@ from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.engine import Engine
 from tokenloom_model.runners.metered import Clock, MeteredRunner, measure
+from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.speculation.advisor import Advisor
@@ -35,7 +36,7 @@ def mistaken(pick, share):
     return lambda tokens: pick(tokens) + (hash((tokens[-1], len(tokens), 5)) % 100 < 100 * share)
 
 
-class Cacheless:
+class Cacheless(Runner):
     """Picks as the fake runner does, but is quick, since it stores and checks nothing."""
 
     def __init__(self, pick):
@@ -67,7 +68,7 @@ class Int8Copy(FakeRunner):
         return [ChunkOutput([Choice(self.pick(chunk.tokens))]) for chunk in step.chunks]
 
 
-class Timed:
+class Timed(Runner):
     def __init__(self, machine, runner, seconds):
         self.machine, self.runner, self.seconds = machine, runner, seconds
         self.sizes = []
@@ -76,6 +77,12 @@ class Timed:
         self.sizes.append(sum(chunk.end - chunk.start for chunk in step.chunks))
         self.machine.time += self.seconds(self.sizes[-1])
         return self.runner.run(step)
+
+    def start(self, step):
+        self.runner.start(step)
+
+    def read(self, step):
+        return self.runner.read(step)
 
     def answer_drafts(self, queries):
         return self.runner.answer_drafts(queries)
@@ -93,7 +100,7 @@ class Machine:
         """Returns the timed runner too, so that a test can read its steps and change its speed."""
         timed = Timed(self, Cacheless(next_token), seconds)
         cost = measure(timed, self.clock, 1024, 0.0)
-        timed.runner, timed.sizes = runner, []
+        timed.runner, timed.sizes, timed.overlaps = runner, [], runner.overlaps
         return timed, MeteredRunner(timed, cost, self.clock, sets_pace)
 
     def engine(
@@ -123,12 +130,13 @@ class Machine:
             )
         if not speculate:
             return Engine(scheduler, exact)
-        return Engine(scheduler, exact, Speculator(pool, Advisor(exact.cost, step_tokens, drafter)))
+        advisor = Advisor(exact.cost, step_tokens, drafter, runner.overlaps)
+        return Engine(scheduler, exact, Speculator(pool, advisor))
 
     def seconds_for(self, engine, *rows):
         start = self.time
         for row in rows:
             engine.scheduler.add(row)
-        while not engine.scheduler.idle:
+        while not engine.idle:
             engine.step()
         return self.time - start

@@ -160,11 +160,11 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     from tokenloom_model.head_start import claim_memory
 
     claim_memory(folder, settings)
+    from tokenloom_model.serving.loop import tune_garbage_collector
     from tokenloom_model.serving.worker import run_worker
     from tokenloom_model.startup import load
 
-    gc.freeze()
-    gc.enable()
+    tune_garbage_collector()
     loaded = load(model.name, folder, settings, reporter.progress)
     _log.info("Model worker ready for %s", model.name)
     heartbeat = partial(report_ready, identity=loaded.fingerprint)

@@ -11,6 +11,7 @@ import torch
 from tokenloom.runtime.errors import FatalError, first_line
 from tokenloom_model.backends.cpu.library import runnable_builds
 from tokenloom_model.backends.cpu.ops import CpuOps
+from tokenloom_model.backends.errors import WrongKernelError
 from tokenloom_model.backends.gpu_presence import count_gpus
 from tokenloom_model.backends.ops import CPU, Ops
 from tokenloom_model.backends.reference import ReferenceOps
@@ -143,5 +144,7 @@ def _open_gpu(settings: WorkerSettings, gpu_precision: Callable[[], str]) -> Ops
         )
     try:
         return CudaOps(device, getattr(torch, precision), settings.cublas)
+    except WrongKernelError:
+        raise
     except Exception as error:  # It runs a first kernel, for which Triton needs a C compiler.
         raise _NoGpuError(f"a first kernel failed: {first_line(error)}") from error

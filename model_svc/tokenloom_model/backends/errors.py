@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from tokenloom.runtime.errors import FatalError, first_line
 
 
+class WrongKernelError(FatalError):
+    """A kernel ran, and its result is far from the reference's."""
+
+
 @contextlib.contextmanager
 def fatal_if_the_gpu_fails() -> Iterator[None]:
     """Torch, cuBLAS and Triton all raise RuntimeError, and all name CUDA in it."""

@@ -60,6 +60,11 @@ class ExpertsSpec:
     scales: Tensor | None = None  # [experts], for their outputs
 
 
+class Ragged(NamedTuple):
+    starts: Tensor  # [sequences], where each one's blocks begin
+    longest: int  # No sequence has more tokens.
+
+
 @dataclass(frozen=True)
 class FlatBatch:
     """The tokens of one step, sequence after sequence, with no padding. All int32."""
@@ -74,6 +79,9 @@ class FlatBatch:
     # source, target and log, which are NO_BLOCK if it has none.
     segments: Tensor | None = None
     wanted_batch: "FlatBatch | None" = None  # The wanted tokens as a batch of their own.
+    clips: "FlatBatch | None" = None  # The same tokens, on the blocks of the clips that they hear.
+    slots: Tensor | None = None  # [tokens], with `clips`: each one's block * 16 + its place there
+    ragged: "Ragged | None" = None  # Set: `block_table` is all the sequences' blocks end to end.
 
     @property
     def rotary_positions(self) -> Tensor:
@@ -89,6 +97,7 @@ class StepLimits(NamedTuple):
 class KvCache(NamedTuple):
     blocks: Tensor
     layers: dict[Any, Any]  # What `prepare_attention` gave for each attention layer, and so on.
+    beside: tuple[Tensor, ...] = ()  # More that is kept for each block, and copied with it.
 
 
 class Pass(Protocol):
@@ -108,6 +117,10 @@ class TextModel(Pass, Protocol):
     @property
     def narrows_early(self) -> bool:
         """Whether `forward` has a use for a batch's `wanted_batch`."""
+
+    @property
+    def hears(self) -> bool:
+        """Whether `forward` needs a batch's `clips` and `slots`."""
 
     @property
     def predictor(self) -> Pass | None:
@@ -227,6 +240,12 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         """
         return iter(())
 
+    def check_layers(self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]) -> None:
+        """Tries the kernels for these layers, and for the linear ones so far, if it doubts them.
+
+        It raises FatalError if they are wrong, and may stop being `exact`.
+        """
+
     def drafting(self) -> AbstractContextManager[None]:
         """Meanwhile the linear layers are their copies, if there are `draft_bits`."""
         return nullcontext()
@@ -337,9 +356,9 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         and the result is empty.
         """
 
+    @abstractmethod
     def delay(self, x: Tensor | None, layer: Any, segments: Tensor) -> Tensor:
         """For each token, the row of the token before it, or zeros. With no x, as `delta_net`."""
-        raise NotImplementedError  # Only a back end that speculates needs it.
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...

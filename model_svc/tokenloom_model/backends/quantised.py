@@ -1,9 +1,9 @@
 """Matrices that a file holds in fewer bits than a float's. All are [outputs, inputs].
 
-The CPU kernels run them as they are. Any other back end asks for them `dense`.
+The CPU's and the GPU's kernels run them as they are. The reference asks for them `dense`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -75,6 +75,15 @@ class Float8:
 
 Quantised = Blocks | Groups | Float8
 Matrix = Tensor | Quantised
+
+
+def first_rows(matrix: Quantised, count: int) -> Quantised:
+    """A copy, which keeps no file open."""
+    fields = {name: each for name, each in vars(matrix).items() if isinstance(each, Tensor)}
+    rows = {
+        name: (each if name == "order" else each[:count]).clone() for name, each in fields.items()
+    }
+    return replace(matrix, **rows)  # type: ignore[arg-type]
 
 
 def dense(matrix: Matrix) -> Tensor:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 BLOCK_SIZE = 16  # Tokens per block.
 STALE_SECONDS = 600  # A block unused for so long no longer counts as part of its caller's share.
@@ -97,7 +97,7 @@ class BlockPool:
                 self._own(block, owner)
             self._references[block] = self._references.get(block, 0) + 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # A prefix's end is then evicted before its start.
             self._references[block] -= 1
             if self._references[block] == 0:

@@ -5,20 +5,21 @@ from dataclasses import dataclass, field, replace
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner, block_key, blocks_for
 from tokenloom_model.cache.state import State, snapshot_positions
-from tokenloom_model.cache.table import NO_BLOCK, BlockTable
+from tokenloom_model.cache.table import NO_BLOCK, BlockTable, Ints, ints
 
 
 @dataclass(eq=False)
 class Sequence(BlockTable):
     """There is no prefill or decode phase: `computed` chases the known tokens."""
 
-    tokens: list[int]  # Only ever appended to.
+    # Only ever appended to. While a step that draws it is under way, the last may be a placeholder.
+    tokens: list[int]
     scope: bytes = b""  # Only sequences of one scope share blocks.
     unscored: range = range(0)  # The tokens whose log-probabilities are still wanted.
     computed: int = 0  # How many tokens are in the cache.
-    blocks: list[int] = field(default_factory=list)  # For each 16 tokens, one for each group.
+    blocks: Ints = field(default_factory=ints)  # For each 16 tokens, one for each group.
     layout: CacheLayout = ONE_GROUP
-    rescaled: bool = False  # Whether its keys are those of a sequence past `rescale_after`.
+    rotary_offset: int = 0  # `rescale_after`, once its keys are those of a sequence past that.
     _hashes: list[bytes] = field(default_factory=list)
     adopted: bool = False  # Whether it has computed nothing since it took others' blocks.
     state: State | None = None  # Set: the model has recurrent layers. It is a table of its own.
@@ -26,6 +27,10 @@ class Sequence(BlockTable):
     # and writes the same keys into the same shared blocks.
     _found: int = 0
     prompt_length: int = 0  # Later prompts part from it there or before, or at its very end.
+    # Whether each step computes the token that the one before drew. That may not be known when the
+    # step is planned, so its blocks are published only afterwards.
+    streaming: bool = False
+    _history: Ints = field(default_factory=ints)
 
     def lay_out(self, layout: CacheLayout, prompt_length: int) -> None:
         """Call it before it takes any block."""
@@ -35,6 +40,10 @@ class Sequence(BlockTable):
     @property
     def tables(self) -> list[BlockTable]:
         return [self, self.state] if self.state else [self]
+
+    @property
+    def rescaled(self) -> bool:
+        return self.rotary_offset > 0
 
     @property
     def pending(self) -> int:
@@ -50,6 +59,15 @@ class Sequence(BlockTable):
         if (missing := self._missing(len(self.tokens))) <= 0:
             return 0
         return min(missing, max(self.layout.most_blocks(len(self.tokens)) - len(self.held), 1))
+
+    def history(self) -> Ints:
+        """Its tokens, in one array that each call brings up to date."""
+        self._history.extend(self.tokens[len(self._history) :])
+        return self._history
+
+    def up_to(self, length: int) -> "Sequence":
+        """Its first tokens, to ask what follows them. They share a history, which may be longer."""
+        return Sequence(self.tokens[:length], _history=self._history)
 
     def shareable_keys(self, pool: BlockPool) -> list[bytes]:
         """A window that moves on is counted as its own, wherever it starts."""
@@ -70,16 +88,18 @@ class Sequence(BlockTable):
     def fork(self, token: int) -> "Sequence":
         """A continuation on the same blocks. The scheduler counts and copies them as needed."""
         return Sequence(
-            *([*self.tokens, token], self.scope, range(0), self.computed, self.blocks.copy()),
-            *(self.layout, self.rescaled, self._hashes.copy()),
+            *([*self.tokens, token], self.scope, range(0), self.computed, self.blocks[:]),
+            *(self.layout, self.rotary_offset, self._hashes.copy()),
             state=self.state and self.state.fork(),
             prompt_length=self.prompt_length,
+            _history=self._history[:],
         )
 
     def for_guesses(self) -> "Sequence":
         """A copy to append draft tokens to. It borrows the blocks, and must publish none."""
-        tokens, blocks = self.tokens.copy(), self.blocks.copy()
-        return replace(self, tokens=tokens, blocks=blocks, _hashes=[], state=None)
+        tokens, blocks = self.tokens.copy(), self.blocks[:]
+        history = self._history[:]
+        return replace(self, tokens=tokens, blocks=blocks, _hashes=[], state=None, _history=history)
 
     def reuse_prefix(self, pool: BlockPool, owner: Owner) -> None:
         """Moves on to the end of the longest prefix for which the cache has all that is needed.
@@ -104,7 +124,7 @@ class Sequence(BlockTable):
             self._adopt(pool, found, end, max(resumed, self.computed), owner)
         if tail:
             groups = len(self.layout.groups) if tail_end % BLOCK_SIZE else 0
-            self.blocks += tail[:groups]
+            self.blocks.extend(tail[:groups])
             self.advance(pool, tail_end)
             if state:
                 state.take_over(pool, tail[groups:], tail_end, self.prompt_length)
@@ -117,7 +137,7 @@ class Sequence(BlockTable):
         if end <= BLOCK_SIZE or self._must_copy(pool) or (state and not state.is_own(pool)):
             return
         tail = self.blocks[end // BLOCK_SIZE * len(self.layout.groups) :]
-        blocks = tail + (state.blocks if state else [])
+        blocks = [*tail, *(state.blocks if state else ())]
         for block, key in zip(blocks, self._tail_keys(end), strict=False):
             pool.publish(block, key)
 
@@ -139,7 +159,7 @@ class Sequence(BlockTable):
         if end > len(self.blocks) // len(self.layout.groups) * BLOCK_SIZE:
             self.grow(pool, end)
         # Published before they are computed, so that rows which start in one step share a prompt.
-        if end // BLOCK_SIZE > self.computed // BLOCK_SIZE:
+        if end // BLOCK_SIZE > self.computed // BLOCK_SIZE and not self.streaming:
             self._publish(pool, end, owner)
         if self.state:
             self.state.extend(pool, range(self.computed, end), self._digest, owner)
@@ -160,10 +180,10 @@ class Sequence(BlockTable):
         pool.release(self.blocks[kept:])
         del self.blocks[kept:]
 
-    def accept(self, pool: BlockPool, drafted: int, owner: Owner) -> None:
-        """Counts draft tokens as computed, now that they are the sequence's own."""
-        self._publish(pool, self.computed + drafted, owner)
-        self.advance(pool, self.computed + drafted)
+    def accept(self, pool: BlockPool, count: int, owner: Owner) -> None:
+        """Counts as computed some tokens that were not known when their step was planned."""
+        self._publish(pool, self.computed + count, owner)
+        self.advance(pool, self.computed + count)
 
     def advance(self, pool: BlockPool, computed: int) -> None:
         """Also frees the blocks that have left their windows. The prefix cache may keep them."""
@@ -182,7 +202,7 @@ class Sequence(BlockTable):
         """Starts again if it has outgrown the rotary table that its keys were made with."""
         if not self.rescaled and self.layout.rescales(len(self.tokens)):
             self.release(pool)
-            self.rescaled, self._hashes = True, []
+            self.rotary_offset, self._hashes = self.layout.rescale_after or 0, []
 
     def release(self, pool: BlockPool) -> None:
         """A snapshot and the keys before it are no use apart, so it is evicted just before them."""
@@ -191,10 +211,10 @@ class Sequence(BlockTable):
             for position, snapshot in reversed(state.its_snapshots(pool, self._digest)):
                 pool.share(snapshot)
                 at = position // BLOCK_SIZE * len(self.layout.groups)
-                blocks = blocks[:at] + snapshot + blocks[at:]
+                blocks = blocks[:at] + ints(snapshot) + blocks[at:]
             state.release(pool)
         pool.release([block for block in blocks if block != NO_BLOCK])
-        self.blocks, self.computed, self._found = [], 0, 0
+        self.blocks, self.computed, self._found, self.streaming = ints(), 0, 0, False
 
     @property
     def _shares_ahead(self) -> bool:
@@ -265,10 +285,11 @@ class Sequence(BlockTable):
         """Takes the blocks up to `end`, but none that the token at `computed` has left behind."""
         kinds = self.layout.groups
         first = self.computed // BLOCK_SIZE * len(kinds)
-        blocks, old = (self.blocks[:first] + found)[: end // BLOCK_SIZE * len(kinds)], self.held
+        blocks = (self.blocks[:first] + ints(found))[: end // BLOCK_SIZE * len(kinds)]
+        old = self.held
         for group, kind in enumerate(kinds):
-            gone = kind.first_block(computed)
-            blocks[group : gone * len(kinds) : len(kinds)] = [NO_BLOCK] * gone
+            for at in range(group, kind.first_block(computed) * len(kinds), len(kinds)):
+                blocks[at] = NO_BLOCK
         self.blocks, self.computed, self._found, self.adopted = blocks, computed, end, True
         pool.share(self.held, owner)
         pool.release(old)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenloom_model.cache.pool import BLOCK_SIZE, BlockPool, Owner, blocks_for
-from tokenloom_model.cache.table import BlockTable
+from tokenloom_model.cache.table import BlockTable, Ints, ints
 
 MOST_LOGGED = 24  # Tokens whose inputs a state's blocks can hold instead.
 _LEAST_SAVED = 2 * BLOCK_SIZE  # A snapshot that spares fewer tokens is not worth its memory.
@@ -56,7 +56,7 @@ def snapshot_positions(
 @dataclass(eq=False)
 class State(BlockTable):
     size: int  # In blocks.
-    blocks: list[int] = field(default_factory=list)  # Replaced rather than changed.
+    blocks: Ints = field(default_factory=ints)  # Replaced rather than changed.
     borrowed: bool = False  # Whether they are a snapshot, and so must stay as they are.
     snapshots: list[int] = field(default_factory=list)  # The positions at which to take them.
     resumed: int = 0  # The position of the last snapshot that it started from.
@@ -65,7 +65,7 @@ class State(BlockTable):
 
     @property
     def held(self) -> list[int]:
-        return self.blocks + self._in_use
+        return [*self.blocks, *self._in_use]
 
     @property
     def blocks_to_come(self) -> int:
@@ -122,10 +122,11 @@ class State(BlockTable):
 
     def extend(self, pool: BlockPool, tokens: range, digest: Digest, owner: Owner) -> None:
         """Readies the segments for these tokens. A snapshot is taken only from spare blocks."""
-        source, segments = self.blocks, []
+        source: Blocks = self.blocks
+        segments = []
         if not self.is_own(pool):
             self._in_use += source
-            self.blocks, self.borrowed = pool.take_many(self.size), False
+            self.blocks, self.borrowed = ints(pool.take_many(self.size)), False
         for position in self.snapshots:
             if not tokens.start < position <= tokens.stop or pool.available < 2 * self.size:
                 continue
@@ -147,4 +148,4 @@ class State(BlockTable):
 
     def _replace(self, pool: BlockPool, blocks: list[int]) -> None:
         pool.release(self.held)
-        self.blocks, self.borrowed, self._in_use = blocks, False, []
+        self.blocks, self.borrowed, self._in_use = ints(blocks), False, []

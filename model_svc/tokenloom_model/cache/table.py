@@ -1,15 +1,21 @@
 """What the scheduler needs to know of anything that holds blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, MutableSequence
+from functools import partial
+from typing import TypeAlias
 
 from tokenloom_model.cache.pool import BlockPool, Owner
 
 NO_BLOCK = -1  # In place of a block that has left its window.
 
+Ints: TypeAlias = "array[int]"  # Of 32 bits, so that a runner copies them without converting each.
+ints = partial(array, "i")
+
 
 class BlockTable(ABC):
-    blocks: list[int]
+    blocks: MutableSequence[int]
 
     @property
     def held(self) -> list[int]:

@@ -41,7 +41,7 @@ class BeamRow(Row):
     def query(self, sequence: Sequence) -> Query:
         # Enough that a full set of beams goes on even if every ending token is among them.
         candidates = self.width + len(self._rules.end_tokens | self._rules.stop_tokens)
-        edits = self._rules.edits(sequence.tokens, len(self.prompt.tokens))
+        edits = self._rules.edits(sequence, len(self.prompt.tokens))
         return Query(candidates, edits, self._rules.alternatives)
 
     def advance(self, sequence: Sequence, choices: list[Choice]) -> list[Update] | Failure:

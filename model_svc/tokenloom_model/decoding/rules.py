@@ -1,11 +1,13 @@
 """The settings that every way of decoding shares: when to end, and what to discourage."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import abc
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tokenloom_model.scheduling.queries import Edits
+import numpy as np
+
+from tokenloom_model.cache.sequence import Sequence
+from tokenloom_model.scheduling.queries import Edits, Penalties
 from tokenloom_model.scheduling.rows import Failure, Finish, Row
 
 NO_TOKEN = "no token can be chosen: the model's logits are not numbers, or every token is banned"
@@ -32,7 +34,7 @@ class Constraint(Protocol):
         text so far is a whole answer.
         """
 
-    def merged(self, generated: list[int]) -> Sequence[int]:
+    def merged(self, generated: list[int]) -> abc.Sequence[int]:
         """For `Edits.merged`: a token, and then those that the mask bans and it stands in for."""
 
     def fork(self) -> "Constraint":
@@ -73,7 +75,7 @@ class Rules:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
     alternatives: int | None = None  # Set: report log-probabilities.
     constraint: Constraint | None = None
     bans: Bans = NO_BANS
@@ -94,37 +96,50 @@ class Rules:
     @property
     def may_edit(self) -> bool:
         """Whether a position with no edits can be followed by one with some."""
-        penalises = self.presence_penalty or self.frequency_penalty
-        return bool(penalises or self.no_repeat_ngram_size or self.bans or self.constraint)
+        return bool(self.no_repeat_ngram_size or self.bans or self.constraint)
 
-    def edits(self, tokens: list[int], prompt_length: int) -> Edits | None:
+    def is_steady(self, generated: int) -> bool:
+        """Whether the edits after so many tokens serve for every later token too."""
+        if self.no_repeat_ngram_size or self.constraint or generated < self.min_new_tokens:
+            return False
+        bans = self.bans
+        return not (bans.first and not generated) and all(len(ban) == 1 for ban in bans.sequences)
+
+    def edits(self, sequence: Sequence, prompt_length: int) -> Edits | None:
         """A function of the tokens alone, so that forks and recomputed rows need no state."""
-        repeated = set(tokens) if self.repetition_penalty != 1 else ()
-        lowered = {token: -bias for token, bias in self.logit_bias.items()}
-        if self.presence_penalty or self.frequency_penalty:
-            for token, count in Counter(tokens[prompt_length:]).items():
-                penalty = self.presence_penalty + self.frequency_penalty * count
-                lowered[token] = penalty - self.logit_bias.get(token, 0.0)
+        tokens, penalties = sequence.tokens, self._penalties(sequence, prompt_length)
         mask = self.constraint.mask(tokens[prompt_length:]) if self.constraint else None
-        banned = _ngram_completions(tokens, self.no_repeat_ngram_size)
+        banned = _ngram_completions(sequence, self.no_repeat_ngram_size)
         if banned and mask and not int.from_bytes(mask, "little") & ~sum(1 << t for t in banned):
             banned.clear()  # What is forced, such as the end of a chat's reasoning, may repeat.
         banned |= self.bans.after(tokens, prompt_length)
         if len(tokens) - prompt_length < self.min_new_tokens:
             banned |= self.end_tokens | self.stop_tokens
-        if repeated or lowered or banned or mask:
+        if penalties or banned or mask:
             merged = self.constraint.merged(tokens[prompt_length:]) if self.constraint else ()
-            return Edits(repeated, self.repetition_penalty, lowered, merged, banned, mask=mask)
+            return Edits(penalties, merged, banned, mask=mask)
         return None
 
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
-def _ngram_completions(tokens: list[int], size: int) -> set[int]:
+    def _penalties(self, sequence: Sequence, prompt_length: int) -> Penalties | None:
+        if not (self.penalises or self.logit_bias):
+            return None
+        history = sequence.history() if self.penalises else None
+        amounts = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return Penalties(history, prompt_length, *amounts, self.logit_bias)
+
+
+def _ngram_completions(sequence: Sequence, size: int) -> set[int]:
     """The tokens that would complete a run of `size` tokens that has come before."""
-    if size <= 1:
-        return set(tokens) if size else set()
-    tail = tokens[1 - size :]
-    return {
-        tokens[at]
-        for at in range(size - 1, len(tokens))
-        if tokens[at - 1] == tail[-1] and tokens[at + 1 - size : at] == tail
-    }
+    length = len(sequence.tokens)
+    if not 0 < size <= length:
+        return set()
+    tokens = np.frombuffer(sequence.history(), np.int32, length)
+    ends = np.arange(size - 1, length)
+    for back in range(1, size):
+        if not len(ends := ends[tokens[ends - back] == tokens[-back]]):
+            break
+    return set(tokens[ends].tolist())

@@ -13,6 +13,8 @@ GREEDY = SamplingParams()
 
 
 class SingleRow(Row):
+    predictable = True
+
     def __init__(
         self,
         prompt: Prompt,
@@ -27,8 +29,9 @@ class SingleRow(Row):
         self._draw = draw
         self.may_edit = rules.may_edit
         self.greedy = not draw.temperature
+        self._penalises = rules.penalises
 
-    @property
+    @cached_property
     def max_length(self) -> int:
         return len(self.prompt.tokens) + self._rules.max_new_tokens
 
@@ -40,16 +43,20 @@ class SingleRow(Row):
             longest = min(longest, sequence.layout.rescale_after or longest)
         return max(0, longest - len(sequence.tokens))
 
+    @property
+    def has_format(self) -> bool:
+        return self._rules.constraint is not None
+
     def ends_at(self, token: int) -> bool:
         """A draft must stop short of such a token."""
         return token in self._rules.end_tokens or token in self._rules.stop_tokens
 
-    def draft_query(self, tokens: list[int]) -> Query:
+    def draft_query(self, sequence: Sequence) -> Query:
         """Like `query`, for tokens that end in guesses. Only a fork of the constraint is shown
         them: a text that the row never writes could make it give up.
         """
-        edits = self._draft_rules.edits(tokens, len(self.prompt.tokens))
-        return Query(self._draw._replace(position=len(tokens)), edits)
+        edits = self._draft_rules.edits(sequence, len(self.prompt.tokens))
+        return Query(self._draw, edits)
 
     @cached_property
     def _draft_rules(self) -> Rules:
@@ -59,21 +66,27 @@ class SingleRow(Row):
     def query(self, sequence: Sequence) -> Query | None:
         if self._rules.max_new_tokens == 0:
             return None
-        return Query(
-            self._draw._replace(position=len(sequence.tokens)),
-            self._rules.edits(sequence.tokens, len(self.prompt.tokens)),
-            self._rules.alternatives,
-        )
+        if self.steady_query and not self._penalises:  # Penalties hold one sequence's tokens.
+            return self.steady_query
+        rules, length = self._rules, len(self.prompt.tokens)
+        query = Query(self._draw, rules.edits(sequence, length), rules.alternatives)
+        if sequence is self.sequences[0] and rules.is_steady(len(sequence.tokens) - length):
+            self.steady_query = query
+        return query
 
     def advance(self, sequence: Sequence, choices: list[Choice]) -> list[Update] | Failure:
-        position = len(sequence.tokens) - len(self.prompt.tokens)
+        rules, tokens = self._rules, sequence.tokens
+        position = len(tokens) - len(self.prompt.tokens)
         finish: Finish | None = Finish.LENGTH
-        if self._rules.max_new_tokens:
+        if rules.max_new_tokens:
             if not choices:
-                return self._rules.failure(self) or Failure(self, NO_TOKEN)
-            sequence.tokens += [choice.token for choice in choices]
-            finish = self._rules.finish(choices[-1].token, position + len(choices))
+                return rules.failure(self) or Failure(self, NO_TOKEN)
+            for choice in choices:
+                tokens.append(choice.token)
+            finish = rules.finish(tokens[-1], position + len(choices))
         self.finished = finish is not None
-        if self._rules.constraint and not self.finished:
-            self._rules.constraint.expect(sequence.tokens[len(self.prompt.tokens) :])
+        if self._penalises:
+            sequence.history()  # The steady query holds it.
+        if rules.constraint and not self.finished:
+            rules.constraint.expect(tokens[len(self.prompt.tokens) :])
         return [Update(self, self._draw.sequence_index, position, choices, finish)]

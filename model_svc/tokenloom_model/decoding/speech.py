@@ -145,7 +145,7 @@ class SpeechRow(Row):
         self.sequences = self._decoder.sequences
         first = self.sequences[0]
         # It goes on in the same blocks, and always has a token left whose logits it can read.
-        first.blocks = sequence.blocks.copy()
+        first.blocks = sequence.blocks[:]
         first.computed = min(sequence.computed, len(first.tokens) - 1)
         language = self.prompt.tokens[len(self._opening)] if self._speech.languages else None
         stretches = tuple(_likeliest(stretch, language) for stretch in self._stretches)

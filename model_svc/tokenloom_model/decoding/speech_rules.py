@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tokenloom.runtime.control_tokens import SpeechTokens
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.scheduling.queries import Edits
 
@@ -11,9 +12,13 @@ from tokenloom_model.scheduling.queries import Edits
 class SpeechRules(Rules):
     speech: SpeechTokens
 
-    def edits(self, tokens: list[int], prompt_length: int) -> Edits:
+    def is_steady(self, generated: int) -> bool:
+        return False
+
+    def edits(self, sequence: Sequence, prompt_length: int) -> Edits:
+        tokens = sequence.tokens
         speech, written = self.speech, tokens[prompt_length:]
-        edits = super().edits(tokens, prompt_length) or Edits()
+        edits = super().edits(sequence, prompt_length) or Edits()
         banned = {*edits.banned, *speech.suppressed, *(() if written else speech.suppressed_first)}
         if tokens[prompt_length - 1] == speech.no_timestamps:
             return replace(edits, banned=banned, renormalised=True)

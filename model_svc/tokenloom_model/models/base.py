@@ -125,7 +125,7 @@ class CausalModel(Model):
     storage = ("quantization_config", "compression_config")
     blocks: Sequence[Block]
     predictor: Predictor | None = None
-    narrows_early = False  # As in `TextModel`.
+    narrows_early = hears = False  # As in `TextModel`.
     unread_values = 0  # Of large tables, of which a step reads only its tokens' rows.
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.ops import CPU, FlatBatch, Ops
+from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.state import Segment
-from tokenloom_model.cache.table import NO_BLOCK
+from tokenloom_model.cache.table import NO_BLOCK, ints
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery
-from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query, SamplingParams
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Logprob, Query, SamplingParams
 
 _SCORED_ROWS = 96  # The logits of prompt tokens are made this many at a time, to bound memory.
 _MOST_BEST = 64
@@ -66,7 +67,7 @@ def flatten(
         torch.from_numpy(table).to(device),
         None if kept is None else indices(wanted, device),
         rotary_rows,
-        segment_table(_segments(chunks), state_blocks).to(device) if state_blocks else None,
+        segment_table(place_segments(chunks), state_blocks).to(device) if state_blocks else None,
     )
 
 
@@ -76,7 +77,39 @@ def with_wanted_batch(batch: FlatBatch, kept: Sequence[int]) -> FlatBatch:
     return replace(batch, wanted_batch=FlatBatch(ids, positions, starts, batch.block_table))
 
 
-def _segments(chunks: Sequence[Chunk]) -> list[tuple[int, Segment]]:
+def with_clips(batch: FlatBatch, chunks: Sequence[Chunk]) -> FlatBatch:
+    counts, blocks = clip_groups(chunks)
+    device = batch.token_ids.device
+    starts = indices([0, *accumulate(counts)], device)
+    clips = FlatBatch(
+        batch.token_ids, batch.positions, starts, indices(blocks, device).view(len(counts), -1)
+    )
+    return replace(batch, clips=clips, slots=indices(slots_of(chunks), device))
+
+
+def clip_groups(chunks: Sequence[Chunk]) -> tuple[list[int], list[int]]:
+    """How many tokens attend to each clip in turn, and all those clips' blocks.
+
+    A row's beams become one sequence, so that they read its clip's keys together.
+    """
+    counts, blocks = [], []
+    for clip, group in groupby(chunks, lambda chunk: chunk.audio):
+        assert clip
+        counts.append(sum(chunk.end - chunk.start for chunk in group))
+        blocks += clip.blocks
+    return counts, blocks
+
+
+def slots_of(chunks: Sequence[Chunk]) -> list[int]:
+    """As `FlatBatch.slots`."""
+    return [slot for c in chunks for slot in slots_in(c.blocks, range(c.start, c.end))]
+
+
+def slots_in(blocks: Sequence[int], positions: range) -> list[int]:
+    return [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+
+
+def place_segments(chunks: Sequence[Chunk]) -> list[tuple[int, Segment]]:
     """A chunk that has none starts from no state and keeps none."""
     placed, row = [], 0
     for chunk in chunks:
@@ -89,12 +122,12 @@ def _segments(chunks: Sequence[Chunk]) -> list[tuple[int, Segment]]:
 
 def segment_table(segments: Sequence[tuple[int, Segment]], state_blocks: int) -> Tensor:
     """As `FlatBatch.segments`. Each comes with its first row, and its `end` is a row too."""
-    table = np.full((len(segments), 2 + 3 * state_blocks), NO_BLOCK, np.int32)
-    for row, (first, (end, *lists)) in zip(table, segments, strict=True):
-        row[:2] = first, end
-        for place, blocks in zip(row[2:].reshape(3, -1), lists, strict=True):
-            place[: len(blocks)] = blocks
-    return torch.from_numpy(table)
+    words, none = ints(), ints([NO_BLOCK]) * state_blocks
+    for first, (end, *lists) in segments:
+        words.extend((first, end))
+        for blocks in lists:
+            words.extend(blocks or none)
+    return torch.from_numpy(np.array(words, np.int32).reshape(-1, 2 + 3 * state_blocks))
 
 
 class Placed(NamedTuple):
@@ -119,7 +152,8 @@ class ChunkReader:
     def __init__(self, ops: Ops[Any, Any]):
         self._readout = Readout(ops)
         self._logits = torch.empty(0)  # Of the last step that had guesses.
-        self._first_guess: dict[int, int] = {}  # For each of its chunks, a row of those.
+        # For each of its chunks: a row of those, and the position that it is for.
+        self._first_guess: dict[int, tuple[int, int]] = {}
 
     def read(
         self, chunks: Sequence[Chunk], logits_of: LogitsOf, kept: Sequence[int] | None = None
@@ -131,9 +165,12 @@ class ChunkReader:
         return [each.output for each in placed]
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
-        rows = [self._first_guess[each.chunk] + each.guess for each in queries]
+        rows, positions = (
+            [self._first_guess[each.chunk][part] + each.guess for each in queries]
+            for part in (0, 1)
+        )
         logits = self._logits.index_select(0, indices(rows, self._logits.device))
-        return self._readout.answer(logits, [each.query for each in queries])
+        return self._readout.answer(logits, [each.query for each in queries], positions)
 
     def _answer_queries(self, placed: list[Placed], logits_of: LogitsOf) -> None:
         asked = [(at, each, query) for at, each in enumerate(placed) if (query := each.chunk.query)]
@@ -145,27 +182,31 @@ class ChunkReader:
         self._first_guess = {}
         for index, (at, each, _) in enumerate(asked):
             if drafted := each.chunk.drafted:
-                self._first_guess[at] = len(rows)
+                self._first_guess[at] = len(rows), each.chunk.end - drafted + 1
                 rows += range(each.end - drafted, each.end)
                 best += [best[index]] * drafted
         logits = logits_of(rows, best if all(best) else None)
         if self._first_guess:
             self._logits = logits
-        answers = self._readout.answer(logits[: len(asked)], [query for _, _, query in asked])
+        queries = [query for _, _, query in asked]
+        positions = [each.chunk.end - each.chunk.drafted for _, each, _ in asked]
+        answers = self._readout.answer(logits[: len(asked)], queries, positions)
         for (_, each, _), choices in zip(asked, answers, strict=True):
             each.output.choices = choices
 
     def _score_prompts(self, placed: list[Placed], logits_of: LogitsOf) -> None:
         wanted = [(each, position) for each in placed for position in each.chunk.scored]
+        found: list[Logprob] = []
         for start in range(0, len(wanted), _SCORED_ROWS):
             part = wanted[start : start + _SCORED_ROWS]
-            logprobs = self._readout.score(
+            found += self._readout.score(
                 logits_of([each.row_of(position - 1) for each, position in part], None),
                 [each.chunk.tokens[position] for each, position in part],
                 [each.chunk.alternatives for each, _ in part],
             )
-            for (each, _), logprob in zip(part, logprobs, strict=True):
-                each.output.scored.append(logprob)
+        logprobs = iter(found)
+        for each in placed if found else ():
+            each.output.scored = list(islice(logprobs, len(each.chunk.scored)))
 
 
 def through(head: Callable[[Tensor, list[int] | None], Tensor], hidden: Tensor) -> LogitsOf:

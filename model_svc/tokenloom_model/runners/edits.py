@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.ops import Ops
-from tokenloom_model.scheduling.queries import Edits
+from tokenloom_model.scheduling.queries import Edits, Penalties
 
 
 def take_rows(values: Tensor, rows: list[int]) -> Tensor:
@@ -16,18 +16,20 @@ def take_rows(values: Tensor, rows: list[int]) -> Tensor:
     return values if len(rows) == len(values) else values[rows]
 
 
-def apply_edits(ops: Ops[Any, Any], edits: Sequence[Edits | None], scores: Tensor) -> None:
-    """Takes edits for each row of `scores`, and changes those in place."""
+def apply_edits(
+    ops: Ops[Any, Any], edits: Sequence[Edits | None], positions: Sequence[int], scores: Tensor
+) -> None:
+    """Takes edits and a position for each row of `scores`, and changes those in place."""
     pooled: dict[int, list[int]] = {}
     for row, each in enumerate(edits):
         if each:
-            if each.repeated or each.lowered:
-                _penalise(each, scores[row])
+            if each.penalties:
+                _penalise(each.penalties, positions[row], scores[row])
             if each.merged:
                 scores[row, each.merged[0]] = scores[row, list(each.merged)].max()
             if each.pooled_from is not None:
                 pooled.setdefault(each.pooled_from, []).append(row)
-    masks = [_mask(each, scores.shape[1]) if each else None for each in edits]
+    masks = [ban_mask(each, scores.shape[1]) if each else None for each in edits]
     if any(masks):
         ops.mask(scores, masks)
     for first, rows in pooled.items():
@@ -39,16 +41,25 @@ def apply_edits(ops: Ops[Any, Any], edits: Sequence[Edits | None], scores: Tenso
                 scores[row, :first] = -torch.inf
 
 
-def _penalise(edits: Edits, scores: Tensor) -> None:
-    if edits.repeated:
-        ids = torch.tensor(list(edits.repeated), device=scores.device)
-        old, penalty = scores[ids], scores.new_tensor([edits.repetition_penalty])
-        scores[ids] = torch.where(old < 0, old * penalty, old / penalty)
-    if edits.lowered:
-        scores[list(edits.lowered)] -= scores.new_tensor(list(edits.lowered.values()))
+def _penalise(penalties: Penalties, position: int, scores: Tensor) -> None:
+    history, prompt_length, repetition, presence, frequency, bias = penalties
+    tokens = np.array(history[:position] if history else (), np.int64)
+    if repetition != 1:
+        ids = torch.from_numpy(tokens).to(scores.device)  # A repeated id gets one value twice.
+        old, factor = scores[ids], scores.new_tensor([repetition])
+        scores[ids] = torch.where(old < 0, old * factor, old / factor)
+    generated = tokens[prompt_length:] if presence or frequency else tokens[:0]
+    biased = np.fromiter(bias, np.int64, len(bias))
+    if len(generated) or bias:
+        lowered, counts = np.unique(np.concatenate([generated, biased]), return_counts=True)
+        places = lowered.searchsorted(biased)
+        counts[places] -= 1
+        amounts = np.where(counts > 0, presence + frequency * counts, 0.0)
+        amounts[places] -= list(bias.values())
+        scores[torch.from_numpy(lowered)] -= torch.from_numpy(amounts).to(scores)
 
 
-def _mask(edits: Edits, size: int) -> bytes | None:
+def ban_mask(edits: Edits, size: int) -> bytes | None:
     """Every kind of ban as one mask, so that one call applies those of all rows."""
     if edits.allowed is None and not (edits.banned or edits.banned_spans):
         return edits.mask

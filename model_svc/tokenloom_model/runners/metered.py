@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.state import Segment
+from tokenloom_model.cache.table import ints
 from tokenloom_model.decoding.single import GREEDY
 from tokenloom_model.scheduling.costs import DENSE, Load, Sparsity, StepCost, log_error
 from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
@@ -26,7 +27,7 @@ class Clock:
 
 class MeteredRunner(Runner):
     def __init__(self, runner: Runner, cost: StepCost, clock: Clock, sets_pace: bool = False):
-        self.cost = cost
+        self.cost, self.overlaps = cost, runner.overlaps
         self._runner = runner
         self._clock = clock
         self._sets_pace = sets_pace
@@ -41,6 +42,12 @@ class MeteredRunner(Runner):
         self.cost.learn(load, seconds)
         return outputs
 
+    def start(self, step: Step) -> None:
+        self._runner.start(step)  # Overlapped steps cannot be timed apart.
+
+    def read(self, step: Step) -> Callable[[], list[ChunkOutput]]:
+        return self._runner.read(step)
+
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         return self._runner.answer_drafts(queries)
 
@@ -53,14 +60,14 @@ class MeteredRunner(Runner):
 def measure(
     runner: Runner,
     clock: Clock,
-    context: int,
+    most_tokens: int,
     key_share: float,
     groups: int = 1,
     sparsity: Sparsity = DENSE,
 ) -> StepCost:
     """Times steps of one token and of a block of them. It overwrites the cache's first blocks."""
-    many = min(BLOCK_SIZE, context)
-    prompt, blocks = list(range(many)), list(range(groups))  # Equal tokens would share experts.
+    many = min(BLOCK_SIZE, most_tokens)
+    prompt, blocks = list(range(many)), ints(range(groups))  # Equal tokens would share experts.
 
     def seconds(tokens: int) -> float:
         step = Step([Chunk(prompt, n, n + 1, blocks, Query(GREEDY)) for n in range(tokens)])

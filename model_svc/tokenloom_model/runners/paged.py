@@ -14,6 +14,7 @@ from tokenloom_model.runners.chunks import (
     segment_table,
     tails,
     through,
+    with_clips,
     with_wanted_batch,
 )
 from tokenloom_model.scheduling.plan import DraftQuery, Runner, Step
@@ -34,18 +35,22 @@ class PagedRunner(Runner):
         self._weights = ops.drafting if drafts_on else nullcontext
         self._reader = ChunkReader(ops)
         self._pass = (model.predictor if drafts_on else None) or model
-        self._forward = ops.compile(partial(self._pass.forward, cache=self._cache))
+        forward = partial(self._pass.forward, cache=self._cache)
+        self._forward = forward if model.hears else ops.compile(forward)
         if (ops.draft_bits or model.predictor) and not drafts_on:
             self.draft_copy = PagedRunner(model, ops, blocks, self._cache)
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[ChunkOutput]:
         for source, target in step.copies:
-            self._cache.blocks[target] = self._cache.blocks[source]
+            for blocks in (self._cache.blocks, *self._cache.beside):
+                blocks[target] = blocks[source]
         kept = tails(step.chunks)
         batch = flatten(step.chunks, self._device, kept, self._model.layout.state_blocks)
         if self._model.narrows_early:
             batch = with_wanted_batch(batch, kept)
+        if self._model.hears:
+            batch = with_clips(batch, step.chunks)
         with self._weights():
             logits_of = through(self._pass.logits, self._forward(batch))
             return self._reader.read(step.chunks, logits_of, kept)

@@ -20,18 +20,21 @@ class Readout:
     def __init__(self, ops: Ops[Any, Any]):
         self._ops = ops
 
-    def answer(self, logits: Tensor, queries: Sequence[Query]) -> list[list[Choice]]:
-        """Takes a row of logits for each query, and may change them."""
+    def answer(
+        self, logits: Tensor, queries: Sequence[Query], positions: Sequence[int]
+    ) -> list[list[Choice]]:
+        """Takes the logits for the token at each position, and may change them."""
         reported = [row for row, query in enumerate(queries) if query.alternatives is not None]
         late = [row for row in reported if (edits := queries[row].edits) and edits.renormalised]
         early = sorted(set(reported).difference(late))
         searching = [row for row, query in enumerate(queries) if isinstance(query.pick, int)]
         own = self._ops.log_softmax(take_rows(logits, early)) if early else None
 
-        answers = self._draw(logits, queries) if len(searching) < len(queries) else {}
+        answers = self._draw(logits, queries, positions) if len(searching) < len(queries) else {}
         if searching:
             logprobs = self._ops.log_softmax(take_rows(logits, searching))
-            found = self._candidates(logprobs, [queries[row] for row in searching])
+            asked, where = [queries[n] for n in searching], [positions[n] for n in searching]
+            found = self._candidates(logprobs, asked, where)
             answers |= dict(zip(searching, found, strict=True))
             if late:
                 logits[searching] = logprobs  # Now edited, as the drawing rows' logits are.
@@ -48,21 +51,27 @@ class Readout:
         values = logprobs[range(len(tokens)), tokens].tolist()
         return list(map(Logprob, values, self._best(logprobs, alternatives)))
 
-    def _draw(self, logits: Tensor, queries: Sequence[Query]) -> dict[int, list[Choice]]:
+    def _draw(
+        self, logits: Tensor, queries: Sequence[Query], positions: Sequence[int]
+    ) -> dict[int, list[Choice]]:
         """Rows that want candidates instead are left as they are, and their draws mean nothing."""
         edits = [
             query.edits if isinstance(query.pick, SamplingParams) else None for query in queries
         ]
-        apply_edits(self._ops, edits, logits)
+        apply_edits(self._ops, edits, positions, logits)
         draws = [
-            query.pick if isinstance(query.pick, SamplingParams) else SamplingParams()
-            for query in queries
+            SamplingParams(*query.pick[:-1], position)
+            if isinstance(query.pick, SamplingParams)
+            else SamplingParams()
+            for query, position in zip(queries, positions, strict=True)
         ]
         tokens = self._ops.sample(logits, draws).tolist()
         return {row: [Choice(token)] if token >= 0 else [] for row, token in enumerate(tokens)}
 
-    def _candidates(self, logprobs: Tensor, queries: list[Query]) -> list[list[Choice]]:
-        apply_edits(self._ops, [query.edits for query in queries], logprobs)
+    def _candidates(
+        self, logprobs: Tensor, queries: list[Query], positions: list[int]
+    ) -> list[list[Choice]]:
+        apply_edits(self._ops, [query.edits for query in queries], positions, logprobs)
         counts = [query.pick for query in queries if isinstance(query.pick, int)]
         return [
             [Choice(token, score=score) for token, score in best if math.isfinite(score)]

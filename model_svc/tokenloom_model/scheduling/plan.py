@@ -1,7 +1,7 @@
 """One step's work: the plain data that a runner is given, and whose work each part of it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,14 +11,17 @@ from tokenloom_model.cache.state import Segment
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Probe, Query
 from tokenloom_model.scheduling.rows import Row
 
+_NOTHING = range(0)
+
 
 class Chunk(NamedTuple):
-    """Compute `tokens[start:end]`. The list may grow meanwhile; nothing else here changes."""
+    """Compute `tokens[start:end]`. Its lists stay as they are until the next step is planned."""
 
-    tokens: list[int]
+    tokens: list[int]  # The last may be `~n`: whatever chunk n of the step before draws.
     start: int
     end: int
-    blocks: list[int]  # Enough for those tokens, in the order of the model's `CacheLayout`.
+    # Enough for those tokens, in the order of the model's `CacheLayout`. A GPU needs `Ints`.
+    blocks: abc.Sequence[int]
     query: Query | None = None  # For the logits of the last of them that is not a draft.
     rotary_offset: int = 0  # From a token's position to its row of the rotary table.
     decoding: bool = False  # It is one token, and earlier steps computed all those before it.
@@ -36,15 +39,24 @@ class Chunk(NamedTuple):
     ) -> "Chunk":
         """The sequence's next tokens."""
         tokens, start, unscored = sequence.tokens, sequence.computed, sequence.unscored
-        offset = (sequence.layout.rescale_after or 0) if sequence.rescaled else 0
         scored = unscored and range(unscored.start, min(unscored.stop, end + 1))
         audio = row.clip.audio if row.clip else None
         probe = row.probe(sequence) if audio and end == len(tokens) else None
         return cls(
-            *(tokens, start, end, sequence.blocks.copy(), query, offset, decoding, 0),
+            *(tokens, start, end, sequence.blocks, query, sequence.rotary_offset, decoding, 0),
             *(row.may_edit, scored, row.prompt.alternatives, audio, probe),
             sequence.state.segments if sequence.state else (),
         )
+
+    @staticmethod
+    def streamed(row: Row, sequence: Sequence, query: Query | None) -> "Chunk":
+        """`of` for a streaming sequence, in a quarter of the time."""
+        start, state = sequence.computed, sequence.state
+        fields = (
+            sequence.tokens, start, start + 1, sequence.blocks, query, sequence.rotary_offset,
+            True, 0, row.may_edit, _NOTHING, 0, None, None, state.segments if state else (),
+        )  # fmt: skip
+        return tuple.__new__(Chunk, fields)
 
 
 class Encoding(NamedTuple):
@@ -68,6 +80,7 @@ class Step:
 class Plan:
     step: Step = field(default_factory=Step)
     owners: list[tuple[Row, Sequence]] = field(default_factory=list)  # One for each chunk.
+    unasked: list[int] = field(default_factory=list)  # Chunks whose queries wait for their tokens.
 
 
 class DraftQuery(NamedTuple):
@@ -79,7 +92,7 @@ class DraftQuery(NamedTuple):
 
 
 class Runner(ABC):
-    overlaps = False  # Whether `start` returns while a device does the work.
+    overlaps = False  # Whether it has `start` and `read`, which return while a device works.
     speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
     # The model in fewer bits, or its predictor, on the same cache.
     draft_copy: "Runner | None" = None
@@ -88,10 +101,13 @@ class Runner(ABC):
     def run(self, step: Step) -> list[ChunkOutput]:
         """Returns an output for each chunk."""
 
-    def start(self, step: Step) -> Callable[[], list[ChunkOutput]]:
-        """Returns what waits for the outputs."""
-        outputs = self.run(step)
-        return lambda: outputs
+    def start(self, step: Step) -> None:
+        """Queues the forward pass. The last step's outputs need not have been waited for."""
+        raise NotImplementedError
+
+    def read(self, step: Step) -> abc.Callable[[], list[ChunkOutput]]:
+        """Queues the rest, once they have. Returns what waits for this step's outputs."""
+        raise NotImplementedError
 
     def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
         """From the logits of the last step."""

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenloom_model.cache.table import Ints
+
 
 class SamplingParams(NamedTuple):
     """How to pick one token. The default takes the best."""
@@ -14,16 +16,27 @@ class SamplingParams(NamedTuple):
     min_p: float = 0.0
     seed: int = 0
     sequence_index: int = 0
-    position: int = 0  # Of the token to be drawn, counted from the start of the prompt.
+    position: int = 0  # Of the token, from the start of the prompt. A runner fills it in.
+
+
+class Penalties(NamedTuple):
+    """A token that came before is moved away from winning by the factor `repetition`. Then it is
+    lowered by `presence + frequency * count - bias` if it was generated, and else by `-bias`.
+    """
+
+    history: "Ints | None"  # Its tokens before the position that is read count. None: only bias.
+    prompt_length: int = 0
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    bias: Mapping[int, float] = {}
 
 
 @dataclass(frozen=True, slots=True)
 class Edits:
     """Changes to some tokens' scores before the pick, applied in this order."""
 
-    repeated: Collection[int] = ()  # Moved away from winning by the factor below.
-    repetition_penalty: float = 1.0
-    lowered: Mapping[int, float] = field(default_factory=dict)
+    penalties: Penalties | None = None
     merged: Sequence[int] = ()  # The first of these tokens takes the best of all their scores.
     banned: Collection[int] = ()
     banned_spans: Collection[slice] = ()
@@ -34,9 +47,12 @@ class Edits:
     renormalised: bool = False  # The log-probabilities reported are those of the edited scores.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Query:
-    """Asks for one token drawn from the edited logits, or for the best edited log-probabilities."""
+    """Asks for one token drawn from the edited logits, or for the best edited log-probabilities.
+
+    It names no position, so most rows ask the very same one at every step.
+    """
 
     pick: SamplingParams | int  # A draw, or how many candidates.
     edits: Edits | None = None
@@ -91,6 +107,6 @@ class ChunkOutput:
     """What came of one chunk."""
 
     choices: list[Choice] = field(default_factory=list)  # Empty if no token could be picked.
-    scored: list[Logprob] = field(default_factory=list)  # For the chunk's `scored` tokens.
+    scored: Sequence[Logprob] = ()  # For the chunk's `scored` tokens.
     accepted: int = 0  # How many draft tokens held. `choices` is then those and the one after.
     finding: Finding | None = None  # For the chunk's probe.

@@ -8,7 +8,6 @@ request. Ties go to the older, so one caller's small requests are first come, fi
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import NamedTuple
 
 from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
 from tokenloom_model.scheduling.rows import Row
@@ -20,17 +19,6 @@ Requests = Mapping[Hashable, Mapping[Row, int]]  # Each one's rows, with their o
 _EVICTION_RATIO = 4
 
 
-class Span(NamedTuple):
-    """How much of the worker a caller or a request takes without a row, and with it."""
-
-    start: int
-    end: int
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-
 @dataclass(slots=True)
 class Standing:
     rank: int
@@ -38,25 +26,26 @@ class Standing:
     caller: bytes
     # Its prompts are prefilled in order: a request of several rows, or a caller's others.
     flow: Hashable
-    in_caller: Span
-    in_request: Span
-    places: int = 0  # How many of its sequences are sure of a place in each step.
+    size: int  # How much of the worker it takes.
+    in_caller: int  # How much the rows of its caller that rank higher take.
+    in_request: int
+    places: int  # How many of its sequences are sure of a place in each step.
 
     def may_evict(self, other: "Standing") -> bool:
         """Whether it may take the other row's blocks in order to start."""
         if other.rank < self.rank:
             return False
         if other.caller == self.caller:
-            return other.in_request.start >= _EVICTION_RATIO * self.in_request.end
-        if self.in_caller.start == 0:
-            return other.in_caller.start > 0 or other.arrival > self.arrival
-        return other.in_caller.start >= _EVICTION_RATIO * self.in_caller.end
+            return other.in_request >= _EVICTION_RATIO * (self.in_request + self.size)
+        if self.in_caller == 0:
+            return other.in_caller > 0 or other.arrival > self.arrival
+        return other.in_caller >= _EVICTION_RATIO * (self.in_caller + self.size)
 
     def may_pass(self, other: "Standing") -> bool:
         """Whether it may start while the other row waits for blocks."""
-        mine, theirs = self.in_caller, other.in_caller
-        small = self.flow != other.flow and _EVICTION_RATIO * mine.size <= theirs.size
-        return self.rank < other.rank or mine.end < theirs.end or small
+        lighter = self.in_caller + self.size < other.in_caller + other.size
+        small = self.flow != other.flow and _EVICTION_RATIO * self.size <= other.size
+        return self.rank < other.rank or lighter or small
 
 
 def few_places(max_sequences: int) -> int:
@@ -70,9 +59,17 @@ def rank(
     """Returns the rows best first, with `places` handed out among them."""
     pieces = []
     for caller, requests in callers.items():
-        own = []
+        own: list[tuple[int, int, int, Row, int, Hashable]] = []
         for request, rows in requests.items():
-            flow = caller, request if len(rows) > 1 else None
+            if len(rows) == 1:
+                ((row, arrival),) = rows.items()
+                if row.width == 1:  # What the rest comes to for most requests, much sooner.
+                    size = _blocks_added(row) * max_sequences
+                    own.append(
+                        (0, 1, size if size > blocks else blocks, row, arrival, (caller, None))
+                    )
+                    continue
+            flow: Hashable = caller, request if len(rows) > 1 else None
             cut = list(_pieces(rows, max_sequences, blocks))
             small = sum(piece[2] for piece in cut) <= few_places(max_sequences) * blocks
             own += [(0 if small else piece[0], *piece[1:], flow) for piece in cut]
@@ -85,13 +82,14 @@ def rank(
 
     standings: dict[Row, Standing] = {}
     for held, start, count, size, row, arrival, flow in pieces:
-        if not (standing := standings.get(row)):
+        places -= (given := count if count < places else places)
+        if row in standings:
+            standings[row].places += given
+        else:
             whole = size * row.width // count
-            spans = Span(held, held + whole), Span(start, start + whole)
-            standing = standings[row] = Standing(len(standings), arrival, row.caller, flow, *spans)
-        given = min(count, places)
-        standing.places += given
-        places -= given
+            standings[row] = Standing(
+                len(standings), arrival, row.caller, flow, whole, held, start, given
+            )
     return standings
 
 
@@ -113,13 +111,16 @@ def _pieces(
             start += count * each
 
 
-def _blocks_added(row: Row, prompts: set[bytes]) -> int:
+def _blocks_added(row: Row, prompts: set[bytes] | None = None) -> int:
     """For its known tokens. Samples share their prompt, so only those not in `prompts` count."""
     length, first = len(row.prompt.tokens), row.sequences[0]
     blocks = blocks_for(length + row.width * max(0, len(first.tokens) - length))
-    blocks += row.width * first.layout.state_blocks // len(first.layout.groups)
-    if row.cross_blocks or not (shared := length // BLOCK_SIZE):
+    if first.layout.state_blocks:
+        blocks += row.width * first.layout.state_blocks // len(first.layout.groups)
+    if row.clip:
         return blocks + row.cross_blocks
+    if prompts is None or not (shared := length // BLOCK_SIZE):
+        return blocks
     seen = (key := first.key(shared - 1)) in prompts
     prompts.add(key)
     return blocks - shared * seen

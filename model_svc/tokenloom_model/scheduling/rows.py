@@ -38,7 +38,7 @@ class Prefilled:
     heard: Heard | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # A frozen one takes four times as long to make.
 class Update:
     """New tokens of one of a row's outputs."""
 
@@ -76,6 +76,9 @@ class Row(ABC):
     bulk = False  # Whether it gives way to other rows.
     caller = b""  # Callers share the worker evenly.
     may_edit = True  # Whether a query with no edits can be followed by one with some.
+    # Whether it is one sequence that each step extends by the token drawn, or ends. Its next step
+    # can then be planned before that token is known.
+    predictable = False
     clip: Clip | None = None  # Set: its sequences attend to this, and wait until it is encoded.
 
     def __init__(self, prompt: Prompt):
@@ -85,6 +88,8 @@ class Row(ABC):
         # Admitted, preempted and freed together. To fork, a row replaces the list.
         self.sequences = [Sequence(list(prompt.tokens), prompt.scope, unscored)]
         self.finished = False
+        self.scheduled = False  # From when a scheduler takes it until it finishes or is removed.
+        self.steady_query: Query | None = None  # Set: what `query` gives from now on.
         self.cached_tokens: int | None = None  # Known once it is first planned.
         self.prompt_logprobs: list[Logprob] = []
         self.prompt_reported = False

@@ -12,7 +12,7 @@ from tokenloom_model.scheduling.costs import StepCost
 from tokenloom_model.scheduling.encoder_queue import EncoderQueue
 from tokenloom_model.scheduling.pacing import encoder_limit, prompt_limit
 from tokenloom_model.scheduling.plan import Chunk, Plan
-from tokenloom_model.scheduling.queries import ChunkOutput
+from tokenloom_model.scheduling.queries import ChunkOutput, Query
 from tokenloom_model.scheduling.ranking import Standing
 from tokenloom_model.scheduling.residency import Residency
 from tokenloom_model.scheduling.rows import Event, Failure, Prefilled, Row
@@ -61,6 +61,9 @@ class Scheduler:
         self._paused: set[Row] = set()  # They hold blocks, but had no place in the last step.
         self._watch = StarvationWatch()
         self._promoted: Row | None = None
+        self._planned: set[Sequence] = set()  # In the last plan.
+        self._under_way: Plan | None = None  # Looked ahead of, and not yet committed.
+        self._keeps_all = not (layout.windows or layout.state_blocks)
 
     @property
     def idle(self) -> bool:
@@ -116,12 +119,14 @@ class Scheduler:
             sequence.lay_out(layout, len(row.prompt.tokens))
             sequence.rescale(self.blocks)
         (self._bulk if row.bulk else self._interactive).add(row)
+        row.scheduled = True
 
     def remove(self, row: Row) -> None:
         if row in (tier := self._residency.tier(row)):
             self._residency.release(row)
             self._paused.discard(row)
             tier.remove(row)
+            row.scheduled = False
 
     def plan(self) -> Plan:
         self._promote()
@@ -135,9 +140,10 @@ class Scheduler:
         self._paused = {
             row
             for tier in self._tiers
-            for row in tier.running
-            if row not in budget.rows and not tier.standings[row].places
+            for row in tier.running.keys() - budget.rows
+            if not tier.standings[row].places
         }
+        self._planned = budget.sequences
         # The encoder gets what the decoders leave, so a clip never stalls another's tokens.
         if self._encoder:
             running = (row for tier in self._tiers for row in tier.running)
@@ -145,13 +151,48 @@ class Scheduler:
             budget.plan.step.encodings = self._encoder.take(min(budget.tokens, limit))
         return budget.plan
 
+    def look_ahead(self, plan: Plan) -> bool:
+        """Lets the next step be planned before this one is committed, if all its rows allow that.
+
+        The step counts as computed, since a device runs steps in order. A placeholder stands for
+        each token that it draws. A row that the token ends then takes one step too many.
+        """
+        if not all(row.predictable for row, _ in plan.owners):
+            return False
+        rescale_after, index = self.layout.rescale_after, 0
+        for (row, sequence), chunk in zip(plan.owners, plan.step.chunks, strict=True):
+            if row.scheduled:
+                self._advance(row, sequence, chunk)
+                if sequence.streaming and rescale_after != chunk.end < row.max_length - 1:
+                    sequence.tokens.append(~index)
+            index += 1  # noqa: SIM113 (faster)
+        self._under_way = plan
+        return True
+
+    def ask(self, plan: Plan) -> None:
+        """Makes the queries that depend on the step before, now that it is committed."""
+        for index in plan.unasked:
+            row, sequence = plan.owners[index]
+            if row.scheduled:
+                query = row.query(sequence)
+                plan.step.chunks[index] = plan.step.chunks[index]._replace(query=query)
+
     def commit(self, plan: Plan, outputs: list[ChunkOutput]) -> list[Event]:
         events: list[Event] = []
         for (row, sequence), chunk, output in zip(
             plan.owners, plan.step.chunks, outputs, strict=True
         ):
-            if not row.finished:
-                events += self._commit(row, sequence, chunk.end, output)
+            if not row.scheduled:
+                continue
+            if plan is not self._under_way:
+                self._advance(row, sequence, chunk)
+            elif sequence.tokens[-1] < 0:
+                sequence.tokens.pop()
+            if output.scored:
+                row.prompt_logprobs += output.scored
+            if chunk.end == len(sequence.tokens):
+                self._conclude(row, sequence, output, events)
+        self._under_way = None
         return events
 
     def _layout_for(self, row: Row) -> tuple[int, CacheLayout]:
@@ -170,11 +211,12 @@ class Scheduler:
     def _fits(self, tiers: list[Tier], available_blocks: int) -> bool:
         if sum(map(len, tiers)) >= self.max_sequences:
             return False  # So the rest never looks at more rows than can run.
-        rows = [row for tier in tiers for row in tier]
+        rows = [row for tier in tiers for row in tier if not row.sequences[0].streaming]
+        streaming = sum(map(len, tiers)) - len(rows)
         waiting = [row for tier in tiers for row in tier.waiting]
         return (
-            sum(row.width for row in rows) < self.max_sequences
-            and sum(row.pending for row in rows if row.ready) < self.step_tokens
+            sum(tier.width for tier in tiers) < self.max_sequences
+            and streaming + sum(row.pending for row in rows if row.ready) < self.step_tokens
             and sum(row.blocks_to_come for row in waiting) < available_blocks
             and self._encoder.has_room(sum(not row.ready for row in waiting))
         )
@@ -194,6 +236,8 @@ class Scheduler:
         self._admit_leaders(tier, budget)
         prefilling, set_aside = [], 0
         for row in tier.placed:
+            if budget.tokens > set_aside and self._stream(row, budget):
+                continue
             if row not in tier.running or not row.decoding:
                 prefilling.append(row)
                 if row in tier.running and row.ready:
@@ -210,6 +254,33 @@ class Scheduler:
                     break
                 if row in tier.running:
                     self._schedule(row, budget, budget.places)
+
+    def _stream(self, row: Row, budget: _Budget) -> bool:
+        """What `_schedule` comes to for nearly every row of a step. Returns whether it did."""
+        sequence = row.sequences[0]
+        end = sequence.computed + 1
+        if not sequence.streaming or end != len(sequence.tokens):
+            return False
+        if end % BLOCK_SIZE == 1 or sequence.state:
+            if self.blocks.available < len(self.layout.groups) + self.layout.state_blocks:
+                return False
+            sequence.extend(self.blocks, end, row.cache_owner)
+        plan = budget.plan
+        query = row.steady_query or self._query(row, sequence, plan)
+        plan.step.chunks.append(Chunk.streamed(row, sequence, query))
+        plan.owners.append((row, sequence))
+        budget.rows.add(row)
+        budget.sequences.add(sequence)
+        budget.places -= 1
+        budget.tokens -= 1
+        return True
+
+    def _query(self, row: Row, sequence: Sequence, plan: Plan) -> Query | None:
+        """For the plan's next chunk."""
+        if row.steady_query or sequence.tokens[-1] >= 0:
+            return row.steady_query or row.query(sequence)
+        plan.unasked.append(len(plan.owners))
+        return None
 
     def _admit_leaders(self, tier: Tier, budget: _Budget) -> None:
         """Admits each flow's next row before any row is planned, since it may need their blocks."""
@@ -237,7 +308,9 @@ class Scheduler:
         standing = tier.standings[row]
         if not all(map(standing.may_pass, budget.short_of_blocks)):
             return False
-        if not (admitted := self._residency.admit(row, budget.rows)):
+        # One that has just been preempted starts again only when its last token is known.
+        unsettled = self._under_way and (row, row.sequences[0]) in self._under_way.owners
+        if not (admitted := not unsettled and self._residency.admit(row, budget.rows)):
             budget.short_of_blocks.append(standing)
         return admitted
 
@@ -258,7 +331,8 @@ class Scheduler:
             if row.cached_tokens is None:
                 row.cached_tokens = start
             budget.plan.step.copies += sequence.extend(self.blocks, end, row.cache_owner)
-            query = row.query(sequence) if end == len(sequence.tokens) else None
+            whole = end == len(sequence.tokens)
+            query = self._query(row, sequence, budget.plan) if whole else None
             settled = decoding and not sequence.adopted  # This step may be filling those blocks.
             budget.plan.step.chunks.append(Chunk.of(row, sequence, end, query, settled))
             budget.plan.owners.append((row, sequence))
@@ -270,18 +344,26 @@ class Scheduler:
             budget.prompt_tokens -= 0 if decoding else end - start
         self._residency.settle(row)
 
-    def _commit(self, row: Row, sequence: Sequence, end: int, output: ChunkOutput) -> list[Event]:
-        sequence.advance(self.blocks, end)
-        sequence.unscored = sequence.unscored[len(output.scored) :]
-        row.prompt_logprobs += output.scored
-        if sequence.pending:
-            return []
-        events: list[Event] = []
+    def _advance(self, row: Row, sequence: Sequence, chunk: Chunk) -> None:
+        """Counts the chunk as computed."""
+        if not sequence.streaming:
+            sequence.advance(self.blocks, chunk.end)
+            sequence.unscored = sequence.unscored[len(chunk.scored) :]
+            sequence.streaming = row.predictable and not (sequence.pending or row.clip)
+        elif self._keeps_all and chunk.end % BLOCK_SIZE:
+            sequence.computed = chunk.end
+        else:
+            sequence.accept(self.blocks, 1, row.cache_owner)
+
+    def _conclude(
+        self, row: Row, sequence: Sequence, output: ChunkOutput, events: list[Event]
+    ) -> None:
+        """Gives the row what came of the sequence's last token, and adds to the events."""
         if not row.prompt_reported:
             if any(math.isnan(logprob.value) for logprob in row.prompt_logprobs):
-                row.finished = True
-                self.remove(row)
-                return [Failure(row, "the text has no score: the model's logits are not numbers")]
+                problem = "the text has no score: the model's logits are not numbers"
+                self._fail(Failure(row, problem), events)
+                return
             row.prompt_reported = True
             events.append(Prefilled(row, row.cached_tokens or 0, row.prompt_logprobs))
 
@@ -296,12 +378,21 @@ class Scheduler:
                 self.blocks.share(table.held)
             for parent in before:
                 parent.release(self.blocks)
-        row.finished |= isinstance(outcome, Failure)
+        if isinstance(outcome, Failure):
+            self._fail(outcome, events)
+            return
+        events += outcome
         if row.finished:
-            if row.sequences == [sequence] and not (row.bulk or isinstance(outcome, Failure)):
+            if self._under_way and sequence in self._planned:  # The step too many.
+                sequence.accept(self.blocks, 1, row.cache_owner)
+            if row.sequences == [sequence] and not row.bulk:
                 sequence.keep_tail(self.blocks)
             self.remove(row)
         elif self.layout.rescale_after:
             for each in row.sequences:
                 each.rescale(self.blocks)
-        return [*events, outcome] if isinstance(outcome, Failure) else [*events, *outcome]
+
+    def _fail(self, failure: Failure, events: list[Event]) -> None:
+        failure.row.finished = True
+        self.remove(failure.row)
+        events.append(failure)

@@ -1,5 +1,6 @@
 """Steps the engine on one thread while another feeds it. The engine never waits on the network."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,17 @@ from tokenloom_model.scheduling.rows import Event, Row
 from tokenloom_model.serving.headroom import Headroom
 
 HEARTBEAT_SECONDS = 0.5
+
+
+def tune_garbage_collector() -> None:
+    """Sets aside what there is now, and waits for more new objects than a full step has at once.
+
+    Otherwise each step's would soon count as old, and full collections would read every row's
+    tokens. Real garbage is still collected about as often as by default.
+    """
+    gc.freeze()
+    gc.set_threshold(10_000, 2, 2)
+    gc.enable()
 
 
 class EngineLoop:
@@ -52,20 +64,10 @@ class EngineLoop:
             self._changed.notify()
 
     def run(self, publish: Callable[[list[Event]], None]) -> None:
-        """Calls `publish` after every step, and once a heartbeat when there is none to run.
-
-        With a GPU it waits until that has the next step. Sending takes the GIL, and would otherwise
-        hold up the launch rather than overlap the work.
-        """
+        """Calls `publish` after every step, and once a heartbeat when there is none to run."""
         scheduler = self._engine.scheduler
         overlaps = self._engine.runner.overlaps
-        unsent: list[list[Event]] = []
         headroom = Headroom()
-
-        def send() -> None:
-            while unsent:
-                publish(unsent.pop(0))
-
         while True:
             with self._changed:
                 if self._engine.idle and not (self._added or self._error):
@@ -74,17 +76,17 @@ class EngineLoop:
                     scheduler.add(row)
                 for row in self._removed:
                     scheduler.remove(row)
-                self._added, self._added_tokens, self._removed = [], 0, []
-                self._note_room()
+                if self._added or self._removed:
+                    self._added, self._added_tokens, self._removed = [], 0, []
+                    self._note_room()
                 if self._error:
                     raise self._error
             scheduler.blocks.now = time.monotonic()
             # A device's cache is all claimed at the start.
             scheduler.blocks.may_grow = overlaps or headroom.ample(scheduler.blocks.now)
-            unsent.append(self._engine.step(send))
+            events = self._engine.step()
             self._note_room()
-            if scheduler.idle or not overlaps:
-                send()
+            publish(events)
 
     def _note_room(self) -> None:
         """For the other thread, which may not look into the scheduler."""

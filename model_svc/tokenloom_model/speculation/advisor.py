@@ -11,7 +11,14 @@ from tokenloom_model.scheduling.plan import Plan
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.speculation.acceptance import RowRecord, WorkerRecord
 from tokenloom_model.speculation.drafters import Drafter
-from tokenloom_model.speculation.policy import MOST_LOOKED_UP, Offer, Orders, Terms, choose
+from tokenloom_model.speculation.policy import (
+    MOST_DEVICE_ROWS,
+    MOST_LOOKED_UP,
+    Offer,
+    Orders,
+    Terms,
+    choose,
+)
 
 _HORIZON = 64  # The most steps over which catching up is expected to pay.
 _TOKENS_A_STEP = 2  # What a row is expected to yield in each of them.
@@ -34,8 +41,16 @@ class Advice:
 
 
 class Advisor:
-    def __init__(self, cost: StepCost, step_tokens: int, drafter: Drafter | None = None):
+    def __init__(
+        self,
+        cost: StepCost,
+        step_tokens: int,
+        drafter: Drafter | None = None,
+        overlaps: bool = False,
+    ):
+        """If the runner `overlaps`, each step that is weighed loses that, however few its rows."""
         self.drafter = drafter
+        self._overlaps = overlaps
         self._cost = cost
         self._step_tokens = step_tokens
         self._priors = {greedy: WorkerRecord() for greedy in (True, False)}
@@ -43,12 +58,24 @@ class Advisor:
         self._unused_steps = 0
         self._rest_steps = self._rest_rows = 0
 
+    def is_due(self, rows: int) -> bool:
+        """Whether to weigh this step. If not, it counts as one of rest."""
+        if rows > MOST_DEVICE_ROWS:
+            self._follow([])
+            return False
+        if self._rest_steps > 0 and rows > self._rest_rows:
+            self._rest_steps -= 1
+            return False
+        return True
+
     def advise(self, plan: Plan) -> Advice:
         rows = {
             index: row
             for index, (row, _) in enumerate(plan.owners)
             if plan.step.chunks[index].decoding and isinstance(row, SingleRow) and row.draft_room
         }
+        if self._overlaps and len(rows) > MOST_DEVICE_ROWS:  # Paused rows have come back.
+            rows = {}
         self._follow(list(rows.values()))
         self._rest_steps = self._rest_steps - 1 if len(rows) > self._rest_rows else -1
         if not rows or self._rest_steps >= 0:
@@ -61,10 +88,11 @@ class Advisor:
         least = terms.least_gain
         offers = [self._offer(row, least) for row in rows.values()]
         orders, plain = choose(offers, terms), terms.certain / terms.step_seconds(0)
-        if orders.rate < plain * (1 + _CROWD_MARGIN * (1 - 1 / terms.certain)):
+        margin = _CROWD_MARGIN * (1 if self._overlaps else 1 - 1 / terms.certain)
+        if orders.rate < plain * (1 + margin):
             orders = Orders({}, {}, plain)
         self._unused_steps = 0 if orders.drafter else self._unused_steps + 1
-        if len(rows) >= _CROWD and not (orders.lookup or orders.drafter):
+        if (self._overlaps or len(rows) >= _CROWD) and not (orders.lookup or orders.drafter):
             self._rest_steps, self._rest_rows = _REST_STEPS, len(rows) * 3 // 4
 
         indices = list(rows)

@@ -9,6 +9,7 @@ from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.cache.state import Blocks, Segment
+from tokenloom_model.cache.table import ints
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.runners.metered import MeteredRunner
 from tokenloom_model.scheduling.plan import Chunk, Step
@@ -32,12 +33,15 @@ class Draft:
     def guesses(self) -> int:
         return len(self.sequence.tokens) - self.known
 
-    def next_query(self, choices: list[Choice]) -> Query | None:
-        """What to ask next, if the last of the choices so far is the token that was guessed."""
+    def holds(self, choices: list[Choice]) -> bool:
+        """Whether the last of the choices so far is the token that was guessed."""
         tokens, length = self.sequence.tokens, self.known + len(choices)
-        if choices and length <= len(tokens) and choices[-1].token == tokens[length - 1]:
-            return self.row.query(Sequence(tokens[:length]))
-        return None
+        return bool(choices) and length <= len(tokens) and choices[-1].token == tokens[length - 1]
+
+    def query_after(self, guess: int) -> Query:
+        query = self.row.query(self.sequence.up_to(self.known + guess + 1))
+        assert query
+        return query
 
 
 class _Place(NamedTuple):
@@ -94,7 +98,7 @@ class Drafter(ABC):
 def _query(draft: Draft) -> Query:
     if not draft.guesses:
         return replace(draft.query, alternatives=None)
-    return draft.row.draft_query(draft.sequence.tokens)
+    return draft.row.draft_query(draft.sequence)
 
 
 class CopyDrafter(Drafter):
@@ -202,5 +206,5 @@ class DraftModel(Drafter):
 
     def _place(self, row: Row, tokens: list[int]) -> Sequence:
         """The tokens on the blocks that the row has here."""
-        blocks = mirror.place.blocks if (mirror := self._mirrors.get(row)) else []
+        blocks = mirror.place.blocks if (mirror := self._mirrors.get(row)) else ints()
         return Sequence(tokens, blocks=blocks, layout=self._layout)

@@ -10,6 +10,7 @@ from tokenloom_model.cache.state import MOST_LOGGED
 
 MOST_LOOKED_UP = MOST_LOGGED - 1
 MOST_ROUNDS = 8  # Of the drafter, in one step.
+MOST_DEVICE_ROWS = 32  # With more, a GPU gains more by overlapping steps than it could by drafts.
 
 
 class Offer(NamedTuple):

@@ -25,6 +25,13 @@ class Speculator:
         self._pool = pool
         self._advisor = advisor
 
+    def is_due(self, rows: int) -> bool:
+        """Whether drafts for so many rows may gain more than overlapping the step would.
+
+        Call it once a step, and `run` only if they may.
+        """
+        return self._advisor.is_due(rows)
+
     def run(self, plan: Plan, runner: Runner) -> list[ChunkOutput]:
         advice = self._advisor.advise(plan)
         drafts: dict[int, Draft] = {}
@@ -44,7 +51,7 @@ class Speculator:
 
         chunks = plan.step.chunks.copy()
         for index, draft in drafts.items():
-            tokens, blocks = draft.sequence.tokens, draft.sequence.blocks.copy()
+            tokens, blocks = draft.sequence.tokens, draft.sequence.blocks[:]
             chunks[index] = chunks[index]._replace(
                 tokens=tokens, end=len(tokens), blocks=blocks, drafted=draft.guesses, decoding=False
             )
@@ -94,16 +101,20 @@ class Speculator:
 def _verify(drafts: dict[int, Draft], outputs: list[ChunkOutput], runner: Runner) -> None:
     """A position is sampled only once the guess before it has held. So a row is asked just what
     it would be asked with no draft, and nothing is spent on sampling after a wrong guess.
+
+    On a device the round trips cost more than the sampling, so all the remaining positions are
+    asked at once, unless that would show guesses to a format.
     """
-    while queries := [
-        DraftQuery(index, outputs[index].accepted, query)
-        for index, draft in drafts.items()
-        if (query := draft.next_query(outputs[index].choices))
-    ]:
-        held = {}
+    while drafts := {n: draft for n, draft in drafts.items() if draft.holds(outputs[n].choices)}:
+        queries = []
+        for index, draft in drafts.items():
+            first = outputs[index].accepted
+            end = draft.guesses if runner.overlaps and not draft.row.has_format else first + 1
+            queries += [DraftQuery(index, n, draft.query_after(n)) for n in range(first, end)]
         for (index, _, _), choices in zip(queries, runner.answer_drafts(queries), strict=True):
-            if choices:  # If there is none, the next step meets the same failure and reports it.
-                outputs[index].choices += choices
-                outputs[index].accepted += 1
-                held[index] = drafts[index]
-        drafts = held
+            output = outputs[index]
+            if not choices:  # The next step meets the same failure and reports it.
+                drafts.pop(index, None)
+            elif index in drafts and drafts[index].holds(output.choices):
+                output.choices += choices
+                output.accepted += 1

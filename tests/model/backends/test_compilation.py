@@ -1,4 +1,4 @@
-"""Every kernel, compiled to machine code for the A100 and the H100 with no GPU present."""
+"""Every kernel, compiled to machine code for the A100, the L4 and the H100 with no GPU present."""
 
 import json
 import re
@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.compiler import SHARED_MEMORY
 from tests.support.interpreter import DTYPES
 from tests.support.processes import environment
+from tests.support.quantised_matrices import KINDS
 from tokenloom_model.backends import cuda
 
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}  # The most that one program may have.
 pytestmark = [pytest.mark.triton, pytest.mark.parametrize("architecture", SHARED_MEMORY)]
 
 
@@ -56,10 +57,13 @@ def test_products_use_tensor_cores_in_16_bits_and_never_tf32(compiled, architect
         for kernel in compiled[architecture]
         if kernel["precision"] == precision and kernel["name"] in ("_linear", "_attend", "_grouped")
     ]
-    # Four tiles, the store after cuBLAS, three kinds of attention, and an expert's two layers.
-    assert len(multiplying) == 10
+    # Four tiles, the store after cuBLAS, seven kinds of attention, and an expert's two layers.
+    # In float32 the largest heads have no wide tile.
+    # In bfloat16 also each quantised format, one in three more tiles, and an expert's layers.
+    count = {"float32": 13, "float16": 14, "bfloat16": 14 + len(KINDS) + 5}[precision]
+    assert len(multiplying) == count
     products = [kernel["products"] for kernel in multiplying if kernel["products"]]
-    assert len(products) == (0 if precision == "float32" else 9)
+    assert len(products) == (0 if precision == "float32" else count - 1)
     operands = "bf16" if precision == "bfloat16" else "f16"
     for instruction in (each for kernel in products for each in kernel):
         assert re.search(rf"k16\S*\.f32\.{operands}\.{operands}", instruction)

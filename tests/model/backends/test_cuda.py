@@ -5,9 +5,11 @@ import torch
 
 from tests.support.interpreter import DTYPES, interpreted
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import cache, linear, tiling
+from tokenloom_model.backends.cuda import attention, cache, linear, tiling
+from tokenloom_model.backends.cuda.attention import AttentionTiles
 from tokenloom_model.backends.cuda.tiling import TILES
-from tokenloom_model.backends.ops import CPU, AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
+from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.runners.chunks import indices
 from tokenloom_model.scheduling.queries import SamplingParams
 
@@ -32,20 +34,6 @@ def test_a_row_has_the_same_bits_in_any_tile_and_at_any_place(precision):
     assert all(torch.equal(first, other) for other in others)
     alone = linear.linear(x[17:18], layer, Activation.SILU, residual[17:18], TILES[0])
     assert torch.equal(alone, first[17:18])
-
-
-def test_a_tile_that_rounds_differently_or_does_not_fit_is_not_used(monkeypatch, caplog):
-    def device(x, layer, activation, residual, tile):
-        if tile.size == 128:
-            raise tiling.OutOfResources(200_000, 100_000, "shared memory")
-        result = linear.linear(x, layer, activation, residual, tile)
-        if tile.size == 64:
-            result[40, 3] = result[40, 3].nextafter(torch.tensor(0.0))
-        return result
-
-    monkeypatch.setattr(tiling, "linear", device)
-    assert [tile.size for tile in tiling.agreeing_tiles(CPU, torch.float16)] == [16, 32]
-    assert "64 rows round differently" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -85,6 +73,59 @@ def test_a_token_in_a_chunk_has_the_bits_of_the_same_token_decoded(precision, wi
     ops.write_cache(qkv[:61, 36:], layer, span(0, 61, blocks))
     decoded = [ops.attention(qkv[i : i + 1], layer, span(i, i + 1, blocks)) for i in range(61, 74)]
     assert torch.equal(ops.attention(qkv[61:], layer, span(61, 74, blocks)), torch.cat(decoded))
+
+
+@pytest.mark.parametrize(
+    ("precision", "window", "sinks"),
+    [("float32", None, False), ("float16", 600, True), ("bfloat16", 20, False)],
+)
+def test_a_token_has_the_same_bits_in_any_tile_and_with_its_keys_split(precision, window, sinks):
+    """The chunk lies on both sides of the end of the second split, and beside a short row."""
+    ops, end, blocks = interpreted(precision), 1050, [*range(66)][::-1]
+    spec = AttentionSpec(3, 1, 12, 0.3, window, sinks=torch.randn(3) if sinks else None)
+    qkv = torch.randn(end, 5 * 12).to(ops.dtype).float()
+
+    def filled(ops):
+        store = ops.new_cache(CacheShape(1, 1, 12), len(blocks)).fill_(torch.nan)
+        ops.write_cache(
+            qkv[:, 36:], layer := ops.prepare_attention(spec, store, 0), span(0, end, blocks)
+        )
+        return layer
+
+    def attend(start, stop, ways, processors=1):
+        rows = indices([5, *range(start, stop)])
+        batch = FlatBatch(rows, rows, indices([0, 1, len(rows)]), indices(blocks).repeat(2, 1))
+        return attention.attend(qkv[rows], layer, batch, ways, processors)
+
+    layer, reference = filled(ops), ReferenceOps()
+    plain = attend(1000, end, AttentionTiles(0, splits=False))
+    expected = reference.attention(qkv[1000:], filled(reference), span(1000, end, blocks))
+    tolerance = 1e-5 + 4 * torch.finfo(ops.dtype).eps
+    torch.testing.assert_close(plain[1:].float(), expected, atol=tolerance, rtol=tolerance)
+    for wide in attention.wide_tiles(spec, ops.dtype):
+        assert torch.equal(attend(1000, end, AttentionTiles(wide, splits=True)), plain)
+    for start, stop, processors in [
+        (1023, 1024, 9),
+        (1024, 1025, 9),
+        (1020, 1029, 1),
+        (1049, end, 1),
+    ]:
+        split = attend(start, stop, AttentionTiles(0, splits=True), processors)
+        assert torch.equal(split, plain[[0, *range(start - 999, stop - 999)]])
+
+
+def test_one_long_row_fills_the_gpu_and_a_prompt_takes_the_wide_tile(monkeypatch):
+    launches = []
+    monkeypatch.setattr(
+        attention, "launch", lambda _, grid, *a, **k: launches.append((grid, a[-3]))
+    )
+    ops, spec = interpreted("float16"), AttentionSpec(32, 8, 64, 0.125)
+    layer = ops.prepare_attention(spec, ops.new_cache(CacheShape(1, 8, 64), 1), 0)
+    ways = ops.tiling.for_attention(spec, ops.dtype)
+    for tokens in (1, 2048):
+        batch = span(16_000 - tokens, 16_000, [0] * 1000)
+        attention.attend(torch.empty(tokens, 2048), layer, batch, ways, 132)
+    assert (launches[0], launches[-1]) == (((1, 8, 32), 16), ((65, 8, 1), 128))
 
 
 def test_padding_touches_no_block_and_changes_no_token():

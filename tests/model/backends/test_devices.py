@@ -6,8 +6,10 @@ import torch
 import triton
 
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.backends.cuda import memory, tiling
+from tokenloom_model.backends.cuda import memory
+from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.devices import open_device
+from tokenloom_model.backends.errors import WrongKernelError
 from tokenloom_model.settings import WorkerSettings
 
 pytestmark = pytest.mark.triton
@@ -23,7 +25,7 @@ def gpus(monkeypatch):
     majors = [9, 8, 7]
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(tiling, "agreeing_tiles", lambda device, dtype: list(tiling.TILES))
+    monkeypatch.setattr(CudaOps, "check_basics", lambda ops: None)
     for name, answer in {
         "is_available": lambda: True,
         "device_count": lambda: len(majors),
@@ -72,7 +74,7 @@ def test_what_cannot_run_is_refused_with_its_cause(gpus, settings, words):
         opened(**settings)
 
 
-def no_compiler(device, dtype):
+def no_compiler(ops):
     raise RuntimeError("Failed to find C compiler")
 
 
@@ -81,7 +83,7 @@ def no_compiler(device, dtype):
     [
         (lambda patch: patch.setitem(sys.modules, "triton", None), "Triton is not installed"),
         (lambda patch: patch.setattr(triton, "__version__", "3.2.0"), "needs Triton 3.6"),
-        (lambda patch: patch.setattr(tiling, "agreeing_tiles", no_compiler), "C compiler"),
+        (lambda patch: patch.setattr(CudaOps, "check_basics", no_compiler), "C compiler"),
     ],
 )
 def test_an_unusable_gpu_is_an_error_if_named_and_otherwise_a_warning(
@@ -92,6 +94,15 @@ def test_an_unusable_gpu_is_an_error_if_named_and_otherwise_a_warning(
         opened(device="cuda")
     assert opened().family == "cpu"
     assert words in caplog.text
+
+
+def test_a_gpu_whose_kernels_are_wrong_stops_the_worker_even_if_it_was_not_named(gpus, monkeypatch):
+    def wrong(ops):
+        raise WrongKernelError("the GPU's kernel for the norms is wrong")
+
+    monkeypatch.setattr(CudaOps, "check_basics", wrong)
+    with pytest.raises(FatalError, match=r"^the GPU's kernel for the norms is wrong$"):
+        opened()
 
 
 def test_free_memory_leaves_room_for_what_a_trial_keeps_and_what_it_passes_through(monkeypatch):

@@ -72,7 +72,9 @@ def test_a_gpu_gets_the_same_layers_from_an_export(source, tmp_path, precision):
         prepare = ops.prepare_linear
         ops.prepare_linear = lambda *arguments: made.append(prepare(*arguments)) or made[-1]
         loaded = load_model(folder, ops)
-        values = [(x.weight.tolist(), x.bias is None or x.bias.tolist(), x.gated) for x in made]
+        values = [
+            (x.parts[0].rows.tolist(), x.bias is None or x.bias.tolist(), x.gated) for x in made
+        ]
         return loaded.identity, loaded.weight_bytes, values
 
     assert layers(export(source, tmp_path / "export", precision)) == layers(source)

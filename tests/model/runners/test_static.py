@@ -1,6 +1,5 @@
 """The GPU's runner on CPU tensors: all of it but the capture and replay of its graphs."""
 
-import dataclasses
 from collections import Counter
 
 import pytest
@@ -12,15 +11,17 @@ from tests.support.engines import Bench, native_model, random_prompts
 from tests.support.formats import matcher, tiny_matchers
 from tests.support.interpreter import interpreted
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
-from tokenloom_model.backends.cuda import edits
+from tokenloom_model.backends.cuda import edits, penalties
 from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.cuda.runner.buffers import Mirror
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.ops import CPU, KvCache, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP
-from tokenloom_model.cache.pool import BlockPool, blocks_for
+from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.cache.table import ints
 from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.queries import Edits
+from tokenloom_model.runners.chunks import indices
+from tokenloom_model.scheduling.queries import Edits, Penalties
 from tokenloom_model.scheduling.scheduler import Scheduler
 
 # Padding's rows hold whatever the memory held, which NumPy may find fault with.
@@ -115,7 +116,7 @@ def together(folder):
             original = getattr(owner, name)
             patch.setattr(owner, name, lambda *a: steps[-1].update([name]) or original(*a))
 
-        for name in ("upload", "download", "wait"):
+        for name in ("upload", "download"):
             count(Mirror, name)
         plan = engine.scheduler.plan
         patch.setattr(engine.scheduler, "plan", lambda: steps.append(Counter()) or plan())
@@ -127,8 +128,8 @@ def test_every_way_of_decoding_agrees_with_the_cpu(folder, together):
     assert leaves(together[0]) == pytest.approx(leaves(expected), abs=1e-4)
 
 
-def test_a_step_is_one_transfer_each_way(together):
-    assert together[1] == [{"upload": 1, "download": 1, "wait": 1}] * 3
+def test_a_step_is_one_transfer_for_each_graph_and_one_back(together):
+    assert list(filter(None, together[1])) == [{"upload": 2, "download": 1}] * 3
 
 
 def test_answers_keep_their_bits_in_other_chunks_and_company(folder, together):
@@ -159,28 +160,24 @@ def test_reads_that_overflow_the_buffers_take_several_rounds(folder, monkeypatch
     def rows():
         return [greedy([n], 1, end_tokens=range(n, 403), min_new_tokens=1) for n in range(1, 8)]
 
-    uploads, upload = [], Mirror.upload
+    engine, uploads, upload = engine_for(folder, spare_words=0), [], Mirror.upload
     monkeypatch.setattr(Mirror, "upload", lambda *a: uploads.append(a[1]) or upload(*a))
-    assert answers(engine_for(folder, spare_words=0), rows()) == answers(
-        Bench(folder).engine(), rows()
-    )
-    assert len(uploads) == 2
+    assert answers(engine, rows()) == answers(Bench(folder).engine(), rows())
+    assert len(uploads) == 1 + 2
 
 
 def test_a_token_takes_the_best_score_of_those_merged_into_it():
     scores = torch.tensor([[1.0, 5.0, 7.0, 2.0]])
-    packed = edits.pack_edits(Edits(lowered={2: 3.0}, merged=[0, 1, 2], banned=[1]))
-    edits.edit(scores, torch.tensor([1], dtype=torch.int32), torch.tensor([0, *packed]).int())
-    assert scores.tolist() == [[5.0, -torch.inf, 4.0, 2.0]]
+    packed = ints(edits.pack(Edits(merged=[0, 1, 2], banned=[2]), 4))
+    edits.edit(scores, indices([1]), indices([0, *packed]))
+    assert scores.tolist() == [[7.0, 5.0, -torch.inf, 2.0]]
 
 
 def test_the_largest_edits_fit_the_room_kept_for_them():
-    row = greedy([0], 999, range(50), min_new_tokens=999, repetition_penalty=2, presence_penalty=1)
-    row.sequences[0].tokens += range(50)
-    largest = dataclasses.replace(
-        row.query(row.sequences[0]).edits, mask=bytes(8), merged=range(50)
-    )
-    assert len(edits.pack_edits(largest)) <= edits.most_words(50)
+    largest = Edits(merged=range(50), banned=range(50), mask=bytes(8))
+    assert len(edits.pack(largest, 50)) == 4 * edits.most_words(50)
+    biased = Penalties(None, bias=dict.fromkeys(range(50), 1.0))
+    assert len(penalties.pack(biased)) == 4 * penalties.most_words(50)
 
 
 @pytest.mark.parametrize("model", ["folder", "hybrid"])
@@ -216,19 +213,20 @@ def test_the_ladder_ends_at_the_step_budget(most, sizes):
 class Spy:
     """Computes nothing, and keeps each batch as the device would see it."""
 
+    layout, hears, predictor = ONE_GROUP, False, None
+
     def __init__(self):
-        self.layout, self.batches = ONE_GROUP, []
+        self.batches = []
 
     def new_cache(self, blocks):
         return KvCache(torch.zeros(blocks, 1), {})
 
     def forward(self, batch, cache):
-        fields = vars(batch).copy()
-        assert fields.pop("wanted") is fields.pop("wanted_batch") is None
-        del fields["segments"]
-        if (rows := fields.pop("rotary_rows")) is not None:
-            assert torch.equal(rows, batch.positions)
-        self.batches.append({name: (x.tolist(), x.data_ptr()) for name, x in fields.items()})
+        assert batch.wanted is batch.wanted_batch is None
+        assert torch.equal(batch.rotary_rows, batch.positions)
+        sent = batch.positions, batch.starts, batch.block_table, batch.ragged.starts
+        self.batches.append([x.tolist() for x in (batch.token_ids, *sent)])
+        self.addresses = tuple(x.data_ptr() for x in sent)
         return torch.zeros(len(batch.token_ids), 1)
 
     def logits(self, hidden):
@@ -246,17 +244,17 @@ def test_any_plan_reaches_the_model_padded_and_at_fixed_addresses():
                 engine.scheduler.add(greedy(prompt, 0))
         plan = engine.scheduler.plan()
         readings = engine.runner.run(plan.step)
-        (ids, positions, starts, table), where = zip(*model.batches[-1].values(), strict=True)
+        ids, positions, starts, table, tables = model.batches[-1]
         for index, chunk in enumerate(plan.step.chunks):
             own = slice(starts[index], starts[index + 1])
             assert ids[own] == chunk.tokens[chunk.start : chunk.end]
             assert positions[own] == list(range(chunk.start, chunk.end))
-            assert table[index][: blocks_for(chunk.end)] == chunk.blocks
+            assert table[tables[index] : tables[index + 1]] == list(chunk.blocks)
         total = starts[len(plan.step.chunks)]
         assert set(starts[len(plan.step.chunks) :]) == {total}
         assert not any(ids[total:] + positions[total:])
         assert len(ids) == min(size for size in graphs.ladder(100) if size >= total)
-        addresses.add(where)
+        addresses.add(model.addresses)
         sizes.add(len(ids))
         engine.scheduler.commit(plan, readings)
     assert len(addresses) == 1

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ prompts = st.lists(
 prompts = prompts.map(lambda runs: [token for token, length in runs for _ in range(length)])
 makers = st.one_of(
     st.builds(lambda p, n: lambda: greedy(p, n), prompts, st.integers(1, 40)),
+    st.builds(lambda p, n: lambda: greedy(p, 40, range(n)), prompts, st.integers(1, 9)),
     st.builds(
         lambda p, n, w: lambda: beams(p, n, w, [3]), prompts, st.integers(1, 30), st.integers(2, 4)
     ),
@@ -42,6 +44,7 @@ requests = st.tuples(
 )
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @settings(max_examples=400)
 @given(
     st.lists(requests, max_size=10),
@@ -52,7 +55,7 @@ requests = st.tuples(
     st.just(ONE_GROUP) | st.sampled_from(LAYOUTS),
 )
 def test_any_traffic_gives_each_row_its_own_answer(
-    traffic, spare, step_tokens, sequences, cache, layout
+    overlaps, traffic, spare, step_tokens, sequences, cache, layout
 ):
     rows = [make() for make, _, _ in traffic]
     sizer = fake_engine(step_tokens=step_tokens, layout=layout).scheduler
@@ -63,9 +66,10 @@ def test_any_traffic_gives_each_row_its_own_answer(
         max_sequences=sequences,
         max_unused=cache,
         layout=layout,
+        overlaps=overlaps,
     )
     events, step = [], 0
-    while step <= 30 or not engine.scheduler.idle:
+    while step <= 30 or not engine.idle:
         for row, (_, arrival, patience) in zip(rows, traffic, strict=True):
             if step == arrival:
                 engine.scheduler.add(row)
@@ -82,6 +86,9 @@ def test_any_traffic_gives_each_row_its_own_answer(
     for plan in engine.scheduler.plans:
         assert len(plan) <= sequences
         assert sum(end - start for _, start, end in plan) <= step_tokens
+    # Whatever these rows find in the prefix cache is checked as they read it.
+    longer = [greedy([*row.sequences[0].tokens, 1], 0) for row in rows if row.width == 1]
+    drain(engine, *filter(engine.scheduler.can_run, longer))
     assert engine.scheduler.blocks.available == blocks
 
 

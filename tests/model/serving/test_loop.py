@@ -3,8 +3,6 @@ import pytest
 from tests.support.fake_runner import fake_engine
 from tests.support.rows import bulk, greedy, updates
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.engine import Engine
-from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.serving import loop as loop_module
 from tokenloom_model.serving.loop import EngineLoop
 
@@ -62,23 +60,12 @@ def test_rows_not_yet_seen_by_the_engine_count_against_its_room(engine):
     assert not loop.has_room
 
 
-class Device(Runner):
-    overlaps, run = True, None
-
-    def __init__(self, runner, log):
-        self._runner, self._log = runner, log
-
-    def start(self, plan):
-        self._log.append("start")
-        return lambda: self._log.append("wait") or self._runner.run(plan)
-
-
-def test_a_steps_tokens_are_sent_while_a_device_runs_the_next(engine):
-    log, row = [], greedy([1], 3)
-    loop = EngineLoop(Engine(engine.scheduler, Device(engine.runner, log)))
+def test_a_steps_tokens_are_sent_while_a_device_runs_the_next():
+    engine, row = fake_engine(overlaps=True), greedy([1], 3)
+    loop, log = EngineLoop(engine), engine.runner.log
     loop.add([row])
-    assert run(loop, *[lambda: log.append("send")] * 3) == [[row], [row], [row], []]
-    assert log == ["start", "wait", "start", "send", "wait", "start", "send", "wait", "send"]
+    assert run(loop, *[lambda: log.append("send")] * 4) == [[], [row], [row], [row], []]
+    assert " ".join(log) == "start send start wait send start wait send wait send"
 
 
 @pytest.mark.parametrize(

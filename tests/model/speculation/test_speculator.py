@@ -1,9 +1,11 @@
 """Drafts of every quality on the fake runner, which checks each key that a step reads."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.fake_runner import LAYOUTS, FakeRunner, continuation, fake_engine, next_token
+from tests.support.overlapping import Overlapping
 from tests.support.rows import answer, beams, bulk, drain, greedy, scored, updates
 from tests.support.simulation import Int8Copy, Machine, mistaken
 from tokenloom_model.cache.layout import ONE_GROUP
@@ -27,6 +29,7 @@ def drafting(
     cache=None,
     small=(64, 999),
     layout=ONE_GROUP,
+    overlaps=False,
     **limits,
 ):
     exact, guess = FakeRunner(blocks, pick, layout), mistaken(pick, wrong)
@@ -37,7 +40,12 @@ def drafting(
     }[source]
     pool = BlockPool(blocks, max_unused=cache)
     return exact, Machine().engine(
-        exact, *drafter, pool=pool, seconds=FREE_DRAFTS, layout=layout, **limits
+        Overlapping(exact) if overlaps else exact,
+        *drafter,
+        pool=pool,
+        seconds=FREE_DRAFTS,
+        layout=layout,
+        **limits,
     )
 
 
@@ -57,6 +65,7 @@ makers = st.one_of(
 )
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @settings(max_examples=350)
 @given(
     layout=st.just(ONE_GROUP) | st.sampled_from(LAYOUTS),
@@ -71,16 +80,16 @@ makers = st.one_of(
     small=st.tuples(st.integers(1, 12), st.integers(1, 120)),
 )
 def test_any_drafts_leave_each_row_its_own_answer(
-    layout, traffic, source, wrong, spare, step_tokens, cache, small
+    overlaps, layout, traffic, source, wrong, spare, step_tokens, cache, small
 ):
     rows = [make() for make, _, _ in traffic]
     sizer = fake_engine(step_tokens=step_tokens, layout=layout).scheduler
     blocks = max(map(sizer.peak_blocks, rows)) + spare
     exact, engine = drafting(
-        source, wrong, stammering, blocks, cache, small, layout, step_tokens=step_tokens
+        source, wrong, stammering, blocks, cache, small, layout, overlaps, step_tokens=step_tokens
     )
     events, step = [], 0
-    while step <= 12 or not engine.scheduler.idle:
+    while step <= 12 or not engine.idle:
         for row, (_, arrival, patience) in zip(rows, traffic, strict=True):
             if step == arrival:
                 engine.scheduler.add(row)

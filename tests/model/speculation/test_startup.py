@@ -33,7 +33,7 @@ def test_no_way_of_drafting_changes_the_fingerprint_or_an_answer(tiny_model, tmp
 
 def test_a_back_end_that_is_not_exact_does_not_speculate(tiny_model):
     assert not load(tiny_model, backend="reference").engine.speculator
-    with pytest.raises(FatalError, match=r"--draft-model needs .* not the reference back end"):
+    with pytest.raises(FatalError, match="--draft-model needs an exact back end, and reference is"):
         load(tiny_model, backend="reference", draft_model=str(tiny_model))
 
 

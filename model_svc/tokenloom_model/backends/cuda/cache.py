@@ -1,7 +1,7 @@
 """The paged KV cache: writing to it, and copying its blocks.
 
 A batch may be padded here: `starts` repeats its last value, and tokens from there on belong to no
-sequence and touch no block. Its block table may have any strides.
+sequence and touch no block. Its block table may have any strides, or be ragged.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,10 @@ from tokenloom_model.backends.ops import AttentionSpec, CacheShape, FlatBatch
 from tokenloom_model.cache.pool import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
-BATCH_ARGUMENTS = ("positions", "starts", "table", "sequences", "table_row", "table_column")
+BATCH_ARGUMENTS = (
+    *("positions", "starts", "table", "table_starts"),
+    *("sequences", "table_row", "table_column"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,20 @@ def block_shape(shape: CacheShape) -> tuple[int, ...]:
     return shape.layers, 2 * shape.kv_heads, BLOCK_SIZE, shape.head_dim
 
 
-def batch_arguments(batch: FlatBatch, layer: Attention) -> tuple[Tensor | int, ...]:
-    table = batch.block_table[:, layer.spec.group :: layer.spec.groups]
-    return batch.positions, batch.starts, table, len(table), *table.stride()
+def batch_arguments(batch: FlatBatch, layer: Attention) -> tuple[Tensor | int | None, ...]:
+    table = batch.block_table[..., layer.spec.group :: layer.spec.groups]
+    return (
+        *(batch.positions, batch.starts, table, batch.ragged.starts if batch.ragged else None),
+        *(len(batch.starts) - 1, table.stride(0), table.stride(-1)),
+    )
+
+
+@triton.jit
+def blocks_of(
+    sequence: tl.tensor, table: tl.tensor, table_starts: tl.tensor, table_row: tl.tensor
+) -> tl.tensor:
+    first = sequence * table_row if table_starts is None else tl.load(table_starts + sequence)
+    return table + first
 
 
 @triton.jit
@@ -50,6 +64,7 @@ def _write(
     positions: tl.tensor,
     starts: tl.tensor,
     table: tl.tensor,
+    table_starts: tl.tensor,
     sequences: int,
     table_row: int,
     table_column: int,
@@ -67,7 +82,8 @@ def _write(
     position = tl.load(positions + token)
     sequence = sequence_of(token, starts, sequences)
     if sequence < sequences:
-        block = tl.load(table + sequence * table_row + position // BLOCK * table_column)
+        blocks = blocks_of(sequence, table, table_starts, table_row)
+        block = tl.load(blocks + position // BLOCK * table_column)
         at = block.to(tl.int64) * block_stride + (head * BLOCK + position % BLOCK) * dim + column
         tl.store(cache + at, values.to(cache.dtype.element_ty), inside)
 

@@ -5,7 +5,7 @@ a tile of that expert's linear layer. A token then adds up its picks, the best f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton.language as tl
@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda.cache import sequence_of
 from tokenloom_model.backends.cuda.launch import INFINITY, kernel, launch, span, tiles
-from tokenloom_model.backends.cuda.linear import Linear, depth_for, linear_tile
+from tokenloom_model.backends.cuda.linear import Linear, depth_for, linear_tile, widened
 from tokenloom_model.backends.ops import ExpertsSpec
 
 _TILE = 32  # Picks, and as many columns.
@@ -28,12 +28,23 @@ class Experts:
 
     @classmethod
     def of(cls, spec: ExpertsSpec, each: Sequence[tuple[Linear, Linear]]) -> "Experts":
-        def stacked(layers: Sequence[Linear]) -> Linear:
-            biases = [layer.bias for layer in layers if layer.bias is not None]
-            weight = torch.stack([layer.weight for layer in layers])
-            return Linear(weight, torch.stack(biases) if biases else None, layers[0].gated)
+        return cls(spec, *map(_stacked, zip(*each, strict=True)))
 
-        return cls(spec, *map(stacked, zip(*each, strict=True)))
+
+def _stacked(layers: Sequence[Linear]) -> Linear:
+    """One launch serves them all, so they are widened if they are not stored alike."""
+    forms = {(part.coding, part.order is None) for layer in layers for part in layer.parts}
+    if len(forms) > 1 or any(len(layer.parts) > 1 for layer in layers):
+        layers = list(map(widened, layers))
+
+    def stack(tensors: list[Tensor | None]) -> Tensor | None:
+        given = [each for each in tensors if each is not None]
+        return torch.stack(given) if given else None
+
+    parts = [layer.parts[0] for layer in layers]
+    rows, order = torch.stack([part.rows for part in parts]), stack([p.order for p in parts])
+    part = parts[0]._replace(rows=rows, order=order)
+    return replace(layers[0], parts=(part,), bias=stack([layer.bias for layer in layers]))
 
 
 @kernel()
@@ -70,6 +81,7 @@ def _route(
 def _grouped(
     x: tl.tensor,
     weight: tl.tensor,
+    order: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     picks: tl.tensor,  # In order of expert.
@@ -77,6 +89,7 @@ def _grouped(
     first_tiles: tl.tensor,
     count: tl.constexpr,
     picks_a_row: tl.constexpr,  # Of x.
+    coding: tl.constexpr,
     inputs: tl.constexpr,
     columns: tl.constexpr,
     activation: tl.constexpr,
@@ -91,12 +104,15 @@ def _grouped(
     place = (tl.load(firsts + expert) + tile * size + tl.arange(0, size))[:, None]
     inside = place < tl.load(firsts + expert + 1)
     pick, rows = tl.load(picks + place, inside, 0), expert.to(tl.int64) * columns
-    its_bias = bias
+    its_bias, its_order = bias, order
     if bias is not None:
         its_bias = bias + rows
+    if order is not None:
+        its_order = order + expert * inputs
+    its_weight = weight + rows * (inputs if coding is None else coding.row_bytes)
     linear_tile(
-        x, weight + rows * inputs, its_bias, None, out, pick // picks_a_row, pick, inside,
-        inputs, columns, activation, gated, size, depth,
+        x, its_weight, its_order, its_bias, None, out, pick // picks_a_row, pick, inside,
+        coding, inputs, columns, activation, gated, size, depth,
     )  # fmt: skip
 
 
@@ -139,19 +155,19 @@ def experts(x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None) 
     )
 
     def through(x: Tensor, linear: Linear, activation: Activation, dtype: torch.dtype) -> Tensor:
-        _, columns, inputs = linear.weight.shape
-        out = x.new_empty((len(picks), columns // 2 if linear.gated else columns), dtype=dtype)
+        ((rows, inputs, coding, order),), columns = linear.parts, linear.columns
+        out = x.new_empty((len(picks), linear.outputs), dtype=dtype)
         launch(
             _grouped,
             (len(picks) // _TILE + min(count, len(picks)), tiles(columns, _TILE)),
-            *(x, linear.weight, linear.bias, out, picks, firsts, first_tiles),
-            *(count, spec.used if linear.gated else 1, inputs, columns, activation.value),
-            *(linear.gated, _TILE, depth_for(x.dtype)),
+            *(x, rows, order, linear.bias, out, picks, firsts, first_tiles),
+            *(count, spec.used if linear.gated else 1, coding, inputs, columns, activation.value),
+            *(linear.gated, _TILE, depth_for(x.dtype, _TILE)),
             stages=3,
         )
         return out
 
-    dtype = layer.up.weight.dtype
+    dtype = layer.up.dtype
     hidden = through(x.to(dtype), layer.up, spec.activation, dtype)
     outputs = through(hidden, layer.down, Activation.IDENTITY, torch.float32)
     out = outputs.new_empty((tokens, width))

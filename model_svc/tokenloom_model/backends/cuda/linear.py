@@ -1,11 +1,13 @@
 """The linear layer, with its bias, activation, gate and residual fused into the store.
 
 Each output is one chain of products along the inputs, in one program. The inputs are never split
-between programs, so a tile's size decides which program takes a sum but not its order.
+between programs, so a tile's size decides which program takes a sum but not its order. Quantised
+weights become floats a tile at a time, so they give the bits that they would if widened.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_model.backends.activations import CLAMP_LIMIT, CLAMP_SLOPE, Activation
-from tokenloom_model.backends.cuda.launch import dot, kernel, launch, tiles
+from tokenloom_model.backends.cuda import codings
+from tokenloom_model.backends.cuda.codings import Coding, load_weights
+from tokenloom_model.backends.cuda.launch import INTERPRETED, dot, kernel, launch, tiles
+from tokenloom_model.backends.quantised import Groups, Matrix
 
 _GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 _GELU = tl.constexpr(Activation.GELU.value)
@@ -31,33 +36,78 @@ class Tile(NamedTuple):
     stages: int  # How many steps along the inputs are being loaded at once.
 
 
+class Packed(NamedTuple):
+    """A matrix on the device."""
+
+    rows: Tensor  # [columns, inputs], or with a coding [columns, its bytes]
+    inputs: int
+    coding: Coding | None = None
+    order: Tensor | None = None  # As in `Groups`.
+
+    def is_like(self, other: "Packed") -> bool:
+        if self.order is None or other.order is None:
+            return self.coding == other.coding and self.order is other.order
+        return self.coding == other.coding and self.order.equal(other.order)
+
+
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor  # [columns, inputs]. If gated, each gate's row is followed by its value's.
-    bias: Tensor | None
+    # One, in which each gate's row is followed by its value's; or several that are stored unalike.
+    parts: tuple[Packed, ...]
+    bias: Tensor | None  # Always in the order of the first case.
     gated: bool
+    dtype: torch.dtype  # Of the products' operands.
+
+    @cached_property
+    def columns(self) -> int:
+        return sum(part.rows.shape[-2] for part in self.parts)
 
     @property
     def outputs(self) -> int:
-        return len(self.weight) // 2 if self.gated else len(self.weight)
+        return self.columns // 2 if self.gated else self.columns
+
+    def each(self) -> list["Linear"]:
+        """Its parts as bare layers."""
+        return [Linear((part,), None, False, self.dtype) for part in self.parts]
 
 
 def pack(
-    parts: Sequence[Tensor],
+    matrices: Sequence[Matrix],
     bias: Tensor | None,
     gated: bool,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Linear:
-    def placed(rows: Tensor, dtype: torch.dtype) -> Tensor:
-        if gated:
-            rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
-        return torch.empty(rows.shape, dtype=dtype, device=device).copy_(rows)
+    def packed(matrix: Matrix) -> Packed:
+        if isinstance(matrix, Tensor):
+            return Packed(matrix.to(device, dtype), matrix.shape[1])
+        rows, coding = codings.pack(matrix, device)
+        order = matrix.order if isinstance(matrix, Groups) else None
+        return Packed(rows, matrix.shape[1], coding, None if order is None else order.to(device))
 
-    weight = torch.cat([part.to(device, dtype) for part in parts])
-    return Linear(
-        placed(weight, dtype), None if bias is None else placed(bias, torch.float32), gated
-    )
+    def placed(rows: Tensor) -> Tensor:
+        return (_paired(rows, 0) if gated else rows).contiguous()
+
+    parts = list(map(packed, matrices))
+    if all(map(parts[0].is_like, parts)):
+        parts = [parts[0]._replace(rows=placed(torch.cat([part.rows for part in parts])))]
+    else:
+        parts = [part._replace(rows=part.rows.clone().contiguous()) for part in parts]
+    bias = None if bias is None else placed(bias.to(device, torch.float32, copy=True))
+    return Linear(tuple(parts), bias, gated, dtype)
+
+
+def _paired(values: Tensor, dim: int) -> Tensor:
+    """Each of the first half, and then its like in the second."""
+    return torch.stack(values.chunk(2, dim), dim + 1).flatten(dim, dim + 1)
+
+
+def widened(layer: Linear) -> Linear:
+    """The same layer with one part, of floats."""
+    ids = partial(torch.arange, dtype=torch.int32, device=layer.parts[0].rows.device)
+    rows = torch.cat([embed(each, ids(each.columns)) for each in layer.each()])
+    rows = _paired(rows, 0) if layer.gated and len(layer.parts) > 1 else rows
+    return replace(layer, parts=(Packed(rows.to(layer.dtype), rows.shape[1]),))
 
 
 @triton.jit
@@ -82,12 +132,14 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 def linear_tile(
     x: tl.tensor,
     weight: tl.tensor,  # None: x is already the product.
+    order: tl.tensor,  # Set: each of the weight's inputs is this one of x's.
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     x_row: tl.tensor,  # [size, 1]
     row: tl.tensor,  # The same, of the result.
     has_row: tl.tensor,
+    coding: tl.constexpr,
     inputs: tl.constexpr,
     columns: tl.constexpr,
     activation: tl.constexpr,
@@ -102,16 +154,22 @@ def linear_tile(
         total = tl.load(x + x_row.to(tl.int64) * columns + column, inside, 0.0).to(tl.float32)
     else:
         along = tl.arange(0, depth)
-        x_at = x + x_row.to(tl.int64) * inputs + along[None, :]  # [size, depth]
-        weight_at = weight + column.to(tl.int64) * inputs + along[:, None]  # [depth, size]
+        x_at = x + x_row.to(tl.int64) * inputs
+        if coding is None:
+            weight_at = weight + column.to(tl.int64) * inputs + along[:, None]  # [depth, size]
+        else:  # Columns past the end repeat the last.
+            own = tl.minimum(tl.program_id(1) * size + tl.arange(0, size), columns - 1)
+            weight_at = weight + own[:, None].to(tl.int64) * coding.row_bytes
         total = tl.full((size, size), 0, tl.float32)
         for done in range(0, inputs, depth):
             left = along < inputs - done
-            total = dot(
-                tl.load(x_at + done, has_row & left[None, :], 0.0),
-                tl.load(weight_at + done, (column < columns) & left[:, None], 0.0),
-                total,
-            )
+            taken = done + along if order is None else tl.load(order + done + along, left, 0)
+            a = tl.load(x_at + taken[None, :], has_row & left[None, :], 0.0)
+            if coding is None:
+                b = tl.load(weight_at + done, (column < columns) & left[:, None], 0.0)
+            else:
+                b = tl.trans(load_weights(weight_at, done, coding, size, depth).to(a.dtype))
+            total = dot(a, b, total)
 
     if bias is not None:
         total += tl.load(bias + column, column < columns, 0.0)
@@ -140,6 +198,7 @@ def _linear(
     residual: tl.tensor,
     out: tl.tensor,
     rows: int,
+    coding: tl.constexpr,
     inputs: tl.constexpr,
     columns: tl.constexpr,
     activation: tl.constexpr,
@@ -149,14 +208,19 @@ def _linear(
 ) -> None:
     row = (tl.program_id(0) * size + tl.arange(0, size))[:, None]
     linear_tile(
-        x, weight, bias, residual, out, row, row, row < rows,
-        inputs, columns, activation, gated, size, depth,
+        x, weight, None, bias, residual, out, row, row, row < rows,
+        coding, inputs, columns, activation, gated, size, depth,
     )  # fmt: skip
 
 
-def depth_for(dtype: torch.dtype) -> int:
-    """How many inputs a tile takes at a time."""
-    return 32 if dtype == torch.float32 else 128
+def depth_for(dtype: torch.dtype, size: int) -> int:
+    """How many inputs a tile takes at a time. A large one has registers for fewer.
+
+    A GPU's chain of products is the same at any depth. The interpreter's is rounded at each step.
+    """
+    if dtype == torch.float32:
+        return 32
+    return codings.DEPTH if size < 64 or INTERPRETED else 64
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -171,37 +235,70 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 def linear(
     x: Tensor, layer: Linear, activation: Activation, residual: Tensor | None, tile: Tile | None
 ) -> Tensor:
-    """With no tile the product is cuBLAS's, whose order of summing follows the batch."""
-    dtype = layer.weight.dtype
+    """Takes a layer of one part. With no tile the product is cuBLAS's, whose order of summing
+    follows the batch.
+    """
+    (part,), x = layer.parts, x.to(layer.dtype)
+    if not tile:
+        return _launch(_product(x, part.rows), None, layer, activation, residual)
+    x = x if part.order is None else x.index_select(1, part.order)
+    return _launch(x, part, layer, activation, residual, tile)
+
+
+def finish(
+    products: list[Tensor], layer: Linear, activation: Activation, residual: Tensor | None
+) -> Tensor:
+    """The rest of a layer of several parts, after each one's product."""
+    joined = _paired(torch.cat(products, 1), 1) if layer.gated else torch.cat(products, 1)
+    if layer.bias is residual is None and activation == Activation.IDENTITY and not layer.gated:
+        return joined
+    return _launch(joined, None, layer, activation, residual)
+
+
+def _launch(
+    x: Tensor,
+    part: Packed | None,
+    layer: Linear,
+    activation: Activation,
+    residual: Tensor | None,
+    tile: Tile = Tile(32, 4, 1),  # noqa: B008 (a tuple)
+) -> Tensor:
     narrow = activation != Activation.IDENTITY and residual is None
-    out = x.new_empty((len(x), layer.outputs), dtype=dtype if narrow else torch.float32)
-    x = x.to(dtype)
-    operands = (x, layer.weight) if tile else (_product(x, layer.weight), None)
-    size, warps, stages = tile or Tile(32, 4, 1)
-    columns, inputs = layer.weight.shape
+    out = x.new_empty((len(x), layer.outputs), dtype=layer.dtype if narrow else torch.float32)
+    rows, inputs, coding, _ = part or (None, 0, None, None)
     launch(
         _linear,
-        (tiles(len(x), size), tiles(columns, size)),
-        *(*operands, layer.bias, residual, out, len(x), inputs, columns),
-        *(activation.value, layer.gated, size, depth_for(dtype)),
-        warps=warps,
-        stages=stages,
+        (tiles(len(x), tile.size), tiles(layer.columns, tile.size)),
+        *(x, rows, layer.bias, residual, out, len(x), coding, inputs, layer.columns),
+        *(activation.value, layer.gated, tile.size, depth_for(layer.dtype, tile.size)),
+        warps=tile.warps,
+        stages=tile.stages,
     )
     return out
 
 
 @kernel("ids")
 def _embed(
-    table: tl.tensor, ids: tl.tensor, out: tl.tensor, width: tl.constexpr, size: tl.constexpr
+    table: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    coding: tl.constexpr,
+    width: tl.constexpr,
+    size: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * size + tl.arange(0, size)
-    values = tl.load(table + tl.load(ids + row).to(tl.int64) * width + column, column < width)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * size
+    column = first + tl.arange(0, size)[None, :]
+    token = tl.load(ids + row).to(tl.int64) + tl.full((1, 1), 0, tl.int64)
+    if coding is None:
+        values = tl.load(table + token * width + column, column < width)
+    else:
+        values = load_weights(table + token * coding.row_bytes, first, coding, 1, size)
     tl.store(out + row * width + column, values.to(tl.float32), column < width)
 
 
 def embed(table: Linear, ids: Tensor) -> Tensor:
-    width, size = table.weight.shape[1], 1024
+    ((rows, width, coding, order),) = table.parts
+    size = codings.DEPTH if coding else 1024
     out = ids.new_empty((len(ids), width), dtype=torch.float32)
-    launch(_embed, (len(ids), tiles(width, size)), table.weight, ids, out, width, size)
-    return out
+    launch(_embed, (len(ids), tiles(width, size)), rows, ids, out, coding, width, size)
+    return out if order is None else torch.empty_like(out).index_copy_(1, order.long(), out)

@@ -120,3 +120,28 @@ def look_up(
     """Gives entries the log-probability of their token, or of the row's target if it has one."""
     rows, size = logprobs.shape
     launch(_look_up, (rows,), logprobs, counts, targets, places, entries, size)
+
+
+@kernel("firsts")
+def _pool(scores: tl.tensor, firsts: tl.tensor, size: tl.constexpr) -> None:
+    edge = tl.load(firsts + tl.program_id(0))
+    if edge == 0:
+        return
+    row, lane = scores + tl.program_id(0).to(tl.int64) * size, tl.arange(0, LANES)
+    bests = tl.full((LANES,), -INFINITY, tl.float32)
+    peaks = bests
+    for first in range(0, size, LANES):
+        x = tl.load(row + first + lane, first + lane < size, -INFINITY)
+        bests = tl.maximum(bests, tl.where(first + lane < edge, x, -INFINITY))
+        peaks = tl.maximum(peaks, tl.where(first + lane < edge, -INFINITY, x))
+    peak, mass = tl.max(peaks), tl.full((LANES,), 0, tl.float32)
+    for first in range(edge, size, LANES):
+        mass += tl.exp(tl.load(row + first + lane, first + lane < size, -INFINITY) - peak)
+    if peak + tl.log(tl.sum(mass)) > tl.max(bests):
+        for first in range(0, edge, LANES):
+            tl.store(row + first + lane, -INFINITY, first + lane < edge)
+
+
+def pool(scores: Tensor, firsts: Tensor) -> None:
+    """Takes each row's `Edits.pooled_from`."""
+    launch(_pool, (len(scores),), scores, firsts, scores.shape[1], warps=WARPS)

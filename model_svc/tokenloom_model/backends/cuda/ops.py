@@ -1,7 +1,10 @@
 """The operations on Triton kernels. GPUs of one architecture give the same bits."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda import cache as paged
-from tokenloom_model.backends.cuda import edits, linear, memory, norms, sampling, tiling
+from tokenloom_model.backends.cuda import edits, linear, memory, norms, sampling
 from tokenloom_model.backends.cuda import logits as rowwise
 from tokenloom_model.backends.cuda.attention import attend
 from tokenloom_model.backends.cuda.cache import Attention
@@ -18,6 +21,9 @@ from tokenloom_model.backends.cuda.delta_net import delta_net
 from tokenloom_model.backends.cuda.experts import Experts, experts
 from tokenloom_model.backends.cuda.linear import Linear
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
+from tokenloom_model.backends.cuda.self_check import SelfCheck
+from tokenloom_model.backends.cuda.states import delay
+from tokenloom_model.backends.cuda.tiling import TILES, Tiling, choose_tile, format_of, shape_of
 from tokenloom_model.backends.ops import (
     AttentionSpec,
     CacheShape,
@@ -27,27 +33,83 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
-from tokenloom_model.backends.quantised import Matrix, dense
-from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot
+from tokenloom_model.backends.quantised import Matrix, dense, first_rows
+from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Edits, SamplingParams
+
+_log = logging.getLogger(__name__)
+_NUMERICS = 2  # Raise it when a kernel's bits change, so that fingerprints do.
+_SAMPLE_ROWS = 48
 
 
 class CudaOps(Ops[Linear, Attention]):
     """The device is the CPU under Triton's interpreter."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cublas: bool = False):
-        self.device, self.dtype, self.exact = device, dtype, not cublas
+        self.device, self.dtype, self._cublas = device, dtype, cublas
         self._seen: set[tuple[object, ...]] = set()
+        self._samples: dict[str, Matrix] = {}  # A few rows of each quantised format.
+        self._expert_formats: set[str] = set()
+        self._saved_bytes = 0  # By quantised weights, against their size in `dtype`.
         # The interpreter's cost is by the program, so it takes the largest tile.
-        architecture, self._processors, self.tiles = "interpreted", 1, [tiling.TILES[-1]]
+        architecture, self.tiling = "interpreted", Tiling(1, TILES[-1:])
         if device.type == "cuda":
             torch.cuda.set_device(device)  # Triton launches on the thread's current device.
             gpu = torch.cuda.get_device_properties(device)
-            architecture, self._processors = f"sm{gpu.major}{gpu.minor}", gpu.multi_processor_count
-            self.tiles = tiling.agreeing_tiles(device, dtype)
+            architecture, self.tiling = (
+                f"sm{gpu.major}{gpu.minor}",
+                Tiling(gpu.multi_processor_count),
+            )
         self.name = f"cuda-{architecture}-cublas" if cublas else f"cuda-{architecture}"
-        self.family = f"{self.name}-triton-{triton.__version__}"
+        self.family = f"{self.name}-v{_NUMERICS}-triton-{triton.__version__}"
+        self.exact = self.speculates = not cublas
+        self._check = SelfCheck(self, self.tiling)
+        if device.type == "cuda":
+            self.check_basics()
+
+    @property
+    def widens(self) -> bool:
+        return self._cublas
+
+    def weight_bytes(self, values: int) -> int:
+        return super().weight_bytes(values) - self._saved_bytes
+
+    def loading_draft_model(self) -> AbstractContextManager[None]:
+        self._saved_bytes = 0
+        return nullcontext()
+
+    def check_basics(self) -> None:
+        with self._checking() as check:
+            check.basics()
+
+    def check_layers(self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]) -> None:
+        if self.device.type == "cuda":  # The interpreter would take minutes.
+            self.check_kernels(attention, states)
+
+    def check_kernels(
+        self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]
+    ) -> None:
+        with self._checking() as check:
+            for name in self._samples.keys() - self.tiling.linear.keys():
+                check.linear(self._samples[name])
+            for name in self._expert_formats.copy():
+                check.experts(self._samples.get(name) or check.random(_SAMPLE_ROWS, 256) / 16)
+            for spec in attention:
+                if shape_of(spec) not in self.tiling.attention:
+                    check.attention(spec)
+            for state in {type(each): each for each in states}.values():
+                check.state(state)
+        _log.info("The kernels passed their check. %s", "; ".join(self.tiling.describe()))
+
+    @contextmanager
+    def _checking(self) -> Iterator[SelfCheck]:
+        saved = self._saved_bytes
+        yield self._check
+        self._saved_bytes = saved
+        if self._check.varying and self.exact:
+            self.exact = self.speculates = False
+            self.family += "-inexact"
 
     def available_memory(self) -> int:
         on_gpu = self.device.type == "cuda"
@@ -58,7 +120,7 @@ class CudaOps(Ops[Linear, Attention]):
         return memory.free_at_peak(self.device, trial) if on_gpu else self.available_memory()
 
     def new_runner(self, model: TextModel, blocks: int, limits: StepLimits) -> Runner:
-        return StaticRunner(model, self.device, blocks, limits)
+        return StaticRunner(model, self.device, blocks, limits, self.speculates and not model.hears)
 
     def prepare_linear(
         self,
@@ -67,12 +129,23 @@ class CudaOps(Ops[Linear, Attention]):
         gated: bool = False,
         precise: bool = False,
     ) -> Linear:
-        return linear.pack(list(map(dense, parts)), bias, gated, self.device, self.dtype)
+        parts = list(map(dense, parts)) if self.widens else parts
+        layer = linear.pack(parts, bias, gated, self.device, self.dtype)
+        for matrix, part in zip(parts, layer.parts, strict=False):  # Parts that are alike join.
+            if not isinstance(matrix, Tensor):
+                floats = len(part.rows) * part.inputs * self.dtype.itemsize
+                self._saved_bytes += floats - part.rows.nbytes
+                known = self._samples.get(name := format_of(part))
+                if not known or known.shape[0] < _SAMPLE_ROWS:
+                    self._samples[name] = first_rows(matrix, _SAMPLE_ROWS)
+        return layer
 
     def prepare_experts(
         self, spec: ExpertsSpec, experts: Sequence[tuple[Linear, Linear]]
     ) -> Experts:
-        return Experts.of(spec, experts)
+        layer = Experts.of(spec, experts)
+        self._expert_formats |= {format_of(each.parts[0]) for each in (layer.up, layer.down)}
+        return layer
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
@@ -93,13 +166,16 @@ class CudaOps(Ops[Linear, Attention]):
         activation: Activation = Activation.IDENTITY,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if not self.exact:
+        if len(layer.parts) > 1:
+            products = [self.linear(x, each) for each in layer.each()]
+            return linear.finish(products, layer, activation, residual)
+        if self._cublas:
             return linear.linear(x, layer, activation, residual, None)
-        tile = tiling.choose_tile(self.tiles, len(x), len(layer.weight), self._processors)
-        kind = (layer.weight.shape, layer.bias is None, layer.gated, activation, residual is None)
-        if len(x) and kind not in self._seen:  # Now, so that no later batch waits for a compiler.
-            self._seen.add(kind)
-            for other in set(self.tiles) - {tile}:
+        tiles = self.tiling.for_linear(part := layer.parts[0])
+        tile = choose_tile(tiles, len(x), layer.columns, self.tiling.processors)
+        form = part.rows.shape, part.coding, layer.bias is None, layer.gated
+        if len(x) and self._is_new(*form, activation, residual is None):
+            for other in set(tiles) - {tile}:
                 linear.linear(x, layer, activation, residual, other)
         return linear.linear(x, layer, activation, residual, tile)
 
@@ -115,9 +191,12 @@ class CudaOps(Ops[Linear, Attention]):
         layer: tuple[DeltaSpec, StateSlot],
         segments: Tensor,
     ) -> Tensor:
-        assert qkv is not None  # Only a back end that speculates has logs.
-        assert gates is not None
         return delta_net(qkv, gates, *layer, segments)
+
+    def delay(
+        self, x: Tensor | None, layer: tuple[DelaySpec, StateSlot], segments: Tensor
+    ) -> Tensor:
+        return delay(x, *layer, segments)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return norms.norm(x, weight, bias, eps, torch.empty_like(x, dtype=self.dtype))
@@ -136,7 +215,8 @@ class CudaOps(Ops[Linear, Attention]):
     def attention(self, qkv: Tensor, layer: Attention, batch: FlatBatch) -> Tensor:
         if not layer.spec.borrows:
             paged.write(qkv[:, layer.spec.heads * layer.spec.head_dim :], layer, batch)
-        return attend(qkv, layer, batch)
+        ways = self.tiling.for_attention(layer.spec, self.dtype)
+        return attend(qkv, layer, batch, ways, self.tiling.processors)
 
     def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
         paged.write(kv, layer, batch)
@@ -144,7 +224,12 @@ class CudaOps(Ops[Linear, Attention]):
     def full_attention(
         self, queries: Tensor, layer: Attention, batch: FlatBatch, length: int
     ) -> Tensor:
-        return attend(queries, layer, batch, length)
+        ways = self.tiling.for_attention(layer.spec, self.dtype)
+        run = partial(attend, queries, layer, batch, ways, self.tiling.processors, length)
+        if self.device.type == "cuda" and self._is_new(layer.cache.stride(0), length):
+            run(few_tokens=0)
+            run(few_tokens=len(queries))
+        return run()
 
     def attention_weights(
         self, queries: Tensor, layer: Attention, head: int, blocks: Tensor, length: int
@@ -155,9 +240,10 @@ class CudaOps(Ops[Linear, Attention]):
         return self.log_softmax(scores.mul_(spec.scale)).exp_()
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
-        packed = [edits.pack_edits(Edits(mask=mask)) for mask in masks]
-        words = np.concatenate([np.zeros(1, np.int32), *packed])  # No edits may lie at 0.
-        offsets = np.cumsum([1, *map(len, packed)], dtype=np.int32)[:-1]
+        packed = [edits.pack(Edits(mask=mask), scores.shape[1]) for mask in masks]
+        words = np.frombuffer(bytearray(4) + b"".join(packed), np.int32)  # No edits may lie at 0.
+        sizes = np.array([len(each) // 4 for each in packed], np.int32)
+        offsets = (1 + sizes.cumsum(dtype=np.int32) - sizes) * (sizes > 0)
         edits.edit(scores, *(torch.from_numpy(each).to(self.device) for each in (offsets, words)))
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -177,6 +263,12 @@ class CudaOps(Ops[Linear, Attention]):
         places, entries = self._entries(len(draws), 1)
         sampling.sample(logits, packed, self._each(len(draws), 1), places, entries)
         return entries[:, 0, 0].contiguous()
+
+    def _is_new(self, *kind: object) -> bool:
+        """A new kind of layer is run in every tile, so that no later batch waits for a compiler."""
+        is_new = kind not in self._seen
+        self._seen.add(kind)
+        return is_new
 
     def _each(self, rows: int, value: int) -> Tensor:
         return torch.full((rows,), value, dtype=torch.int32, device=self.device)

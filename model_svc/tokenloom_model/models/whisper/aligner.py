@@ -1,6 +1,6 @@
 """Token times: dynamic time warping over the alignment heads' cross-attention."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,8 +12,7 @@ from tokenloom_model.cache.clip import CLIP_POSITIONS, Audio
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.models.whisper.config import AlignmentSpec
 from tokenloom_model.models.whisper.model import Whisper
-from tokenloom_model.runners.chunks import indices
-from tokenloom_model.scheduling.plan import Chunk
+from tokenloom_model.runners.chunks import indices, slots_in
 
 _FIXED_POINT = 2.0**24
 
@@ -28,7 +27,8 @@ class Aligner:
         self._attention = [cache.layers[block.cross] for block in model.blocks]
         heads = [layer * shape.kv_heads + head for layer, head in spec.heads]
         self._heads = indices(heads, model.ops.device)
-        size = len(cache.blocks), BLOCK_SIZE, len(heads), shape.head_dim
+        # The last block is for padding, whose slot is -1.
+        size = len(cache.blocks) + 1, BLOCK_SIZE, len(heads), shape.head_dim
         self.blocks = torch.empty(size, device=model.ops.device)
         self._queries = self.blocks.flatten(0, 1)  # [slots, heads, head_dim]
 
@@ -36,13 +36,12 @@ class Aligner:
     def block_bytes(spec: AlignmentSpec, shape: CacheShape) -> int:
         return BLOCK_SIZE * len(spec.heads) * shape.head_dim * torch.float32.itemsize
 
-    def keep(self, chunks: Sequence[Chunk], queries: list[Tensor]) -> None:
-        """Takes each layer's cross-attention queries for the chunks' tokens."""
-        slots = [at for c in chunks for at in _slots(c.blocks, range(c.start, c.end))]
+    def keep(self, slots: Tensor, queries: list[Tensor]) -> None:
+        """Takes each layer's cross-attention queries for the tokens in those slots."""
         heads = torch.cat(queries, 1).view(len(slots), -1, self._queries.shape[2])
-        self._queries[indices(slots, self._ops.device)] = heads.index_select(1, self._heads)
+        self._queries[slots] = heads.index_select(1, self._heads)
 
-    def token_ends(self, clip: Audio, blocks: list[int], output: range) -> tuple[int, ...]:
+    def token_ends(self, clip: Audio, blocks: Sequence[int], output: range) -> tuple[int, ...]:
         """The query at a token looks at what follows it, so its first position is the token's end.
 
         As in transformers, the last token's query is not used: it ends with the one before it.
@@ -50,7 +49,7 @@ class Aligner:
         ops, asking = self._ops, output[:-1]
         if not (asking and clip.heard):
             return (0,) * len(output)
-        queries = self._queries[indices(_slots(blocks, asking), ops.device)]
+        queries = self._queries[indices(slots_in(blocks, asking), ops.device)]
         clip_blocks = indices(clip.blocks, ops.device)
         match = torch.zeros(len(asking), clip.heard, device=ops.device)
         for own, (layer, head) in zip(queries.unbind(1), self._spec.heads, strict=True):
@@ -60,10 +59,6 @@ class Aligner:
             ops.add_standardised(match, weights, self._spec.median_width)
         ends = first_columns(match.cpu().numpy())
         return (*ends, ends[-1])
-
-
-def _slots(blocks: list[int], positions: Iterable[int]) -> list[int]:
-    return [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
 
 
 def first_columns(match: NDArray[np.float32]) -> list[int]:

@@ -1,44 +1,73 @@
-"""Runs a step through Whisper: the decoder's tokens as one flat batch, and the encoder's share."""
+"""Runs a step through Whisper: the encoder's share, and the decoder as any text model is run."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate, groupby
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from tokenloom_model.backends.ops import FlatBatch
+from tokenloom_model.backends.ops import FlatBatch, KvCache, StepLimits
 from tokenloom_model.models.whisper.aligner import Aligner
 from tokenloom_model.models.whisper.clip_encoder import ClipEncoder
 from tokenloom_model.models.whisper.config import AlignmentSpec
 from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.models.whisper.surveyor import Surveyor
-from tokenloom_model.runners.chunks import ChunkReader, flatten, indices, through
 from tokenloom_model.scheduling.plan import Chunk, Runner, Step
 from tokenloom_model.scheduling.queries import ChunkOutput, Finding, Probe, Survey
 
 
+class _Decoder:
+    """A `TextModel` on a cache that the encoder writes to as well."""
+
+    hears, narrows_early, predictor = True, False, None
+
+    def __init__(self, model: Whisper, cache: KvCache, aligner: Aligner):
+        self.layout, self.logits = model.layout, model.logits
+        self._model, self._aligner = model, aligner
+        self._cache = cache._replace(beside=(aligner.blocks,))
+
+    def new_cache(self, blocks: int) -> KvCache:
+        return self._cache
+
+    def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+        assert batch.clips
+        assert batch.slots is not None
+        x, queries = self._model.forward(batch, cache, batch.clips)
+        self._aligner.keep(batch.slots, queries)
+        return x if batch.wanted is None else self._model.ops.take_rows(x, batch.wanted)
+
+    def redo(self, segments: Tensor, cache: KvCache) -> None:
+        pass  # It has no recurrent layers.
+
+
 class SpeechRunner(Runner):
-    def __init__(self, model: Whisper, alignment: AlignmentSpec, blocks: int):
-        self._model, self._device = model, model.ops.device
-        self._cache = model.new_cache(blocks)
-        self._reader = ChunkReader(model.ops)
-        self._encoder = ClipEncoder(model, self._cache)
-        self._surveyor = Surveyor(model, self._cache)
-        self._aligner = Aligner(model, alignment, self._cache)
+    def __init__(self, model: Whisper, alignment: AlignmentSpec, blocks: int, limits: StepLimits):
+        cache = model.new_cache(blocks)
+        self._encoder = ClipEncoder(model, cache)
+        self._surveyor = Surveyor(model, cache)
+        self._aligner = Aligner(model, alignment, cache)
+        self._decoder = model.ops.new_runner(_Decoder(model, cache, self._aligner), blocks, limits)
+        self.overlaps = self._decoder.overlaps
+
+    def run(self, step: Step) -> list[ChunkOutput]:
+        self._encode(step)
+        return self._with_findings(step, self._decoder.run(step)) if step.chunks else []
+
+    def start(self, step: Step) -> None:
+        self._encode(step)
+        if step.chunks:
+            self._decoder.start(step)
+
+    def read(self, step: Step) -> Callable[[], list[ChunkOutput]]:
+        wait = self._decoder.read(step) if step.chunks else list
+        return lambda: self._with_findings(step, wait())
 
     @torch.inference_mode()
-    def run(self, step: Step) -> list[ChunkOutput]:
-        for source, target in step.copies:
-            for blocks in (self._cache.blocks, self._aligner.blocks):
-                blocks[target] = blocks[source]
+    def _encode(self, step: Step) -> None:
         for encoding in step.encodings:
             self._encoder.run(encoding)
-        if not step.chunks:
-            return []
-        batch = flatten(step.chunks, self._device)
-        hidden, queries = self._model.forward(batch, self._cache, self._by_clip(batch, step.chunks))
-        self._aligner.keep(step.chunks, queries)
-        outputs = self._reader.read(step.chunks, through(self._model.logits, hidden))
+
+    @torch.inference_mode()
+    def _with_findings(self, step: Step, outputs: list[ChunkOutput]) -> list[ChunkOutput]:
         for chunk, output in zip(step.chunks, outputs, strict=True):
             if chunk.probe:
                 output.finding = self._find(chunk, chunk.probe)
@@ -50,16 +79,3 @@ class SpeechRunner(Runner):
             return Finding(stretches=self._surveyor.stretches(chunk.audio, probe))
         output = range(probe.prompt_length, chunk.end)
         return Finding(token_ends=self._aligner.token_ends(chunk.audio, chunk.blocks, output))
-
-    def _by_clip(self, batch: FlatBatch, chunks: Sequence[Chunk]) -> FlatBatch:
-        """A row's beams become one sequence, so that they read its clip's keys together."""
-        counts, blocks = [], []
-        for clip, group in groupby(chunks, lambda chunk: chunk.audio):
-            assert clip
-            counts.append(sum(chunk.end - chunk.start for chunk in group))
-            blocks += clip.blocks
-        return replace(
-            batch,
-            starts=indices([0, *accumulate(counts)], self._device),
-            block_table=indices(blocks, self._device).view(len(counts), -1),
-        )

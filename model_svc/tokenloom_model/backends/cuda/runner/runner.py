@@ -1,31 +1,28 @@
-"""Runs a step as one transfer to the device, two graphs, and one transfer back.
+"""Runs a step as two graphs, each after one transfer to the device, and then one transfer back.
 
 The first graph is the forward pass, padded to a size of the ladder. The second is the head and the
 readout, padded likewise to cover the rows that are read. Lengths are only ever data.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from tokenloom_model.backends.cuda import edits
-from tokenloom_model.backends.cuda.cache import copy_blocks
-from tokenloom_model.backends.cuda.runner import graphs, reads
-from tokenloom_model.backends.cuda.runner.buffers import Inputs, Mirror
-from tokenloom_model.backends.cuda.runner.reads import ENTRY_WORDS, Order, Packed, Read
-from tokenloom_model.backends.ops import FlatBatch, StepLimits, TextModel
-from tokenloom_model.cache.pool import BLOCK_SIZE, blocks_for
+from tokenloom_model.backends.cuda.runner import graphs
+from tokenloom_model.backends.cuda.runner.batches import Batches, Staged
+from tokenloom_model.backends.cuda.runner.buffers import Inputs
+from tokenloom_model.backends.cuda.runner.reads import SPARE_WORDS, Reader, Reads
+from tokenloom_model.backends.ops import KvCache, StepLimits, TextModel
 from tokenloom_model.cache.state import Segment
-from tokenloom_model.runners.chunks import flatten, segment_table
-from tokenloom_model.scheduling.plan import Runner, Step
-from tokenloom_model.scheduling.queries import ChunkOutput
-
-# Room for edits, and for results, beyond the most that one read can take. A step that needs more
-# reads its logits in several rounds.
-_SPARE_WORDS = 1 << 21
-_BY_TOKEN = ("token_ids", "positions", "rotary_rows")
+from tokenloom_model.runners.chunks import segment_table
+from tokenloom_model.scheduling.plan import Chunk, DraftQuery, Runner, Step
+from tokenloom_model.scheduling.queries import Choice, ChunkOutput, Query
+from tokenloom_model.speculation.policy import MOST_DEVICE_ROWS
 
 
 class StaticRunner(Runner):
@@ -37,117 +34,109 @@ class StaticRunner(Runner):
         device: torch.device,
         blocks: int,
         limits: StepLimits,
-        spare_words: int = _SPARE_WORDS,
+        speculates: bool = True,
+        spare_words: int = SPARE_WORDS,
+        drafts_on: KvCache | None = None,
     ):
-        self._model, self._limits = model, limits
-        self._cache, groups = model.new_cache(blocks), len(model.layout.groups)
-        zeros = torch.zeros(2, dtype=torch.int32, device=device)
-        self._state_blocks = model.layout.state_blocks
-        self._no_segment = segment_table([(0, Segment(0))], self._state_blocks)
-        padding = FlatBatch(
-            *(zeros[:1], zeros[:1], zeros, zeros[:1, None].repeat(1, groups)),
-            segments=self._no_segment.to(device),
-        )
-        hidden = model.forward(padding, self._cache)
-        self._vocab_size = model.logits(hidden).shape[1]
+        """With `drafts_on`, it drafts on that cache by the model's predictor."""
+        self.speculates = speculates
+        self._model, self._cache = model, drafts_on or model.new_cache(blocks)
+        self._pass = (model.predictor if drafts_on else None) or model
+        self._batches = Batches(model, device, limits)
+        padding = self._batches.batch(1, torch.zeros(1, dtype=torch.int32, device=device))
+        hidden = self._pass.forward(padding, self._cache)
         self._hidden = hidden.new_zeros((limits.tokens, hidden.shape[1]))
+        vocab_size = self._pass.logits(hidden).shape[1]
+        self._reader = Reader(self._logits_of, vocab_size, limits, device, model.hears, spare_words)
+        self._staged = Staged(*np.zeros((2, 0), np.int32))
+        self._chunks: Sequence[Chunk] = ()
 
-        tokens, sequences = limits.tokens, min(limits.sequences, limits.tokens)
-        self._most_blocks = blocks_for(limits.context) * groups
-        self._inputs = Inputs(
-            dict.fromkeys(_BY_TOKEN, (tokens,))
-            | {"starts": (sequences + 1,), "copy_count": (1,), "copies": (sequences * groups, 2)}
-            | {"segments": (self._most_segments(tokens), self._no_segment.shape[1])}
-            | reads.shapes(tokens),
-            # The block table, column by column so that unused columns are not sent; then edits.
-            self._most_blocks * sequences + edits.most_words(self._vocab_size) + spare_words,
-            device,
-        )
-        self._room = 2 * self._vocab_size + spare_words // ENTRY_WORDS
-        self._results = Mirror(self._room * ENTRY_WORDS, device)
+        width = 2 + 3 * model.layout.state_blocks
+        self._redone = Inputs({"segments": (MOST_DEVICE_ROWS, width)}, 0, device)
+        self._send_segments([])
+        redoes = speculates and model.layout.state_blocks and not drafts_on
+        redo = partial(model.redo, self._redone.device["segments"], self._cache) if redoes else None
 
-        # The inputs are all zeros, which is a step of nothing but padding.
-        self._sizes = graphs.ladder(tokens)
-        works: list[graphs.Work] = [
-            partial(work, size) for size in self._sizes for work in (self._forward, self._read)
-        ]
-        replays = graphs.capture(works[::-1], device)[::-1]
-        self._forwards, self._readouts = replays[::2], replays[1::2]
+        self._sizes = graphs.ladder(limits.tokens)
+        forwards = [partial(self._forward, size) for size in self._sizes]
+        works: list[graphs.Work] = [*([redo] if redo else []), *self._reader.works, *forwards]
+        replays = iter(graphs.capture(works[::-1], device)[::-1])
+        self._redo = next(replays) if redo else None
+        self._reader.works = list(islice(replays, len(self._reader.works)))
+        self._forwards = list(replays)
+
+        if speculates and model.predictor and not drafts_on:
+            few = StepLimits(MOST_DEVICE_ROWS, MOST_DEVICE_ROWS, limits.context)
+            self.draft_copy = StaticRunner(model, device, blocks, few, drafts_on=self._cache)
 
     def run(self, step: Step) -> list[ChunkOutput]:
-        return self.start(step)()
+        self.start(step)
+        return self.read(step)()
 
-    def start(self, step: Step) -> Callable[[], list[ChunkOutput]]:
-        rung = bisect_left(self._sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
-        words = self._stage(step, self._sizes[rung])
-        wanted, outputs = reads.list_reads(step.chunks)
-        packed = self._send(wanted, words)
-        self._forwards[rung]()
-        self._fetch(packed)
-        return partial(self._finish, wanted, packed, outputs)
+    def start(self, step: Step) -> None:
+        self._staged, self._chunks = self._batches.send(step), step.chunks
+        self._forwards[bisect_left(self._sizes, self._staged.ends[-1])]()
 
-    def _finish(
-        self, wanted: list[Read], packed: Packed, outputs: list[ChunkOutput]
-    ) -> list[ChunkOutput]:
-        while True:
-            self._results.wait()
-            reads.unpack(wanted, packed, self._results.on_host)
-            if not (wanted := wanted[len(packed.orders) :]):
-                return outputs
-            packed = self._send(wanted, self._inputs.tail_start)
-            assert packed.orders, "any one read fits the buffers"
-            self._fetch(packed)
+    def read(self, step: Step) -> Callable[[], list[ChunkOutput]]:
+        chunks, (ends, lengths) = step.chunks, self._staged
+        queries = [c.query for c in chunks if c.query and not (c.scored or c.drafted)]
+        if len(queries) == len(chunks):  # As in nearly every step.
+            keeps = np.arange(1, len(chunks) + 1, dtype=np.int32)
+            wait = self._reader.start(Reads(queries, ends - 1, lengths, -np.sign(keeps), keeps))
+            return lambda: list(map(ChunkOutput, wait()))
+        reads = _list_reads(chunks, ends.tolist())
+        return partial(_outputs, chunks, self._reader.start(reads) if reads.queries else list)
 
-    def _stage(self, step: Step, size: int) -> int:
-        """Writes the forward pass's inputs, and returns how many words are then in use."""
-        host, batch = self._inputs.host, flatten(step.chunks, state_blocks=self._state_blocks)
-        by_token = batch.token_ids, batch.positions, batch.rotary_positions
-        for name, values in zip(_BY_TOKEN, by_token, strict=True):
-            host[name][: len(values)] = values.numpy()
-            host[name][len(values) : size] = 0
-        table = batch.block_table.numpy()
-        count, columns = table.shape
-        host["starts"][: count + 1] = batch.starts.numpy()
-        host["starts"][count + 1 :] = host["starts"][count]
-        if (segments := batch.segments) is not None:
-            host["segments"][: len(segments)] = segments.numpy()
-            host["segments"][len(segments) : self._most_segments(size)] = self._no_segment.numpy()
-        host["copy_count"][0] = len(step.copies)
-        if step.copies:
-            host["copies"][: len(step.copies)] = step.copies
-        assert columns <= self._most_blocks
-        sequences = min(size, self._limits.sequences)
-        host["tail"][: columns * sequences].reshape(columns, sequences)[:, :count] = table.T
-        return self._inputs.tail_start + int(columns * sequences)
+    def answer_drafts(self, queries: list[DraftQuery]) -> list[list[Choice]]:
+        (ends, lengths), chunks = self._staged, [each.chunk for each in queries]
+        back = np.array([self._chunks[n].drafted - guess for n, guess, _ in queries], np.int32)
+        reads = Reads(
+            [each.query for each in queries],
+            *(ends[chunks] - back, lengths[chunks] - back + 1),
+            *(np.full_like(back, -1), np.zeros_like(back)),
+        )
+        return self._reader.start(reads)()
 
-    def _most_segments(self, tokens: int) -> int:
-        """A chunk has one, and another for each end of a block at which it takes a snapshot."""
-        most = 2 * min(tokens, self._limits.sequences) + tokens // BLOCK_SIZE
-        return most if self._state_blocks else 0
+    def redo(self, segments: list[Segment]) -> None:
+        assert self._redo
+        self._send_segments(segments)
+        self._redo()
 
-    def _send(self, wanted: list[Read], words: int) -> Packed:
-        packed = reads.pack(wanted, self._inputs, words, self._room, self._vocab_size)
-        self._inputs.upload(packed.words)
-        return packed
-
-    def _fetch(self, packed: Packed) -> None:
-        if packed.orders:
-            self._readouts[bisect_left(self._sizes, len(packed.orders))]()
-            self._results.download(packed.entries * ENTRY_WORDS)
+    def _send_segments(self, segments: list[Segment]) -> None:
+        padded = segments + [Segment(0)] * (MOST_DEVICE_ROWS - len(segments))
+        table = segment_table([(0, each) for each in padded], self._model.layout.state_blocks)
+        self._redone.wait()
+        self._redone.host["segments"][:] = table.numpy()
+        self._redone.upload(table.numel())
 
     def _forward(self, size: int) -> None:
-        device, sequences = self._inputs.device, min(size, self._limits.sequences)
-        copy_blocks(self._cache.blocks, device["copy_count"], device["copies"])
-        table = device["tail"][: self._most_blocks * sequences].view(-1, sequences).T
-        batch = FlatBatch(
-            *(device["token_ids"][:size], device["positions"][:size]),
-            *(device["starts"][: sequences + 1], table),
-            rotary_rows=device["rotary_rows"][:size],
-            segments=device["segments"][: self._most_segments(size)],
-        )
-        self._hidden[:size] = self._model.forward(batch, self._cache)
+        self._batches.copy_blocks(self._cache)
+        batch = self._batches.batch(size, self._reader.drawn)
+        self._hidden[:size] = self._pass.forward(batch, self._cache)
 
-    def _read(self, size: int) -> None:
-        orders = Order(*self._inputs.device["orders"][:, :size])
-        logits = self._model.logits(self._hidden.index_select(0, orders.row))  # [size, vocab]
-        reads.find(logits, orders, self._inputs, self._results.on_device)
+    def _logits_of(self, rows: Tensor) -> Tensor:
+        return self._pass.logits(self._hidden.index_select(0, rows))
+
+
+def _list_reads(chunks: Sequence[Chunk], ends: list[int]) -> Reads:
+    """Each chunk's scored tokens, and then its query."""
+    queries, numbers = [], []
+    for index, (chunk, end) in enumerate(zip(chunks, ends, strict=True)):
+        before = end - chunk.end - 1  # From a token's position to the row of its logits.
+        if chunk.scored:
+            queries += [Query(0, alternatives=chunk.alternatives)] * len(chunk.scored)
+            numbers += [(before + at, at, chunk.tokens[at], 0) for at in chunk.scored]
+        if chunk.query:
+            queries.append(chunk.query)
+            position = chunk.end - chunk.drafted
+            numbers.append((before + position, position, -1, index + 1))
+    return Reads(queries, *np.array(numbers, np.int32).reshape(-1, 4).T)
+
+
+def _outputs(chunks: Sequence[Chunk], wait: Callable[[], list[list[Choice]]]) -> list[ChunkOutput]:
+    answers, outputs = iter(wait()), []
+    for chunk in chunks:
+        scores = islice(answers, len(chunk.scored))
+        scored = [choice.logprob for (choice,) in scores if choice.logprob]
+        outputs.append(ChunkOutput(next(answers) if chunk.query else [], scored))
+    return outputs
