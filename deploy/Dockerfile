@@ -74,4 +74,5 @@ USER 10001:10001
 COPY --from=worker-cuda-packages /opt/tokenloom /opt/tokenloom
 # Where Google Kubernetes Engine mounts the driver. Other runtimes use the system's folders.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV TRITON_CACHE_DIR=/models/triton
 CMD ["worker", "--device=cuda"]

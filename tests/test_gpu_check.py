@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -27,23 +28,47 @@ def modules_beyond_the_needed():
     return {module for module, names in owners.items() if names & others}
 
 
-def test_the_rehearsal_passes_every_check_and_prints_its_tables(tmp_path):
+def rehearse(folder, arguments):
     hidden = modules_beyond_the_needed()
-    assert {"redis", "av", "grpc_health"} <= hidden
+    assert {"redis", "av", "grpc_health", "gguf"} <= hidden
     hiding = f"import sys\nsys.modules.update(dict.fromkeys({sorted(hidden)}))"
-    (tmp_path / "sitecustomize.py").write_text(hiding)
-    arguments = "ARGS=--rehearse --rounds 1 --only llama --only whisper"
+    (folder / "sitecustomize.py").write_text(hiding)
     done = subprocess.run(
-        ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", arguments],
+        ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--rehearse {arguments}"],
         cwd=ROOT,
-        env=environment(PYTHONPATH=str(tmp_path)),
+        env=environment(PYTHONPATH=str(folder)),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "14 checks passed and 0 failed" in done.stdout
-    assert "| against transformers |" in done.stdout
-    assert "| until the early half is back |" in done.stdout
+    return done.stdout
+
+
+def test_the_first_part_gives_a_verdict_and_the_tiles_that_it_kept(tmp_path):
+    output = rehearse(tmp_path, "--only quick")
+    assert re.search(r"Verdict after \d+ s: this GPU gives right and exact answers", output)
+    assert re.search(r"^kept +8-bit float weights.*: tiles of 16, ", output, re.MULTILINE)
+    assert "Left out: GGUF's formats, which need the gguf package" in output
+    assert "15 checks passed and 0 failed" in output
+
+
+def test_the_rehearsal_passes_every_check_and_prints_its_tables(tmp_path):
+    output = rehearse(tmp_path, "--rounds 1 --only llama --only whisper")
+    assert "16 checks passed and 0 failed" in output
+    assert "| against transformers |" in output
+    assert "| of the tensor cores' rate |" in output
+    assert "| until the early half is back |" in output
+
+
+def test_checks_that_hang_get_a_verdict_meanwhile_and_fail_the_run(capsys):
+    report, output = Report(), ""
+    with report.verdict(0.01):
+        while "Verdict: it hangs or is too slow" not in (
+            output := output + capsys.readouterr().out
+        ):
+            time.sleep(0.01)
+    assert "do not use this GPU" in capsys.readouterr().out
+    assert report.finish() == 1
 
 
 def test_a_failed_check_or_a_crash_fails_the_run_but_does_not_end_it(capsys):

@@ -10,12 +10,16 @@ NEEDED = (
     *("torch", "triton", "transformers", "grpc", "google", "psutil", "xxhash"),
     *("click", "rich", "numpy", "tokenizers", "safetensors", "huggingface_hub", "jinja2", "tqdm"),
 )
+PARTS = (
+    *("quick", "llama", "gpt2", "formats", "awq", "fp8"),
+    *("gpt_oss", "gemma4_text", "qwen3", "gemma3_text", "phi3", "whisper"),
+)
+VERDICT_SECONDS = 280  # Imports come before them.
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=")
-    models = ("gpt2", "llama", "qwen3", "gemma3_text", "phi3", "whisper")
-    parser.add_argument("--only", action="append", choices=models)
+    parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="of each timing; 0 leaves them out")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny models")
     arguments = parser.parse_args()
@@ -27,7 +31,7 @@ def main() -> int:
     import transformers
     import triton
 
-    from benchmarks.gpu import speech, text
+    from benchmarks.gpu import kernels, speech, text
     from benchmarks.gpu.report import Report
     from benchmarks.gpu.scale import FULL, REHEARSAL
 
@@ -46,10 +50,25 @@ def main() -> int:
         f"{where if arguments.rehearse else torch.cuda.get_device_name()}:",
         ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers)),
     )
-    for name in arguments.only or [*scale.models, "whisper"]:
+
+    def run_model(name: str) -> None:
         with tempfile.TemporaryDirectory() as folder, report.section(name):
             run = speech.run if name == "whisper" else text.run
             run(name, Path(folder), scale, arguments.rounds, report)
+
+    for name in arguments.only or PARTS:
+        if name == "quick":
+            with report.verdict(VERDICT_SECONDS):
+                with report.section("quick kernels"):
+                    kernels.run(scale.common_formats, scale, report)
+                run_model(name)
+        elif name == "formats":
+            with report.section(name):
+                kernels.run(scale.formats, scale, report)
+        elif name in (*scale.models, "whisper"):
+            run_model(name)
+        else:
+            report.leave_out(f"{name}, which has no rehearsal")
     return report.finish()
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.support import tiny
+from tests.support.quantised_matrices import KINDS
+
 NOISE = 0.02  # Added to every initial weight, so that no bias is zero and no norm is one.
 
 
@@ -13,11 +16,20 @@ class Shape:
     options: dict[str, Any]
     precisions: tuple[str, ...]  # The last is served and timed.
     timed: bool = True
+    model_type: str = ""  # If it is not the shape's name.
+    quantised: str = ""  # One of the tests' formats of checkpoints.
+    long: bool = False  # Whether it is given the long prompt.
+    drafts: bool = False  # Whether speculation is checked.
 
 
 @dataclass(frozen=True)
 class Scale:
     device: str  # Where transformers runs.
+    flags: tuple[str, ...]  # Of the service.
+    formats: tuple[str, ...]  # Of quantised matrices.
+    common_formats: tuple[str, ...]
+    head_dim: int
+    long_prompt: int
     models: dict[str, Shape]
     whisper: Shape
     step_tokens: int
@@ -56,12 +68,38 @@ _MIXED = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 
 # Head norms, a sliding window, 128-wide heads and an odd group of them.
 _QWEN3 = {"head_dim": 128, "num_key_value_heads": 2, "intermediate_size": 1000}
 _QWEN3 |= {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
+_TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+# Experts, recurrent layers and a predictor, with the heads of Qwen3.5.
+_HYBRID = tiny.QWEN35_MOE | _TWO_KINDS | {"head_dim": 256, "num_key_value_heads": 1}
+_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "moe_intermediate_size": 128}
+_GPT_OSS = tiny.GPT_OSS | {"head_dim": 64, "num_key_value_heads": 1, "sliding_window": 128}
+_GEMMA4 = tiny.GEMMA4_SHARED | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 100}
+_GEMMA4 |= {"vocab_size_per_layer_input": 9001, "num_key_value_heads": 1}
+_QUANTISED = _sizes(2048, 4, 32, 9001, 1024) | _LLAMA | {"shard": "5GB"}
 
 FULL = Scale(
     device="cuda",
+    flags=(),
+    formats=tuple(KINDS),
+    common_formats=("Q4_K", "Q6_K", "float8", "4 bits by 64, zeros"),
+    head_dim=128,
+    long_prompt=16_000,
     models={
-        "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL),
-        "llama": Shape(_sizes(2048, 16, 32, 128_256, 131_072) | _LLAMA, ("float32", "bfloat16")),
+        "quick": Shape(
+            _sizes(512, 2, 8, 9001, 1024) | _HYBRID,
+            ("bfloat16",),
+            False,
+            "qwen3_5_moe_text",
+            drafts=True,
+        ),
+        "awq": Shape(_QUANTISED, ("float16",), model_type="llama", quantised="awq"),
+        "fp8": Shape(_QUANTISED, ("bfloat16",), model_type="llama", quantised="fp8-block"),
+        "gpt_oss": Shape(_sizes(512, 2, 8, 9001, 1024) | _GPT_OSS, ("bfloat16",), timed=False),
+        "gemma4_text": Shape(_sizes(512, 5, 8, 9001, 1024) | _GEMMA4, ("bfloat16",), timed=False),
+        "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL, drafts=True),
+        "llama": Shape(
+            _sizes(2048, 16, 32, 128_256, 131_072) | _LLAMA, ("float32", "bfloat16"), long=True
+        ),
         "qwen3": Shape(_sizes(640, 3, 14, 9001, 1024) | _QWEN3, ("bfloat16",), timed=False),
         "gemma3_text": Shape(_sizes(640, 3, 4, 9001, 1024) | _GEMMA3, ("bfloat16",), timed=False),
         "phi3": Shape(_sizes(384, 2, 4, 9001, 1024) | _PHI3, ("bfloat16",), timed=False),
@@ -78,11 +116,29 @@ FULL = Scale(
 )
 
 _TINY = {"intermediate_size": 16, "num_key_value_heads": 1}
+_WIDER = _TINY | {"intermediate_size": 64}
+_TINY_HYBRID = _TINY | tiny.QWEN35_MOE | _TWO_KINDS | {"num_experts": 2, "num_experts_per_tok": 1}
+_TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 REHEARSAL = Scale(
     device="cpu",
+    flags=("--device=cuda", "--step-tokens=8", "--max-sequences=8"),
+    formats=("Q8_0", "float8"),
+    common_formats=("Q4_K", "float8"),
+    head_dim=8,
+    long_prompt=20,
     models={
+        "quick": Shape(
+            _sizes(16, 2, 1, 100, 64) | _TINY_HYBRID,
+            ("float16",),
+            False,
+            "qwen3_5_moe_text",
+            drafts=True,
+        ),
+        "awq": Shape(
+            _sizes(64, 1, 2, 100, 64) | _WIDER, ("float16",), model_type="llama", quantised="awq"
+        ),
         "gpt2": Shape(_sizes(16, 1, 1, 100, 64), ("float16",)),
-        "llama": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",)),
+        "llama": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",), long=True),
         "qwen3": Shape(_sizes(16, 2, 2, 100, 64) | _TINY | _MIXED, ("bfloat16",), timed=False),
     },
     whisper=Shape(_whisper(16, 1, 1, 300), ("float32",)),

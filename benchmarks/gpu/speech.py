@@ -43,6 +43,8 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
     for precision in scale.whisper.precisions:
         with report.section(precision):
             subject = Subject(folder, scale, cache_tokens, precision=precision, **settings)
+            if scale.device == "cuda":
+                report.kernels(subject.ops)
             check(subject, windows, report)
             if rounds and precision == scale.whisper.precisions[-1]:
                 compare(subject, windows, rounds)

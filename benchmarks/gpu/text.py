@@ -8,12 +8,14 @@ import torch
 import triton
 from transformers import AutoModelForCausalLM
 
-from benchmarks.gpu import timing
+from benchmarks.gpu import long_prompt, timing
 from benchmarks.gpu.report import Report
-from benchmarks.gpu.scale import NOISE, Scale, word_tokenizer
+from benchmarks.gpu.scale import NOISE, Scale, Shape, word_tokenizer
 from benchmarks.gpu.subject import Subject, answers
+from tests.support.drafting import always_drafting
+from tests.support.quantised_checkpoints import save_quantised
 from tests.support.rows import beams, greedy, sampled, scored
-from tests.support.tiny import save_model
+from tests.support.tiny import add_predictor, edit_json, save_model
 from tokenloom import Client
 from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.reference import ReferenceOps
@@ -26,17 +28,23 @@ from tokenloom_model.scheduling.rows import Prompt, Row
 
 def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> None:
     shape = scale.models[name]
-    tokenizer = word_tokenizer(shape.options["vocab_size"])
-    save_model(folder, name, tokenizer, noise=NOISE, **shape.options)
+    _save(folder, shape.model_type or name, shape)
     cache_tokens = max(*scale.rows, 16) * (sum(scale.timed_tokens) + BLOCK_SIZE)
+    cache_tokens = max(cache_tokens, 2 * scale.long_prompt * shape.long)
     for precision in shape.precisions:
         with report.section(precision):
             subject = Subject(folder, scale, cache_tokens, precision=precision)
+            if scale.device == "cuda":  # Only there does loading check the kernels.
+                report.kernels(subject.ops)
             check_parity(subject, report)
             check_exactness(subject, report)
             if precision != shape.precisions[-1]:
                 continue
             check_picks(subject, report)
+            if shape.drafts:
+                check_drafts(subject, report)
+            if shape.long:
+                long_prompt.check(subject, report)
             with subject.served() as client:
                 check_service(subject, client, report)
                 if shape.timed and rounds:
@@ -44,6 +52,23 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
                     with report.section("--cublas"):
                         check_parity(cublas, report)
                     timing.compare(name, subject, cublas, client, rounds)
+                    if shape.long:
+                        both = {"Tokenloom": subject, "with --cublas": cublas}
+                        long_prompt.compare(both, shape.options, rounds)
+
+
+def _save(folder: Path, model_type: str, shape: Shape) -> None:
+    """Its config names the last precision, so that a service takes that by default."""
+    options = shape.options | {"noise": NOISE}
+    options["tokenizer"] = word_tokenizer(options["vocab_size"])
+    if shape.quantised:
+        model = save_quantised(folder, shape.quantised, model_type, **options)
+        model.save_pretrained(folder / "widened")
+    else:
+        model = save_model(folder, model_type, **options)
+    if model_type.startswith("qwen3_5"):
+        add_predictor(folder, model)
+    edit_json(folder / "config.json", dtype=shape.precisions[-1])
 
 
 def check_parity(subject: Subject, report: Report) -> None:
@@ -118,7 +143,31 @@ def check_exactness(subject: Subject, report: Report) -> None:
     report.check("nothing compiles or allocates once ready", not (compiled or allocations), detail)
     with mock.patch.object(graphs, "capture", lambda works, device: works):
         eager = subject.model.new_runner(subject.blocks, subject.limits)
-    same("from plain launches as from graphs", subject.engine(runner=eager))
+    eager.overlaps = False
+    same("from plain launches, a step at a time", subject.engine(runner=eager))
+
+
+def check_drafts(subject: Subject, report: Report) -> None:
+    new_tokens = subject.scale.new_tokens + 2
+    repeating = {"logit_bias": {5: 50.0, 6: 50.0}, "frequency_penalty": 0.4, "alternatives": 2}
+
+    def rows() -> list[Row]:
+        drawn = sampled([3], new_tokens, temperature=0.9, seed=7)
+        return [greedy([5, 6, 5, 5, 6, 6, 5], new_tokens, **repeating), drawn]
+
+    plain = answers(subject.engine(), rows())
+    own = "its predictor" if subject.runner.draft_copy else "lookup"
+    for source, settings in {
+        own: {},
+        "a draft model": {"draft_model": str(subject.folder)},
+    }.items():
+        engine = subject.drafting_engine(**settings)
+        with always_drafting(3):
+            same = answers(engine, rows()) == plain
+        assert engine.speculator
+        counts = engine.speculator.counts
+        detail = f"{counts.accepted} of {counts.tokens} tokens held"
+        report.check(f"the same bits with drafts by {source}", same and counts.tokens > 0, detail)
 
 
 def check_picks(subject: Subject, report: Report) -> None:
@@ -144,7 +193,11 @@ def check_picks(subject: Subject, report: Report) -> None:
 def check_service(subject: Subject, client: Client, report: Report) -> None:
     (model,) = client.list_models()
     listed, expected = (model.backend, model.precision, model.exact), subject.ops.name
-    report.check("ListModels", listed == (expected, subject.settings.precision, True), str(listed))
+    report.check(
+        "ListModels, with the default flags",
+        listed == (expected, subject.settings.precision, True),
+        str(listed),
+    )
     new_tokens = subject.scale.new_tokens
     prompts = [subject.prompt(length) for length in subject.scale.lengths]
     served = client.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True, logprobs=0)

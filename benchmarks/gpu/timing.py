@@ -39,6 +39,19 @@ def bandwidth(device: str) -> float:
     return 20 * 2 * source.nbytes / seconds(copy, lambda: 20, 3)
 
 
+def product_rate(device: str, dtype: torch.dtype) -> float:
+    """Floating-point operations a second in a large product of matrices."""
+    size = 8192 if device == "cuda" else 16
+    a, b, out = torch.randn(3, size, size, dtype=dtype, device=device)
+
+    def multiply(count: int) -> None:
+        for _ in range(count):
+            torch.mm(a, b, out=out)
+        out[0, 0].item()
+
+    return 20 * 2 * size**3 / seconds(multiply, lambda: 20, 3)
+
+
 def compare(name: str, subject: Subject, cublas: Subject, client: Client, rounds: int) -> None:
     scale, peer = subject.scale, subject.peer(AutoModelForCausalLM)
     prompt_tokens, new_tokens = scale.timed_tokens
@@ -69,6 +82,7 @@ def compare(name: str, subject: Subject, cublas: Subject, client: Client, rounds
         f"{name}, {subject.settings.precision}, {prompt_tokens} + {new_tokens} tokens: generated "
         f"tokens a second. The limit reads all it needs once a step at {speed / 1e9:.0f} GB/s.",
         *("rows", *ways, "limit", "against transformers", "of the limit", "against one row"),
+        "of --cublas",
     )
     one_row = 0.0
     for rows in scale.rows:
@@ -83,5 +97,6 @@ def compare(name: str, subject: Subject, cublas: Subject, client: Client, rounds
             rows,
             *(f"{rate:.0f}" for rate in (*rates, limit)),
             *(f"{ours / rates[-1]:.1f}x", f"{ours / limit:.0%}", f"{ours / one_row:.1f}x"),
+            f"{rates[1] / rates[2]:.0%}",
         )
     print()

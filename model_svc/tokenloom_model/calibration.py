@@ -36,7 +36,9 @@ def _sample_run(model: Model, layout: CacheLayout, folder: Path) -> Iterator[Non
     powers = [_LEAST_POWER + int(draw() * (top + 1 - _LEAST_POWER)) for _ in range(length)]
     tokens = [int(draw() * min(1 << power, vocab_size)) for power in powers]
     blocks = list(range(blocks_for(length) * len(layout.groups)))
-    batch = flatten([Chunk(tokens, 0, length, blocks)], state_blocks=layout.state_blocks)
+    batch = flatten(
+        [Chunk(tokens, 0, length, blocks)], model.ops.device, state_blocks=layout.state_blocks
+    )
     for x in model.passes(batch, model.new_cache(len(blocks))):  # noqa: B007 (the last is used)
         yield
     model.logits(x)

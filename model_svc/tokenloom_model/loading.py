@@ -37,6 +37,7 @@ from tokenloom_model.settings import (
     CPU_SPEECH_SIZES,
     EAGER_GPU_SIZES,
     GPU_SIZES,
+    ROUNDED_PRECISIONS,
     Sizes,
     WorkerSettings,
 )
@@ -89,9 +90,8 @@ def is_quantised(folder: Path) -> bool:
 def open_device_for(folder: Path, settings: WorkerSettings, threads: int) -> Ops[Any, Any]:
     native = family_of(folder) is not None
     quantised = native and is_quantised(folder)
-    ops = open_device(
-        settings, threads if native else 1, partial(gpu_precision, folder, quantised), quantised
-    )
+    on_a_gpu = partial(gpu_precision, folder, quantised or settings.precision in ROUNDED_PRECISIONS)
+    ops = open_device(settings, threads if native else 1, on_a_gpu, quantised)
     if not native:
         torch.set_num_threads(threads)  # The cores are torch's; the kernels only pick tokens.
     return ops
@@ -127,7 +127,7 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
         weights.quantised = True
     else:
         weights = CheckpointWeights(folder, ops, on_read)
-    if weights.quantised and ops.precision in ("int8", "int4"):
+    if weights.quantised and ops.precision in ROUNDED_PRECISIONS:
         _log.warning(
             "%s is quantised already, so --precision %s rounds only its float tensors",
             *(folder, ops.precision),
@@ -155,11 +155,11 @@ def load_model(
     identity = weights.finish() + json.dumps(config.used, sort_keys=True)
     if predicts:
         model.load_predictor(at)
-    round_weights(model, folder)
     ops.check_layers(
         [layer.spec for layer in model.attention_layers],
         [layer.spec for layer in model.recurrent_layers],
     )
+    round_weights(model, folder)
     new_runner, block_bytes = _runners(model, folder, config)
     return LoadedModel(
         ops=ops,

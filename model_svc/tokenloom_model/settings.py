@@ -9,7 +9,9 @@ DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
 AUTO_PRECISION = "auto"  # See precision.py and backends/devices.py.
 STORED = "stored"  # The precision of a quantised model whose weights are run as they are.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4", STORED)
-CPU_PRECISIONS = ("int8", "int4", STORED)  # A GPU has no kernels for these.
+ROUNDED_PRECISIONS = ("int8", "int4")
+# An export in one of these is for the CPU, and `--device auto` stays there if one is asked for.
+CPU_PRECISIONS = (*ROUNDED_PRECISIONS, STORED)
 CODED_PRECISIONS = ("int4", STORED)  # Their cache is 16-bit unless another is asked for.
 KV_PRECISIONS = (AUTO_PRECISION, "float32", "float16")
 SPECULATIONS = ("auto", "lookup", "off")

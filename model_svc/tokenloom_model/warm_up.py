@@ -3,6 +3,8 @@
 import time
 from functools import partial
 
+import torch
+
 from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.cache.clip import CLIP_SAMPLES
@@ -56,7 +58,7 @@ def _longest_step(
         failed = any(isinstance(event, Failure) for event in engine.step())
         longest = max(longest, time.monotonic() - start)
         # These tokens are no real text, so they may overflow float16 or upset a foreign class.
-        if failed and model.exact and model.ops.precision != "float16":
+        if failed and model.exact and model.ops.dtype != torch.float16:
             raise DamagedWeightsError
     return longest
 

@@ -8,6 +8,7 @@ from tests.support.formats import DIGIT, record
 from tokenloom.runtime.errors import RequestError
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_model.backends.reference import ReferenceOps
+from tokenloom_model.cache.sequence import Sequence
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.runners.edits import apply_edits
 
@@ -174,8 +175,9 @@ def test_a_forced_token_may_repeat(model_of):
     plan = model.plan([USER, {"role": "assistant", "content": "Yes."}, USER])
     [channel] = model.ids("<|channel|>")
     rules = Rules(9, no_repeat_ngram_size=3, constraint=model.guide(plan))
-    assert channel in Rules(9, no_repeat_ngram_size=3).edits(plan.prompt.ids, 0).banned
-    assert not rules.edits(plan.prompt.ids, len(plan.prompt.ids)).banned
+    prompt = Sequence(plan.prompt.ids)
+    assert channel in Rules(9, no_repeat_ngram_size=3).edits(prompt, 0).banned
+    assert not rules.edits(prompt, len(plan.prompt.ids)).banned
 
 
 def test_a_schema_that_falls_back_keeps_its_types(model_of):
@@ -204,8 +206,8 @@ def test_an_answer_with_tools_cannot_end_in_its_reasoning(model_of):
     )
     scores = torch.zeros(2, model.size)
     scores[:, END] = 3
-    edits = [rules.edits(model.ids(text), 0) for text in ("<think>a", "<think></think>a")]
-    apply_edits(ReferenceOps(), edits, scores)
+    edits = [rules.edits(Sequence(model.ids(text)), 0) for text in ("<think>a", "<think></think>a")]
+    apply_edits(ReferenceOps(), edits, [0, 0], scores)
     assert scores.argmax(1).tolist() == [closing, END]
     assert parts(model, "<think>\nnever closed <") == ("never closed <", "", [])
 

@@ -94,6 +94,18 @@ def test_internal_ports_admit_only_the_roles_that_use_them():
     }
 
 
+def test_a_gpu_worker_keeps_its_compiled_kernels_on_the_model_volume():
+    found = []
+    for deployment in of_kind(rendered("everything"), "Deployment").values():
+        role, volumes = container(deployment), deployment["spec"]["template"]["spec"]["volumes"]
+        for each in role["env"]:
+            if each["name"] == "TRITON_CACHE_DIR":
+                (mount,) = (m for m in role["volumeMounts"] if m["mountPath"] in each["value"])
+                (volume,) = (volume for volume in volumes if volume["name"] == mount["name"])
+                found.append(("cuda" in role["image"], "persistentVolumeClaim" in volume))
+    assert found == [(True, True)]
+
+
 def test_each_model_has_its_own_workers_and_scaler():
     deployments = of_kind(rendered("everything"), "Deployment")
     scalers = [each["spec"] for each in of_kind(rendered("everything"), "ScaledObject").values()]

@@ -212,6 +212,14 @@ static void run_rows() {
   vector<int32_t> ids(best.size());
   tl_top_k(&threads, x.data(), 3, kWide, 20, ids.data(), best.data());
   print("top k", ids);
+  const struct __attribute__((packed)) {
+    Penalties amounts;
+    int32_t token;
+    double bias;
+  } row{{ids.data(), int32_t(ids.size()), 1, 7, 1.3f, 0.1, 0.7}, kWide - 1, -2.1};
+  const Penalties* penalties[] = {&row.amounts, nullptr, &row.amounts};
+  tl_penalise(&threads, out.data(), 3, kWide, penalties);
+  print("penalties", out);
 }
 
 template <class Dots>

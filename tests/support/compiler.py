@@ -66,7 +66,8 @@ def launch_everything(ops, rows):
         attention.attend(torch.zeros(40 + rows, 2048), layer, batch, ways, 100)
     unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
     table = ints[:, None].repeat(1, rows)
-    ops.full_attention(x, unmasked, replace(batch, block_table=table, ragged=None), 1500)
+    queries = torch.zeros(3 * rows, 2048)  # Few enough to be split at first, and then too many.
+    ops.full_attention(queries, unmasked, replace(batch, block_table=table, ragged=None), 1500)
     cache.copy_blocks(store, ints, ints)
 
     down = ops.prepare_linear([torch.zeros(2048, 128)], vector)
@@ -103,6 +104,9 @@ def launch_quantised(ops, rows):
     ops.experts(
         x, torch.zeros(rows, 3), ops.prepare_experts(ExpertsSpec(2, relu), [(up, down)] * 3)
     )
+    ops = CudaOps(CPU, ops.dtype, rounds_to="int4")
+    ops.linear(x, layer := ops.prepare_linear([torch.ones(64, 1024)]))
+    ops.embed(layer, ids)
 
 
 def main():

@@ -28,5 +28,5 @@ _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
-def interpreted(precision="float32", cublas=False):
-    return CudaOps(torch.device("cpu"), DTYPES[precision], cublas)
+def interpreted(precision="float32", cublas=False, rounds_to=""):
+    return CudaOps(torch.device("cpu"), DTYPES[precision], cublas, rounds_to)

@@ -1,6 +1,5 @@
 """Random matrices in each quantised format."""
 
-import gguf
 import torch
 
 from tokenloom_model.backends.quantised import BLOCK_TYPES, Blocks, Float8, Groups
@@ -30,6 +29,8 @@ def random_bytes(*shape, below=256):
 
 
 def random_blocks(kind, outputs, inputs, fill=None):
+    import gguf  # A GPU's host may lack it.
+
     size, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     data = random_bytes(outputs, inputs // size, length)
     if fill is not None:

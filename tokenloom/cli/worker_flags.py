@@ -65,13 +65,14 @@ flags = group(
         default=settings.AUTO_PRECISION,
         show_default="an export's own; on a GPU, the checkpoint's 16-bit type; "
         "stored for a quantised model; or float32",
-        help="What the model computes in. float16 needs a GPU, and int8, int4 and stored the CPU.",
+        help="What the model computes in. float16 needs a GPU. int8, int4 and stored take one "
+        "only with --device cuda.",
     ),
     option(
         "--kv-precision",
         type=click.Choice(settings.KV_PRECISIONS),
         default=settings.AUTO_PRECISION,
-        show_default="float16 with int4 and stored; on a GPU, the model's precision; or float32",
+        show_default="float16 with int4 and stored; on a GPU, the model's float type; or float32",
         help="What the KV cache holds.",
     ),
     _setting(

@@ -59,7 +59,8 @@ redis:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
 
-# Where downloads are kept. With neither a size nor a claim, each pod has its own for its lifetime.
+# Where downloads and compiled GPU kernels are kept.
+# With neither a size nor a claim, each pod has its own for its lifetime.
 modelCache:
   size: "" # Such as 100Gi: makes a claim that all tokenizer and model workers share.
   storageClass: ""

@@ -19,6 +19,7 @@ from tokenloom_model.settings import (
     AUTO_PRECISION,
     CODED_PRECISIONS,
     CPU_PRECISIONS,
+    ROUNDED_PRECISIONS,
     STORED,
     WorkerSettings,
 )
@@ -76,10 +77,6 @@ def open_device(
     """`gpu_precision` says what `auto` is if a GPU is taken."""
     precision = settings.precision
     if settings.device.startswith("cuda"):
-        if precision in CPU_PRECISIONS:
-            raise FatalError(
-                f"--precision {precision} runs on the CPU, not on --device {settings.device}"
-            )
         if settings.backend != "auto":
             raise FatalError(
                 f"--backend {settings.backend} runs on the CPU, not on --device {settings.device}"
@@ -91,7 +88,7 @@ def open_device(
     if settings.device == settings.backend == "auto":
         gpus, fault = count_gpus()
         if gpus and precision in CPU_PRECISIONS:
-            _log.info("Running on the CPU, since a GPU has no %s kernels", precision)
+            _log.info("Running on the CPU: %s takes a GPU only with --device cuda", precision)
         elif gpus:
             try:
                 return _open_gpu(settings, gpu_precision)
@@ -136,14 +133,18 @@ def _open_gpu(settings: WorkerSettings, gpu_precision: Callable[[], str]) -> Ops
         raise _NoGpuError(f"it needs Triton 3.6 (torch 2.11) or newer, not {triton.__version__}")
     from tokenloom_model.backends.cuda.ops import CudaOps
 
-    precision = gpu_precision() if settings.precision == AUTO_PRECISION else settings.precision
+    asked = settings.precision
+    precision = gpu_precision() if asked in (AUTO_PRECISION, *CPU_PRECISIONS) else asked
+    if settings.cublas and asked in CPU_PRECISIONS:
+        raise FatalError(f"--cublas needs float weights, so it cannot run with --precision {asked}")
     if settings.kv_precision not in (AUTO_PRECISION, precision):
         raise FatalError(
             f"--kv-precision {settings.kv_precision} cannot be used on a GPU, "
-            f"whose cache is in the model's precision, {precision}"
+            f"whose cache is in the type that the model computes in, {precision}"
         )
+    rounds_to = asked if asked in ROUNDED_PRECISIONS else ""
     try:
-        return CudaOps(device, getattr(torch, precision), settings.cublas)
+        return CudaOps(device, getattr(torch, precision), settings.cublas, rounds_to)
     except WrongKernelError:
         raise
     except Exception as error:  # It runs a first kernel, for which Triton needs a C compiler.

@@ -14,11 +14,12 @@ from torch.nn import functional
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.activations import ACTIVATIONS, Activation
 from tokenloom_model.backends.mel import MelBank, mel_decades
+from tokenloom_model.backends.penalties import penalise
 from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.backends.recurrent import StateSlot, StateSpec
 from tokenloom_model.cache.layout import CacheLayout
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.scheduling.queries import Penalties, SamplingParams
 
 # Part of the fingerprint. Raise it with any change that can alter a bit of any answer.
 NUMERICS_VERSION = 1
@@ -424,6 +425,14 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
             mirrored = functional.pad(scores, (half, half), mode="reflect")
             scores = mirrored.unfold(1, median_width, 1).median(2).values
         total += scores
+
+    def penalise(
+        self, scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
+    ) -> None:
+        """In place. A row's tokens before its position count."""
+        for row, own, position in zip(scores, penalties, positions, strict=True):
+            if own:
+                penalise(row, own, position)
 
     @abstractmethod
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:

@@ -15,6 +15,7 @@ BLOCK_TYPES = (
 )
 GROUP_UNIT = 32  # A group of `Groups` is a multiple of this many inputs.
 FLOAT8_GROUP = 128
+INT4_HEAD_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ class Blocks:
 class Groups:
     """A weight is `scale * (code - zero)`, with a scale and a zero for each `size` columns."""
 
-    bits: int  # 4 or 8. Narrower codes fit the next of those.
+    bits: int  # 4 or 8. Narrower codes fit the next of those. A GPU also takes 5 and 6.
     size: int  # A multiple of GROUP_UNIT. The last group may be shorter.
     codes: Tensor  # uint8 [outputs, inputs]
-    scales: Tensor  # float32 [outputs, groups]
+    scales: Tensor  # float32 [outputs, groups]. A GPU also takes float16.
     zeros: Tensor | None = None  # uint8 [outputs, groups]. None: 2 ** (bits - 1).
     order: Tensor | None = None  # int32 [inputs]: each column's input, if they were reordered.
 
@@ -77,11 +78,17 @@ Quantised = Blocks | Groups | Float8
 Matrix = Tensor | Quantised
 
 
+def int4_bits(inputs: int, outputs: int, gated: bool) -> int:
+    """The layers that write to the residual stream lose the most by rounding. None widens."""
+    return 5 if outputs <= inputs and not gated else 4
+
+
 def first_rows(matrix: Quantised, count: int) -> Quantised:
-    """A copy, which keeps no file open."""
+    """A copy on the host, which keeps no file open."""
     fields = {name: each for name, each in vars(matrix).items() if isinstance(each, Tensor)}
     rows = {
-        name: (each if name == "order" else each[:count]).clone() for name, each in fields.items()
+        name: (each if name == "order" else each[:count]).to("cpu", copy=True)
+        for name, each in fields.items()
     }
     return replace(matrix, **rows)  # type: ignore[arg-type]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.ops import Ops
-from tokenloom_model.scheduling.queries import Edits, Penalties
+from tokenloom_model.scheduling.queries import Edits
 
 
 def take_rows(values: Tensor, rows: list[int]) -> Tensor:
@@ -20,11 +20,12 @@ def apply_edits(
     ops: Ops[Any, Any], edits: Sequence[Edits | None], positions: Sequence[int], scores: Tensor
 ) -> None:
     """Takes edits and a position for each row of `scores`, and changes those in place."""
+    penalties = [each.penalties if each else None for each in edits]
+    if any(penalties):
+        ops.penalise(scores, penalties, positions)
     pooled: dict[int, list[int]] = {}
     for row, each in enumerate(edits):
         if each:
-            if each.penalties:
-                _penalise(each.penalties, positions[row], scores[row])
             if each.merged:
                 scores[row, each.merged[0]] = scores[row, list(each.merged)].max()
             if each.pooled_from is not None:
@@ -39,24 +40,6 @@ def apply_edits(
         for row, total in zip(rows, together.tolist(), strict=True):
             if total > best[row]:
                 scores[row, :first] = -torch.inf
-
-
-def _penalise(penalties: Penalties, position: int, scores: Tensor) -> None:
-    history, prompt_length, repetition, presence, frequency, bias = penalties
-    tokens = np.array(history[:position] if history else (), np.int64)
-    if repetition != 1:
-        ids = torch.from_numpy(tokens).to(scores.device)  # A repeated id gets one value twice.
-        old, factor = scores[ids], scores.new_tensor([repetition])
-        scores[ids] = torch.where(old < 0, old * factor, old / factor)
-    generated = tokens[prompt_length:] if presence or frequency else tokens[:0]
-    biased = np.fromiter(bias, np.int64, len(bias))
-    if len(generated) or bias:
-        lowered, counts = np.unique(np.concatenate([generated, biased]), return_counts=True)
-        places = lowered.searchsorted(biased)
-        counts[places] -= 1
-        amounts = np.where(counts > 0, presence + frequency * counts, 0.0)
-        amounts[places] -= list(bias.values())
-        scores[torch.from_numpy(lowered)] -= torch.from_numpy(amounts).to(scores)
 
 
 def ban_mask(edits: Edits, size: int) -> bytes | None:

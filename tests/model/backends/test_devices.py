@@ -49,6 +49,17 @@ def test_auto_takes_the_first_gpu_unless_cpu_kernels_are_named(gpus):
     assert opened(device="cpu").family == opened(backend="cpu-portable").family == "cpu"
 
 
+@pytest.mark.parametrize(
+    ("precision", "reported"), [("int8", "int8"), ("int4", "int4"), ("stored", "float32")]
+)
+def test_a_low_bit_precision_takes_a_gpu_only_if_that_is_named(gpus, caplog, precision, reported):
+    with caplog.at_level("INFO"):
+        assert opened(precision=precision).family == "cpu"
+    assert "only with --device cuda" in caplog.text
+    ops = opened(precision=precision, device="cuda")
+    assert (ops.name, ops.precision) == ("cuda-sm90", reported)
+
+
 def test_architecture_triton_and_cublas_each_make_another_family(gpus, monkeypatch):
     kinds = [opened(), opened(device="cuda:1"), opened(cublas=True)]
     monkeypatch.setattr(triton, "__version__", "3.99.0")
@@ -66,6 +77,7 @@ def test_architecture_triton_and_cublas_each_make_another_family(gpus, monkeypat
         ({"device": "cuda:3"}, "cuda:3 cannot be used: torch sees 3 GPUs"),
         ({"device": "cuda:2"}, "Tesla T4 is older than Ampere"),
         ({"device": "cuda", "backend": "reference"}, "--backend reference runs on the CPU"),
+        ({"device": "cuda", "precision": "int4", "cublas": True}, "--cublas needs float weights"),
         ({"device": "cpu", "precision": "float16"}, "--precision float16 needs a GPU"),
     ],
 )

@@ -13,7 +13,7 @@ from tests.support.interpreter import interpreted
 from tests.support.quantised_matrices import random_matrix
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import launch, linear, norms, sampling
+from tokenloom_model.backends.cuda import launch, linear, norms, rotation, sampling
 from tokenloom_model.backends.cuda import ops as cuda
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.errors import WrongKernelError
@@ -87,7 +87,14 @@ def test_a_wrong_kernel_stops_the_worker(monkeypatch, part, owner, name, words):
         check(interpreted("float16"), part)
 
 
-def test_so_does_one_that_gives_no_numbers_or_picks_other_tokens(monkeypatch):
+def test_a_worker_that_rounds_checks_its_rotation_too(monkeypatch):
+    interpreted("float16", rounds_to="int4").check_kernels([], [])
+    spoil(monkeypatch, rotation, "rotate_inputs", lambda result: result.roll(1, 1))
+    with pytest.raises(WrongKernelError, match="kernel for rotating inputs is wrong"):
+        interpreted("float16", rounds_to="int4").check_kernels([], [])
+
+
+def test_a_kernel_is_wrong_if_it_gives_no_numbers_or_picks_other_tokens(monkeypatch):
     monkeypatch.setattr(sampling, "sample", lambda *arguments: arguments[-1].fill_(1))
     with pytest.raises(WrongKernelError, match="picking tokens"):
         interpreted().check_basics()

@@ -11,7 +11,7 @@ from tests.support.interpreter import interpreted
 from tokenloom_model.backends.cuda.runner import histories
 from tokenloom_model.backends.cuda.runner.buffers import Mirror
 from tokenloom_model.backends.cuda.runner.reads import Reader, Reads
-from tokenloom_model.backends.devices import open_backend
+from tokenloom_model.backends.devices import available_backends, open_backend
 from tokenloom_model.backends.ops import CPU, StepLimits
 from tokenloom_model.cache.table import ints
 from tokenloom_model.runners.readout import Readout
@@ -47,17 +47,20 @@ def on_the_gpu():
     return interpreted(), answer
 
 
-def on_the_cpu():
-    readout = Readout(ops := open_backend("auto", 1))
+def on_the_cpu(backend):
+    readout = Readout(ops := open_backend(backend, 2))
     return ops, lambda asked, positions: readout.answer(
         LOGITS.repeat(len(asked), 1), asked, positions
     )
 
 
-@pytest.mark.parametrize("device", [on_the_cpu, pytest.param(on_the_gpu, marks=pytest.mark.triton)])
-def test_they_follow_rows_that_grow_come_and_go(device, monkeypatch):
+@pytest.mark.parametrize(
+    "backend", [*available_backends(), pytest.param("cuda", marks=pytest.mark.triton)]
+)
+def test_they_follow_rows_that_grow_come_and_go(backend, monkeypatch):
     monkeypatch.setattr(histories, "_GROWTH", 3)  # So that regions fill up, and then run out.
-    (ops, answer), chance = device(), random.Random(0)
+    ops, answer = on_the_gpu() if backend == "cuda" else on_the_cpu(backend)
+    chance = random.Random(0)
     logprobs = ops.log_softmax(LOGITS)[0]
 
     def new_query():
@@ -81,6 +84,29 @@ def test_they_follow_rows_that_grow_come_and_go(device, monkeypatch):
         ):
             scores = {choice.token: choice.score for choice in choices}
             assert scores == defined(logprobs, query.edits.penalties, position)
+
+
+@pytest.mark.parametrize("backend", available_backends())
+def test_scores_of_either_sign_or_none_get_the_references_bits(backend):
+    chance, size = random.Random(0), 300
+    scores = 9 * torch.randn(40, size, generator=torch.Generator().manual_seed(0))
+    scores[:, :4] = torch.tensor([0.0, -0.0, -torch.inf, torch.inf])
+    penalties = [
+        Penalties(
+            ints(chance.choices(range(size // 2), k=200)),
+            chance.randrange(200),
+            *(chance.choice([none, chance.uniform(0.1, 2)]) for none in (1.0, 0.0, 0.0)),
+            {token: chance.uniform(-100, 100) for token in chance.sample(range(size), row)},
+        )
+        if row % 7
+        else None
+        for row in range(len(scores))
+    ]
+    positions, ours = chance.choices(range(100, 300), k=len(scores)), scores.clone()
+    open_backend(backend, 2).penalise(ours, penalties, positions)
+    for row, own, position, result in zip(scores, penalties, positions, ours, strict=True):
+        expected = defined(row, own, position) if own else dict(enumerate(row.tolist()))
+        assert dict(enumerate(result.tolist())) == expected
 
 
 @pytest.mark.triton

@@ -16,6 +16,7 @@ from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.cuda.runner.buffers import Mirror
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.ops import CPU, KvCache, StepLimits
+from tokenloom_model.backends.penalties import pack_penalties
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.cache.table import ints
@@ -177,7 +178,7 @@ def test_the_largest_edits_fit_the_room_kept_for_them():
     largest = Edits(merged=range(50), banned=range(50), mask=bytes(8))
     assert len(edits.pack(largest, 50)) == 4 * edits.most_words(50)
     biased = Penalties(None, bias=dict.fromkeys(range(50), 1.0))
-    assert len(penalties.pack(biased)) == 4 * penalties.most_words(50)
+    assert len(pack_penalties(biased)) == 4 * penalties.most_words(50)
 
 
 @pytest.mark.parametrize("model", ["folder", "hybrid"])

@@ -1,14 +1,13 @@
 """Each source of drafts on the GPU's runner, under Triton's interpreter."""
 
 import pytest
-import torch
 
 from tests.support import tiny
+from tests.support.drafting import always_drafting
 from tests.support.exporting import start
 from tests.support.formats import matcher, tiny_matchers
 from tests.support.rows import answer, drain, greedy, sampled
-from tokenloom_model.speculation import advisor, drafters
-from tokenloom_model.speculation.policy import Orders
+from tokenloom_model.speculation import drafters
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 MATCHERS = tiny_matchers(tiny.byte_level_tokenizer())
@@ -18,19 +17,9 @@ HYBRID |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_att
 
 
 @pytest.fixture(autouse=True)
-def eager(monkeypatch):
-    """Each step drafts two tokens if it can, whatever the interpreter's timings say."""
-
-    def always(offers, terms):
-        ordered = {n: min(2, offer.reach) for n, offer in enumerate(offers) if offer.reach}
-        looked_up = {
-            n: min(2, len(o.lookup)) for n, o in enumerate(offers) if o.lookup and not o.reach
-        }
-        return Orders(looked_up, ordered, torch.inf)
-
-    monkeypatch.setattr(advisor, "choose", always)
-    monkeypatch.setattr(advisor, "_REST_STEPS", 0)
-    monkeypatch.setattr(advisor.Terms, "least_gain", -1.0)
+def drafting():
+    with always_drafting(2):
+        yield
 
 
 def answers(folder, make_rows, **settings):

@@ -6,14 +6,14 @@ from safetensors.torch import load_file
 
 from scripts.make_gguf import convert
 from tests.support import tiny
+from tests.support.drafting import always_drafting
 from tests.support.engines import random_prompts
 from tests.support.exporting import behaviour, export, start
 from tests.support.gguf_files import conversion, save_checkpoint
 from tests.support.quantised_checkpoints import edit_tensors
 from tests.support.rows import drain, greedy
 from tokenloom.runtime.errors import FatalError
-from tokenloom_model.speculation import advisor, drafters
-from tokenloom_model.speculation.policy import Orders
+from tokenloom_model.speculation import drafters
 
 (PROMPT,) = random_prompts([45], tiny.VOCAB_SIZE)
 KINDS = {"qwen3_5_text": tiny.QWEN35, "qwen3_5_moe_text": tiny.QWEN35_MOE}
@@ -24,17 +24,13 @@ def drafts(monkeypatch):
     """Each step drafts three tokens if it can. Lists each draft's known tokens and its guesses."""
     made, write = [], drafters.CopyDrafter.write
 
-    def always(offers, terms):
-        return Orders({}, {n: min(3, o.reach) for n, o in enumerate(offers) if o.reach}, torch.inf)
-
     def noting(self, drafts, catch_up):
         write(self, drafts, catch_up)
         made.extend((d.sequence.tokens[: d.known], d.sequence.tokens[d.known :]) for d in drafts)
 
-    monkeypatch.setattr(advisor, "choose", always)
-    monkeypatch.setattr(advisor.Terms, "least_gain", -1.0)
     monkeypatch.setattr(drafters.CopyDrafter, "write", noting)
-    return made
+    with always_drafting(3):
+        yield made
 
 
 @torch.no_grad()

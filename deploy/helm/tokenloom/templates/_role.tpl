@@ -64,6 +64,9 @@ spec:
             {{- end }}
             {{- concat .args .values.args | toYaml | nindent 12 }}
           env:
+            {{- if .values.gpus }}
+            - {name: TRITON_CACHE_DIR, value: /models/triton}
+            {{- end }}
             {{- include "tokenloom.env" (list $root .role) | nindent 12 }}
           ports:
             {{- range $name, $port := merge (dict "metrics" 9400 "health" 9401) .ports }}

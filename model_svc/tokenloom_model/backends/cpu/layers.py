@@ -12,9 +12,9 @@ from torch import Tensor
 from tokenloom_model.backends.cpu import memory
 from tokenloom_model.backends.cpu.coded import ROUNDED_CODINGS, CodedLinear
 from tokenloom_model.backends.cpu.packing import Packer, kind_of, layer_size
-from tokenloom_model.backends.cpu.rounding import Rounding, bits_for
+from tokenloom_model.backends.cpu.rounding import Rounding
 from tokenloom_model.backends.cpu.weights import Layer, Linear, int8_arrays, smallest_type
-from tokenloom_model.backends.quantised import Matrix, Quantised, dense
+from tokenloom_model.backends.quantised import Matrix, Quantised, dense, int4_bits
 
 _RUNTIME_BYTES = 256 << 20  # A worker takes at least this besides its weights.
 # The most that draft copies may add to the two, leaving some for int8's scales.
@@ -109,7 +109,7 @@ class Layers:
         floats, size = cast(Sequence[Tensor], parts), layer_size(parts, gated)
         if self._precision == "int4" and not precise:
             source = partial(self._to_round, floats, bias, gated)
-            return self.rounding.add(size, source, bits_for(*size), floats[0])
+            return self.rounding.add(size, source, int4_bits(*size), floats[0])
         if self._precision == "int8" and not precise:
             self.add_int8_copy(layer := self._to_round(floats, bias, gated))
             del layer.arrays["panels"]

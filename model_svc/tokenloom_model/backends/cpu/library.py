@@ -43,6 +43,7 @@ KERNELS = {
     "tl_full_attention": "pppppiiip",
     "tl_attention_weights": "ppipipip",
     "tl_add_standardised": "ppiipii",
+    "tl_penalise": "ppiip",
     "tl_mask": "ppiip",
     "tl_log_softmax": "ppiip",
     "tl_top_k": "ppiiipp",
@@ -50,6 +51,7 @@ KERNELS = {
 }
 
 SAMPLING_STRUCT = struct.Struct("=fIffQII")  # `SamplingParams` in sampling.h.
+HISTORY_STRUCT = struct.Struct("Pi")  # The start of `Penalties` in penalties.h.
 
 
 class LinearStruct(ctypes.Structure):

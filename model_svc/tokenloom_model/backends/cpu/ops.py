@@ -28,12 +28,13 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
+from tokenloom_model.backends.penalties import pack_penalties
 from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.scheduling.queries import Penalties, SamplingParams
 from tokenloom_model.settings import CPU_PRECISIONS
 
 _LANES = 16  # kLanes in simd.h
@@ -392,6 +393,18 @@ class CpuOps(Ops[Layer, Attention]):
             *(self._team, total.data_ptr(), *total.shape),
             *(weights.data_ptr(), weights.shape[1], median_width),
         )
+
+    def penalise(
+        self, scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
+    ) -> None:
+        def packed(own: Penalties, position: int) -> bytes:
+            address, length = own.history.buffer_info() if own.history else (0, 0)
+            return library.HISTORY_STRUCT.pack(address, min(length, position)) + pack_penalties(own)
+
+        rows = [own and packed(own, at) for own, at in zip(penalties, positions, strict=True)]
+        assert len(rows) == len(scores)
+        addresses = (ctypes.c_char_p * len(rows))(*rows)
+        self._kernels.tl_penalise(self._team, scores.data_ptr(), *scores.shape, addresses)
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         rows, size = scores.shape

@@ -9,13 +9,7 @@ from torch import Tensor
 
 from tokenloom_model.backends.cpu.coded import ROUNDED_CODINGS, CodedLinear
 from tokenloom_model.backends.cpu.weights import Layer, Linear, Zeros
-
-_HEAD_BITS = 6
-
-
-def bits_for(inputs: int, outputs: int, gated: bool) -> int:
-    """The layers that write to the residual stream lose the most by rounding. None widens."""
-    return 5 if outputs <= inputs and not gated else 4
+from tokenloom_model.backends.quantised import INT4_HEAD_BITS
 
 
 @dataclass
@@ -52,7 +46,7 @@ class Rounding:
 
     def mark_head(self, layer: Layer) -> None:
         if layer in self._waiting:
-            self._waiting[layer].bits = _HEAD_BITS
+            self._waiting[layer].bits = INT4_HEAD_BITS
 
     def rows_of(self, layer: Layer, ids: Tensor) -> Tensor:
         """Embeds with a layer that still waits."""

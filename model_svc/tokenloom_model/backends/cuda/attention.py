@@ -255,7 +255,7 @@ def attend(
         parts = out.new_empty((tokens, spec.heads, splits, spec.head_dim + 2), dtype=torch.float32)
 
     def run(rows: int, fewest: int = 1, most: int = _ALL) -> None:
-        count = min(tokens, tokens // (rows // group) + min(sequences, tokens // fewest))
+        count = min(tokens, tokens // (rows // group) + min(sequences, tiles(tokens, fewest)))
         lanes = tiles(4 * processors, max(count, 1) * spec.kv_heads)
         launch(
             _attend,

@@ -47,7 +47,7 @@ def pack(matrix: Quantised, device: torch.device) -> tuple[Tensor, Coding]:
         coding, codes, planes = _read_blocks(matrix.type, matrix.data.to(device), matrix.inputs)
     elif isinstance(matrix, Groups):
         centre = 2 ** (matrix.bits - 1) if matrix.zeros is None else 0
-        coding = Coding(matrix.bits, _WHOLE.value, centre, _FLOAT.value, matrix.size, 0)
+        coding = Coding(matrix.bits, _WHOLE.value, centre, matrix.scales.itemsize, matrix.size, 0)
         codes, planes = matrix.codes, {"steps": matrix.scales}
         planes |= {} if matrix.zeros is None else {"zeros": matrix.zeros}
     else:

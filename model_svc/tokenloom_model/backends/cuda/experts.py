@@ -4,7 +4,7 @@ Each of a token's experts is a pick. Picks are sorted by expert and cut into til
 a tile of that expert's linear layer. A token then adds up its picks, the best first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda.cache import sequence_of
 from tokenloom_model.backends.cuda.launch import INFINITY, kernel, launch, span, tiles
-from tokenloom_model.backends.cuda.linear import Linear, depth_for, linear_tile, widened
+from tokenloom_model.backends.cuda.linear import Linear, depth_for, linear_tile, operand, widened
 from tokenloom_model.backends.ops import ExpertsSpec
 
 _TILE = 32  # Picks, and as many columns.
@@ -26,15 +26,13 @@ class Experts:
     up: Linear  # With a first dimension of experts.
     down: Linear
 
-    @classmethod
-    def of(cls, spec: ExpertsSpec, each: Sequence[tuple[Linear, Linear]]) -> "Experts":
-        return cls(spec, *map(_stacked, zip(*each, strict=True)))
 
-
-def _stacked(layers: Sequence[Linear]) -> Linear:
+def stacked(layers: Sequence[Linear]) -> Linear:
     """One launch serves them all, so they are widened if they are not stored alike."""
     forms = {(part.coding, part.order is None) for layer in layers for part in layer.parts}
-    if len(forms) > 1 or any(len(layer.parts) > 1 for layer in layers):
+    if len(forms) > 1 or any(
+        len(each.parts) > 1 or each.parts[0].spread is not None for each in layers
+    ):
         layers = list(map(widened, layers))
 
     def stack(tensors: list[Tensor | None]) -> Tensor | None:
@@ -138,7 +136,13 @@ def _add_up(
     tl.store(out + token * width + column, total, column < width)
 
 
-def experts(x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None) -> Tensor:
+def experts(
+    x: Tensor,
+    scores: Tensor,
+    layer: Experts,
+    residual: Tensor | None,
+    show: Callable[[Linear, Tensor], None],  # Is given each stack's inputs before it is run.
+) -> Tensor:
     (tokens, width), count, spec = x.shape, scores.shape[1], layer.spec
     weights = scores.new_empty(tokens * spec.used)
     chosen = torch.zeros_like(weights, dtype=torch.int32)
@@ -155,7 +159,9 @@ def experts(x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None) 
     )
 
     def through(x: Tensor, linear: Linear, activation: Activation, dtype: torch.dtype) -> Tensor:
-        ((rows, inputs, coding, order),), columns = linear.parts, linear.columns
+        show(linear, x)
+        (rows, inputs, coding, order, _), x = linear.parts[0], operand(x, linear)
+        columns = linear.columns
         out = x.new_empty((len(picks), linear.outputs), dtype=dtype)
         launch(
             _grouped,
@@ -168,7 +174,7 @@ def experts(x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None) 
         return out
 
     dtype = layer.up.dtype
-    hidden = through(x.to(dtype), layer.up, spec.activation, dtype)
+    hidden = through(x, layer.up, spec.activation, dtype)
     outputs = through(hidden, layer.down, Activation.IDENTITY, torch.float32)
     out = outputs.new_empty((tokens, width))
     launch(

@@ -7,7 +7,7 @@ weights become floats a tile at a time, so they give the bits that they would if
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from tokenloom_model.backends.activations import CLAMP_LIMIT, CLAMP_SLOPE, Activ
 from tokenloom_model.backends.cuda import codings
 from tokenloom_model.backends.cuda.codings import Coding, load_weights
 from tokenloom_model.backends.cuda.launch import INTERPRETED, dot, kernel, launch, tiles
+from tokenloom_model.backends.cuda.rotation import restore_weights, rotate_inputs
 from tokenloom_model.backends.quantised import Groups, Matrix
 
 _GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
@@ -43,6 +44,7 @@ class Packed(NamedTuple):
     inputs: int
     coding: Coding | None = None
     order: Tensor | None = None  # As in `Groups`.
+    spread: Tensor | None = None  # Set: it is rotated, as rotation.py says.
 
     def is_like(self, other: "Packed") -> bool:
         if self.order is None or other.order is None:
@@ -50,7 +52,7 @@ class Packed(NamedTuple):
         return self.coding == other.coding and self.order.equal(other.order)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Linear:
     # One, in which each gate's row is followed by its value's; or several that are stored unalike.
     parts: tuple[Packed, ...]
@@ -58,7 +60,7 @@ class Linear:
     gated: bool
     dtype: torch.dtype  # Of the products' operands.
 
-    @cached_property
+    @property
     def columns(self) -> int:
         return sum(part.rows.shape[-2] for part in self.parts)
 
@@ -86,10 +88,10 @@ def pack(
         return Packed(rows, matrix.shape[1], coding, None if order is None else order.to(device))
 
     def placed(rows: Tensor) -> Tensor:
-        return (_paired(rows, 0) if gated else rows).contiguous()
+        return (paired(rows, 0) if gated else rows).contiguous()
 
     parts = list(map(packed, matrices))
-    if all(map(parts[0].is_like, parts)):
+    if parts and all(map(parts[0].is_like, parts)):
         parts = [parts[0]._replace(rows=placed(torch.cat([part.rows for part in parts])))]
     else:
         parts = [part._replace(rows=part.rows.clone().contiguous()) for part in parts]
@@ -97,7 +99,7 @@ def pack(
     return Linear(tuple(parts), bias, gated, dtype)
 
 
-def _paired(values: Tensor, dim: int) -> Tensor:
+def paired(values: Tensor, dim: int) -> Tensor:
     """Each of the first half, and then its like in the second."""
     return torch.stack(values.chunk(2, dim), dim + 1).flatten(dim, dim + 1)
 
@@ -106,7 +108,7 @@ def widened(layer: Linear) -> Linear:
     """The same layer with one part, of floats."""
     ids = partial(torch.arange, dtype=torch.int32, device=layer.parts[0].rows.device)
     rows = torch.cat([embed(each, ids(each.columns)) for each in layer.each()])
-    rows = _paired(rows, 0) if layer.gated and len(layer.parts) > 1 else rows
+    rows = paired(rows, 0) if layer.gated and len(layer.parts) > 1 else rows
     return replace(layer, parts=(Packed(rows.to(layer.dtype), rows.shape[1]),))
 
 
@@ -238,18 +240,23 @@ def linear(
     """Takes a layer of one part. With no tile the product is cuBLAS's, whose order of summing
     follows the batch.
     """
-    (part,), x = layer.parts, x.to(layer.dtype)
+    (part,), x = layer.parts, operand(x, layer)
     if not tile:
         return _launch(_product(x, part.rows), None, layer, activation, residual)
     x = x if part.order is None else x.index_select(1, part.order)
     return _launch(x, part, layer, activation, residual, tile)
 
 
+def operand(x: Tensor, layer: Linear) -> Tensor:
+    spread = layer.parts[0].spread
+    return x.to(layer.dtype) if spread is None else rotate_inputs(x, spread, layer.dtype)
+
+
 def finish(
     products: list[Tensor], layer: Linear, activation: Activation, residual: Tensor | None
 ) -> Tensor:
     """The rest of a layer of several parts, after each one's product."""
-    joined = _paired(torch.cat(products, 1), 1) if layer.gated else torch.cat(products, 1)
+    joined = paired(torch.cat(products, 1), 1) if layer.gated else torch.cat(products, 1)
     if layer.bias is residual is None and activation == Activation.IDENTITY and not layer.gated:
         return joined
     return _launch(joined, None, layer, activation, residual)
@@ -265,7 +272,7 @@ def _launch(
 ) -> Tensor:
     narrow = activation != Activation.IDENTITY and residual is None
     out = x.new_empty((len(x), layer.outputs), dtype=layer.dtype if narrow else torch.float32)
-    rows, inputs, coding, _ = part or (None, 0, None, None)
+    rows, inputs, coding = part[:3] if part else (None, 0, None)
     launch(
         _linear,
         (tiles(len(x), tile.size), tiles(layer.columns, tile.size)),
@@ -297,8 +304,10 @@ def _embed(
 
 
 def embed(table: Linear, ids: Tensor) -> Tensor:
-    ((rows, width, coding, order),) = table.parts
+    ((rows, width, coding, order, spread),) = table.parts
     size = codings.DEPTH if coding else 1024
     out = ids.new_empty((len(ids), width), dtype=torch.float32)
     launch(_embed, (len(ids), tiles(width, size)), rows, ids, out, coding, width, size)
+    if spread is not None:
+        return restore_weights(out, spread)
     return out if order is None else torch.empty_like(out).index_copy_(1, order.long(), out)

@@ -19,11 +19,13 @@ from tokenloom_model.backends.cuda.attention import attend
 from tokenloom_model.backends.cuda.cache import Attention
 from tokenloom_model.backends.cuda.delta_net import delta_net
 from tokenloom_model.backends.cuda.experts import Experts, experts
+from tokenloom_model.backends.cuda.launch import INTERPRETED
+from tokenloom_model.backends.cuda.layers import SAMPLE_ROWS, Layers
 from tokenloom_model.backends.cuda.linear import Linear
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.cuda.self_check import SelfCheck
 from tokenloom_model.backends.cuda.states import delay
-from tokenloom_model.backends.cuda.tiling import TILES, Tiling, choose_tile, format_of, shape_of
+from tokenloom_model.backends.cuda.tiling import TILES, Tiling, choose_tile, shape_of
 from tokenloom_model.backends.ops import (
     AttentionSpec,
     CacheShape,
@@ -33,25 +35,26 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
-from tokenloom_model.backends.quantised import Matrix, dense, first_rows
+from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Edits, SamplingParams
 
 _log = logging.getLogger(__name__)
 _NUMERICS = 2  # Raise it when a kernel's bits change, so that fingerprints do.
-_SAMPLE_ROWS = 48
 
 
 class CudaOps(Ops[Linear, Attention]):
     """The device is the CPU under Triton's interpreter."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, cublas: bool = False):
-        self.device, self.dtype, self._cublas = device, dtype, cublas
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cublas: bool = False, rounds_to: str = ""
+    ):
+        """`rounds_to` is int8 or int4 if float layers are to be rounded."""
+        self.device, self.dtype, self._cublas, self._rounds_to = device, dtype, cublas, rounds_to
+        self._layers = Layers(device, dtype, rounds_to)
         self._seen: set[tuple[object, ...]] = set()
-        self._samples: dict[str, Matrix] = {}  # A few rows of each quantised format.
-        self._expert_formats: set[str] = set()
-        self._saved_bytes = 0  # By quantised weights, against their size in `dtype`.
+        self._checked_experts: set[str] = set()
         # The interpreter's cost is by the program, so it takes the largest tile.
         architecture, self.tiling = "interpreted", Tiling(1, TILES[-1:])
         if device.type == "cuda":
@@ -63,20 +66,25 @@ class CudaOps(Ops[Linear, Attention]):
             )
         self.name = f"cuda-{architecture}-cublas" if cublas else f"cuda-{architecture}"
         self.family = f"{self.name}-v{_NUMERICS}-triton-{triton.__version__}"
+        self.family += f"-{super().precision}" if rounds_to else ""
         self.exact = self.speculates = not cublas
         self._check = SelfCheck(self, self.tiling)
         if device.type == "cuda":
             self.check_basics()
 
     @property
+    def precision(self) -> str:
+        return self._rounds_to or super().precision
+
+    @property
     def widens(self) -> bool:
         return self._cublas
 
     def weight_bytes(self, values: int) -> int:
-        return super().weight_bytes(values) - self._saved_bytes
+        return super().weight_bytes(values) - self._layers.saved_bytes
 
     def loading_draft_model(self) -> AbstractContextManager[None]:
-        self._saved_bytes = 0
+        self._layers.saved_bytes = 0
         return nullcontext()
 
     def check_basics(self) -> None:
@@ -90,11 +98,10 @@ class CudaOps(Ops[Linear, Attention]):
     def check_kernels(
         self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]
     ) -> None:
+        self._check_formats()
         with self._checking() as check:
-            for name in self._samples.keys() - self.tiling.linear.keys():
-                check.linear(self._samples[name])
-            for name in self._expert_formats.copy():
-                check.experts(self._samples.get(name) or check.random(_SAMPLE_ROWS, 256) / 16)
+            if self._rounds_to:
+                check.rotation()
             for spec in attention:
                 if shape_of(spec) not in self.tiling.attention:
                     check.attention(spec)
@@ -102,11 +109,21 @@ class CudaOps(Ops[Linear, Attention]):
                 check.state(state)
         _log.info("The kernels passed their check. %s", "; ".join(self.tiling.describe()))
 
+    def _check_formats(self) -> None:
+        """Those that it has not checked yet."""
+        samples, of_experts = self._layers.samples, self._layers.expert_formats
+        with self._checking() as check:
+            for name in samples.keys() - self.tiling.linear.keys():
+                check.linear(samples[name])
+            for name in of_experts - self._checked_experts:
+                check.experts(samples.get(name) or check.random(SAMPLE_ROWS, 256) / 16)
+            self._checked_experts |= of_experts
+
     @contextmanager
     def _checking(self) -> Iterator[SelfCheck]:
-        saved = self._saved_bytes
+        saved = self._layers.saved_bytes
         yield self._check
-        self._saved_bytes = saved
+        self._layers.saved_bytes = saved
         if self._check.varying and self.exact:
             self.exact = self.speculates = False
             self.family += "-inexact"
@@ -130,22 +147,30 @@ class CudaOps(Ops[Linear, Attention]):
         precise: bool = False,
     ) -> Linear:
         parts = list(map(dense, parts)) if self.widens else parts
-        layer = linear.pack(parts, bias, gated, self.device, self.dtype)
-        for matrix, part in zip(parts, layer.parts, strict=False):  # Parts that are alike join.
-            if not isinstance(matrix, Tensor):
-                floats = len(part.rows) * part.inputs * self.dtype.itemsize
-                self._saved_bytes += floats - part.rows.nbytes
-                known = self._samples.get(name := format_of(part))
-                if not known or known.shape[0] < _SAMPLE_ROWS:
-                    self._samples[name] = first_rows(matrix, _SAMPLE_ROWS)
-        return layer
+        return self._layers.prepare(parts, bias, gated, precise)
+
+    def prepare_head(self, head: Linear, screened: bool = True) -> None:
+        self._layers.rounding.mark_head(head)
+
+    def take_outputs(self, layer: Linear, ids: Tensor) -> Linear:
+        return self.prepare_linear([self.embed(layer, ids)], precise=True)
+
+    def round_layers(self, sample: Iterator[object]) -> Iterator[None]:
+        if waiting := self._layers.rounding.waiting:
+            yield from (None for _ in sample)
+            for layer in list(waiting):
+                self._round_if_waiting(layer, None)
+
+    def _round_if_waiting(self, layer: Linear, x: Tensor | None) -> None:
+        if not layer.parts:
+            self._layers.round(layer, x)
+            if self.device.type == "cuda":  # Later layers are rounded by this one's results.
+                self._check_formats()
 
     def prepare_experts(
         self, spec: ExpertsSpec, experts: Sequence[tuple[Linear, Linear]]
     ) -> Experts:
-        layer = Experts.of(spec, experts)
-        self._expert_formats |= {format_of(each.parts[0]) for each in (layer.up, layer.down)}
-        return layer
+        return Experts(spec, *map(self._layers.stack, zip(*experts, strict=True)))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
@@ -157,7 +182,9 @@ class CudaOps(Ops[Linear, Attention]):
         return Attention(spec, self.layer_of(spec, cache, layer))
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
-        return linear.embed(table, ids)
+        return (
+            linear.embed(table, ids) if table.parts else self._layers.rounding.rows_of(table, ids)
+        )
 
     def linear(
         self,
@@ -166,6 +193,7 @@ class CudaOps(Ops[Linear, Attention]):
         activation: Activation = Activation.IDENTITY,
         residual: Tensor | None = None,
     ) -> Tensor:
+        self._round_if_waiting(layer, x)
         if len(layer.parts) > 1:
             products = [self.linear(x, each) for each in layer.each()]
             return linear.finish(products, layer, activation, residual)
@@ -182,7 +210,7 @@ class CudaOps(Ops[Linear, Attention]):
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        return experts(x, scores, layer, residual)
+        return experts(x, scores, layer, residual, self._round_if_waiting)
 
     def delta_net(
         self,
@@ -226,7 +254,7 @@ class CudaOps(Ops[Linear, Attention]):
     ) -> Tensor:
         ways = self.tiling.for_attention(layer.spec, self.dtype)
         run = partial(attend, queries, layer, batch, ways, self.tiling.processors, length)
-        if self.device.type == "cuda" and self._is_new(layer.cache.stride(0), length):
+        if not INTERPRETED and self._is_new(queries.stride(0), layer.cache.stride(0), length):
             run(few_tokens=0)
             run(few_tokens=len(queries))
         return run()
@@ -236,7 +264,9 @@ class CudaOps(Ops[Linear, Attention]):
     ) -> Tensor:
         spec = layer.spec
         keys = layer.cache[blocks, head * spec.kv_heads // spec.heads].flatten(0, 1)
-        scores = self.linear(queries.to(self.dtype), self.prepare_linear([keys[:length]]))
+        scores = self.linear(
+            queries.to(self.dtype), self.prepare_linear([keys[:length]], precise=True)
+        )
         return self.log_softmax(scores.mul_(spec.scale)).exp_()
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:

@@ -4,7 +4,6 @@ A program counts its row's tokens in a table of zeros. It then goes through them
 each count for zero, so just one occurrence of a token finds the count and applies it.
 """
 
-import struct
 from typing import NamedTuple
 
 import triton
@@ -12,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom_model.backends.cuda.launch import kernel, launch
-from tokenloom_model.scheduling.queries import Penalties
 
 _SPAN = tl.constexpr(1024)
 _HEADER = tl.constexpr(7)  # Words.
@@ -28,17 +26,8 @@ class Spans(NamedTuple):
 
 
 def most_words(vocab_size: int) -> int:
-    """The longest that `pack` can be."""
+    """The longest that `pack_penalties` can be."""
     return int(_HEADER.value) + 3 * vocab_size
-
-
-def pack(penalties: Penalties) -> bytes:
-    """Amounts are doubles, so that each lowering is rounded once, as on the CPU."""
-    _, prompt_length, repetition, presence, frequency, bias = penalties
-    return struct.pack(
-        f"=iifdd{len(bias)}i{len(bias)}d",
-        *(len(bias), prompt_length, repetition, presence, frequency, *bias, *bias.values()),
-    )
 
 
 @triton.jit

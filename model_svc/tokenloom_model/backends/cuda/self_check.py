@@ -8,6 +8,7 @@ dropped. If even that one's follow the batch, the back end is not exact.
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import attention
+from tokenloom_model.backends.cuda import attention, rotation
 from tokenloom_model.backends.cuda.attention import AttentionTiles
 from tokenloom_model.backends.cuda.launch import TooLargeError
 from tokenloom_model.backends.cuda.tiling import TILES, Tiling, format_of, shape_of
@@ -74,7 +75,7 @@ class SelfCheck:
     def linear(self, matrix: Matrix) -> None:
         """Settles the tiles for the matrix's format."""
         ops, bias = self._ops, self.random(matrix.shape[0])
-        layer, x = ops.prepare_linear([matrix], bias), self._spread(matrix.shape[1])
+        layer, x = ops.prepare_linear([matrix], bias, precise=True), self._spread(matrix.shape[1])
         name, results = format_of(layer.parts[0]), {}
         expected = x @ dense(matrix).float().T + bias
         for tile in TILES:
@@ -94,6 +95,16 @@ class SelfCheck:
             if self._agrees(f"tiles of {tile.size} rows for {name}", result, results[TILES[0]])
         ]
 
+    def rotation(self) -> None:
+        x, spread = self.random(_ROWS, 600), self.random(600)
+
+        def rotated(ops: AnyOps, rows: slice) -> Tensor:
+            if ops is self._reference:
+                return rotation.rotate(x * spread) / 8
+            return rotation.rotate_inputs(x[rows].to(ops.device), spread.to(ops.device), ops.dtype)
+
+        self._by_rows("rotating inputs", rotated)
+
     def experts(self, gated: Matrix) -> None:
         """Takes a matrix in the format of the model's experts."""
         (columns, inputs), spec = gated.shape, ExpertsSpec(2, Activation.SILU)
@@ -101,8 +112,9 @@ class SelfCheck:
         downs = [self.random(inputs, columns // 2) for _ in range(3)]
 
         def mixed(ops: AnyOps, rows: slice) -> Tensor:
-            up = ops.prepare_linear([gated], gated=True)
-            layer = ops.prepare_experts(spec, [(up, ops.prepare_linear([w])) for w in downs])
+            prepare = partial(ops.prepare_linear, precise=True)
+            up = prepare([gated], gated=True)
+            layer = ops.prepare_experts(spec, [(up, prepare([down])) for down in downs])
             return ops.experts(x[rows].to(ops.device), scores[rows].to(ops.device), layer)
 
         self._by_rows("experts", mixed)

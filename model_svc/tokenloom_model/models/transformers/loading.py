@@ -55,9 +55,14 @@ def try_out(model: FallbackModel, name: str, vocab_size: int) -> None:
 def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     """Refuses all that can be told without the weights."""
     architecture = read_architecture(read_stated(folder))
-    if ops.dtype == torch.float32 and ops.precision != "float32":
+    if ops.precision != (floats := str(ops.dtype).removeprefix("torch.")):
+        where = (
+            "on the CPU it runs only in float32"
+            if floats == "float32"
+            else "it runs only in floats"
+        )
         raise FatalError(
-            f"{architecture.name} has no native model, so on the CPU it runs only in float32, "
+            f"{architecture.name} has no native model, so {where}, "
             f"not in --precision {ops.precision}"
         )
     refuse_if_too_large(architecture.values * ops.dtype.itemsize, ops)

@@ -10,6 +10,7 @@
 #include "logits.h"
 #include "mel.h"
 #include "norms.h"
+#include "penalties.h"
 #include "quantise.h"
 #include "replay.h"
 #include "sampling.h"
@@ -231,6 +232,13 @@ EXPORT void tl_attention_weights(Team* team, const Attention* layer, int64_t hea
 EXPORT void tl_add_standardised(Team* team, float* total, int64_t rows, int64_t columns,
                                 const float* weights, int64_t stride, int64_t width) {
   add_standardised(*team, total, rows, columns, weights, stride, width);
+}
+
+EXPORT void tl_penalise(Team* team, float* scores, int64_t rows, int64_t n,
+                        const Penalties* const* penalties) {
+  team->run(rows, [&](int64_t r, Scratch& scratch) {
+    if (penalties[r]) penalise(scores + r * n, n, *penalties[r], scratch);
+  });
 }
 
 EXPORT void tl_mask(Team* team, float* scores, int64_t rows, int64_t n,

@@ -20,6 +20,7 @@ from tokenloom_model.backends.cuda.runner import graphs
 from tokenloom_model.backends.cuda.runner.buffers import Inputs, Mirror, Words
 from tokenloom_model.backends.cuda.runner.histories import Histories
 from tokenloom_model.backends.ops import StepLimits
+from tokenloom_model.backends.penalties import pack_penalties
 from tokenloom_model.cache.table import Ints, ints
 from tokenloom_model.scheduling.queries import Choice, Edits, Logprob, Query, SamplingParams
 
@@ -86,7 +87,7 @@ def _pack_query(vocab_size: int, query: Query) -> _Packed:
     draw = pick if isinstance(pick, SamplingParams) else None
     candidates = min(pick, vocab_size) if isinstance(pick, int) else 0
     reported = 0 if query.alternatives is None else max(candidates, 1)
-    lowering = penalties.pack(own.penalties) if own.penalties else b""
+    lowering = pack_penalties(own.penalties) if own.penalties else b""
     banning = edits.pack(own, vocab_size)
     work = _Work(
         *(int(draw is not None), candidates, reported, int(reported and own.renormalised)),
