@@ -97,11 +97,11 @@ def test_internal_ports_admit_only_the_roles_that_use_them():
 def test_a_gpu_worker_keeps_its_compiled_kernels_on_the_model_volume():
     found = []
     for deployment in of_kind(rendered("everything"), "Deployment").values():
-        role, volumes = container(deployment), deployment["spec"]["template"]["spec"]["volumes"]
+        role, pod = container(deployment), deployment["spec"]["template"]["spec"]
         for each in role["env"]:
             if each["name"] == "TRITON_CACHE_DIR":
                 (mount,) = (m for m in role["volumeMounts"] if m["mountPath"] in each["value"])
-                (volume,) = (volume for volume in volumes if volume["name"] == mount["name"])
+                (volume,) = (v for v in pod["volumes"] if v["name"] == mount["name"])
                 found.append(("cuda" in role["image"], "persistentVolumeClaim" in volume))
     assert found == [(True, True)]
 

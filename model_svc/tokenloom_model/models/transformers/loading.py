@@ -19,6 +19,7 @@ from tokenloom_model.models.transformers.model import FallbackModel
 from tokenloom_model.models.transformers.runner import FallbackRunner
 from tokenloom_model.models.transformers.weights import load_module
 from tokenloom_model.scheduling.plan import Chunk
+from tokenloom_model.settings import ROUNDED_PRECISIONS
 from tokenloom_model.weights.base import OnRead
 
 BACKEND = "transformers"
@@ -55,12 +56,9 @@ def try_out(model: FallbackModel, name: str, vocab_size: int) -> None:
 def check_fallback(folder: Path, ops: Ops[Any, Any]) -> Architecture:
     """Refuses all that can be told without the weights."""
     architecture = read_architecture(read_stated(folder))
-    if ops.precision != (floats := str(ops.dtype).removeprefix("torch.")):
-        where = (
-            "on the CPU it runs only in float32"
-            if floats == "float32"
-            else "it runs only in floats"
-        )
+    wide = ops.dtype == torch.float32  # As on the CPU in every precision.
+    if ops.precision in ROUNDED_PRECISIONS or (wide and ops.precision != "float32"):
+        where = "on the CPU it runs only in float32" if wide else "it runs only in floats"
         raise FatalError(
             f"{architecture.name} has no native model, so {where}, "
             f"not in --precision {ops.precision}"
