@@ -37,6 +37,7 @@ def planning(bench: Bench) -> None:
         [_microseconds(prompts[:requests], running) for requests, running in cases]
         for _ in range(bench.rounds)
     ]
+    gc.unfreeze()
     heading(
         "Planning and committing a step",
         *("running", "waiting", "microseconds a running row", f"against {FEW} requests"),

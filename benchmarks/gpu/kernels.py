@@ -37,7 +37,7 @@ def run(formats: tuple[str, ...], scale: Scale, report: Report) -> None:
 
 
 def _check_rounding(ops: CudaOps, report: Report) -> None:
-    weight, x = torch.randn(64, 512), torch.randn(8, 512)
+    weight, x = torch.randn(72, 512, generator=torch.Generator().manual_seed(0)).split([64, 8])
     here, there = (rounded([weight], 4, x.to(each), each)[0] for each in (CPU, ops.device))
     report.check("int4 rounds as on the host", there.codes.cpu().equal(here.codes))
     exact = x @ weight.T

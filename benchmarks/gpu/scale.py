@@ -20,6 +20,7 @@ class Shape:
     quantised: str = ""  # One of the tests' formats of checkpoints.
     long: bool = False  # Whether it is given the long prompt.
     drafts: bool = False  # Whether speculation is checked.
+    rounded: bool = False  # Whether it is also run in int4.
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,11 @@ FULL = Scale(
         ),
         "awq": Shape(_QUANTISED, ("float16",), model_type="llama", quantised="awq"),
         "fp8": Shape(_QUANTISED, ("bfloat16",), model_type="llama", quantised="fp8-block"),
-        "gpt_oss": Shape(_sizes(512, 2, 8, 9001, 1024) | _GPT_OSS, ("bfloat16",), timed=False),
+        "gpt_oss": Shape(
+            _sizes(512, 2, 8, 9001, 1024) | _GPT_OSS, ("bfloat16",), timed=False, rounded=True
+        ),
         "gemma4_text": Shape(_sizes(512, 5, 8, 9001, 1024) | _GEMMA4, ("bfloat16",), timed=False),
-        "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL, drafts=True),
+        "gpt2": Shape(_sizes(768, 12, 12, 50_257, 1024), _ALL, drafts=True, rounded=True),
         "llama": Shape(
             _sizes(2048, 16, 32, 128_256, 131_072) | _LLAMA, ("float32", "bfloat16"), long=True
         ),
@@ -137,7 +140,7 @@ REHEARSAL = Scale(
         "awq": Shape(
             _sizes(64, 1, 2, 100, 64) | _WIDER, ("float16",), model_type="llama", quantised="awq"
         ),
-        "gpt2": Shape(_sizes(16, 1, 1, 100, 64), ("float16",)),
+        "gpt2": Shape(_sizes(16, 1, 1, 100, 64), ("float16",), rounded=True),
         "llama": Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",), long=True),
         "qwen3": Shape(_sizes(16, 2, 2, 100, 64) | _TINY | _MIXED, ("bfloat16",), timed=False),
     },

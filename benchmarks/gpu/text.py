@@ -55,6 +55,13 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
                     if shape.long:
                         both = {"Tokenloom": subject, "with --cublas": cublas}
                         long_prompt.compare(both, shape.options, rounds)
+    if shape.rounded:
+        with report.section("int4"):
+            subject = Subject(folder, scale, cache_tokens, precision="int4")
+            if scale.device == "cuda":
+                report.kernels(subject.ops)
+            check_rounded(subject, report)
+            check_exactness(subject, report)
 
 
 def _save(folder: Path, model_type: str, shape: Shape) -> None:
@@ -97,6 +104,20 @@ def check_parity(subject: Subject, report: Report) -> None:
         (torch.tensor(ours) - expected).abs().max().item(),
         (theirs(subject.ops.dtype) - expected).abs().max().item(),
     )
+
+
+def check_rounded(subject: Subject, report: Report) -> None:
+    """Wrong weights would be off by more than the log-probabilities' own spread."""
+    prompt = subject.prompt(max(*subject.scale.lengths, 8))
+    ((_, _, logprobs),) = answers(subject.engine(), [scored(prompt, 1)])
+    ids = torch.tensor(prompt, device=subject.scale.device)
+    model = subject.peer(AutoModelForCausalLM, torch.float32)
+    whole = model(ids[None, :-1]).logits[0].log_softmax(1)
+    expected = whole.gather(1, ids[1:, None]).flatten().cpu()
+    misses = torch.tensor([each.value for each in logprobs]) - expected
+    share = misses.square().mean().sqrt().item() / whole.std().item()
+    detail = f"off by {share:.0%} of their spread"
+    report.check("log-probabilities stay near those of the floats", share < 0.5, detail)
 
 
 def _mixed(prompts: list[list[int]], new_tokens: int) -> list[Row]:

@@ -43,7 +43,7 @@ def check_draft(folder: Path, draft: Path, precision: str) -> None:
                 "is not one"
             )
     check_model(draft, WorkerSettings())
-    if precision == AUTO_PRECISION:  # As on the CPU. A GPU takes no export in another.
+    if precision == AUTO_PRECISION:  # As on the CPU. Loading refuses what a GPU cannot take.
         precision = STORED if is_quantised(folder) else "float32"
     if is_export(draft) and (own := read_manifest(draft).precision) not in ("float32", precision):
         raise FatalError(

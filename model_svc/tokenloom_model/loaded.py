@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.ops import Ops, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout
 from tokenloom_model.scheduling.costs import DENSE, Sparsity
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.settings import STORED
+from tokenloom_model.settings import ROUNDED_PRECISIONS, STORED
 from tokenloom_model.weights.base import Weights
 
 NewRunner = Callable[[int, StepLimits], Runner]  # Takes the number of cache blocks.
@@ -50,7 +51,18 @@ def bytes_to_load(weights: Weights, ops: Ops[Any, Any]) -> int:
     if weights.stored_bytes and ops.keeps_16_bits and not weights.quantised:
         needed = min(needed, weights.stored_bytes)
     # No layer is rounded to int4 until all have been read.
-    return needed + (weights.unpacked_bytes if ops.precision == "int4" else 0)
+    on_the_cpu = ops.precision == "int4" and ops.device.type == "cpu"
+    return needed + (weights.unpacked_bytes if on_the_cpu else 0)
+
+
+def refuse_if_the_host_lacks_room(weights: Weights, ops: Ops[Any, Any]) -> None:
+    """Floats wait in the host's memory until a GPU rounds them."""
+    waits = ops.precision in ROUNDED_PRECISIONS and ops.device.type != "cpu"
+    if waits and weights.unpacked_bytes > (available := available_memory()):
+        raise FatalError(
+            f"rounding these weights to {ops.precision} takes {weights.unpacked_bytes >> 20} MiB "
+            f"of the host's memory and only {available >> 20} MiB is available"
+        )
 
 
 def refuse_if_too_large(needed: int, ops: Ops[Any, Any]) -> None:

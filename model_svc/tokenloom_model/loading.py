@@ -15,7 +15,13 @@ from tokenloom_model.backends.devices import open_device
 from tokenloom_model.backends.ops import Ops
 from tokenloom_model.calibration import round_by_turns, round_weights
 from tokenloom_model.config import Config
-from tokenloom_model.loaded import LoadedModel, NewRunner, bytes_to_load, refuse_if_too_large
+from tokenloom_model.loaded import (
+    LoadedModel,
+    NewRunner,
+    bytes_to_load,
+    refuse_if_the_host_lacks_room,
+    refuse_if_too_large,
+)
 from tokenloom_model.models.base import CausalModel, Model
 from tokenloom_model.models.gemma3 import Gemma3
 from tokenloom_model.models.gemma4 import Gemma4, Gemma4Unified
@@ -133,6 +139,7 @@ def open_weights(folder: Path, ops: Ops[Any, Any], on_read: OnRead) -> Weights:
             *(folder, ops.precision),
         )
     refuse_if_too_large(bytes_to_load(weights, ops), ops)
+    refuse_if_the_host_lacks_room(weights, ops)
     return weights
 
 

@@ -11,6 +11,7 @@ from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import AGAIN, MANIFEST, PACKED_WEIGHTS, read_manifest
 from tokenloom_model.backends.cpu.weights import Linear
 from tokenloom_model.backends.ops import NUMERICS_VERSION, Ops
+from tokenloom_model.settings import ROUNDED_PRECISIONS
 from tokenloom_model.weights.array_file import ArrayFile
 from tokenloom_model.weights.base import LinearSpec, OnRead, Weights
 
@@ -33,6 +34,11 @@ class ExportedWeights(Weights):
             raise FatalError(
                 f"the export {folder} is in {manifest.precision}, "
                 f"so it cannot run in a {ops.precision} worker"
+            )
+        if manifest.precision in ROUNDED_PRECISIONS and not ops.maps_exports:
+            raise FatalError(
+                f"the export {folder} is in {manifest.precision}, so it cannot run on {ops.name}; "
+                "use the model that it was made from"
             )
         self.values = manifest.values
         self.in_place = ops.maps_exports and ops.precision == manifest.precision

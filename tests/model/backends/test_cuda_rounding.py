@@ -1,13 +1,16 @@
 """--precision int8 and int4 on the Triton kernels."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.exporting import start
+from tests.support.exporting import export, start
 from tests.support.interpreter import interpreted
 from tests.support.rows import answer, drain, greedy, scored
 from tokenloom.runtime.errors import FatalError
+from tokenloom_model import loaded
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cuda import rotation, rounding
 from tokenloom_model.backends.ops import CPU, ExpertsSpec
@@ -121,3 +124,21 @@ def test_a_model_that_is_not_native_is_refused(tmp_path):
     tiny.save_model(tmp_path, "gpt_neox")
     with pytest.raises(FatalError, match="no native model, so it runs only in floats, not in"):
         start(tmp_path, "int4", device="cuda")
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_rounded_export_is_refused_as_a_draft_model_too(tmp_path, precision):
+    tiny.save_model(source := tmp_path / "source", num_hidden_layers=1, **SMALL)
+    draft = export(source, tmp_path / "export", precision)
+    with pytest.raises(FatalError, match=f"is in {precision}, so it cannot run on cuda-"):
+        start(source, precision, device="cuda", draft_model=str(draft))
+
+
+def test_floats_that_wait_count_against_the_hosts_memory_and_not_the_gpus(monkeypatch):
+    weights = SimpleNamespace(values=8 << 20, stored_bytes=None, unpacked_bytes=32 << 20)
+    ops = SimpleNamespace(precision="int4", device=torch.device("cuda"))
+    assert loaded.bytes_to_load(weights, ops) == 5 << 20
+    loaded.refuse_if_the_host_lacks_room(weights, ops)
+    monkeypatch.setattr(loaded, "available_memory", lambda: 31 << 20)
+    with pytest.raises(FatalError, match="takes 32 MiB of the host's memory and only 31 MiB"):
+        loaded.refuse_if_the_host_lacks_room(weights, ops)

@@ -13,7 +13,16 @@ from tests.support.interpreter import interpreted
 from tests.support.quantised_matrices import random_matrix
 from tokenloom.runtime.errors import FatalError
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import launch, linear, norms, rotation, sampling
+from tokenloom_model.backends.cuda import (
+    cache,
+    edits,
+    launch,
+    linear,
+    norms,
+    penalties,
+    rotation,
+    sampling,
+)
 from tokenloom_model.backends.cuda import ops as cuda
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.errors import WrongKernelError
@@ -80,6 +89,21 @@ KERNELS = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "result", "words"),
+    [
+        (penalties, "penalise", None, "penalties and masks"),
+        (edits, "edit", None, "penalties and masks"),
+        (cache, "copy_blocks", None, "copying blocks"),
+        (linear, "embed", torch.zeros(1, 512), "embedding with float weights"),
+    ],
+)
+def test_a_kernel_that_does_nothing_stops_the_worker(monkeypatch, owner, name, result, words):
+    monkeypatch.setattr(owner, name, lambda *arguments: result)
+    with pytest.raises(WrongKernelError, match=f"kernel for {words} is wrong"):
+        interpreted().check_basics()
+
+
 @pytest.mark.parametrize(("part", "owner", "name", "words"), KERNELS)
 def test_a_wrong_kernel_stops_the_worker(monkeypatch, part, owner, name, words):
     spoil(monkeypatch, owner, name, lambda result: result.roll(1, 1))
@@ -87,8 +111,16 @@ def test_a_wrong_kernel_stops_the_worker(monkeypatch, part, owner, name, words):
         check(interpreted("float16"), part)
 
 
-def test_a_worker_that_rounds_checks_its_rotation_too(monkeypatch):
-    interpreted("float16", rounds_to="int4").check_kernels([], [])
+def test_a_worker_that_rounds_checks_those_formats_and_its_rotation(monkeypatch):
+    ops = interpreted("float16", rounds_to="int4")
+    up = ops.prepare_linear([torch.randn(64, 40)], gated=True)
+    ops.prepare_experts(
+        ExpertsSpec(1, Activation.SILU), [(up, ops.prepare_linear([torch.randn(32, 32)]))]
+    )
+    list(ops.round_layers(iter(())))
+    ops.check_kernels([], [])
+    assert sorted(line[:5] for line in ops.tiling.describe()) == ["4-bit", "5-bit"]
+    assert ops.exact
     spoil(monkeypatch, rotation, "rotate_inputs", lambda result: result.roll(1, 1))
     with pytest.raises(WrongKernelError, match="kernel for rotating inputs is wrong"):
         interpreted("float16", rounds_to="int4").check_kernels([], [])

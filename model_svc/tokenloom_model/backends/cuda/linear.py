@@ -257,7 +257,8 @@ def finish(
 ) -> Tensor:
     """The rest of a layer of several parts, after each one's product."""
     joined = paired(torch.cat(products, 1), 1) if layer.gated else torch.cat(products, 1)
-    if layer.bias is residual is None and activation == Activation.IDENTITY and not layer.gated:
+    adds = layer.bias is not None or residual is not None
+    if not (adds or layer.gated or activation != Activation.IDENTITY):
         return joined
     return _launch(joined, None, layer, activation, residual)
 

@@ -20,12 +20,13 @@ from tokenloom_model.backends.cuda.cache import Attention
 from tokenloom_model.backends.cuda.delta_net import delta_net
 from tokenloom_model.backends.cuda.experts import Experts, experts
 from tokenloom_model.backends.cuda.launch import INTERPRETED
-from tokenloom_model.backends.cuda.layers import SAMPLE_ROWS, Layers
+from tokenloom_model.backends.cuda.layers import Layers
 from tokenloom_model.backends.cuda.linear import Linear
+from tokenloom_model.backends.cuda.penalties import penalise_rows
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.cuda.self_check import SelfCheck
 from tokenloom_model.backends.cuda.states import delay
-from tokenloom_model.backends.cuda.tiling import TILES, Tiling, choose_tile, shape_of
+from tokenloom_model.backends.cuda.tiling import TILES, Tiling, choose_tile
 from tokenloom_model.backends.ops import (
     AttentionSpec,
     CacheShape,
@@ -38,7 +39,7 @@ from tokenloom_model.backends.ops import (
 from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import Edits, SamplingParams
+from tokenloom_model.scheduling.queries import Edits, Penalties, SamplingParams
 
 _log = logging.getLogger(__name__)
 _NUMERICS = 2  # Raise it when a kernel's bits change, so that fingerprints do.
@@ -54,7 +55,6 @@ class CudaOps(Ops[Linear, Attention]):
         self.device, self.dtype, self._cublas, self._rounds_to = device, dtype, cublas, rounds_to
         self._layers = Layers(device, dtype, rounds_to)
         self._seen: set[tuple[object, ...]] = set()
-        self._checked_experts: set[str] = set()
         # The interpreter's cost is by the program, so it takes the largest tile.
         architecture, self.tiling = "interpreted", Tiling(1, TILES[-1:])
         if device.type == "cuda":
@@ -98,26 +98,12 @@ class CudaOps(Ops[Linear, Attention]):
     def check_kernels(
         self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]
     ) -> None:
-        self._check_formats()
         with self._checking() as check:
+            check.formats(self._layers)
+            check.layers(attention, states)
             if self._rounds_to:
                 check.rotation()
-            for spec in attention:
-                if shape_of(spec) not in self.tiling.attention:
-                    check.attention(spec)
-            for state in {type(each): each for each in states}.values():
-                check.state(state)
         _log.info("The kernels passed their check. %s", "; ".join(self.tiling.describe()))
-
-    def _check_formats(self) -> None:
-        """Those that it has not checked yet."""
-        samples, of_experts = self._layers.samples, self._layers.expert_formats
-        with self._checking() as check:
-            for name in samples.keys() - self.tiling.linear.keys():
-                check.linear(samples[name])
-            for name in of_experts - self._checked_experts:
-                check.experts(samples.get(name) or check.random(SAMPLE_ROWS, 256) / 16)
-            self._checked_experts |= of_experts
 
     @contextmanager
     def _checking(self) -> Iterator[SelfCheck]:
@@ -165,7 +151,8 @@ class CudaOps(Ops[Linear, Attention]):
         if not layer.parts:
             self._layers.round(layer, x)
             if self.device.type == "cuda":  # Later layers are rounded by this one's results.
-                self._check_formats()
+                with self._checking() as check:
+                    check.formats(self._layers)
 
     def prepare_experts(
         self, spec: ExpertsSpec, experts: Sequence[tuple[Linear, Linear]]
@@ -268,6 +255,11 @@ class CudaOps(Ops[Linear, Attention]):
             queries.to(self.dtype), self.prepare_linear([keys[:length]], precise=True)
         )
         return self.log_softmax(scores.mul_(spec.scale)).exp_()
+
+    def penalise(
+        self, scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
+    ) -> None:
+        penalise_rows(scores, penalties, positions)
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         packed = [edits.pack(Edits(mask=mask), scores.shape[1]) for mask in masks]

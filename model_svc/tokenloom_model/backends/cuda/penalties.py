@@ -4,13 +4,18 @@ A program counts its row's tokens in a table of zeros. It then goes through them
 each count for zero, so just one occurrence of a token finds the count and applies it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom_model.backends.cuda.launch import kernel, launch
+from tokenloom_model.backends.penalties import pack_penalties
+from tokenloom_model.scheduling.queries import Penalties
 
 _SPAN = tl.constexpr(1024)
 _HEADER = tl.constexpr(7)  # Words.
@@ -116,3 +121,20 @@ def penalise(
     """
     arguments = scores, offsets, words, *spans, histories, zeros, scores.shape[1]
     launch(_penalise, (len(scores),), *arguments, warps=8)
+
+
+def penalise_rows(
+    scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
+) -> None:
+    """For a caller that keeps no histories on the device: it sends each whole."""
+    words, numbers = bytearray(4), []  # No penalties may lie at 0.
+    for own, position in zip(penalties, positions, strict=True):
+        offset, tokens = len(words) // 4, own.history[:position] if own and own.history else b""
+        words += pack_penalties(own) if own else b""
+        # A history lies where its tokens were sent, and the device has all of it.
+        numbers.append((offset if own else 0, len(words) // 4, len(tokens), len(tokens), 0))
+        words += tokens
+    sent = torch.from_numpy(np.frombuffer(words, np.int32)).to(scores.device)
+    offsets, *spans = torch.tensor(numbers, dtype=torch.int32).T.contiguous().to(scores.device)
+    zeros = torch.zeros_like(scores, dtype=torch.int32)
+    penalise(scores, offsets, sent, Spans(*spans), sent, zeros)

@@ -79,7 +79,7 @@ def rounded(
     spread = _unevenness(torch.cat(squares))
     if x is not None:  # Made-up tokens may overflow.
         spread /= _unevenness(x.float().nan_to_num(0, 0, 0).square())
-    spread = spread.sqrt()
+    spread = _root(spread)
     results = [
         _round_blocks(rotate(rows.to(device).float() / spread * WEIGHT_FACTOR.value), bits)
         for rows in pieces
@@ -90,7 +90,7 @@ def rounded(
 
 def _unevenness(squares: Tensor) -> Tensor:
     """Each column's size against the usual one."""
-    sizes = _sum(squares, 0)[0].sqrt()
+    sizes = _root(_sum(squares, 0)[0])
     return sizes / (_sum(sizes, 0) * (1 / len(sizes))).clamp(min=1e-30) + _FLOOR
 
 
@@ -111,6 +111,11 @@ def _round_blocks(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         best = torch.where((gain := scale * along) > best_gain, scale, best)
         best_gain = torch.maximum(gain, best_gain)
     return (steps_of(best.half().float()) + centre).byte(), best.half()
+
+
+def _root(values: Tensor) -> Tensor:
+    """Torch's float32 root on a CPU is not always the nearest float."""
+    return values.double().sqrt().float()
 
 
 def _sum(values: Tensor, dim: int) -> Tensor:

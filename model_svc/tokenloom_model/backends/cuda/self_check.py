@@ -6,6 +6,7 @@ dropped. If even that one's follow the batch, the back end is not exact.
 """
 
 import logging
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,9 +17,10 @@ import torch
 from torch import Tensor
 
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import attention, rotation
+from tokenloom_model.backends.cuda import attention, cache, rotation
 from tokenloom_model.backends.cuda.attention import AttentionTiles
-from tokenloom_model.backends.cuda.launch import TooLargeError
+from tokenloom_model.backends.cuda.launch import TooLargeError, tiles
+from tokenloom_model.backends.cuda.layers import SAMPLE_ROWS, Layers
 from tokenloom_model.backends.cuda.tiling import TILES, Tiling, format_of, shape_of
 from tokenloom_model.backends.errors import WrongKernelError
 from tokenloom_model.backends.ops import AttentionSpec, CacheShape, ExpertsSpec, FlatBatch, Ops
@@ -27,8 +29,9 @@ from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.cache.state import Segment
+from tokenloom_model.cache.table import ints
 from tokenloom_model.runners.chunks import indices, segment_table
-from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.scheduling.queries import Penalties, SamplingParams
 
 _log = logging.getLogger(__name__)
 _ROWS = attention.FEW_TOKENS + 8
@@ -43,6 +46,7 @@ class SelfCheck:
         self.varying: list[str] = []  # The kernels whose bits follow the batch.
         self._ops, self._tiling, self._reference = ops, tiling, ReferenceOps()
         self._generator = torch.Generator().manual_seed(0)
+        self._expert_formats: set[str] = set()  # Those that have been checked.
 
     def basics(self) -> None:
         """What every model uses."""
@@ -71,13 +75,49 @@ class SelfCheck:
         )
         if not all(map(torch.equal, ours, theirs)):
             raise self._wrong("picking tokens", "other tokens")
+        self._edits(logits)
+        blocks = x.to(self._ops.device, self._ops.dtype, copy=True)
+        pairs = indices([3, 1, 2, 3], blocks.device)
+        cache.copy_blocks(blocks, pairs[2:3], pairs)
+        self._compare("copying blocks", blocks[:4], x[[0, 3, 2, 2]])
+
+    def _edits(self, logits: Tensor) -> None:
+        """The history is long and repeats itself, so that threads contend for its counts."""
+        chance, (rows, size) = random.Random(0), logits.shape
+        history = ints(chance.choices(range(300), k=2500))
+        penalties = [Penalties(history, 900, 1.3, 0.4, 0.1, {5: 2.0, size - 1: -3.0})] * rows
+        masks = [chance.randbytes(4 * tiles(size, 32)) if row % 2 else None for row in range(rows)]
+        ours, theirs = logits.to(self._ops.device, copy=True), logits.clone()
+        for ops, scores in ((self._ops, ours), (self._reference, theirs)):
+            ops.penalise(scores, penalties, [len(history) - row for row in range(rows)])
+            ops.mask(scores, masks)
+        if not ours.cpu().allclose(theirs, atol=1e-4):
+            raise self._wrong("penalties and masks", "other scores")
+
+    def formats(self, layers: Layers) -> None:
+        """Those of these layers that are not checked yet."""
+        for name in layers.samples.keys() - self._tiling.linear.keys():
+            self.linear(layers.samples[name])
+        for name in layers.expert_formats - self._expert_formats:
+            self.experts(layers.samples.get(name) or self.random(SAMPLE_ROWS, 256) / 16)
+        self._expert_formats |= layers.expert_formats
+
+    def layers(self, attention: Sequence[AttentionSpec], states: Sequence[StateSpec]) -> None:
+        """One of each shape of attention, and of each kind of state."""
+        for spec in attention:
+            if shape_of(spec) not in self._tiling.attention:
+                self.attention(spec)
+        for state in {type(each): each for each in states}.values():
+            self.state(state)
 
     def linear(self, matrix: Matrix) -> None:
         """Settles the tiles for the matrix's format."""
         ops, bias = self._ops, self.random(matrix.shape[0])
         layer, x = ops.prepare_linear([matrix], bias, precise=True), self._spread(matrix.shape[1])
         name, results = format_of(layer.parts[0]), {}
-        expected = x @ dense(matrix).float().T + bias
+        expected = x @ (weights := dense(matrix).float()).T + bias
+        last = indices([len(weights) - 1], ops.device)
+        self._compare(f"embedding with {name}", ops.embed(layer, last), weights[-1:])
         for tile in TILES:
             self._tiling.linear[name] = [tile]
             try:

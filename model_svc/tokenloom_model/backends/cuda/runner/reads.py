@@ -79,6 +79,14 @@ class _Packed(NamedTuple):
     history: "Ints | None"
 
 
+class _Kept(NamedTuple):
+    """The histories of the reads that have one."""
+
+    histories: list[Ints]
+    reads: Any  # Their indices, ascending.
+    regions: Words
+
+
 _WORK, _PLACES = len(_Work._fields), len(_Places._fields)
 
 
@@ -148,13 +156,7 @@ class Reader:
         orders[:_WORK] = table[:, :_WORK].T
         work, at = _Work(*orders[:_WORK]), _Places(*orders[_WORK:])
 
-        kept = [each for each in histories if each]
-        if kept:
-            keeping = np.flatnonzero(np.fromiter(map(bool, histories), bool))
-            # A row that has just failed lacks its last token.
-            lengths = np.minimum(reads.positions[keeping], np.fromiter(map(len, kept), np.int32))
-            regions, at.sent[keeping] = self._histories.find(kept, lengths)
-            at.length[keeping] = lengths
+        kept = self._find_histories(histories, reads.positions, at)
         picks, unsent = np.maximum(work.candidates, 1), at.length - at.sent
         entries = (picks + work.alternatives).cumsum()
         words, tokens = (work.penalty_words + work.edit_words).cumsum(), unsent.cumsum()
@@ -167,12 +169,9 @@ class Reader:
         edits_at = inputs.tail_start + words - work.edit_words
         at.edits[:] = edits_at * (work.edit_words > 0)
         at.penalties[:] = (edits_at - work.penalty_words) * (work.penalty_words > 0)
-        if kept and (taken := int(keeping.searchsorted(count))):
-            keeping, lengths = keeping[:taken], lengths[:taken]
-            at.history[keeping] = self._histories.fill(kept, lengths, regions[:taken])
+        if kept:
             at.unsent[:] = end + tokens - unsent
-            spans = zip(kept, at.sent[keeping].tolist(), lengths.tolist(), strict=False)
-            end = inputs.put(end, b"".join([each[sent:length] for each, sent, length in spans]))
+            end = inputs.put(end, self._unsent_tokens(kept, count, at))
         at.row[:count], at.target[:count] = reads.rows[:count], reads.targets[:count]
         at.keep[:count], at.alternatives[:] = reads.keeps[:count], entries - work.alternatives
         at.picks[:] = at.alternatives - picks
@@ -184,6 +183,27 @@ class Reader:
         self.works[bisect_left(self._sizes, count)]()
         self._results.download(used := int(entries[count - 1]) * _ENTRY_WORDS)
         return count, partial(self._unpack, orders[:, :count], used)
+
+    def _find_histories(
+        self, histories: Sequence["Ints | None"], positions: Words, at: _Places[Words]
+    ) -> _Kept | None:
+        """Notes in `at` how long each is, and how much of it the device has."""
+        if not (kept := [each for each in histories if each]):
+            return None
+        reads = np.flatnonzero(np.fromiter(map(bool, histories), bool))
+        # A row that has just failed lacks its last token.
+        lengths = np.minimum(positions[reads], np.fromiter(map(len, kept), np.int32))
+        regions, at.sent[reads] = self._histories.find(kept, lengths)
+        at.length[reads] = lengths
+        return _Kept(kept, reads, regions)
+
+    def _unsent_tokens(self, kept: _Kept, count: int, at: _Places[Words]) -> bytes:
+        """Those of the first `count` reads, whose histories get their places in `at`."""
+        reads = kept.reads[: kept.reads.searchsorted(count)]
+        lengths, regions = at.length[reads], kept.regions[: len(reads)]
+        at.history[reads] = self._histories.fill(kept.histories, lengths, regions)
+        spans = zip(kept.histories, at.sent[reads].tolist(), lengths.tolist(), strict=False)
+        return b"".join([each[sent:length] for each, sent, length in spans])
 
     def _find(self, size: int) -> None:
         inputs, entries = self._inputs, self._results.on_device

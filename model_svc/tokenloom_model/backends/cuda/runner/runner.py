@@ -82,7 +82,8 @@ class StaticRunner(Runner):
         queries = [c.query for c in chunks if c.query and not (c.scored or c.drafted)]
         if len(queries) == len(chunks):  # As in nearly every step.
             keeps = np.arange(1, len(chunks) + 1, dtype=np.int32)
-            wait = self._reader.start(Reads(queries, ends - 1, lengths, -np.sign(keeps), keeps))
+            no_targets = np.full_like(keeps, -1)
+            wait = self._reader.start(Reads(queries, ends - 1, lengths, no_targets, keeps))
             return lambda: list(map(ChunkOutput, wait()))
         reads = _list_reads(chunks, ends.tolist())
         return partial(_outputs, chunks, self._reader.start(reads) if reads.queries else list)
