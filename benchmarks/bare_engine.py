@@ -1,6 +1,5 @@
 """Tokenloom's engine in its caller's process, given token ids as the peers are."""
 
-import gc
 from pathlib import Path
 
 import click
@@ -14,6 +13,7 @@ from tokenloom_model.calibration import round_weights
 from tokenloom_model.loading import family_of, open_device_for, open_weights
 from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.scheduling.plan import Chunk
+from tokenloom_model.serving.loop import tune_garbage_collector
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.startup import load
 from tokenloom_model.weights.base import Scope
@@ -24,7 +24,7 @@ class BareEngine:
         parser = click.command()(worker_flags.flags(lambda **values: WorkerSettings(**values)))
         settings = parser.main([f"--threads={THREADS}", *flags], standalone_mode=False)
         self._engine = load(folder.name, folder, settings).engine
-        gc.freeze()  # As a worker does.
+        tune_garbage_collector()  # As a worker does.
 
     def generate(self, job: Job) -> list[list[int]]:
         rows = [greedy(prompt.ids, job.new_tokens) for prompt in job.prompts]

@@ -9,6 +9,7 @@ from tests.support.rows import greedy
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
+from tokenloom_model.serving.loop import tune_garbage_collector
 
 FEW, MANY = 64, 640
 STEPS = 64
@@ -31,7 +32,7 @@ def _microseconds(prompts: list[list[int]], running: int) -> float:
 
 def planning(bench: Bench) -> None:
     prompts = [prose().take(32).ids for _ in range(MANY)]
-    gc.freeze()  # As a worker does. Otherwise this process's own objects are counted.
+    tune_garbage_collector()  # As a worker does, or this process's own objects are counted.
     cases = [(FEW, FEW), (MANY, FEW), (MANY, MANY)]
     rounds = [
         [_microseconds(prompts[:requests], running) for requests, running in cases]
