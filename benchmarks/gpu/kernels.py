@@ -22,11 +22,9 @@ def run(formats: tuple[str, ...], scale: Scale, report: Report) -> None:
     device = torch.device("cuda:0" if scale.device == "cuda" else "cpu")
     ops = CudaOps(device, torch.bfloat16, rounds_to="int4")
     _check_rounding(ops, report)
-    for kind in formats:
-        up = ops.prepare_linear([random_matrix(kind, 64, 512)], gated=True)
-        down = ops.prepare_linear([torch.randn(512, 32)], precise=True)
-        if kind == formats[-1]:
-            ops.prepare_experts(ExpertsSpec(1, Activation.SILU), [(up, down)])
+    ups = [ops.prepare_linear([random_matrix(kind, 64, 512)], gated=True) for kind in formats]
+    down = ops.prepare_linear([torch.randn(512, 32)], precise=True)
+    ops.prepare_experts(ExpertsSpec(1, Activation.SILU), [(ups[-1], down)])
     dim = scale.head_dim
     weights = torch.randn(4, 4 * dim), -torch.rand(2), torch.randn(2)
     ops.check_kernels(

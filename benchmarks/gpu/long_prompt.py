@@ -34,12 +34,8 @@ def check(subject: Subject, report: Report) -> None:
         logits = model(ids[None, len(prompt) - 1 : -1], past_key_values=cache).logits[0]
         return logits.float().log_softmax(1).gather(1, ids[len(prompt) :, None]).flatten().cpu()
 
-    expected = theirs(torch.float32)
-    report.error_within(
-        f"{claim}, log-probabilities agree with transformers",
-        (torch.tensor([each.value for each in decoded]) - expected).abs().max().item(),
-        (theirs(subject.ops.dtype) - expected).abs().max().item(),
-    )
+    claim += ", log-probabilities agree with transformers"
+    subject.report_parity(report, [each.value for each in decoded], theirs, claim)
 
 
 def compare(subjects: dict[str, Subject], options: dict[str, int], rounds: int) -> None:

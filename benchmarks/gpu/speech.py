@@ -43,8 +43,7 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
     for precision in scale.whisper.precisions:
         with report.section(precision):
             subject = Subject(folder, scale, cache_tokens, precision=precision, **settings)
-            if scale.device == "cuda":
-                report.kernels(subject.ops)
+            subject.report_kernels(report)
             check(subject, windows, report)
             if rounds and precision == scale.whisper.precisions[-1]:
                 compare(subject, windows, rounds)
@@ -90,12 +89,7 @@ def check(subject: Subject, windows: list[Window], report: Report) -> None:
         logits[0, list(speech.suppressed_first)] = -torch.inf
         return logits.log_softmax(1).gather(1, ids[len(prompt) :, None]).flatten().cpu()
 
-    ours, expected = torch.tensor([c.logprob.value for c in choices]), theirs(torch.float32)
-    report.error_within(
-        "log-probabilities agree with transformers",
-        (ours - expected).abs().max().item(),
-        (theirs(subject.ops.dtype) - expected).abs().max().item(),
-    )
+    subject.report_parity(report, [choice.logprob.value for choice in choices], theirs)
 
 
 def compare(subject: Subject, windows: list[Window], rounds: int) -> None:

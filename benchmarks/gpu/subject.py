@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.gpu.report import Report
 from benchmarks.gpu.scale import Scale
 from tests.support.rows import answer, drain
 from tokenloom import Client
@@ -63,6 +64,25 @@ class Subject:
     def peer(self, kind: Any, dtype: torch.dtype | None = None) -> Any:
         model = kind.from_pretrained(self.widened, dtype=dtype or self.ops.dtype)
         return model.to(self.scale.device)
+
+    def report_kernels(self, report: Report) -> None:
+        if self.scale.device == "cuda":  # Only there does loading check them.
+            report.kernels(self.ops)
+
+    def report_parity(
+        self,
+        report: Report,
+        ours: list[float],
+        theirs: Callable[[torch.dtype], torch.Tensor],
+        claim: str = "log-probabilities agree with transformers",
+    ) -> None:
+        """`theirs` gives the same tokens' log-probabilities by transformers, in a type."""
+        expected = theirs(torch.float32)
+        report.error_within(
+            claim,
+            (torch.tensor(ours) - expected).abs().max().item(),
+            (theirs(self.ops.dtype) - expected).abs().max().item(),
+        )
 
     @contextlib.contextmanager
     def served(self) -> Iterator[Client]:

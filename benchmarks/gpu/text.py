@@ -34,8 +34,7 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
     for precision in shape.precisions:
         with report.section(precision):
             subject = Subject(folder, scale, cache_tokens, precision=precision)
-            if scale.device == "cuda":  # Only there does loading check the kernels.
-                report.kernels(subject.ops)
+            subject.report_kernels(report)
             check_parity(subject, report)
             check_exactness(subject, report)
             if precision != shape.precisions[-1]:
@@ -58,8 +57,7 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
     if shape.rounded:
         with report.section("int4"):
             subject = Subject(folder, scale, cache_tokens, precision="int4")
-            if scale.device == "cuda":
-                report.kernels(subject.ops)
+            subject.report_kernels(report)
             check_rounded(subject, report)
             check_exactness(subject, report)
 
@@ -98,12 +96,7 @@ def check_parity(subject: Subject, report: Report) -> None:
             values.append(logprobs.gather(1, ids[1:, None]).flatten().cpu())
         return torch.cat(values)
 
-    expected = theirs(torch.float32)
-    report.error_within(
-        "log-probabilities agree with transformers",
-        (torch.tensor(ours) - expected).abs().max().item(),
-        (theirs(subject.ops.dtype) - expected).abs().max().item(),
-    )
+    subject.report_parity(report, ours, theirs)
 
 
 def check_rounded(subject: Subject, report: Report) -> None:

@@ -128,7 +128,6 @@ def main():
         products = sorted(set(re.findall(r"\bw?g?mma\S*\.m\d+n\d+k\d+\S*", kernel.asm["ptx"])))
         facts = {"name": kernel.name, "precision": precision, "rows": rows, "products": products}
         sizes = {"shared": kernel.metadata.shared, "code": len(kernel.asm["cubin"])}
-        sizes["stages"] = kernel.metadata.num_stages
         print(json.dumps(facts | sizes))
 
 

@@ -14,7 +14,6 @@ from torch.nn import functional
 from tokenloom.runtime.resources import available_memory
 from tokenloom_model.backends.activations import ACTIVATIONS, Activation
 from tokenloom_model.backends.mel import MelBank, mel_decades
-from tokenloom_model.backends.penalties import penalise
 from tokenloom_model.backends.quantised import Matrix
 from tokenloom_model.backends.recurrent import StateSlot, StateSpec
 from tokenloom_model.cache.layout import CacheLayout
@@ -426,13 +425,11 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
             scores = mirrored.unfold(1, median_width, 1).median(2).values
         total += scores
 
+    @abstractmethod
     def penalise(
         self, scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
     ) -> None:
         """In place. A row's tokens before its position count."""
-        for row, own, position in zip(scores, penalties, positions, strict=True):
-            if own:
-                penalise(row, own, position)
 
     @abstractmethod
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:

@@ -13,7 +13,7 @@ def penalise(scores: Tensor, penalties: Penalties, position: int) -> None:
     history, prompt_length, repetition, presence, frequency, bias = penalties
     tokens = np.array(history[:position] if history else (), np.int64)
     if repetition != 1:
-        ids = torch.from_numpy(tokens).to(scores.device)  # A repeated id gets one value twice.
+        ids = torch.from_numpy(tokens)  # A repeated id gets one value twice.
         old, factor = scores[ids], scores.new_tensor([repetition])
         scores[ids] = torch.where(old < 0, old * factor, old / factor)
     generated = tokens[prompt_length:] if presence or frequency else tokens[:0]

@@ -20,6 +20,7 @@ from tokenloom_model.backends.ops import (
     StepLimits,
     TextModel,
 )
+from tokenloom_model.backends.penalties import penalise
 from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot
 from tokenloom_model.backends.reference_sampling import draw_token
@@ -27,7 +28,7 @@ from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.cache.table import NO_BLOCK
 from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
-from tokenloom_model.scheduling.queries import SamplingParams
+from tokenloom_model.scheduling.queries import Penalties, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,13 @@ class ReferenceOps(Ops[Linear, Attention]):
         spec = layer.spec
         keys = layer.cache[blocks, :, 0, head * spec.kv_heads // spec.heads].flatten(0, 1)
         return (queries @ keys[:length].T * spec.scale).softmax(1)
+
+    def penalise(
+        self, scores: Tensor, penalties: Sequence[Penalties | None], positions: Sequence[int]
+    ) -> None:
+        for row, own, position in zip(scores, penalties, positions, strict=True):
+            if own:
+                penalise(row, own, position)
 
     def mask(self, scores: Tensor, masks: Sequence[bytes | None]) -> None:
         for row, mask in zip(scores, masks, strict=True):

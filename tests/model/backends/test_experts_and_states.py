@@ -4,9 +4,15 @@ import gguf
 import pytest
 import torch
 
-from tests.model.backends.test_ops import agree, in_every_precision, in_float32, ints  # noqa: F401
-from tests.support.engines import BACKENDS, NATIVE
-from tests.support.interpreter import interpreted
+from tests.model.backends.test_ops import (
+    agree,  # noqa: F401
+    in_every_precision,
+    in_float32,
+    ints,
+    on_every_backend,
+    opened,
+)
+from tests.support.engines import NATIVE
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.backends.ops import ExpertsSpec
@@ -159,15 +165,11 @@ def test_a_delta_net_has_the_same_bits_however_it_is_cut_and_moved(agree, option
     agree(run, 1e-4)
 
 
-@pytest.fixture(params=[*BACKENDS, pytest.param("cuda", marks=pytest.mark.triton)])
-def ops(request):
-    return interpreted() if request.param == "cuda" else open_backend(request.param, 2)
-
-
+@on_every_backend
 @pytest.mark.parametrize("kind", [Net, Delayed])
 @pytest.mark.parametrize("kept", [1, 3, 24])
-def test_any_first_few_tokens_of_a_log_can_be_redone(ops, kind, kept):
-    layer, every = kind(ops), list(range(45))
+def test_any_first_few_tokens_of_a_log_can_be_redone(backend, kind, kept):
+    layer, every = kind(opened(backend)), list(range(45))
     whole = layer.run(every, Segment(45))
     layer.run(every[:6], Segment(6, (), A))
     logged = Segment(24, A, (), B)
@@ -176,8 +178,9 @@ def test_any_first_few_tokens_of_a_log_can_be_redone(ops, kind, kept):
     assert torch.equal(layer.run(every[6 + kept :], Segment(39 - kept, A, A)), whole[6 + kept :])
 
 
-def test_a_delay_gives_each_token_the_one_before(ops):
-    layer = Delayed(ops)
+@on_every_backend
+def test_a_delay_gives_each_token_the_one_before(backend):
+    layer = Delayed(opened(backend))
     expected = torch.cat([torch.zeros(1, 300), layer.inputs[0][:4]])
     assert torch.equal(layer.run(list(range(5)), Segment(2, (), A), Segment(5, A, B)), expected)
 

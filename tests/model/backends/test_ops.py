@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.support.engines import NATIVE
+from tests.support.engines import BACKENDS, NATIVE
 from tests.support.interpreter import DTYPES, interpreted
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.devices import open_backend
@@ -26,6 +26,11 @@ def triton(*variants):
 
 in_every_precision = pytest.mark.parametrize("agree", ["native", *triton(*DTYPES)], indirect=True)
 in_float32 = pytest.mark.parametrize("agree", ["native", *triton("float32")], indirect=True)
+on_every_backend = pytest.mark.parametrize("backend", [*BACKENDS, *triton("cuda")])
+
+
+def opened(backend):
+    return interpreted() if backend == "cuda" else open_backend(backend, 2)
 
 
 @pytest.fixture(scope="module")

@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from tests.model.backends.test_ops import on_every_backend, opened
 from tests.support.interpreter import interpreted
 from tokenloom_model.backends.cuda.runner import histories
 from tokenloom_model.backends.cuda.runner.buffers import Mirror
 from tokenloom_model.backends.cuda.runner.reads import Reader, Reads
-from tokenloom_model.backends.devices import available_backends, open_backend
 from tokenloom_model.backends.ops import CPU, StepLimits
 from tokenloom_model.cache.table import ints
 from tokenloom_model.runners.readout import Readout
 from tokenloom_model.scheduling.queries import Edits, Penalties, Query
 
-BACKENDS = [*available_backends(), pytest.param("cuda", marks=pytest.mark.triton)]
 VOCABULARY = 12
 LOGITS = torch.randn(1, VOCABULARY, generator=torch.Generator().manual_seed(0))
 
@@ -49,13 +48,13 @@ def on_the_gpu():
 
 
 def on_the_cpu(backend):
-    readout = Readout(ops := open_backend(backend, 2))
+    readout = Readout(ops := opened(backend))
     return ops, lambda asked, positions: readout.answer(
         LOGITS.repeat(len(asked), 1), asked, positions
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@on_every_backend
 def test_they_follow_rows_that_grow_come_and_go(backend, monkeypatch):
     monkeypatch.setattr(histories, "_GROWTH", 3)  # So that regions fill up, and then run out.
     ops, answer = on_the_gpu() if backend == "cuda" else on_the_cpu(backend)
@@ -85,7 +84,7 @@ def test_they_follow_rows_that_grow_come_and_go(backend, monkeypatch):
             assert scores == defined(logprobs, query.edits.penalties, position)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@on_every_backend
 def test_scores_of_either_sign_or_none_get_the_references_bits(backend):
     chance, size = random.Random(0), 300
     scores = 9 * torch.randn(40, size, generator=torch.Generator().manual_seed(0))
@@ -102,8 +101,7 @@ def test_scores_of_either_sign_or_none_get_the_references_bits(backend):
         for row in range(len(scores))
     ]
     positions, ours = chance.choices(range(100, 300), k=len(scores)), scores.clone()
-    ops = interpreted() if backend == "cuda" else open_backend(backend, 2)
-    ops.penalise(ours, penalties, positions)
+    opened(backend).penalise(ours, penalties, positions)
     for row, own, position, result in zip(scores, penalties, positions, ours, strict=True):
         expected = defined(row, own, position) if own else dict(enumerate(row.tolist()))
         assert dict(enumerate(result.tolist())) == expected

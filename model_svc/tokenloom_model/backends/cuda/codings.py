@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_model.backends.cuda.launch import tiles
 from tokenloom_model.backends.quantised import FLOAT8_GROUP, Blocks, Groups, Quantised
 
 DEPTH = 128  # Rows are padded to a multiple of so many inputs, and a tile takes at most so many.
@@ -63,7 +64,7 @@ def pack(matrix: Quantised, device: torch.device) -> tuple[Tensor, Coding]:
         plane, places[name] = planes[name].to(device), sum(part.shape[1] for part in parts)
         if name != "high":
             group = coding.subgroup if name.startswith("sub") else coding.group
-            plane = functional.pad(plane, (0, -(-codes.shape[1] // group) - plane.shape[1]))
+            plane = functional.pad(plane, (0, tiles(codes.shape[1], group) - plane.shape[1]))
         plane = plane.reshape(-1).view(torch.uint8).view(len(codes), -1)
         parts.append(functional.pad(plane, (0, -plane.shape[1] % 4)))
     rows = torch.cat(parts, 1)

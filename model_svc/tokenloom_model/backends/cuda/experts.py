@@ -29,20 +29,22 @@ class Experts:
 
 def stacked(layers: Sequence[Linear]) -> Linear:
     """One launch serves them all, so they are widened if they are not stored alike."""
-    forms = {(part.coding, part.order is None) for layer in layers for part in layer.parts}
-    if len(forms) > 1 or any(
-        len(each.parts) > 1 or each.parts[0].spread is not None for each in layers
-    ):
+    every = [part for layer in layers for part in layer.parts]
+    forms = {(part.coding, part.order is None) for part in every}
+    rotated = any(part.spread is not None for part in every)  # Each by a spread of its own.
+    if len(every) > len(layers) or len(forms) > 1 or rotated:
         layers = list(map(widened, layers))
-
-    def stack(tensors: list[Tensor | None]) -> Tensor | None:
-        given = [each for each in tensors if each is not None]
-        return torch.stack(given) if given else None
-
     parts = [layer.parts[0] for layer in layers]
-    rows, order = torch.stack([part.rows for part in parts]), stack([p.order for p in parts])
-    part = parts[0]._replace(rows=rows, order=order)
-    return replace(layers[0], parts=(part,), bias=stack([layer.bias for layer in layers]))
+    part = parts[0]._replace(
+        rows=torch.stack([each.rows for each in parts]),
+        order=stack_if_given([each.order for each in parts]),
+    )
+    return replace(layers[0], parts=(part,), bias=stack_if_given([each.bias for each in layers]))
+
+
+def stack_if_given(tensors: Sequence[Tensor | None]) -> Tensor | None:
+    given = [each for each in tensors if each is not None]
+    return torch.stack(given) if given else None
 
 
 @kernel()

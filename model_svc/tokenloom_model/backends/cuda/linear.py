@@ -87,28 +87,30 @@ def pack(
         order = matrix.order if isinstance(matrix, Groups) else None
         return Packed(rows, matrix.shape[1], coding, None if order is None else order.to(device))
 
-    def placed(rows: Tensor) -> Tensor:
-        return (paired(rows, 0) if gated else rows).contiguous()
-
     parts = list(map(packed, matrices))
-    if parts and all(map(parts[0].is_like, parts)):
-        parts = [parts[0]._replace(rows=placed(torch.cat([part.rows for part in parts])))]
+    if all(map(parts[0].is_like, parts)):
+        parts = [parts[0]._replace(rows=in_order(torch.cat([part.rows for part in parts]), gated))]
     else:
         parts = [part._replace(rows=part.rows.clone().contiguous()) for part in parts]
-    bias = None if bias is None else placed(bias.to(device, torch.float32, copy=True))
-    return Linear(tuple(parts), bias, gated, dtype)
+    return Linear(tuple(parts), pack_bias(bias, gated, device), gated, dtype)
 
 
-def paired(values: Tensor, dim: int) -> Tensor:
-    """Each of the first half, and then its like in the second."""
-    return torch.stack(values.chunk(2, dim), dim + 1).flatten(dim, dim + 1)
+def pack_bias(bias: Tensor | None, gated: bool, device: torch.device) -> Tensor | None:
+    return None if bias is None else in_order(bias.to(device, torch.float32, copy=True), gated)
+
+
+def in_order(columns: Tensor, gated: bool, dim: int = 0) -> Tensor:
+    """From all the gates and then all the values, to each gate followed by its value."""
+    if gated:
+        columns = torch.stack(columns.chunk(2, dim), dim + 1).flatten(dim, dim + 1)
+    return columns.contiguous()
 
 
 def widened(layer: Linear) -> Linear:
     """The same layer with one part, of floats."""
     ids = partial(torch.arange, dtype=torch.int32, device=layer.parts[0].rows.device)
     rows = torch.cat([embed(each, ids(each.columns)) for each in layer.each()])
-    rows = paired(rows, 0) if layer.gated and len(layer.parts) > 1 else rows
+    rows = in_order(rows, layer.gated) if len(layer.parts) > 1 else rows
     return replace(layer, parts=(Packed(rows.to(layer.dtype), rows.shape[1]),))
 
 
@@ -256,7 +258,7 @@ def finish(
     products: list[Tensor], layer: Linear, activation: Activation, residual: Tensor | None
 ) -> Tensor:
     """The rest of a layer of several parts, after each one's product."""
-    joined = paired(torch.cat(products, 1), 1) if layer.gated else torch.cat(products, 1)
+    joined = in_order(torch.cat(products, 1), layer.gated, 1)
     adds = layer.bias is not None or residual is not None
     if not (adds or layer.gated or activation != Activation.IDENTITY):
         return joined

@@ -18,7 +18,8 @@ _BLOCKS = tl.constexpr(16)  # Of a program.
 
 def rotate(rows: Tensor) -> Tensor:
     """In plain torch, with the kernel's bits. The last block is filled up with zeros."""
-    blocks = torch.unflatten(functional.pad(rows, (0, -rows.shape[1] % 32)), 1, (-1, 32))
+    padded = functional.pad(rows, (0, -rows.shape[1] % BLOCK.value))
+    blocks = torch.unflatten(padded, 1, (-1, BLOCK.value))
     for _ in range(5):
         even, odd = blocks[..., ::2], blocks[..., 1::2]
         blocks = torch.cat([even + odd, even - odd], 2)

@@ -5,13 +5,14 @@ order follows the device, so the same inputs give the same weights on any.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_model.backends.cuda import codings, linear
+from tokenloom_model.backends.cuda.experts import stack_if_given
 from tokenloom_model.backends.cuda.linear import Linear, Packed
 from tokenloom_model.backends.cuda.rotation import BLOCK, WEIGHT_FACTOR, rotate
 from tokenloom_model.backends.quantised import INT4_HEAD_BITS, Groups, int4_bits
@@ -36,7 +37,7 @@ class Rounding:
         self._precision, self._device, self._dtype = precision, device, dtype
 
     def add(self, matrices: Sequence[Tensor], bias: Tensor | None, gated: bool) -> Linear:
-        layer = linear.pack([], bias, gated, self._device, self._dtype)
+        layer = Linear((), linear.pack_bias(bias, gated, self._device), gated, self._dtype)
         size = matrices[0].shape[1], sum(map(len, matrices)), gated
         bits = 8 if self._precision == "int8" else int4_bits(*size)
         self.waiting[layer] = _Source(list(matrices), bits)
@@ -49,8 +50,7 @@ class Rounding:
     def stack(self, experts: Sequence[Linear]) -> Linear:
         """They are rounded as one layer, so that one rotation of the inputs serves all."""
         sources = [self.waiting.pop(each) for each in experts]
-        biases = [each.bias for each in experts if each.bias is not None]
-        layer = Linear((), torch.stack(biases) if biases else None, experts[0].gated, self._dtype)
+        layer = replace(experts[0], bias=stack_if_given([each.bias for each in experts]))
         matrices = [matrix for each in sources for matrix in each.matrices]
         self.waiting[layer] = _Source(matrices, sources[0].bits, len(experts))
         return layer
@@ -64,7 +64,7 @@ class Rounding:
         matrix, spread = rounded(source.matrices, source.bits, x, self._device)
         rows, coding = codings.pack(matrix, self._device)
         rows = torch.unflatten(rows, 0, (source.experts, -1)) if source.experts else rows
-        rows = linear.paired(rows, rows.dim() - 2) if layer.gated else rows
+        rows = linear.in_order(rows, layer.gated, rows.dim() - 2)
         layer.parts = (Packed(rows, matrix.shape[1], coding, spread=spread),)
         return matrix
 

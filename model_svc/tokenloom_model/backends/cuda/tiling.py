@@ -43,8 +43,9 @@ class Tiling:
         return self.linear.get(format_of(part), list(self.untried))
 
     def for_attention(self, spec: AttentionSpec, dtype: torch.dtype) -> AttentionTiles:
-        untried = AttentionTiles(max(wide_tiles(spec, dtype), default=0), splits=True)
-        return self.attention.get(shape_of(spec), untried)
+        if kept := self.attention.get(shape_of(spec)):
+            return kept
+        return AttentionTiles(max(wide_tiles(spec, dtype), default=0), splits=True)
 
     def describe(self) -> list[str]:
         return [
