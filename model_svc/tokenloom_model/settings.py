@@ -60,6 +60,9 @@ class WorkerSettings:
     memory_fraction: float | AutoFraction = AutoFraction()  # noqa: RUF009 (never changed)
     prefix_cache: bool = True
     prefix_cache_tokens: int | None = None  # None: see cache_size.py.
+    prefix_cache_dir: Path | None = None
+    prefix_cache_disk_mib: int = 20_480
+    prefix_cache_host_mib: int | None = None  # None: see offload/offloader.py.
     speculation: str = "auto"
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True

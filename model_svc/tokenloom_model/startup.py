@@ -32,6 +32,8 @@ from tokenloom_model.loading import (
     open_device_for,
 )
 from tokenloom_model.models.whisper.model import Whisper
+from tokenloom_model.offload.disk import private_folder
+from tokenloom_model.offload.offloader import open_offloader
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
@@ -76,6 +78,8 @@ def load(
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
     sampling_defaults = _sampling_defaults(folder)
+    if settings.prefix_cache_dir:
+        private_folder(settings.prefix_cache_dir)  # So that a mistake shows at once.
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
     ops = open_device_for(folder, settings, threads)
@@ -112,6 +116,11 @@ def load(
             Scheduler(pool, limits.tokens, limits.sequences, None, model.layout), runner
         )
     progress(f"Warming up {name}", 1, 1)
+    fingerprint, token_seconds = _fingerprint(model, card, bans), step_seconds / limits.tokens
+    if not card.speech:
+        engine.offloader = open_offloader(
+            settings, engine.scheduler, runner, fingerprint, token_seconds
+        )
 
     if (longest := engine.scheduler.longest_sequence(limits.context)) < limits.context:
         _log.warning(
@@ -127,7 +136,7 @@ def load(
         name=name,
         card=card,
         engine=engine,
-        fingerprint=_fingerprint(model, card, bans),
+        fingerprint=fingerprint,
         backend=model.backend,
         precision=ops.precision,
         exact=model.exact,

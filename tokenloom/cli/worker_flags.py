@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -36,6 +37,9 @@ def settings_from(values: Mapping[str, Any]) -> WorkerSettings:
     chosen = options.settings_from(WorkerSettings, values)
     if chosen.draft_model and chosen.speculation != "auto":
         raise click.UsageError(f"--draft-model excludes --speculation {chosen.speculation}.")
+    if not chosen.prefix_cache and (chosen.prefix_cache_dir or chosen.prefix_cache_host_mib):
+        flag = "dir" if chosen.prefix_cache_dir else "host-mib"
+        raise click.UsageError(f"--prefix-cache-{flag} excludes --no-prefix-cache.")
     return chosen
 
 
@@ -120,6 +124,23 @@ flags = group(
         type=POSITIVE,
         show_default="three quarters of the weights' size, or --kv-cache-tokens",
         help="How much of the KV cache may hold such blocks.",
+    ),
+    option(
+        "--prefix-cache-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        show_default="none",
+        help="Also keep such blocks in this folder, for other workers and for after a restart.",
+    ),
+    _setting(
+        "--prefix-cache-disk-mib",
+        "The most that the folder holds, for all its workers together.",
+        type=POSITIVE,
+    ),
+    option(
+        "--prefix-cache-host-mib",
+        type=options.COUNT,
+        show_default="on a GPU with --prefix-cache-dir, a quarter of what is available; or 0",
+        help="Host memory for blocks that the KV cache evicts.",
     ),
     _setting(
         "--speculation",

@@ -4,7 +4,7 @@ import hashlib
 import math
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 BLOCK_SIZE = 16  # Tokens per block.
 STALE_SECONDS = 600  # A block unused for so long no longer counts as part of its caller's share.
@@ -38,6 +38,9 @@ class BlockPool:
         self.now = 0.0  # In seconds. Whoever has a clock keeps it current.
         self.may_grow = True  # Unset: memory is short, so unused blocks go before new ones.
         self.reuse_after = math.inf  # So do they while any has been unused for this many seconds.
+        # Told of each block that is named for a caller, and of each that it then evicts unused.
+        self.on_kept: Callable[[bytes], None] | None = None
+        self.on_evicted: Callable[[int, bytes], None] | None = None
         self.max_unused = 0 if max_bulk == 0 else size if max_unused is None else max_unused
         self._max_bulk = size if max_bulk is None else max_bulk
         self._references: dict[int, int] = {}
@@ -66,7 +69,7 @@ class BlockPool:
 
     def take(self) -> int:
         if not self._freed and self._unused and not self._grows():
-            self._evict(self._least_wanted())
+            self._evict_least_wanted()
         if self._freed:
             block = self._freed.pop()
         else:
@@ -111,7 +114,7 @@ class BlockPool:
             len(self._unused) > self.max_unused
             or len(self._unused_by.get(None, ())) > self._max_bulk
         ):
-            self._evict(self._least_wanted())
+            self._evict_least_wanted()
 
     def publish(self, block: int, key: bytes, owner: Owner = None) -> None:
         """The newest copy replaces any other, so that a row's sequences find one another's."""
@@ -134,6 +137,12 @@ class BlockPool:
             return oldest
         return next(iter(self._unused_by[max(self._unused_by, key=self._owned.__getitem__)]))
 
+    def _evict_least_wanted(self) -> None:
+        block = self._least_wanted()
+        if self.on_evicted and self._owner_of[block] is not None:
+            self.on_evicted(block, self._key_of[block])
+        self._evict(block)
+
     def _evict(self, block: int) -> None:
         del self._block_of[self._key_of.pop(block)]
         if block in self._unused:
@@ -150,6 +159,8 @@ class BlockPool:
     def _own(self, block: int, owner: Owner) -> None:
         self._owner_of[block] = owner
         self._owned[owner] += 1
+        if self.on_kept and owner is not None:
+            self.on_kept(self._key_of[block])
 
     def _disown(self, block: int) -> None:
         owner = self._owner_of.pop(block)

@@ -1,5 +1,6 @@
 """One run of tokens and its blocks: found in the prefix cache, shared, copied on write, or new."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tokenloom_model.cache.layout import ONE_GROUP, CacheLayout, Full
@@ -55,6 +56,11 @@ class Sequence(BlockTable):
         return 0 < self.computed == len(self.tokens) - 1
 
     @property
+    def reusable_tokens(self) -> int:
+        """How many may come from the cache: those before any position whose logits are read."""
+        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
+
+    @property
     def blocks_to_come(self) -> int:
         if (missing := self._missing(len(self.tokens))) <= 0:
             return 0
@@ -78,7 +84,7 @@ class Sequence(BlockTable):
             self.key(index, group)
             for group, kind in enumerate(self.layout.groups)
             if kind.most_blocks(length, step_tokens) == blocks_for(length)
-            for index in range(self._reusable_tokens // BLOCK_SIZE)
+            for index in range(self.reusable_tokens // BLOCK_SIZE)
         ]
 
     def key(self, index: int, group: int = 0) -> bytes:
@@ -101,19 +107,37 @@ class Sequence(BlockTable):
         history = self._history[:]
         return replace(self, tokens=tokens, blocks=blocks, _hashes=[], state=None, _history=history)
 
+    def detached(self) -> "Sequence":
+        """A copy of one that has not started, for another thread to ask for `longest_prefix`."""
+        return replace(self, tokens=self.tokens.copy(), _hashes=self._hashes.copy())
+
+    def longest_prefix(self, has: Callable[[bytes], bool]) -> tuple[int, list[bytes]]:
+        """Where it could start from, given which blocks there are, and the keys of all it needs."""
+        _, ends = self._cached_blocks(lambda key: 0 if has(key) else None)
+        for end in ends:
+            snapshot = self.state.keys(self._digest(end)) if self.state else []
+            if all(map(has, snapshot)):
+                return end, [
+                    self.key(index, group)
+                    for index in range(end // BLOCK_SIZE)
+                    for group, kind in enumerate(self.layout.groups)
+                    if index >= kind.first_block(end)
+                ] + snapshot
+        return 0, []
+
     def reuse_prefix(self, pool: BlockPool, owner: Owner) -> None:
         """Moves on to the end of the longest prefix for which the cache has all that is needed.
 
         It may be partly computed, since rows that prefill one prompt by turns pass one another.
         """
-        found, ends = self._cached_blocks(pool)
+        found, ends = self._cached_blocks(pool.find)
         end = resumed = ends[0] if ends else self.computed
         if state := self.state:
             resumed = state.last_snapshot(pool, ends, self._digest)
             if not self.computed:
                 prompt, turn_ends = self.tokens[: self.prompt_length], self.layout.turn_ends
                 state.snapshots = snapshot_positions(
-                    prompt, self._reusable_tokens, resumed, end, turn_ends
+                    prompt, self.reusable_tokens, resumed, end, turn_ends
                 )
         tail_end, tail = self._take_tail(pool, end) if owner is not None else (0, [])
         if tail:
@@ -221,11 +245,6 @@ class Sequence(BlockTable):
         """Whether it can hold cached keys for tokens that it has yet to compute."""
         return not self.layout.windows
 
-    @property
-    def _reusable_tokens(self) -> int:
-        """How many may come from the cache: those before any position whose logits are read."""
-        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
-
     def _missing(self, end: int) -> int:
         return blocks_for(end) * len(self.layout.groups) - len(self.blocks)
 
@@ -255,13 +274,13 @@ class Sequence(BlockTable):
         keys = [digest + group.to_bytes() for group in range(groups)]
         return keys + self.state.keys(digest) if self.state else keys
 
-    def _cached_blocks(self, pool: BlockPool) -> tuple[list[int], list[int]]:
+    def _cached_blocks(self, find: Callable[[bytes], int | None]) -> tuple[list[int], list[int]]:
         """Those from `computed` on, and the positions that they let it move to, the last first."""
         kinds, found, ends = self.layout.groups, [], []
         gaps = [-1] * len(kinds)  # For each group, the last index at which it has no block.
-        for index in range(self.computed // BLOCK_SIZE, self._reusable_tokens // BLOCK_SIZE):
+        for index in range(self.computed // BLOCK_SIZE, self.reusable_tokens // BLOCK_SIZE):
             for group in range(len(kinds)):
-                block = pool.find(self.key(index, group))
+                block = find(self.key(index, group))
                 found.append(NO_BLOCK if block is None else block)
                 gaps[group] = index if block is None else gaps[group]
             position = (index + 1) * BLOCK_SIZE
@@ -296,7 +315,7 @@ class Sequence(BlockTable):
 
     def _take_tail(self, pool: BlockPool, start: int) -> tuple[int, list[int]]:
         """Where the longest tail that follows `start` ends, and its blocks."""
-        most = min(self._reusable_tokens, start + BLOCK_SIZE - 1)
+        most = min(self.reusable_tokens, start + BLOCK_SIZE - 1)
         for end in range(most, start, -1) if start and start % BLOCK_SIZE == 0 else ():
             is_there = pool.find(self._digest(end) + bytes(1)) is not None
             if is_there and (blocks := pool.take_found(self._tail_keys(end))):

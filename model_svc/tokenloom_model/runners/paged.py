@@ -32,6 +32,7 @@ class PagedRunner(Runner):
         self.speculates = ops.speculates
         self._model, self._device = model, ops.device
         self._cache = drafts_on or model.new_cache(blocks)
+        self.stores = [self._cache.blocks]
         self._weights = ops.drafting if drafts_on else nullcontext
         self._reader = ChunkReader(ops)
         self._pass = (model.predictor if drafts_on else None) or model

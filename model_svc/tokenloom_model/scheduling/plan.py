@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom_model.cache.clip import Audio
 from tokenloom_model.cache.sequence import Sequence
@@ -96,6 +96,7 @@ class Runner(ABC):
     speculates = False  # Whether it takes chunks with guesses, and its steps can be timed.
     # The model in fewer bits, or its predictor, on the same cache.
     draft_copy: "Runner | None" = None
+    stores: abc.Sequence[Any] = ()  # The tensors that hold the cache, each [blocks, ...].
 
     @abstractmethod
     def run(self, step: Step) -> list[ChunkOutput]:

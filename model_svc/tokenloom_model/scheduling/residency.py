@@ -24,6 +24,11 @@ class Residency:
         self._encoder = encoder
         self._promised: dict[Row, None] = {}  # Admitted, and still to take its prompt's blocks.
 
+    @property
+    def promised(self) -> int:
+        """Blocks that admitted rows have yet to take."""
+        return sum(row.blocks_to_come for row in self._promised)
+
     def tier(self, row: Row) -> Tier:
         return self._bulk if row in self._bulk else self._interactive
 

@@ -97,6 +97,12 @@ class Scheduler:
         """Whether it could start every waiting row and one more, or has no bulk row to promote."""
         return not self._bulk or self._fits([*self._tiers], self.blocks.available)
 
+    @property
+    def spare_blocks(self) -> int:
+        """How many could be taken, and leave the running rows their prompts and a block more."""
+        growth = sum(row.width for tier in self._tiers for row in tier.running)
+        return self.blocks.available - self._residency.promised - growth * len(self.layout.groups)
+
     def tokens_in(self, blocks: int) -> int:
         """How many tokens so many blocks hold for every layer."""
         return blocks // len(self.layout.groups) * BLOCK_SIZE
@@ -112,12 +118,16 @@ class Scheduler:
     def can_run(self, row: Row) -> bool:
         return row.width <= self.max_sequences and self.peak_blocks(row) <= self.blocks.size
 
-    def add(self, row: Row) -> None:
-        assert self.can_run(row)
+    def lay_out(self, row: Row) -> None:
+        """Settles the names of its blocks. `add` does this too."""
         _, layout = self._layout_for(row)
         for sequence in row.sequences:
             sequence.lay_out(layout, len(row.prompt.tokens))
             sequence.rescale(self.blocks)
+
+    def add(self, row: Row) -> None:
+        assert self.can_run(row)
+        self.lay_out(row)
         (self._bulk if row.bulk else self._interactive).add(row)
         row.scheduled = True
 

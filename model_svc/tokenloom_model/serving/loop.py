@@ -73,9 +73,9 @@ class EngineLoop:
                 if self._engine.idle and not (self._added or self._error):
                     self._changed.wait(HEARTBEAT_SECONDS)
                 for row in self._added:
-                    scheduler.add(row)
+                    self._engine.add(row)
                 for row in self._removed:
-                    scheduler.remove(row)
+                    self._engine.remove(row)
                 if self._added or self._removed:
                     self._added, self._added_tokens, self._removed = [], 0, []
                     self._note_room()
@@ -90,6 +90,8 @@ class EngineLoop:
 
     def _note_room(self) -> None:
         """For the other thread, which may not look into the scheduler."""
-        self._scheduler_has_room = self._engine.scheduler.has_room
-        self._scheduler_has_bulk_room = self._engine.scheduler.has_bulk_room
-        self.waiting = self._engine.scheduler.waiting
+        scheduler = self._engine.scheduler
+        restored = self._engine.restoring < scheduler.step_tokens
+        self._scheduler_has_room = restored and scheduler.has_room
+        self._scheduler_has_bulk_room = restored and scheduler.has_bulk_room
+        self.waiting = scheduler.waiting

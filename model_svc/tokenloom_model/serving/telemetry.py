@@ -15,6 +15,9 @@ _PROMPT = Counter("prompt_tokens_total", "Prompt tokens read, cached ones includ
 _GENERATED = Counter("generation_tokens_total", "Tokens generated.", MODEL)
 _QUERIES = Counter("prefix_cache_queries_total", "Prompt tokens sought in the cache.", MODEL)
 _HITS = Counter("prefix_cache_hits_total", "Prompt tokens found in the cache.", MODEL)
+_RESTORED = Counter(
+    "prefix_cache_restored_total", "Prompt tokens read back from host memory or disk.", MODEL
+)
 _PREEMPTIONS = Counter(
     "num_preemptions_total", "Rows that gave up their KV cache to others.", MODEL
 )
@@ -42,6 +45,7 @@ class Telemetry:
             _GENERATED,
             _QUERIES,
             _HITS,
+            _RESTORED,
             _PREEMPTIONS,
             _DRAFTS,
             _DRAFTED,
@@ -83,6 +87,8 @@ class Telemetry:
                 self._spans.get(event.row, tracing.UNTRACED).note("prompt read")
         _GENERATED.add(generated, name)
         _QUERIES.values[name,], _HITS.values[name,] = self._sought, self._found
+        if offloader := self._model.engine.offloader:
+            _RESTORED.values[name,] = offloader.restorer.restored_tokens
         _PREEMPTIONS.values[name,] = self._scheduler.preemptions
         _DRAFTS.values[name,] = self._drafts.drafts
         _DRAFTED.values[name,] = self._drafts.tokens

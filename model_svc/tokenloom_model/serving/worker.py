@@ -16,6 +16,7 @@ from tokenloom_model.serving.network import Network
 from tokenloom_model.serving.settings import ServingSettings
 from tokenloom_model.startup import ServedModel
 
+_FLUSH_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -70,5 +71,7 @@ def run_worker(
             engine.run(publish)
     finally:
         engine_stopped.set()
+    if model.engine.offloader:
+        model.engine.offloader.close(_FLUSH_SECONDS)
     blocks = model.engine.scheduler.blocks
     _log.info("Model worker stopped with %d blocks in use", blocks.size - blocks.available)

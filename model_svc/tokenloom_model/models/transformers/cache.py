@@ -72,18 +72,18 @@ def pad(chunks: list[Chunk], device: torch.device) -> PaddedBatch:
 
 class BlockCache:
     def __init__(self, layout: Layout, blocks: int, device: torch.device, dtype: torch.dtype):
-        self._stores = [
+        self.stores = [
             torch.empty(blocks, BLOCK_SIZE, *shape, device=device, dtype=dtype) for shape in layout
         ]
 
     def copy(self, source: int, target: int) -> None:
-        for store in self._stores:
+        for store in self.stores:
             store[target] = store[source]
 
     def seen_by(self, batch: PaddedBatch) -> Cache:
         rows, columns = batch.new
         written = batch.slots[rows, columns - batch.token_ids.shape[1]]
-        layers = zip(self._stores[::2], self._stores[1::2], strict=True)
+        layers = zip(self.stores[::2], self.stores[1::2], strict=True)
         return Cache(layers=[_Layer(stores, batch, written) for stores in layers])
 
 

@@ -18,6 +18,7 @@ class FallbackRunner(Runner):
         self._model = model
         self._reader = ChunkReader(ops)
         self._cache = model.new_cache(blocks)
+        self.stores = self._cache.stores
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[ChunkOutput]:

@@ -41,6 +41,7 @@ class StaticRunner(Runner):
         """With `drafts_on`, it drafts on that cache by the model's predictor."""
         self.speculates = speculates
         self._model, self._cache = model, drafts_on or model.new_cache(blocks)
+        self.stores = [self._cache.blocks]
         self._pass = (model.predictor if drafts_on else None) or model
         self._batches = Batches(model, device, limits)
         padding = self._batches.batch(1, torch.zeros(1, dtype=torch.int32, device=device))

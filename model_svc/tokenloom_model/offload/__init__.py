@@ -1,0 +1,1 @@
+"""Copies of cached blocks outside the KV cache: in the host's memory, and on disk."""
