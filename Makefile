@@ -30,7 +30,7 @@ check: lint
 test: lint redis valkey espeak examples chart-tools llama-cpp
 	$(BY_FILE) --numprocesses 3 $(ARGS)
 
-chaos: .venv/installed-dev redis
+chaos: .venv/installed-dev redis llama-cpp
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 lm-eval: .venv/installed-dev $(LM_EVAL)

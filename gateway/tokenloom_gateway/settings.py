@@ -15,6 +15,7 @@ class GatewaySettings:
     cors_origins: tuple[str, ...] = ()
     health_port: int | None = None
     advertise_address: str | None = None  # None: this host and the worker port.
+    prefix_routing: bool = True
     max_backlog: int = 4096
     queue_timeout: float = 60.0
     worker_timeout: float = 5.0

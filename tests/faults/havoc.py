@@ -1,6 +1,10 @@
 """Two gateways, three workers and two tokenizer workers, and the faults that befall them."""
 
+import contextlib
+import re
 import time
+import urllib.request
+from collections import Counter
 
 from tests.support.cluster import Cluster
 from tests.support.processes import free_port
@@ -12,9 +16,10 @@ _WORKER_TIMEOUT = 2
 class Havoc(Cluster):
     """Each fault is healed by the time that `inflict` returns."""
 
-    def __init__(self, model, chance):
-        super().__init__(model)
-        self._chance = chance
+    def __init__(self, model, cache, chance):
+        super().__init__(model, "--log-format=json")
+        self._cache, self._chance = cache, chance
+        self._counted = Counter()  # By workers that have ended.
         self.every_process = []
 
     def start_roles(self):
@@ -39,6 +44,9 @@ class Havoc(Cluster):
     def inflict(self, name):
         getattr(self, f"_fault_{name}")()
 
+    def cache_counts(self):
+        return sum(map(_cache_counts, self.workers), self._counted)
+
     def _new_gateway(self, index, port):
         return self.gateway(
             *("--worker-port", self._worker_ports[index], "--drain-timeout=0.3"),
@@ -49,11 +57,17 @@ class Havoc(Cluster):
 
     def _new_worker(self):
         """Its cache is so small that rows are preempted too."""
-        sizes = ("--kv-cache-tokens=1600", "--step-tokens", self._chance.choice([48, 256]))
-        return self.worker(*sizes, "--drain-timeout=0.3", pace=0.004)
+        sizes = ("--kv-cache-tokens=5000", "--step-tokens", self._chance.choice([96, 256]))
+        disk = ("--prefix-cache-dir", self._cache, "--prefix-cache-disk-mib=64")
+        metrics = ("--metrics-port", port := free_port())
+        worker = self.worker(*sizes, *disk, *metrics, "--drain-timeout=0.3", pace=0.01)
+        worker.metrics = f"http://127.0.0.1:{port}/metrics"
+        return worker
 
     def _end_one(self, processes, how):
         index = self._chance.randrange(len(processes))
+        if processes is self.workers:
+            self._counted += _cache_counts(processes[index])
         getattr(processes[index], how)()
         status = processes[index].wait()
         assert status == 0 or how == "kill", processes[index].output()
@@ -91,6 +105,13 @@ class Havoc(Cluster):
         for relay in self._relays:
             relay.heal()
 
+    def _fault_cached_blocks_damaged(self):
+        for path in sorted(self._cache.glob("*/*/*")):
+            with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+                if self._chance.random() < 0.2:
+                    file.seek(self._chance.randrange(4096))
+                    file.write(self._chance.randbytes(8))
+
     def _fault_gateway_killed(self):
         self._replace_gateway("kill")
 
@@ -123,3 +144,12 @@ class Havoc(Cluster):
         for _ in range(3):
             store.blpop([key], 0.1)
         store.rpush(key, self._chance.randbytes(40))
+        store.setrange("tokenloom:prefixes", 0, self._chance.randbytes(1 << 20))
+
+
+def _cache_counts(worker):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(worker.metrics) as page:
+        found = re.findall(
+            r"(?m)^tokenloom:prefix_cache_(\w+)_total.* (\S+)$", page.read().decode()
+        )
+    return Counter({name: int(float(value)) for name, value in found})

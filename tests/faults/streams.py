@@ -5,6 +5,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 from tests.support.processes import wait_until
+from tokenloom_gateway.generation.outputs import joined_calls
 
 LONG = {"max_new_tokens": 200, "ignore_eos": True}
 KINDS = {
@@ -24,6 +25,8 @@ def whole(deltas):
         outputs[output.index] = [a + b for a, b in zip(outputs[output.index], new, strict=True)]
     return {
         "outputs": dict(outputs),
+        "reasoning": "".join(output.reasoning for d in deltas for output in d.outputs),
+        "calls": list(joined_calls(c for d in deltas for o in d.outputs for c in o.tool_calls)),
         "first": [(d.fingerprint, d.seed, d.prompt_score) for d in deltas if d.fingerprint],
         "usage": [(d.usage.prompt_tokens, d.usage.generated_tokens) for d in deltas if d.usage],
     }

@@ -41,8 +41,8 @@ def test_a_frozen_worker_is_replaced_and_its_late_tokens_are_ignored(cluster, un
     gateway, zombie = cluster.gateway("--worker-timeout=2"), cluster.worker(pace=SLOW)
     readers = under_way(cluster.client(gateway))
     zombie.suspend()
-    cluster.worker(pace=0.01)
     gateway.wait_for(f"was lost with {ROWS} rows")
+    cluster.worker(pace=0.01)
     moving_again(readers)
     zombie.resume()
     assert results(readers) == undisturbed
@@ -53,15 +53,34 @@ def test_a_frozen_worker_is_replaced_and_its_late_tokens_are_ignored(cluster, un
     assert "stopped with 0 blocks" in zombie.output()
 
 
+@pytest.mark.parametrize("fault", ["frozen", "hung"])
+def test_a_stalled_workers_streams_go_on_elsewhere_before_it_times_out(cluster, undisturbed, fault):
+    gateway = cluster.gateway("--worker-timeout=600")
+    stalled = cluster.worker("--step-timeout=600", pace=SLOW, hangs=True)
+    readers = under_way(client := cluster.client(gateway))
+    if fault == "frozen":
+        stalled.suspend()
+    else:
+        Reader(client, HANGS, max_new_tokens=4)
+        stalled.wait_for("Hanging")
+    cluster.worker()
+    assert results(readers) == undisturbed
+    assert ("hedging" in gateway.output(), "was lost" in gateway.output()) == (True, False)
+    if fault == "frozen":
+        stalled.resume()
+        stalled.terminate()
+        assert (stalled.wait(), "stopped with 0 blocks" in stalled.output()) == (0, True)
+
+
 def test_a_worker_cut_off_from_the_gateway_but_not_from_redis_is_replaced(cluster, undisturbed):
     relay = cluster.enter_context(Relay(port := free_port()))
     flags = ("--worker-port", port, "--advertise-address", relay.address, "--worker-timeout=2")
     gateway, cut_off = cluster.gateway(*flags), cluster.worker(pace=SLOW)
     readers = under_way(cluster.client(gateway))
     relay.cut(cut_off)
+    gateway.wait_for(f"was lost with {ROWS} rows")
     cluster.worker()
     assert results(readers) == undisturbed
-    assert f"was lost with {ROWS} rows" in gateway.output()
     relay.heal()
     cluster.wait_for_workers(2, gateway)
 

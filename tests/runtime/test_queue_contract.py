@@ -9,7 +9,7 @@ import redis
 from tests.support.processes import free_port, start_redis
 from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.queue import QueueError
+from tokenloom.runtime.queue import SLOTS, QueueError
 from tokenloom.runtime.queue.embedded import EmbeddedQueue, EmbeddedQueueClient
 from tokenloom.runtime.queue.redis import RedisQueue
 
@@ -167,3 +167,15 @@ async def test_a_call_ends_when_it_is_cancelled_at_any_moment(queue):
         if call.cancel():
             with pytest.raises(asyncio.CancelledError):
                 await call
+
+
+@pytest.mark.parametrize("queue", SERVED, indirect=True)
+async def test_gateways_share_slots_of_a_fixed_size_until_the_last_has_left(queue):
+    one, other, url = queue
+    assert await one.update_slots({0: 1, SLOTS - 1: 2**32 - 1}, [0, 5]) == [1, 0]
+    assert await other.update_slots({}, [SLOTS - 1, 0]) == [2**32 - 1, 1]
+    with redis.from_url(url) as store:
+        key = "tokenloom:prefixes"
+        assert (store.strlen(key), store.ttl(key) > 0) == (4 << 20, True)
+        await one.advertise("gateway", 0)
+        assert store.keys() == []

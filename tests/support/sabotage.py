@@ -21,6 +21,7 @@ def sabotage(pace, hangs):
         if hangs and HANGS in prompts:
             # As inside a kernel, where Python's signal handlers do not get to run.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+            os.write(2, b"Hanging\n")
             time.sleep(600)
         if any(map(any, prompts)):  # Warming up is all zeros.
             time.sleep(pace * (1 + max(reading.accepted for reading in readings)))

@@ -102,6 +102,10 @@ gateway = group(
         show_default="this host",
         help="Where model workers reach this gateway.",
     ),
+    _setting(
+        "--prefix-routing/--no-prefix-routing",
+        "Send a request to the worker that has its start cached, unless that one is too busy.",
+    ),
     _setting("--max-backlog", "How many requests may wait for a worker.", type=POSITIVE),
     _setting(
         "--queue-timeout",

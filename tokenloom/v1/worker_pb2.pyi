@@ -154,6 +154,9 @@ class Hello(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
     FREES_BLOCKS_FIELD_NUMBER: _builtins.int
+    HOME_LIST_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
@@ -170,6 +173,12 @@ class Hello(_message.Message):
     """A list in the queue that it pops even when it is full. See Room."""
     frees_blocks: _builtins.bool
     """It has sliding windows, so only it can tell whether a search fits."""
+    home_list: _builtins.str
+    """Set: it pops this list, and the same with ":bulk", on the terms of the shared ones."""
+    prefix_cache: _builtins.bool
+    """It keeps blocks for later prompts."""
+    prefill_token_seconds: _builtins.float
+    """About what a prompt's token takes it."""
     speech: _builtins.bool
     """The model transcribes, so every row must have audio."""
     @_builtins.property
@@ -202,11 +211,14 @@ class Hello(_message.Message):
         tasks: _abc.Iterable[_builtins.str] | None = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
         frees_blocks: _builtins.bool = ...,
+        home_list: _builtins.str = ...,
+        prefix_cache: _builtins.bool = ...,
+        prefill_token_seconds: _builtins.float = ...,
         speech: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "frees_blocks", b"frees_blocks", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "frees_blocks", b"frees_blocks", "home_list", b"home_list", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "prefill_token_seconds", b"prefill_token_seconds", "prefix_cache", b"prefix_cache", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,8 +337,11 @@ class Room(_message.Message):
     BULK_FIELD_NUMBER: _builtins.int
     HALF_EMPTY_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
     half_empty: _builtins.bool
     """Half of its places are free, and it could fill them."""
+    stalled: _builtins.bool
+    """Its step has already taken far longer than its steps do."""
     @_builtins.property
     def interactive(self) -> Global___Openings:
         """Each is set while the worker pops no shared batch of that priority."""
@@ -344,10 +359,11 @@ class Room(_message.Message):
         bulk: Global___Openings | None = ...,
         half_empty: _builtins.bool = ...,
         waiting: _abc.Iterable[_builtins.int] | None = ...,
+        stalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "interactive", b"interactive"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "half_empty", b"half_empty", "interactive", b"interactive", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulk", b"bulk", "half_empty", b"half_empty", "interactive", b"interactive", "stalled", b"stalled", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

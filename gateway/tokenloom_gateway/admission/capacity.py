@@ -85,6 +85,10 @@ class Throughput:
         if self._times:
             self._times.append(time.monotonic())
 
+    @property
+    def known(self) -> bool:
+        return len(self._times) > _LEAST_ROWS
+
     def check(self, ahead: int, running: int) -> None:
         """Refuses a row that would finish too late, after the rows ahead and those running.
 

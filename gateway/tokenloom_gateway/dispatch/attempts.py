@@ -48,6 +48,7 @@ class Job:
     cache_salt: str = ""
     group: Group = field(default_factory=Group)
     id: int = field(default_factory=new_id)
+    siblings: bool = False  # It has several rows, which may share a prompt.
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     needs: frozenset[str] = frozenset()  # Of a worker, besides what each row shows.
@@ -75,6 +76,10 @@ class Attempt:
     wake: asyncio.Event  # Set soon after a field below changes. Attempts may share one.
     owner: Worker | None = None
     strikes: int = 0  # Workers that died with it since its last new token.
+    home: Worker | None = None  # The worker in whose list it waits, or is to.
+    stays_until: float = 0.0  # Before this time, it is not moved from its home for being slow.
+    twin: "Attempt | None" = None  # Set: a second try is under way. See hedging.py.
+    original: "Attempt | None" = None  # Set: it is that one's twin.
     wait: requests.Wait = field(init=False)
     report: worker_pb2.PromptReport | None = None
     # By output: every token so far, and what has not been taken yet.
@@ -98,26 +103,31 @@ class Attempt:
         if self.report:
             self.row.score_from = 0
 
-    def record(self, update: worker_pb2.RowUpdate) -> None:
-        """Raises RequestError if the tokens do not follow those before them."""
+    def record(self, update: worker_pb2.RowUpdate) -> bool:
+        """Returns whether the answer has got further.
+
+        Raises RequestError if the tokens do not follow those before them.
+        """
         if update.HasField("prompt"):
-            self.report = self.report or update.prompt
-        else:
-            output = update.output
-            known = self.tokens[output.index]
-            if update.position != len(known):
-                _drop_replayed(output, update.position, known)
-            if output.token_ids:
-                known += output.token_ids
-                self.job.pinned, self.job.strikes, self.strikes = True, 0, 0
-            elif not output.finish_reason:
-                return
-            # Copied, since a part of a Step would keep all of it in memory.
-            if output.index not in self.outputs:
-                self.outputs[output.index] = generation_pb2.Output()
-            self.outputs[output.index].MergeFrom(output)
+            self.report, self.complete = self.report or update.prompt, update.last
+            return self.complete
+        output = update.output
+        known = self.tokens[index := output.index]
+        if update.position != len(known):
+            _drop_replayed(output, update.position, known)
+        if new := output.token_ids[:]:
+            known += new
+            self.job.pinned, self.job.strikes, self.strikes = True, 0, 0
+        elif not output.finish_reason:
+            return False
+        # Copied, since a part of a Step would keep all of it in memory.
+        if index not in self.outputs:
+            self.outputs[index] = generation_pb2.Output()
+        self.outputs[index].MergeFrom(output)
+        if output.finish_reason:
             self.token_ends += update.token_ends
         self.complete = update.last
+        return True
 
     def take_outputs(self) -> list[generation_pb2.Output]:
         """All that is new of each output, in one piece."""

@@ -1,17 +1,19 @@
 """The unclaimed attempts of one fingerprint and priority, here or in batches in the queue."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tokenloom.runtime.padding import pad_left
-from tokenloom.runtime.queue import Producer
+from tokenloom.runtime.queue import Producer, list_name
 from tokenloom.v1 import worker_pb2
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.capacity import Throughput
 from tokenloom_gateway.admission.turns import FairQueue
 from tokenloom_gateway.dispatch.attempts import Attempt, Group, Job
 from tokenloom_gateway.dispatch.registry import Worker
+from tokenloom_gateway.dispatch.routing import Fleet, Router
 
 BATCH_ROWS = 32
 BATCH_TOKENS = 16_384  # Padding included. A longer prompt travels alone.
@@ -26,6 +28,10 @@ class Batch:
 
     entry: bytes
     unclaimed: set[Attempt]
+    list_name: str
+    home: Worker | None = None
+    pushed_at: float = 0.0
+    patience: float = 0.0  # How long it waits for a home that claims nothing.
     popped: bool = False
     missed: bool = False  # The last audit found it overdue.
 
@@ -51,24 +57,28 @@ class Packer:
         self._width, self._bytes = width, size
         return True
 
-    def pack(self, gateway_address: str) -> Batch:
+    def pack(self, gateway_address: str, list_name: str) -> Batch:
         message = worker_pb2.Batch(
             gateway=gateway_address,
             rows=[attempt.row for attempt in self.attempts],
             prompts=pad_left([attempt.prompt for attempt in self.attempts]),
         )
-        return Batch(message.SerializeToString(), set(self.attempts))
+        return Batch(message.SerializeToString(), set(self.attempts), list_name)
 
 
 class Backlog:
-    """Feeds one shared list of the queue: retries first, then callers round robin."""
+    """Feeds a shared list and the workers' home lists: retries first, then callers round robin."""
 
-    def __init__(self, list_name: str, queue: Producer, gateway_address: str):
+    def __init__(
+        self, fingerprint: str, bulk: bool, queue: Producer, gateway_address: str, router: Router
+    ):
         self.throughput = Throughput()
         # Attempts whose turn has come but that some worker cannot run, so that they stay off the
         # shared list. Each has the last time at which a worker that can run it was alive.
         self.restricted: dict[Attempt, float] = {}
-        self._list_name = list_name
+        self._shared_list = list_name(fingerprint, bulk)
+        self._bulk = bulk
+        self._router = router
         self._queue = queue
         self._gateway_address = gateway_address
         self._retries: dict[Attempt, None] = {}
@@ -83,6 +93,10 @@ class Backlog:
 
     def __iter__(self) -> Iterator[Attempt]:
         return iter(self._flow_of)
+
+    @property
+    def waits_for_homes(self) -> bool:
+        return any(batch.home for batch in self._batches)
 
     def count(self, caller: Caller, several: bool) -> int:
         """The caller's rows in requests of several rows, or of one."""
@@ -102,7 +116,7 @@ class Backlog:
         self.throughput.filled()
 
     def discard(self, attempt: Attempt, popped: bool) -> bool:
-        """`popped`: a worker claimed it from the shared list. Returns whether it was in a batch."""
+        """`popped`: a worker claimed it from its batch. Returns whether it was in a batch."""
         if (flow := self._flow_of.pop(attempt, None)) is None:
             return False
         flows = self._flows[attempt.job.caller.id]
@@ -152,7 +166,6 @@ class Backlog:
                         yield attempt
 
     async def refill(self, workers: Sequence[Worker]) -> None:
-        """Keeps a batch in the list for each worker, and one more."""
         for attempt in list(self.restricted):
             able = [attempt.needs <= worker.abilities for worker in workers]
             if all(able):
@@ -160,16 +173,14 @@ class Backlog:
                 self._retries[attempt] = None
             elif any(able):
                 self.restricted[attempt] = time.monotonic()
-        for batch in [batch for batch in self._batches if not batch.unclaimed]:
-            self._batches.remove(batch)
-            if not batch.popped:
-                await self._queue.remove(self._list_name, batch.entry)
-        # A burst is spread over the workers rather than handed whole to the first that pops.
-        rows = min(BATCH_ROWS, -(-(len(self._retries) + len(self._new)) // max(len(workers), 1)))
-        most = len(workers) + 1 if workers else 0
-        while len(self._batches) < most and (new := self._next_batch(rows, workers)):
-            # Recorded first: a push that seems to fail may have landed, which the audit settles.
-            await self._queue.push(self._list_name, new.entry)
+        for batch in list(self._batches):
+            if not batch.unclaimed or (batch.home and self._spills(batch, batch.home, workers)):
+                self._take_back(batch)
+                if not batch.popped:
+                    await self._queue.remove(batch.list_name, batch.entry)
+        # Recorded first: a push that seems to fail may have landed, which the audit settles.
+        for batch in self._new_batches(workers) if workers and (self._retries or self._new) else ():
+            await self._queue.push(batch.list_name, batch.entry)
 
     async def audit(self) -> None:
         """Takes back a batch that is unclaimed and absent from the queue at two audits in a row.
@@ -177,28 +188,77 @@ class Backlog:
         One is not enough: a worker may have popped it a moment ago.
         """
         for batch in list(self._batches):
-            missed = not await self._queue.holds(self._list_name, batch.entry)
+            missed = not await self._queue.holds(batch.list_name, batch.entry)
             if missed and batch.missed:
-                self._batches.remove(batch)
-                for attempt in [each for each, its in self._batch_of.items() if its is batch]:
-                    del self._batch_of[attempt]
-                    self._retries[attempt] = None
+                self._take_back(batch)
             batch.missed = missed
 
-    def _next_batch(self, rows: int, workers: Sequence[Worker]) -> Batch | None:
-        packer, common = Packer(rows), frozenset.intersection(*(w.abilities for w in workers))
+    def _spills(self, batch: Batch, home: Worker, workers: Sequence[Worker]) -> bool:
+        """Whether its rows should go on the shared list. If all are busy, that gains nothing."""
+        if home.stalled or home not in workers:
+            return True
+        if time.monotonic() < max(batch.pushed_at, home.claimed_at) + batch.patience:
+            return False
+        takers = workers if all(each.home for each in self._batches) else [home]
+        return any(worker.has_room(self._bulk) for worker in takers)
+
+    def _take_back(self, batch: Batch) -> None:
+        self._batches.remove(batch)
+        if batch.unclaimed:
+            for attempt in [each for each, its in self._batch_of.items() if its is batch]:
+                del self._batch_of[attempt]
+                self._retries[attempt] = None
+                self._router.forget(attempt)
+
+    def _new_batches(self, workers: Sequence[Worker]) -> list[Batch]:
+        """The shared list gets a batch for each worker and one more, and homes as many rows."""
+        on_the_way = Counter[Worker]()
+        for batch in self._batches:
+            if batch.home:
+                on_the_way[batch.home] += len(batch.unclaimed)
+        free_rows = BATCH_ROWS * len(workers) - on_the_way.total()
+        free_batches = len(workers) + 1 - sum(not batch.home for batch in self._batches)
+        # A burst is spread over the workers rather than handed whole to the first that pops.
+        rows = min(BATCH_ROWS, -(-(len(self._retries) + len(self._new)) // len(workers)))
+        common = frozenset.intersection(*{worker.abilities for worker in workers})
+        fleet: Fleet | None = None
+        packers: dict[Worker | None, list[Packer]] = {}
         while self._retries or self._new:
-            attempt = next(iter(self._retries), None) or self._new.peek()
+            attempt, home = next(iter(self._retries), None) or self._new.peek(), None
+            if not self._router.is_ready(attempt):
+                break
             if not attempt.needs <= common:
                 self.restricted[attempt] = time.monotonic()
-            elif not packer.add(attempt):
+                self._take_turn()
+                continue
+            if len(workers) > 1 and self._router.may_have_home(attempt):
+                fleet = fleet or Fleet(workers, on_the_way)
+                home = self._router.choose(attempt, fleet)
+            if home and free_rows <= 0:
                 break
-            if self._retries:
-                del self._retries[attempt]
-            else:
-                self._new.pop()
-        if not packer.attempts:
-            return None
-        self._batches.append(batch := packer.pack(self._gateway_address))
+            if not ((own := packers.setdefault(home, [])) and own[-1].add(attempt)):
+                if not home and len(own) >= free_batches:
+                    break
+                own.append(Packer(BATCH_ROWS if home else rows))
+                own[-1].add(attempt)
+            if home and fleet:
+                fleet.add_row(home)
+                free_rows -= 1
+            self._router.send(attempt, home)
+            self._take_turn()
+        return [self._record(packer, home) for home, own in packers.items() for packer in own]
+
+    def _take_turn(self) -> None:
+        if self._retries:
+            del self._retries[next(iter(self._retries))]
+        else:
+            self._new.pop()
+
+    def _record(self, packer: Packer, home: Worker | None) -> Batch:
+        name = list_name(home.hello.home_list, self._bulk) if home else self._shared_list
+        self._batches.append(batch := packer.pack(self._gateway_address, name))
         self._batch_of |= dict.fromkeys(packer.attempts, batch)
+        if home:
+            batch.home, batch.pushed_at = home, time.monotonic()
+            batch.patience = max(each.stays_until for each in packer.attempts) - batch.pushed_at
         return batch

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,9 @@ from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.telemetry import requests
 
 _AUDIT_SECONDS = 1.0
+_WATCH_SECONDS = 0.1  # Between checks while a row waits for its home, or a worker is stalled.
+# A frozen worker's last pop may still take a batch, so lost ones are then looked for sooner.
+_STALLED_AUDIT_SECONDS = 0.2
 _ADVERTISED_SECONDS = 10.0
 _REPUSH_SECONDS = 4 * _AUDIT_SECONDS  # A lost batch has been pushed again by then.
 _log = logging.getLogger(__name__)
@@ -81,7 +85,7 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(first.fingerprint)
         if not (workers or job.pinned):
             raise StrandedError
-        able = [worker for worker in workers if first.needs <= worker.abilities]
+        able = [w for w in self.registry.kinds_of(first.fingerprint) if first.needs <= w.abilities]
         if workers and not able:
             if job.pinned or first.needs <= job.needs:
                 raise self._lacking(first)
@@ -92,16 +96,19 @@ class Dispatcher:
         self._check_backlog(job.caller, len(attempts), job.bulk, job.group.rows > 1)
         if not job.admitted:
             backlog = self.feeders[first.fingerprint].backlogs[job.bulk]
-            claimed = sum(len(worker.claims) for worker in workers)
-            backlog.throughput.check(backlog.rows_ahead(job), claimed)
+            if backlog.throughput.known:
+                claimed = sum(len(worker.claims) for worker in workers)
+                backlog.throughput.check(backlog.rows_ahead(job), claimed)
             job.admitted = True
+        if self._settings.prefix_routing and any(worker.hello.prefix_cache for worker in able):
+            self.feeders[first.fingerprint].router.add(attempts)
         for attempt in attempts:
             self._enqueue(attempt, retry=bool(attempt.tokens or attempt.strikes))
 
-    def withdraw(self, attempt: Attempt) -> None:
+    def withdraw(self, attempt: Attempt, error: RequestError | None = None) -> None:
         """Frees whatever the attempt still holds, wherever it is."""
         if attempt.id in self._attempts:
-            self._end(attempt)
+            self._end(attempt, error)
             if attempt.owner:
                 attempt.owner.cancel(attempt.id)
 
@@ -118,7 +125,10 @@ class Dispatcher:
 
     def retire(self, worker: Worker) -> None:
         """It gets no new work, and keeps what it has claimed."""
-        self.registry.discard(worker)
+        if worker in self.registry.of_fingerprint(worker.hello.fingerprint):
+            self.registry.discard(worker)
+            self.feeders[worker.hello.fingerprint].router.drop_worker(worker)
+            self.feeders[worker.hello.fingerprint].changed.set()
         if self.registry.of_fingerprint(worker.hello.fingerprint):
             return
         busy = {attempt.job for attempt in self._attempts.values() if attempt.owner}
@@ -131,8 +141,12 @@ class Dispatcher:
         """What it had claimed is pushed again. Only an unclean death earns a strike."""
         model = worker.hello.model
         for attempt in [self._attempts[each] for each in worker.claims]:
-            attempt.strikes += not clean
-            if attempt.strikes >= FINAL_STRIKES:
+            (attempt.original or attempt).strikes += not clean
+            if attempt.original:
+                self._end(attempt)
+            elif attempt.twin and attempt.twin.owner:
+                self._promote(attempt, attempt.twin, "drained" if clean else "lost")
+            elif attempt.strikes >= FINAL_STRIKES:
                 problem = f"{attempt.strikes} workers for {model} died or hung running this request"
                 self._end(attempt, RequestError(grpc.StatusCode.INTERNAL, problem))
             elif any(attempt.tokens.values()) and not worker.hello.exact:
@@ -142,40 +156,47 @@ class Dispatcher:
                 )
                 self._end(attempt, unavailable(problem))
             else:
-                attempt.job.record.failed_over(clean)
+                attempt.job.record.failed_over("drained" if clean else "lost")
                 self._release(attempt)
                 self._enqueue(attempt, retry=True)
         self.retire(worker)
 
     def claim(self, worker: Worker, attempt_ids: Iterable[int]) -> None:
         """The first claim of a worker that can run the attempt wins."""
-        worker.room_is_current = False
+        worker.room_is_current, worker.claimed_at = False, time.monotonic()
         for attempt_id in attempt_ids:
             attempt = self._attempts.get(attempt_id)
             if attempt and not attempt.owner and _can_run(worker, attempt):
                 attempt.owner = worker
                 worker.claims[attempt_id] = None
-                attempt.wait.end(timed=not attempt.job.bulk)
-                self.feeders[attempt.fingerprint].discard(attempt)
+                attempt.wait.end(timed=not (attempt.job.bulk or attempt.original))
+                feeder = self.feeders[attempt.fingerprint]
+                if self._settings.prefix_routing:
+                    feeder.router.claimed(attempt, worker)
+                feeder.discard(attempt)
             elif attempt_id not in worker.claims:
                 worker.cancel(attempt_id)
 
     def step(self, worker: Worker, step: worker_pb2.Step) -> None:
         for update in step.updates:
-            if update.attempt not in worker.claims:
-                worker.cancel(update.attempt)
+            if (attempt_id := update.attempt) not in worker.claims:
+                worker.cancel(attempt_id)
                 continue
-            attempt = self._attempts[update.attempt]
+            sender = self._attempts[attempt_id]
+            attempt = sender.original or sender
             struck = attempt.strikes
             try:
-                attempt.record(update)
+                further = attempt.record(update)
             except RequestError as error:
-                self._end(attempt, error)
-                worker.cancel(update.attempt)
+                self.withdraw(attempt, error)
+                continue
+            if attempt.twin and sender is attempt:
+                self.withdraw(attempt.twin)
+            elif attempt.twin and further:
+                self._promote(attempt, sender, "stalled")
             self._waker.wake(attempt.wake)
             if attempt.complete:
-                self.feeders[attempt.fingerprint].backlogs[attempt.job.bulk].throughput.finished()
-                self._end(attempt)
+                self._finish(attempt, worker)
             elif struck > attempt.strikes:
                 self.feeders[attempt.fingerprint].end_trial(attempt)
 
@@ -185,8 +206,13 @@ class Dispatcher:
 
     def note_room(self, worker: Worker, room: worker_pb2.Room) -> None:
         worker.room, worker.room_is_current = room, True
-        if feeder := self.feeders[worker.hello.fingerprint]:
+        if (feeder := self.feeders[worker.hello.fingerprint]) or room.stalled:
             feeder.changed.set()
+
+    def note_silence(self, worker: Worker) -> None:
+        """It lasts until the worker's next message."""
+        worker.silent = True
+        self.feeders[worker.hello.fingerprint].changed.set()
 
     # These keep the queue.
 
@@ -215,16 +241,20 @@ class Dispatcher:
             await asyncio.sleep(_AUDIT_SECONDS)
 
     async def _feed(self, fingerprint: str, model: str) -> None:
-        feeder, next_audit = self.feeders[fingerprint], 0.0
+        feeder, audited, stalled = self.feeders[fingerprint], -math.inf, False
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_AUDIT_SECONDS):
-                    await feeder.changed.wait()
+            seconds = _WATCH_SECONDS if stalled or feeder.waits_for_homes else _AUDIT_SECONDS
+            timer = asyncio.get_running_loop().call_later(seconds, feeder.changed.set)
+            await feeder.changed.wait()
+            timer.cancel()
             feeder.changed.clear()
+            if stalled := any(each.stalled for each in self.registry.of_fingerprint(fingerprint)):
+                self.hedge(fingerprint)
             try:
-                if time.monotonic() >= next_audit:
+                period = _STALLED_AUDIT_SECONDS if stalled else _AUDIT_SECONDS
+                if time.monotonic() >= audited + period:
                     await feeder.audit()
-                    next_audit = time.monotonic() + _AUDIT_SECONDS
+                    audited = time.monotonic()
                     if not feeder:
                         self.rebalance(fingerprint)
                 await feeder.refill(self.registry.of_fingerprint(fingerprint))
@@ -259,17 +289,24 @@ class Dispatcher:
         _log.warning("Failing %d rows: %s", len(feeder), reason)
         return reason
 
+    def hedge(self, fingerprint: str) -> None:
+        workers = self.registry.of_fingerprint(fingerprint)
+        for twin in self.feeders[fingerprint].hedger.twins(workers, self._attempts):
+            self._enqueue(twin, retry=True)
+
     def rebalance(self, fingerprint: str) -> None:
         """Requeues rows that wait on a full worker, if another worker is half empty."""
-        rooms = {w: w.room for w in self.registry.of_fingerprint(fingerprint) if w.room}
+        workers = self.registry.of_fingerprint(fingerprint)
+        rooms = {worker: worker.room for worker in workers if worker.room and not worker.stalled}
         takers = [worker for worker, room in rooms.items() if room.half_empty]
         places = sum(-(-worker.hello.max_sequences // 2) for worker in takers)
         for worker, room in rooms.items():
             for attempt in [self._attempts[each] for each in room.waiting if each in worker.claims]:
                 # Beams would start again from the prompt.
                 resumable = worker.hello.exact and not attempt.row.HasField("beams")
-                wanted = any(_can_run(taker, attempt) for taker in takers)
-                if places and wanted and (resumable or not attempt.report):
+                settled = attempt.twin or attempt.original or time.monotonic() < attempt.stays_until
+                wanted = places and not settled and any(_can_run(t, attempt) for t in takers)
+                if wanted and (resumable or not attempt.report):
                     places -= 1
                     worker.cancel(attempt.id)
                     self._release(attempt)
@@ -294,6 +331,25 @@ class Dispatcher:
         self._attempts[attempt.id] = attempt
         self.feeders[attempt.fingerprint].add(attempt, retry)
 
+    def _finish(self, attempt: Attempt, worker: Worker) -> None:
+        feeder = self.feeders[attempt.fingerprint]
+        feeder.backlogs[attempt.job.bulk].throughput.finished()
+        if self._settings.prefix_routing:
+            feeder.router.finished(attempt, worker)
+            if feeder.router.behind:
+                feeder.changed.set()
+        self._end(attempt)
+
+    def _promote(self, attempt: Attempt, twin: Attempt, cause: str) -> None:
+        """The attempt goes on under its twin's id, at its twin's worker."""
+        assert attempt.owner
+        attempt.twin = None
+        attempt.owner.cancel(attempt.id)
+        self._release(attempt)
+        attempt.row.attempt, attempt.owner = twin.id, twin.owner
+        self._attempts[twin.id] = attempt
+        attempt.job.record.failed_over(cause)
+
     def _end(self, attempt: Attempt, error: RequestError | StrandedError | None = None) -> None:
         self._release(attempt)
         attempt.error = error
@@ -301,6 +357,10 @@ class Dispatcher:
 
     def _release(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id]
+        if attempt.twin:
+            self.withdraw(attempt.twin)
+        elif attempt.original:
+            attempt.original.twin = None
         self.feeders[attempt.fingerprint].end_trial(attempt)
         if attempt.owner:
             del attempt.owner.claims[attempt.id]
@@ -310,4 +370,6 @@ class Dispatcher:
 
 
 def _can_run(worker: Worker, attempt: Attempt) -> bool:
+    if attempt.original and attempt.original.owner is worker:
+        return False
     return attempt.fingerprint == worker.hello.fingerprint and attempt.needs <= worker.abilities

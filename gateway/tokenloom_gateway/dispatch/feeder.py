@@ -1,4 +1,4 @@
-"""Gets one fingerprint's unclaimed attempts to its workers: by shared lists, and by offers.
+"""Gets one fingerprint's unclaimed attempts to its workers: by backlogs, and by offers.
 
 An *offer* is a batch in one worker's own list. It carries rows that are owed a share of a full
 worker, or that only some workers can run. Its attempts stay in their backlog until claimed.
@@ -9,18 +9,21 @@ import time
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from tokenloom.runtime.queue import Producer, QueueError, list_name
+from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom_gateway.dispatch.attempts import Attempt
 from tokenloom_gateway.dispatch.backlog import Backlog, Batch, Packer
+from tokenloom_gateway.dispatch.hedging import Hedger
 from tokenloom_gateway.dispatch.registry import Worker
+from tokenloom_gateway.dispatch.routing import Router
 
 _OFFER_TOKENS = 512  # About what a worker prefills before it next reports its room.
 
 
 class Feeder:
     def __init__(self, fingerprint: str, queue: Producer, gateway_address: str):
+        self.router, self.hedger = Router(fingerprint, queue), Hedger()
         self.backlogs = {  # By whether they are bulk.
-            bulk: Backlog(list_name(fingerprint, bulk), queue, gateway_address)
+            bulk: Backlog(fingerprint, bulk, queue, gateway_address, self.router)
             for bulk in (False, True)
         }
         self.changed = asyncio.Event()
@@ -36,6 +39,10 @@ class Feeder:
 
     def __len__(self) -> int:
         return sum(map(len, self.backlogs.values())) + len(self._suspects)
+
+    @property
+    def waits_for_homes(self) -> bool:
+        return any(backlog.waits_for_homes for backlog in self.backlogs.values())
 
     def attempts(self) -> list[Attempt]:
         return [*self.backlogs[False], *self.backlogs[True], *self._suspects]
@@ -68,6 +75,7 @@ class Feeder:
         if attempt.owner:
             self.mark_served()
         self._suspects.pop(attempt, None)
+        self.router.forget(attempt)
         if offer := self._offer_of.pop(attempt, None):
             offer.unclaimed.remove(attempt)
         popped = attempt.owner is not None and not offer
@@ -79,14 +87,17 @@ class Feeder:
             del self._suspects[suspect := next(iter(self._suspects))]
             self._on_trial = suspect
             self.backlogs[suspect.job.bulk].add(suspect, retry=True)
+        await self.router.look_up(workers)
         for backlog in self.backlogs.values():
             await backlog.refill(workers)
+        if self.router.behind:
+            self.changed.set()
         for worker, offer in list(self._offers.items()):
             if not offer.unclaimed or worker not in workers:
                 await self._withdraw_offer(worker)
-        for bulk in self.backlogs:
-            all_full = not any(worker.has_room(bulk) for worker in workers)
-            for worker in workers:
+        for bulk, backlog in self.backlogs.items():
+            all_full = bool(backlog) and not any(worker.has_room(bulk) for worker in workers)
+            for worker in workers if all_full or backlog.restricted else ():
                 if worker not in self._offers:
                     await self._make_offer(worker, bulk, all_full)
 
@@ -103,21 +114,24 @@ class Feeder:
         def eligible(attempt: Attempt) -> bool:
             return attempt not in self._offer_of and attempt.needs <= worker.abilities
 
+        def welcome(attempt: Attempt) -> bool:
+            return eligible(attempt) and not self.router.belongs_elsewhere(attempt, worker)
+
         backlog = self.backlogs[bulk]
         if all_full and (openings := worker.openings(bulk)) is not None:
-            await self._push(worker, backlog.owed(openings, eligible), Packer(tokens=_OFFER_TOKENS))
+            await self._push(worker, backlog.owed(openings, welcome), Packer(tokens=_OFFER_TOKENS))
         if backlog.restricted and worker not in self._offers and worker.takes_restricted(bulk):
             await self._push(worker, filter(eligible, backlog.restricted), packer := Packer())
-            worker.routed = {attempt.id for attempt in packer.attempts}
+            worker.restricted = {attempt.id for attempt in packer.attempts}
 
     async def _push(self, worker: Worker, wanted: Iterable[Attempt], packer: Packer) -> None:
         if attempts := list(takewhile(packer.add, wanted)):
-            self._offers[worker] = offer = packer.pack(self._gateway_address)
+            self._offers[worker] = offer = packer.pack(self._gateway_address, worker.hello.own_list)
             self._offer_of |= dict.fromkeys(attempts, offer)
-            await self._queue.push(worker.hello.own_list, offer.entry)
+            await self._queue.push(offer.list_name, offer.entry)
 
     async def _withdraw_offer(self, worker: Worker) -> None:
         offer = self._offers.pop(worker)
         for attempt in offer.unclaimed:
             del self._offer_of[attempt]
-        await self._queue.remove(worker.hello.own_list, offer.entry)
+        await self._queue.remove(offer.list_name, offer.entry)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,7 +16,8 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.registry import STEPS_AHEAD, Worker
 
 Context = grpc.aio.ServicerContext[AttachRequest, AttachResponse]
-_TICK_SECONDS = 0.5
+_TICK_SECONDS = 0.25
+_STALLED_SECONDS = 1.0  # A worker writes about twice a second.
 _HEARTBEAT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
@@ -24,12 +27,15 @@ class _Silence:
 
     def __init__(self, limit: float):
         self.seconds = 0.0
+        self.on_stall: Callable[[], None] = lambda: None
         self._limit = limit
 
     async def watch(self) -> None:
         while self.seconds < self._limit:
             await asyncio.sleep(_TICK_SECONDS)
             self.seconds += _TICK_SECONDS
+            if self.seconds > _STALLED_SECONDS:
+                self.on_stall()
         raise TimeoutError
 
 
@@ -54,11 +60,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def _serve(self, worker: Worker, context: Context, silence: _Silence) -> None:
         self._dispatcher.join(worker)
         _log.info("A worker for %s joined on %s", worker.hello.model, worker.hello.backend)
-        clean = False
+        silence.on_stall, clean = partial(self._dispatcher.note_silence, worker), False
         try:
             async with running(_keep_writing(worker, context)):
                 while not clean and isinstance(message := await context.read(), AttachRequest):
-                    silence.seconds = 0.0
+                    silence.seconds, worker.silent = 0.0, False
                     match message.WhichOneof("message"):
                         case "claim":
                             self._dispatcher.claim(worker, message.claim.attempts)
@@ -68,7 +74,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                         case "reject":
                             self._dispatcher.reject(worker, message.reject)
                         case "load":
-                            worker.load = message.load
+                            worker.note_load(message.load)
                         case "room":
                             self._dispatcher.note_room(worker, message.room)
                         case "leave":

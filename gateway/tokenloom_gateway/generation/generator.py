@@ -123,7 +123,7 @@ class Generator:
             await give_way(job.caller)  # A list of such requests would come here all at once.
         seed = choose_seed(request)
         rows = make_rows(request, route.tokenizer, plan.prompt.max_new_tokens, seed, plan.bounds)
-        wake = asyncio.Event()
+        wake, job.siblings = asyncio.Event(), len(rows) > 1
         attempts = [job.attempt(row, prompt, route.fingerprint, wake) for row in rows]
         texts = [plan.new_text(seed, index) for index in range(sampling.output_count(request))]
         usage = pb.Usage(prompt_tokens=len(prompt))

@@ -151,7 +151,7 @@ class Planner:
         if prompt.chat and prompt.chat.continued:
             validation.check_prefill(request)
         if request.model_defaults:
-            workers = [w.hello for w in self._registry.of_fingerprint(route.fingerprint)]
+            workers = [w.hello for w in self._registry.kinds_of(route.fingerprint)]
             length, budget = len(prompt.ids), prompt.max_new_tokens
             longest = min([route.tokenizer.context_length, *(w.cache_tokens for w in workers)])
             if open_ended := not request.HasField("max_new_tokens"):

@@ -99,7 +99,7 @@ class Scorer:
         plans = _plan(request, len(context), texts, route.tokenizer.context_length)
         rows = [(text, window) for text, plan in zip(texts, plans, strict=True) for window in plan]
         reports: dict[int, PromptReport] = {}
-        pending = enumerate(rows)
+        pending, job.siblings = enumerate(rows), len(texts) > 1
 
         async def work() -> None:
             for index, (text, window) in pending:

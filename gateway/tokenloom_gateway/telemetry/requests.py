@@ -21,7 +21,7 @@ _NEXT_TOKEN = Histogram("inter_token_latency_seconds", "From one token to the ne
 _WHOLE = Histogram("e2e_request_latency_seconds", "From arrival to a whole answer.", MODEL)
 _QUEUED = Histogram("request_queue_time_seconds", "From being queued to a worker's claim.", MODEL)
 _FAILOVERS = Counter(
-    "failovers_total", "Rows queued again as their worker was lost or drained.", MODEL, "cause"
+    "failovers_total", "Rows moved as their worker was lost, drained or stalled.", MODEL, "cause"
 )
 _REASONS = {
     number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items()
@@ -59,9 +59,9 @@ class Record:
         if delta.HasField("usage"):
             self.usage = delta.usage
 
-    def failed_over(self, drained: bool) -> None:
+    def failed_over(self, cause: str) -> None:
         self.failovers += 1
-        _FAILOVERS.add(1, self.model, "drained" if drained else "lost")
+        _FAILOVERS.add(1, self.model, cause)
 
     def observe(self, latency: Histogram, seconds: float, times: int = 1) -> None:
         if self.timed:
@@ -95,10 +95,14 @@ class Wait:
         self._model, self._since = record.model, time.monotonic()
         self._span = tracing.child_span("queue", record.span.traceparent)
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._since
+
     def end(self, timed: bool) -> None:
         self._span.end()
         if timed:
-            _QUEUED.observe(time.monotonic() - self._since, self._model)
+            _QUEUED.observe(self.seconds, self._model)
 
 
 _current: ContextVar[Record | None] = ContextVar("request", default=None)
@@ -112,7 +116,7 @@ def current() -> Record:
 def start_series(model: str) -> None:
     for code in ("OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL"):
         _ENDED.add(0, model, code)
-    for cause in ("lost", "drained"):
+    for cause in ("lost", "drained", "stalled"):
         _FAILOVERS.add(0, model, cause)
     for histogram in (_FIRST_TOKEN, _NEXT_TOKEN, _WHOLE, _QUEUED):
         histogram.observe(0, model, times=0)

@@ -4,19 +4,19 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from functools import partial
 
 from tokenloom.runtime.health import Health
 from tokenloom.runtime.queue import Consumer, QueueError, list_name
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import Signal, running
+from tokenloom.v1.worker_pb2 import Room
 from tokenloom_model.scheduling.rows import Event
 from tokenloom_model.serving import wire
 from tokenloom_model.serving.claims import Claims
 from tokenloom_model.serving.intake import Intake
 from tokenloom_model.serving.links import Links
 from tokenloom_model.serving.loop import EngineLoop
-from tokenloom_model.serving.room import keep_reporting
+from tokenloom_model.serving.room import describe, keep_reporting
 from tokenloom_model.serving.settings import ServingSettings
 from tokenloom_model.serving.watchdog import TICK_SECONDS, Watchdog
 from tokenloom_model.startup import ServedModel
@@ -57,7 +57,7 @@ class Network:
         ):
             async with running(
                 self._links.discover(queue, lambda: self.hung),
-                keep_reporting(self._links, self._claims, self._engine, self._hello.max_sequences),
+                keep_reporting(self._links, self._claims, self._room),
                 *(self._take_batches(queue, *each) for each in self._lists().items()),
             ):
                 await self.stop.asked.wait()
@@ -99,14 +99,18 @@ class Network:
                 self._links.report(self._claims.telemetry.load())
                 self._links.beat()
 
+    def _room(self) -> Room:
+        room = describe(self._claims, self._engine, self._hello.max_sequences)
+        room.stalled = self._watchdog.stalled
+        return room
+
     def _lists(self) -> dict[str, Callable[[], bool]]:
         """The lists to pop, each with whether there is room for its batches."""
-        shared = partial(list_name, self._hello.fingerprint)
-        return {
-            shared(bulk=False): lambda: self._engine.has_room,
-            shared(bulk=True): lambda: self._engine.has_bulk_room,
-            self._hello.own_list: lambda: True,
-        }
+        lists: dict[str, Callable[[], bool]] = {self._hello.own_list: lambda: True}
+        for name in (self._hello.fingerprint, self._hello.home_list):
+            lists[list_name(name, bulk=False)] = lambda: self._engine.has_room
+            lists[list_name(name, bulk=True)] = lambda: self._engine.has_bulk_room
+        return lists
 
     async def _take_batches(self, queue: Consumer, name: str, has_room: Callable[[], bool]) -> None:
         while True:

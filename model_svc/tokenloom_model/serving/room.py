@@ -1,6 +1,7 @@
 """Tells the gateways what the worker can take, so that a full one still serves other callers."""
 
 import asyncio
+from collections.abc import Callable
 from typing import cast
 
 from tokenloom.v1 import worker_pb2
@@ -13,10 +14,10 @@ from tokenloom_model.serving.loop import EngineLoop
 _REPORT_SECONDS = 0.05
 
 
-async def keep_reporting(links: Links, claims: Claims, engine: EngineLoop, places: int) -> None:
+async def keep_reporting(links: Links, claims: Claims, now: Callable[[], worker_pb2.Room]) -> None:
     told: dict[Link, tuple[worker_pb2.Room, int]] = {}
     while True:
-        room = describe(claims, engine, places)
+        room = now()
         full = room.HasField("interactive") or room.HasField("bulk")
         news = room, claims.batches if full else 0
         for link in links:

@@ -3,6 +3,8 @@
 TICK_SECONDS = 0.25
 _LEAST_PATIENCE = 5.0
 _TIMES_SLOWEST = 4
+_LEAST_STALL, _TIMES_RECENT = 1.0, 2
+_FADING = 0.99  # For each step.
 
 
 class Watchdog:
@@ -11,7 +13,7 @@ class Watchdog:
     def __init__(self, limit: float | None, slowest: float = 0.0):
         """With no limit, a step may take a few times as long as the slowest so far."""
         self._limit = limit
-        self._slowest = slowest
+        self._slowest = self._full_step = self._recent = slowest
         self._age = 0.0
 
     def tick(self) -> None:
@@ -19,7 +21,9 @@ class Watchdog:
 
     def stepped(self) -> None:
         # One long hang must not make every later one pass for a slow step.
-        self._slowest = max(self._slowest, min(self._age, self.patience))
+        seconds = min(self._age, self.patience)
+        self._slowest = max(self._slowest, seconds)
+        self._recent = max(self._recent * _FADING, self._full_step, seconds)
         self._age = 0.0
 
     @property
@@ -29,6 +33,11 @@ class Watchdog:
     @property
     def hung(self) -> bool:
         return self._age > self.patience
+
+    @property
+    def stalled(self) -> bool:
+        """Whether its rows had better be started elsewhere too."""
+        return self._age > max(_LEAST_STALL, _TIMES_RECENT * self._recent)
 
     @property
     def late(self) -> bool:

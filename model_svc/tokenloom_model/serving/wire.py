@@ -31,6 +31,7 @@ _FINISH_REASONS = {
 
 
 def hello(model: ServedModel) -> worker_pb2.Hello:
+    own_list = f"{model.fingerprint}:worker:{secrets.token_hex(8)}"
     return worker_pb2.Hello(
         model=model.name,
         fingerprint=model.fingerprint,
@@ -46,7 +47,10 @@ def hello(model: ServedModel) -> worker_pb2.Hello:
         frees_blocks=bool(model.engine.scheduler.layout.windows),
         tasks=features.tasks_of(model.card.speech is not None),
         features=features.FEATURES,
-        own_list=f"{model.fingerprint}:worker:{secrets.token_hex(8)}",
+        own_list=own_list,
+        home_list=f"{own_list}:home",
+        prefix_cache=model.prefix_cache,
+        prefill_token_seconds=model.step_seconds / model.engine.scheduler.step_tokens,
         speech=model.card.speech is not None,
     )
 

@@ -23,3 +23,17 @@ def test_patience_grows_with_the_slowest_step_unless_it_was_set():
             hung_at_12,
             True,
         )
+
+
+def test_a_step_has_stalled_once_it_takes_far_longer_than_recent_ones():
+    def stalled_after(seconds):
+        after(watchdog, seconds)
+        stalled = watchdog.stalled
+        watchdog.stepped()
+        return stalled
+
+    watchdog = Watchdog(None, slowest=0.1)
+    assert [stalled_after(seconds) for seconds in (1, 3, 4)] == [False, True, False]
+    for _ in range(300):
+        watchdog.stepped()
+    assert stalled_after(1.25)

@@ -1,6 +1,9 @@
 """The hand-off from gateways to model workers. It may lose entries: gateways hold the truth."""
 
+from collections.abc import Mapping, Sequence
 from typing import Protocol
+
+SLOTS = 2**20
 
 
 def list_name(fingerprint: str, bulk: bool) -> str:
@@ -26,6 +29,9 @@ class Producer(Protocol):
     async def holds(self, fingerprint: str, batch: bytes) -> bool: ...
 
     async def remove(self, fingerprint: str, batch: bytes) -> None: ...
+
+    async def update_slots(self, writes: Mapping[int, int], reads: Sequence[int]) -> list[int]:
+        """Writes and then reads a table of 32-bit numbers that all gateways share. Unset is 0."""
 
     async def close(self) -> None: ...
 

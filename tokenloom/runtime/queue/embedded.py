@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -40,6 +41,10 @@ class EmbeddedQueue(worker_pb2_grpc.QueueServiceServicer):
     async def remove(self, fingerprint: str, batch: bytes) -> None:
         with contextlib.suppress(ValueError):
             self._lists[fingerprint].remove(batch)
+
+    async def update_slots(self, writes: Mapping[int, int], reads: Sequence[int]) -> list[int]:
+        """There is no other gateway to tell."""
+        return [0] * len(reads)
 
     async def close(self) -> None:
         self._lists.clear()

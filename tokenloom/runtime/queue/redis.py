@@ -1,9 +1,9 @@
-"""The queue on Redis: a list per fingerprint, and what each gateway advertises. All keys expire."""
+"""The queue on Redis: lists of batches, what gateways advertise, and slots. All keys expire."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,6 +26,7 @@ class RedisQueue:
     def __init__(self, url: str, prefix: str = "tokenloom"):
         self._gateways, self._lists = f"{prefix}:gateways", f"{prefix}:batches:"
         self._tickets, self._secrets = f"{prefix}:tickets", f"{prefix}:secrets:"
+        self._slots = f"{prefix}:prefixes"
         self._secret: str | None = None
         self._ticket_digest: str | None = None
         self._clients = open_clients(url)
@@ -77,9 +78,9 @@ class RedisQueue:
                 commands.set(self._secrets + address, self._secret, ex=_KEY_SECONDS)
             else:  # Also what a dead gateway at this address has left.
                 commands.delete(self._secrets + address)
-            await commands.execute()
+            await commands.expire(self._slots, _KEY_SECONDS).execute()
             if not (seconds or await self.gateways()):  # Any ticket that is left is a dead one's.
-                await self._redis.delete(self._tickets)
+                await self._redis.delete(self._tickets, self._slots)
 
     async def _advertised(self, key: str) -> set[str]:
         with self._translated():
@@ -109,6 +110,17 @@ class RedisQueue:
     async def remove(self, fingerprint: str, batch: bytes) -> None:
         with self._translated():
             await self._redis.lrem(self._lists + fingerprint, 0, batch)
+
+    async def update_slots(self, writes: Mapping[int, int], reads: Sequence[int]) -> list[int]:
+        words = [b"SET u32 #%d %d" % each for each in writes.items()]
+        words += [b"GET u32 #%d" % slot for slot in reads]
+        commands = self._redis.pipeline(transaction=False)
+        commands.execute_command("BITFIELD", self._slots, *b" ".join(words).split())
+        if writes:
+            commands.expire(self._slots, _KEY_SECONDS)
+        with self._translated():
+            values, *_ = await commands.execute()
+        return list(values[len(writes) :])
 
     async def pop(self, fingerprint: str, wait_seconds: float) -> bytes | None:
         with self._translated():
