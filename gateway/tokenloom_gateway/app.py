@@ -19,7 +19,8 @@ from tokenloom.runtime.tasks import running
 from tokenloom.runtime.tickets import vouching_on_this_host
 from tokenloom.runtime.trust import ANYONE, Trust, digest, new_secret
 from tokenloom.v1 import generation_pb2, transcription_pb2, worker_pb2_grpc
-from tokenloom_gateway.admission.callers import Access
+from tokenloom_gateway.admission.callers import Access, Callers
+from tokenloom_gateway.admission.counts import Count, SharedCounts
 from tokenloom_gateway.admission.gate import Gate
 from tokenloom_gateway.api import status
 from tokenloom_gateway.api.generation import GenerationService
@@ -51,6 +52,7 @@ _log = logging.getLogger(__name__)
 class Gateway:
     address: str
     worker_address: str
+    _port: int
     dispatcher: Dispatcher
     _settings: GatewaySettings
     _tokenizers: Tokenizers
@@ -59,9 +61,17 @@ class Gateway:
     _public: grpc.aio.Server
     _http: "HttpServer | None"
 
+    @property
+    def ports(self) -> tuple[int, int | None]:
+        """The public ones: gRPC's, and HTTP's if there is one."""
+        return self._port, self._http.port if self._http else None
+
+    async def models_listed(self) -> None:
+        await self._tokenizers.listed.wait()
+
     async def become_ready(self, models: frozenset[str] = frozenset()) -> None:
         """Reports SERVING once the tokenizer worker has answered and each model has a worker."""
-        await self._tokenizers.listed.wait()
+        await self.models_listed()
         while not all(map(self.dispatcher.registry.of_model, models)):
             await self.dispatcher.registry.changed.wait()
         await self._health.set(ready=True)
@@ -102,13 +112,19 @@ class Gateway:
 
 def advertised_address(settings: GatewaySettings, worker_port: int) -> str:
     host = settings.advertise_address or settings.host
-    if host.count(":") == 1 or "]:" in host:
-        return host  # It has a port of its own.
+    if settings.advertises_port:
+        return host
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
         with contextlib.suppress(OSError):
             host = socket.gethostbyname(host)
     return rpc.join_address(host.strip("[]"), worker_port)
+
+
+def shared_counts(settings: GatewaySettings, access: Access) -> SharedCounts | None:
+    """For `serving`, in a gateway of several processes: the spool's, and two for each key."""
+    processes = settings.gateway_processes
+    return SharedCounts.create(processes, 1 + 2 * len(access.keys)) if processes > 1 else None
 
 
 @contextlib.asynccontextmanager
@@ -118,14 +134,21 @@ async def serving(
     tokenizer_address: str,
     queue: Producer,
     trust: Trust = ANYONE,
+    counts: SharedCounts | None = None,
 ) -> AsyncIterator[Gateway]:
     """Runs a gateway for as long as the block does. It starts as NOT_SERVING."""
     made_up, ticket = None if trust.configured else new_secret(), new_secret()
     queue.introduce(made_up, digest(ticket))
     of_workers = replace(trust, secret=made_up or trust.secret)
-    spool = Spool(settings.spool_dir, settings.spool_mib << 20)
+    new_count = counts.take if counts else Count
+    sharing = rpc.Sharing.NONE
+    if counts:
+        sharing = rpc.Sharing.JOINS if counts.own else rpc.Sharing.OPENS
+    spool = Spool(settings.spool_dir, settings.spool_mib << 20, new_count())
     recycling = rpc.recycling(settings.max_connection_age)
-    public, port = rpc.listen(settings.host, settings.port, Trust(tls=access.tls), recycling)
+    public, port = rpc.listen(
+        settings.host, settings.port, Trust(tls=access.tls), recycling, sharing
+    )
     if isinstance(queue, EmbeddedQueue):  # Its workers are on this host.
         internal, worker_port = rpc.listen("127.0.0.1", settings.worker_port, of_workers)
         worker_address = rpc.join_address("127.0.0.1", worker_port)
@@ -134,7 +157,7 @@ async def serving(
         internal, worker_port = rpc.listen(settings.host, settings.worker_port, of_workers)
         worker_address = advertised_address(settings, worker_port)
 
-    gate = Gate(access.callers, settings.write_timeout)
+    gate = Gate(Callers(access.keys, new_count), settings.write_timeout)
     tokenizers = Tokenizers(
         tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
     )
@@ -164,7 +187,7 @@ async def serving(
         http = server.HttpServer(settings, gate, health, routes)
     address = rpc.join_address(settings.host, port)
     gateway = Gateway(
-        address, worker_address, dispatcher, settings, tokenizers, health, gate, public, http
+        address, worker_address, port, dispatcher, settings, tokenizers, health, gate, public, http
     )
     with contextlib.suppress(QueueError):  # Now, or the first internal calls would be refused.
         await queue.advertise(worker_address, _FIRST_ADVERTISED_SECONDS)
@@ -174,7 +197,7 @@ async def serving(
         async with (
             vouching_on_this_host(ticket),
             health.on_own_port(settings.host, settings.health_port),
-            http.listening(access.tls) if http else contextlib.nullcontext(),
+            http.listening(access.tls, sharing) if http else contextlib.nullcontext(),
             running(tokenizers.keep_listed(), dispatcher.run()),
         ):
             yield gateway

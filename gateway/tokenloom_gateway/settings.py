@@ -1,6 +1,6 @@
 """A gateway's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.runtime.errors import FatalError
@@ -15,6 +15,7 @@ class GatewaySettings:
     cors_origins: tuple[str, ...] = ()
     health_port: int | None = None
     advertise_address: str | None = None  # None: this host and the worker port.
+    gateway_processes: int = 1
     prefix_routing: bool = True
     max_backlog: int = 4096
     queue_timeout: float = 60.0
@@ -34,3 +35,27 @@ class GatewaySettings:
     def __post_init__(self) -> None:
         if self.cors_origins and self.http_port is None:
             raise FatalError("--cors-origin applies to --http-port, so give that too")
+        if self.gateway_processes > 1 and self.advertises_port and not self.worker_port:
+            raise FatalError(
+                "with --gateway-processes, a port in --advertise-address needs --worker-port too"
+            )
+
+    @property
+    def advertises_port(self) -> bool:
+        address = self.advertise_address or ""
+        return address.count(":") == 1 or "]:" in address
+
+    def of_process(self, number: int, port: int, http_port: int | None) -> "GatewaySettings":
+        """For a further process, given the first's public ports. Worker ports count up."""
+        own = replace(self, port=port, http_port=http_port, health_port=None)
+        address, worker_port = self.advertise_address, self.worker_port
+        if address and self._advertised_port:
+            address = f"{address.rpartition(':')[0]}:{self._advertised_port + number}"
+        return replace(
+            own, worker_port=worker_port and worker_port + number, advertise_address=address
+        )
+
+    @property
+    def _advertised_port(self) -> int:
+        port = (self.advertise_address or "").rpartition(":")[2]
+        return int(port) if self.advertises_port and port.isdecimal() else 0

@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from tests.support.processes import free_port
+from tokenloom.runtime import rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.health import Health
 from tokenloom.tls import Tls
@@ -35,7 +36,7 @@ async def crash(request, caller, reply):
 
 class Port:
     def __init__(self, handler=crash, write_timeout=30):
-        self.gate, self.health = Gate(Callers(), write_timeout), Health()
+        self.gate, self.health = Gate(Callers({}), write_timeout), Health()
         self.number, routes = free_port(), {"/v1/completions": ("POST", handler)}
         self.server = HttpServer(
             GatewaySettings(http_port=self.number), self.gate, self.health, routes
@@ -45,7 +46,7 @@ class Port:
     async def open(self, tls=None, verify=False):
         url = f"{'https' if tls else 'http'}://127.0.0.1:{self.number}"
         async with (
-            self.server.listening(tls),
+            self.server.listening(tls, rpc.Sharing.NONE),
             httpx2.AsyncClient(base_url=url, verify=verify, trust_env=False, timeout=60) as web,
         ):
             yield web

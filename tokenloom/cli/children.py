@@ -9,6 +9,7 @@ import contextlib
 import json
 import logging
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from tokenloom.runtime.errors import FatalError
 
 HEARTBEAT_SECONDS = 1.0
 _STOP_SECONDS = 3.0
-_told: Future[str] = Future()
+_told: queue.SimpleQueue[str] = queue.SimpleQueue()
 # Before each restart in a row. A request that kills workers uses up three before it is failed.
 _PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)
 _STEADY_SECONDS = 60.0  # A child that has worked for this long has all its restarts again.
@@ -107,7 +108,7 @@ class Child:
             self.ready.set_exception(FatalError(self.ended.result()))
 
     def tell(self, line: str) -> None:
-        """Sends the one thing that was not yet known when it was started. See `told_by_parent`."""
+        """Sends what was not yet known when it was started. See `told_by_parent`."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `ended` says why.
             os.write(self._process.stdin.fileno(), f"{line}\n".encode())
@@ -116,6 +117,10 @@ class Child:
         if not self._asked:
             self._asked = True
             self._process.terminate()
+
+    def hurry(self) -> None:
+        """One that is draining hands its work over at once."""
+        self._process.send_signal(signal.SIGINT)
 
     def kill(self) -> None:
         self._process.kill()
@@ -158,17 +163,17 @@ async def keep_reporting_ready(address: str, identity: str) -> None:
 
 
 def told_by_parent() -> str:
-    """Waits for the parent's `tell`, after `stop_with_parent`."""
-    return _told.result()
+    """Waits for the parent's next `tell`, after `stop_with_parent`."""
+    return _told.get()
 
 
 def stop_with_parent() -> None:
     def watch() -> None:
         line = b""
         while byte := os.read(sys.stdin.fileno(), 1):
-            if byte == b"\n" and not _told.done():
-                _told.set_result(line.decode())
-            line += byte
+            if byte == b"\n":
+                _told.put(line.decode())
+            line = b"" if byte == b"\n" else line + byte
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_STOP_SECONDS)
         os._exit(1)

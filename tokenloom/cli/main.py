@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": "fetching",
     "export": "export",
     "gateway": "roles",
+    "gateway-process": "gateway_processes",
     "generate": "generate",
     "score": "score",
     "serve": "serve",
@@ -50,7 +51,8 @@ def _run() -> int:
         """Generate text and transcribe speech, exactly and fast, as a gRPC service."""
 
     for name in _COMMANDS.keys() & sys.argv[1:2] or _COMMANDS:
-        tokenloom.add_command(getattr(import_module(f"tokenloom.cli.{_COMMANDS[name]}"), name))
+        module = import_module(f"tokenloom.cli.{_COMMANDS[name]}")
+        tokenloom.add_command(getattr(module, name.replace("-", "_")))
     try:
         return int(tokenloom.main(prog_name="tokenloom", standalone_mode=False) or 0)
     except click.ClickException as error:

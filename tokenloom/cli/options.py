@@ -96,11 +96,11 @@ def on_command_line(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
-def start_reporting(flags: Mapping[str, Any]) -> reporting.Reporter:
+def start_reporting(flags: Mapping[str, Any], own_log: bool = False) -> reporting.Reporter:
     if flags["supervised"]:
         children.stop_with_parent()
     return reporting.start(
-        flags["log_level"], flags["supervised"], flags.get("log_format") == "json"
+        flags["log_level"], flags["supervised"], flags.get("log_format") == "json", own_log
     )
 
 

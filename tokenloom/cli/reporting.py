@@ -64,7 +64,7 @@ class Reporter:
             if self._bars:
                 self._bars.console.out(line, highlight=False)
             else:
-                print(line, file=sys.stderr, flush=True)
+                print(f"{line}\n", end="", file=sys.stderr, flush=True)  # In one write.
 
 
 def _start_bars() -> "Progress":
@@ -104,13 +104,21 @@ class JsonReporter(Reporter):
 class PipeReporter(Reporter):
     """Writes each call as a JSON line on standard output, for `children.Child` to replay."""
 
+    def __init__(self, own_log: Reporter | None = None):
+        """`own_log` is for a child that logs too much for its parent to replay."""
+        super().__init__()
+        self._own_log = own_log
+
     def _send(self, *call: Any) -> None:
         # A failure means that the parent is gone, and so this process is on its way out.
         with self._lock, contextlib.suppress(OSError):
             print(json.dumps(call), flush=True)
 
     def log(self, level: int, message: str, fields: logs.Fields | None = None) -> None:
-        self._send("log", level, message)
+        if self._own_log:
+            self._own_log.log(level, message, fields)
+        else:
+            self._send("log", level, message)
 
     def metrics_at(self, address: str) -> None:
         self._send("metrics_at", address)
@@ -137,9 +145,12 @@ def current() -> Reporter:
     return _current
 
 
-def start(log_level: str, supervised: bool, as_json: bool = False) -> Reporter:
+def start(
+    log_level: str, supervised: bool, as_json: bool = False, own_log: bool = False
+) -> Reporter:
     global _current
-    _current = PipeReporter() if supervised else JsonReporter() if as_json else Reporter()
+    direct = JsonReporter() if as_json else Reporter()
+    _current = PipeReporter(direct if own_log else None) if supervised else direct
     # Libraries are heard only when they fail, or when debugging.
     level = logging.DEBUG if log_level == "debug" else logging.ERROR
     logging.basicConfig(level=level, format="%(message)s", handlers=[_Handler()], force=True)

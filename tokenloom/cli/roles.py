@@ -10,14 +10,16 @@ from typing import Any
 
 import click
 
-from tokenloom.cli import options, server_flags, worker_flags
+from tokenloom.cli import gateway_processes, options, server_flags, worker_flags
 from tokenloom.cli.children import HEARTBEAT_SECONDS, report_ready, told_by_parent
 from tokenloom.cli.fetching import fetch_draft, fetch_model
+from tokenloom.cli.gateway_processes import Roles, Setup
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
+from tokenloom.runtime.queue import Consumer
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.tickets import Tickets
@@ -44,7 +46,6 @@ _log = logging.getLogger(__name__)
 def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     """Run one gateway."""
     from tokenloom_gateway.admission.callers import Access
-    from tokenloom_gateway.app import serving
 
     reporter = server_flags.start_telemetry("gateway", flags)
     settings = options.settings_from(GatewaySettings, flags)
@@ -53,11 +54,11 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     wait_for_redis(redis_url)
 
     async def run(stop: Stop) -> None:
-        queue = redis_queue(redis_url, flags["redis_prefix"])
-        async with serving(settings, access, tokenizer, queue, trust) as server:
+        setup = Setup(settings, access, trust, flags | {"redis_url": redis_url}, Roles(tokenizer))
+        async with gateway_processes.serving(setup) as server:
             await unless_stopped(stop, server.become_ready())
-            _log.info("Gateway ready on %s", server.address)
-            reporter.ready(server.address)
+            _log.info("Gateway ready on %s", server.first.address)
+            reporter.ready(server.first.address)
             await stop.asked.wait()
             await server.drain(stop)
 
@@ -170,10 +171,11 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     heartbeat = partial(report_ready, identity=loaded.fingerprint)
     heartbeat()
     # `serve` answers only if the fingerprint is the one that it began with.
-    address = told_by_parent() if flags["supervised"] else ""
-    open_queue = (
-        partial(redis_queue, redis_url, flags["redis_prefix"])
-        if redis_url
-        else partial(EmbeddedQueueClient, address, serving.trust)
-    )
-    run_worker(loaded, open_queue, serving, heartbeat)
+    addresses = told_by_parent() if flags["supervised"] else ""
+
+    def open_queues() -> list[Consumer]:
+        if redis_url:
+            return [redis_queue(redis_url, flags["redis_prefix"])]
+        return [EmbeddedQueueClient(address, serving.trust) for address in addresses.split(",")]
+
+    run_worker(loaded, open_queues, serving, heartbeat)

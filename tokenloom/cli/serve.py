@@ -2,26 +2,25 @@
 
 import asyncio
 import dataclasses
+import importlib
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from tokenloom.cli import children, options, server_flags, worker_flags
+from tokenloom.cli import children, gateway_processes, options, server_flags, worker_flags
 from tokenloom.cli.children import Child, Supervisor, as_flags
 from tokenloom.cli.fetching import fetch_draft, fetch_model
-from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
+from tokenloom.cli.gateway_processes import Gateways, Roles, Setup
+from tokenloom.cli.servers import run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import rpc
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.trust import new_secret
 from tokenloom_gateway.settings import GatewaySettings
-
-if TYPE_CHECKING:
-    from tokenloom_gateway.app import Gateway
 
 # Loading a model again costs more than waiting a little longer for a worker that was only held up.
 _TIMES_WORKER_TIMEOUT = 3
@@ -82,19 +81,18 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         # Workers take the longest to start, so all else is done meanwhile.
         workers = {name: Supervisor(partial(start_worker, name), processes) for name in folders}
         tokenizer = Supervisor(start_tokenizer, processes)
-        from tokenloom.runtime.queue.embedded import EmbeddedQueue
-        from tokenloom_gateway.app import serving
-
+        importlib.import_module("tokenloom_gateway.app")
         tokenizer_address = await unless_stopped(stop, asyncio.wrap_future(tokenizer.child.ready))
-        queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else EmbeddedQueue()
+        roles = Roles(tokenizer_address, list(folders))
+        setup = Setup(settings, access, trust, flags | {"redis_url": redis_url}, roles)
         silence = _TIMES_WORKER_TIMEOUT * settings.worker_timeout
-        async with serving(settings, access, tokenizer_address, queue, trust) as gateway:
+        async with gateway_processes.serving(setup) as gateway:
             try:
                 async with running(
                     _keep_tokenizer(tokenizer, gateway, silence),
                     *(_keep_worker(name, each, gateway, silence) for name, each in workers.items()),
                 ):
-                    await _serve(gateway, list(folders), processes, stop)
+                    await _serve(gateway, processes, stop)
             finally:  # Before the gateway goes, or they would report having lost it.
                 await asyncio.to_thread(children.stop_all, processes)
 
@@ -102,33 +100,31 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
         run_until_signalled(partial(run, processes))
 
 
-async def _serve(
-    gateway: "Gateway", names: Sequence[str], processes: Sequence[Child], stop: Stop
-) -> None:
-    first, models = list(processes), frozenset(names)
+async def _serve(gateway: Gateways, processes: Sequence[Child], stop: Stop) -> None:
+    first, names, address = list(processes), gateway.roles.models, gateway.first.address
     for child in first:
         await unless_stopped(stop, asyncio.wrap_future(child.ready))
-    await unless_stopped(stop, gateway.become_ready(models))
-    _log.info("Serving %s on %s", ", ".join(names), gateway.address)
+    await unless_stopped(stop, gateway.become_ready())
+    _log.info("Serving %s on %s", ", ".join(names), address)
     identity = ",".join(child.identity for child in first)
-    async with running(children.keep_reporting_ready(gateway.address, identity)):
-        async with running(gateway.answer_for_children(models)):
+    async with running(children.keep_reporting_ready(address, identity)):
+        async with running(gateway.first.answer_for_children(frozenset(names))):
             await stop.asked.wait()
         await gateway.drain(stop)
 
 
-async def _keep_tokenizer(tokenizer: Supervisor, gateway: "Gateway", silence: float) -> None:
+async def _keep_tokenizer(tokenizer: Supervisor, gateway: Gateways, silence: float) -> None:
     async def on_ready(child: Child) -> None:
         await gateway.tokenizer_ready(child.ready.result(), notice_seconds=2 * silence)
 
     await tokenizer.keep_running(silence, on_ready, gateway.tokenizer_lost)
 
 
-async def _keep_worker(model: str, worker: Supervisor, gateway: "Gateway", silence: float) -> None:
+async def _keep_worker(model: str, worker: Supervisor, gateway: Gateways, silence: float) -> None:
     async def on_ready(child: Child) -> None:
-        gateway.dispatcher.supervised[model] = child.identity
-        child.tell(gateway.worker_address)
+        gateway.supervise(model, child.identity)
+        child.tell(await gateway.worker_addresses())
 
     await worker.keep_running(
-        silence, on_ready, at_work=lambda: not gateway.dispatcher.awaits_restart(model)
+        silence, on_ready, at_work=lambda: not gateway.first.dispatcher.awaits_restart(model)
     )

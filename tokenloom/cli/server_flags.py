@@ -103,6 +103,11 @@ gateway = group(
         help="Where model workers reach this gateway.",
     ),
     _setting(
+        "--gateway-processes",
+        "How many processes share the public ports. Each can use a core, and has a worker port.",
+        type=click.IntRange(1, 64),
+    ),
+    _setting(
         "--prefix-routing/--no-prefix-routing",
         "Send a request to the worker that has its start cached, unless that one is too busy.",
     ),
@@ -185,15 +190,18 @@ telemetry = group(
 )
 
 
-def start_telemetry(role: str, values: Mapping[str, Any]) -> reporting.Reporter:
-    """Starts reporting, and whatever else the flags ask for. Raises FatalError."""
-    reporter = options.start_reporting(values)
+def start_telemetry(role: str, values: Mapping[str, Any], process: int = 0) -> reporting.Reporter:
+    """Starts reporting, and whatever else the flags ask for. Raises FatalError.
+
+    `process` is its number among a gateway's.
+    """
+    reporter = options.start_reporting(values, own_log=process > 0)
     if values["metrics_port"] is not None:
         from tokenloom.runtime.telemetry.prometheus import Exporter
 
-        address = Exporter(role, reporter.child_metrics).listen(
-            values["host"], values["metrics_port"]
-        )
+        several = process or values.get("gateway_processes", 1) > 1
+        exporter = Exporter(role, reporter.child_metrics, process if several else None)
+        address = exporter.listen(values["host"], values["metrics_port"])
         reporter.metrics_at(address)
         if not values["supervised"]:
             _log.info("Metrics on http://%s/metrics", address)

@@ -1,5 +1,6 @@
 """gRPC servers and internal channels, set up the same way in every role."""
 
+import enum
 import socket
 from collections.abc import Sequence
 
@@ -11,7 +12,6 @@ from tokenloom.runtime.trust import ANYONE, Trust
 MAX_MESSAGE_BYTES = 64 << 20
 
 _SERVER_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Otherwise a second server shares a busy port without a word.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -37,6 +37,14 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 6_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+
+
+class Sharing(enum.Enum):
+    """Of a port, among processes. Unless it `JOINS` them, a server refuses one that is in use."""
+
+    NONE = enum.auto()
+    OPENS = enum.auto()
+    JOINS = enum.auto()
 
 
 def join_address(host: str, port: int) -> str:
@@ -69,11 +77,17 @@ def recycling(seconds: float | None) -> list[tuple[str, int]]:
 
 
 def listen(
-    host: str, port: int, trust: Trust = ANYONE, options: Sequence[tuple[str, int]] = ()
+    host: str,
+    port: int,
+    trust: Trust = ANYONE,
+    options: Sequence[tuple[str, int]] = (),
+    sharing: Sharing = Sharing.NONE,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Port 0 takes a free one."""
-    check_port(host, port)
-    server = grpc.aio.server(options=[*_SERVER_OPTIONS, *options], interceptors=trust.interceptors)
+    if sharing is not Sharing.JOINS:
+        check_port(host, port)
+    options = [*_SERVER_OPTIONS, *options, ("grpc.so_reuseport", int(sharing is not Sharing.NONE))]
+    server = grpc.aio.server(options=options, interceptors=trust.interceptors)
     address = join_address(host, port)
     try:
         if trust.tls:

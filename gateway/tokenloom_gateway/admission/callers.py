@@ -6,7 +6,7 @@ import functools
 import hashlib
 import sys
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from tokenloom.runtime.errors import FatalError, RequestError, fatal_os_errors, 
 from tokenloom.runtime.trust import checked_tls
 from tokenloom.tls import Tls
 from tokenloom_gateway.admission import limits
+from tokenloom_gateway.admission.counts import Count
 from tokenloom_gateway.admission.limits import Allowance, Take
 from tokenloom_gateway.settings import GatewaySettings
 
@@ -39,13 +40,13 @@ class Caller:
     connection: str = ""  # Empty for a key.
     limit: int = sys.maxsize  # Sequences at once.
     memory: Allowance = field(default_factory=_memory)  # Shared with the gateway's other callers.
-    _held: int = 0
-    _calls: int = 0
+    _held: Count = field(default_factory=Count)
+    _calls: Count = field(default_factory=Count)
 
     @property
     def room(self) -> int:
         """How many more sequences it may have running."""
-        return self.limit - self._held
+        return self.limit - self._held.total
 
     @functools.cached_property
     def id(self) -> bytes:
@@ -66,38 +67,39 @@ class Caller:
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """Keeps one key from taking all of the gateway's open calls."""
-        if self._calls >= self.limit + SPARE_CALLS:
-            raise overloaded(f"this API key has {self._calls} open calls, which is its limit")
-        self._calls += 1
+        before = self._calls.add(1) - 1
         try:
+            if before >= self.limit + SPARE_CALLS:
+                raise overloaded(f"this API key has {before} open calls, which is its limit")
             yield
         finally:
-            self._calls -= 1
+            self._calls.add(-1)
 
     @contextlib.contextmanager
     def holding(self, sequences: int) -> Iterator[None]:
         """A request that is larger than the limit may run, but only alone."""
-        if self._held and self._held + sequences > self.limit:
-            raise overloaded(
-                f"this API key has {self._held} sequences running, the request adds {sequences} "
-                f"and its limit is {self.limit}",
-                _RETRY_SECONDS,
-            )
-        self._held += sequences
+        before = self._held.add(sequences) - sequences
         try:
+            if before and before + sequences > self.limit:
+                raise overloaded(
+                    f"this API key has {before} sequences running, the request adds {sequences} "
+                    f"and its limit is {self.limit}",
+                    _RETRY_SECONDS,
+                )
             yield
         finally:
-            self._held -= sequences
+            self._held.add(-sequences)
 
 
 class Callers:
-    def __init__(self, keys_file: Path | None = None, default_limit: int = sys.maxsize):
-        """Raises FatalError for a file that cannot be used."""
-        keys = read_keys(keys_file, default_limit) if keys_file else {}
+    def __init__(self, keys: Mapping[str, int], new_count: Callable[[], Count] = Count):
+        """`keys` have their limits. With none, anyone may call."""
         self._memory = _memory()
         # By digest, so that the time a look-up takes says nothing about a key.
         self._by_digest = {
-            (digest := _digest(key)): Caller(digest.hex(), "", limit, self._memory)
+            (digest := _digest(key)): Caller(
+                digest.hex(), "", limit, self._memory, new_count(), new_count()
+            )
             for key, limit in keys.items()
         }
 
@@ -162,7 +164,7 @@ def _text(path: Path) -> str:
 class Access:
     """What guards the public port. It is read first, so that a mistake shows at once."""
 
-    callers: Callers
+    keys: Mapping[str, int] = field(repr=False)
     tls: Tls | None
 
     @classmethod
@@ -173,4 +175,5 @@ class Access:
             tls = checked_tls(Tls(settings.tls_client_ca, settings.tls_cert, settings.tls_key))
         elif settings.tls_cert or settings.tls_key or settings.tls_client_ca:
             raise FatalError("TLS needs both --tls-cert and --tls-key")
-        return cls(Callers(settings.api_keys, settings.key_concurrency), tls)
+        keys = read_keys(settings.api_keys, settings.key_concurrency) if settings.api_keys else {}
+        return cls(keys, tls)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 
 from tokenloom.runtime.errors import invalid, overloaded
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_gateway.admission.counts import Count
 from tokenloom_gateway.admission.errors import bad_field
 
 MAX_TEXT_BYTES = 2 << 20  # One prompt or text.
@@ -107,13 +108,17 @@ def _check(count: int) -> None:
 class Allowance:
     """A bound that callers share, and that none of them can use up for the rest."""
 
-    def __init__(self, limit: int, what: str):
+    def __init__(self, limit: int, what: str, used: Count | None = None):
         """`what` is counted, such as "open calls"."""
         self.limit = limit
-        self.used = 0
+        self._used = used or Count()
         self._what = what
         self._held: Counter[str] = Counter()
         self._lock = threading.Lock()
+
+    @property
+    def used(self) -> int:
+        return self._used.total
 
     @contextlib.contextmanager
     def claim(self, caller: str, amount: int = 0) -> Iterator[Take]:
@@ -127,15 +132,15 @@ class Allowance:
         def take(more: int) -> None:
             nonlocal claimed
             with self._lock:
-                own, free = self._held[caller], self.limit - self.used - more
+                own, free = self._held[caller], self.limit - self._used.add(more)
                 fair = own == claimed or own + more <= _TIMES_THE_REST * free
                 if more > 0 and not (fair and free >= 0):
+                    used = self._used.add(-more)
                     raise overloaded(
-                        f"this gateway has {self.used} {self._what}, {own} of them this "
+                        f"this gateway has {used} {self._what}, {own} of them this "
                         f"caller's; the limit is {self.limit}, and some is kept for other callers"
                     )
                 claimed += more
-                self.used += more
                 self._held[caller] += more
                 if not self._held[caller]:
                     del self._held[caller]

@@ -36,7 +36,8 @@ Action = Callable[[web.Request, Reply], Awaitable[None]]
 
 class HttpServer:
     def __init__(self, settings: GatewaySettings, gate: Gate, health: Health, routes: Routes):
-        self._address = settings.host, settings.http_port or 0
+        self.port = settings.http_port or 0  # The one that it took, once it listens.
+        self._host = settings.host
         self._origins = settings.cors_origins
         self._max_age = settings.max_connection_age
         self._first_used: WeakKeyDictionary[object, float] = WeakKeyDictionary()
@@ -51,9 +52,10 @@ class HttpServer:
         self._add("/{path:.*}", "*", self._refuse_path)
 
     @contextlib.asynccontextmanager
-    async def listening(self, tls: Tls | None) -> AsyncIterator[None]:
-        host, port = self._address
-        rpc.check_port(host, port)
+    async def listening(self, tls: Tls | None, sharing: rpc.Sharing) -> AsyncIterator[None]:
+        host, port = self._host, self.port
+        if sharing is not rpc.Sharing.JOINS:
+            rpc.check_port(host, port)
         runner = web.AppRunner(
             self._app,
             handler_cancellation=True,  # When the connection drops.
@@ -65,13 +67,22 @@ class HttpServer:
         try:
             # As gRPC does, "::" takes both families. asyncio would give it only IPv6.
             bound, context = None if host == "::" else host, tls.server_context() if tls else None
-            site = web.TCPSite(runner, bound, port, ssl_context=context, backlog=_LISTEN_BACKLOG)
+            site = web.TCPSite(
+                runner,
+                bound,
+                port,
+                ssl_context=context,
+                backlog=_LISTEN_BACKLOG,
+                reuse_port=sharing is not rpc.Sharing.NONE,
+            )
             try:
                 await site.start()
             except OSError as error:
                 raise FatalError(f"cannot listen on {rpc.join_address(host, port)}") from error
-            address = rpc.join_address(host, runner.addresses[0][1])
-            _log.info("OpenAI-compatible API on %s://%s/v1", "https" if tls else "http", address)
+            self.port = runner.addresses[0][1]
+            if sharing is not rpc.Sharing.JOINS:
+                where = "https" if tls else "http", rpc.join_address(host, self.port)
+                _log.info("OpenAI-compatible API on %s://%s/v1", *where)
             yield
         finally:
             await runner.cleanup()

@@ -47,8 +47,11 @@ class Network:
         self._watchdog.stepped()
         self._changed.notify()
 
-    async def run(self, queue: Consumer) -> None:
-        """Returns once the worker has been told to stop and has drained."""
+    async def run(self, queues: list[Consumer]) -> None:
+        """Returns once the worker has been told to stop and has drained.
+
+        Without Redis, each process of the gateway holds a queue.
+        """
         health = Health()
         await health.set(ready=True)
         async with (
@@ -56,12 +59,17 @@ class Network:
             running(self._keep_beating(health)),
         ):
             async with running(
-                self._links.discover(queue, lambda: self.hung),
+                *(self._links.discover(queue, lambda: self.hung) for queue in queues),
                 keep_reporting(self._links, self._claims, self._room),
-                *(self._take_batches(queue, *each) for each in self._lists().items()),
+                *(
+                    self._take_batches(queue, *each)
+                    for queue in queues
+                    for each in self._lists().items()
+                ),
             ):
                 await self.stop.asked.wait()
-            await queue.close()
+            for queue in queues:
+                await queue.close()
             await health.set(ready=False)
             await self._drain()
 

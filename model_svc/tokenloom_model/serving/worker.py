@@ -26,7 +26,7 @@ class _DrainedError(Exception):
 
 def run_worker(
     model: ServedModel,
-    open_queue: Callable[[], Consumer],
+    open_queues: Callable[[], list[Consumer]],
     settings: ServingSettings,
     heartbeat: Callable[[], None] = lambda: None,
 ) -> None:
@@ -49,7 +49,7 @@ def run_worker(
     async def serve() -> None:
         try:
             async with running(keep_beating()):
-                await network.run(open_queue())
+                await network.run(open_queues())
             raise _DrainedError
         except Exception as error:
             engine.fail(error)

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import pytest
 
@@ -35,13 +36,13 @@ def test_a_bad_keys_file_is_refused_without_repeating_a_key(tmp_path, text, word
 
 def test_a_key_is_one_caller_on_any_connection(tmp_path):
     (path := tmp_path / "keys").write_text(KEYS)
-    callers = Callers(path)
+    callers = Callers(read_keys(path, sys.maxsize))
     assert callers.identify("Bearer first", "a") is callers.identify("bearer  first ", "b")
 
 
 def test_without_keys_a_host_is_one_caller_on_any_port_and_in_either_family():
     def caller(peer):
-        return Callers().identify("Bearer anything", peer)
+        return Callers({}).identify("Bearer anything", peer)
 
     peers = "ipv4:10.0.0.1:1", "ipv6:%5B::ffff:10.0.0.1%5D:2", "http:10.0.0.1:3"
     assert len({caller(peer).scope("") for peer in peers}) == 1
@@ -51,11 +52,14 @@ def test_without_keys_a_host_is_one_caller_on_any_port_and_in_either_family():
 
 
 def test_a_salt_joins_hosts_and_splits_a_key_but_never_joins_keys(tmp_path):
-    one, other = (Callers().identify("", f"ipv4:10.0.0.{n}:1") for n in (1, 2))
+    one, other = (Callers({}).identify("", f"ipv4:10.0.0.{n}:1") for n in (1, 2))
     assert one.scope("team") == other.scope("team") != other.scope("another")
     assert other.scope(one.name) != one.scope("")
     (path := tmp_path / "keys").write_text(KEYS)
-    first, third = (Callers(path).identify(f"Bearer {key}", "a") for key in ("first", "third"))
+    first, third = (
+        Callers(read_keys(path, sys.maxsize)).identify(f"Bearer {key}", "a")
+        for key in ("first", "third")
+    )
     scopes = [first.scope(""), first.scope("a"), first.scope("b"), third.scope("a")]
     assert len(set(scopes)) == len(scopes)
 
@@ -70,7 +74,7 @@ def test_a_request_above_the_limit_runs_only_alone():
 
 async def test_one_key_cannot_take_all_the_open_calls(tmp_path):
     (path := tmp_path / "keys").write_text("leaky 2\nother 2")
-    gate = Gate(Callers(path), write_timeout=1)
+    gate = Gate(Callers(read_keys(path, sys.maxsize)), write_timeout=1)
     async with contextlib.AsyncExitStack() as calls:
         for _ in range(2 + SPARE_CALLS):
             await calls.enter_async_context(gate.admitted("Bearer leaky", "peer"))

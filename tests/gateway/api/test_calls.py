@@ -11,7 +11,7 @@ from tokenloom_gateway.api.calls import call, writer
 
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_stream_that_is_cut_off_as_it_begins_still_gets_its_status(turns):
-    gate, tasks = Gate(Callers(), write_timeout=30), []
+    gate, tasks = Gate(Callers({}), write_timeout=30), []
 
     async def handle(request, context):
         async with call(gate, context):

@@ -12,12 +12,18 @@ from tokenloom.runtime import rpc
 from tokenloom.runtime.telemetry import metrics
 
 _CHILD_SECONDS = 2.0
+_PROCESS = "process"
 _log = logging.getLogger(__name__)
 
 
 class Exporter:
-    def __init__(self, role: str, children: Sequence[str] = ()):
-        """`children` are addresses whose metrics are served with these. The list may grow."""
+    def __init__(self, role: str, children: Sequence[str] = (), process: int | None = None):
+        """`children` are addresses whose metrics are served with these. The list may grow.
+
+        `process` is set where the role has several, and labels this one's series.
+        """
+        self._process = process
+        self._resources = prometheus_client.ProcessCollector(registry=None)
         self._role = role
         self._children = children
 
@@ -25,14 +31,16 @@ class Exporter:
         """Returns the address. Raises FatalError."""
         rpc.check_port(host, port)
         registry = prometheus_client.CollectorRegistry()
-        prometheus_client.ProcessCollector(registry=registry)
         registry.register(self)
         server, _ = prometheus_client.start_http_server(port, host, registry)
         return rpc.join_address(host, server.server_port)
 
     def collect(self) -> Iterator[core.Metric]:
         families: dict[str, core.Metric] = {}
-        own = map(self._family, list(metrics.DECLARED.values()))
+        own = [*self._resources.collect(), *map(self._family, list(metrics.DECLARED.values()))]
+        if self._process is not None:
+            for sample in (sample for family in own for sample in family.samples):
+                sample.labels[_PROCESS] = str(self._process)
         for family in (*own, *(each for child in self._children for each in _scrape(child))):
             if (first := families.setdefault(family.name, family)) is not family:
                 first.samples += family.samples
@@ -67,4 +75,8 @@ def _scrape(address: str) -> list[core.Metric]:
     except OSError as error:
         _log.warning("No metrics from the child process at %s: %s", address, error)
         return []
-    return [family for family in families if family.name.startswith("tokenloom:")]
+    return [
+        family
+        for family in families
+        if family.name.startswith("tokenloom:") or any(_PROCESS in s.labels for s in family.samples)
+    ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Self, TypeVar, TypeVarTuple, cast
 
 from tokenloom.runtime.errors import fatal_os_errors, invalid, overloaded
+from tokenloom_gateway.admission.counts import Count
 from tokenloom_gateway.admission.limits import Allowance, Take
 
 _IN_MEMORY_BYTES = 1 << 20  # A clip takes no file descriptor, and no more memory than a window.
@@ -17,9 +18,9 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Spool:
-    def __init__(self, folder: Path | None, capacity: int):
+    def __init__(self, folder: Path | None, capacity: int, used: Count | None = None):
         self.capacity = capacity
-        self.room = Allowance(capacity, "bytes of disk for audio in use")
+        self.room = Allowance(capacity, "bytes of disk for audio in use", used)
         self._folder = str(folder) if folder else None
         if folder:  # Without one, a gateway for text runs where nothing can be written.
             with fatal_os_errors(f"spool audio in {folder}"):
