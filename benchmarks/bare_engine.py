@@ -8,12 +8,12 @@ import numpy as np
 from benchmarks.workload import THREADS, Job
 from tests.support.rows import drain, greedy
 from tokenloom.cli import worker_flags
+from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom_model.cache.pool import blocks_for
 from tokenloom_model.calibration import round_weights
 from tokenloom_model.loading import family_of, open_device_for, open_weights
 from tokenloom_model.runners.chunks import flatten
 from tokenloom_model.scheduling.plan import Chunk
-from tokenloom_model.serving.loop import tune_garbage_collector
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.startup import load
 from tokenloom_model.weights.base import Scope

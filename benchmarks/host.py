@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.bench import Bench
 from benchmarks.comparison import heading, ratio, row, spread
+from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom_model.backends.devices import open_backend
 from tokenloom_model.backends.ops import CPU, FlatBatch, KvCache, StepLimits, TextModel
 from tokenloom_model.cache.layout import ONE_GROUP
@@ -24,7 +25,7 @@ from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Event, Prefilled, Prompt, Row
-from tokenloom_model.serving.loop import EngineLoop, tune_garbage_collector
+from tokenloom_model.serving.loop import EngineLoop
 from tokenloom_model.settings import GPU_SIZES, WorkerSettings
 
 LIMITS = StepLimits(*GPU_SIZES[:2], 131_072)

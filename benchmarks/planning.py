@@ -6,10 +6,10 @@ import time
 from benchmarks.bench import Bench, prose
 from benchmarks.comparison import heading, ratio, row, spread
 from tests.support.rows import greedy
+from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom_model.cache.pool import BlockPool
 from tokenloom_model.scheduling.queries import Choice, ChunkOutput
 from tokenloom_model.scheduling.scheduler import Scheduler
-from tokenloom_model.serving.loop import tune_garbage_collector
 
 FEW, MANY = 64, 640
 STEPS = 64

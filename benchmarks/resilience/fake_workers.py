@@ -17,7 +17,7 @@ class FakeWorker:
     """Gives each of its rows a token every step, from those of some real text."""
 
     def __init__(self, model: str, tokenizer_hash: str, tokens: list[int], most_rows: int):
-        self.step_seconds = 0.05
+        self.step_seconds, self.step_tokens = 0.05, 1
         self._hello = worker_pb2.Hello(
             model=model,
             fingerprint="fake",
@@ -27,7 +27,7 @@ class FakeWorker:
             block_tokens=16,
             max_sequences=most_rows,
         )
-        self._tokens = tokens
+        self._tokens = tokens * 2
         self._rows: dict[int, list[int]] = {}  # Tokens sent and wanted, by attempt.
         self._claims: list[int] = []
         self._steps_allowed = 0
@@ -68,23 +68,21 @@ class FakeWorker:
             while self._claims:
                 claims, self._claims = self._claims, []
                 await call.write(AttachRequest(claim={"attempts": claims}))
-            held += 1
+            held += self.step_tokens
             if not 0 < self._steps_allowed <= sent:  # As a real one, it joins the steps it holds.
                 await call.write(self._next_tokens(held))
                 sent, held = sent + 1, 0
 
-    def _next_tokens(self, steps: int) -> AttachRequest:
+    def _next_tokens(self, count: int) -> AttachRequest:
         message = AttachRequest(step={})
         for attempt, counts in list(self._rows.items()):
             sent, wanted = counts
             if not sent:
                 message.step.updates.add(attempt=attempt, prompt={})
             update = message.step.updates.add(attempt=attempt, position=sent)
-            counts[0] = min(sent + steps, wanted)
-            for position in range(sent, counts[0]):
-                update.output.token_ids.append(
-                    self._tokens[(attempt + position) % len(self._tokens)]
-                )
+            counts[0] = min(sent + count, wanted)
+            start = (attempt + sent) % (len(self._tokens) // 2)
+            update.output.token_ids.extend(self._tokens[start : start + counts[0] - sent])
             if counts[0] == wanted:
                 update.output.finish_reason, update.last = generation_pb2.FINISH_REASON_LENGTH, True
                 del self._rows[attempt]

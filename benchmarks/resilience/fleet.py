@@ -8,31 +8,23 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from benchmarks import event_loop
 from benchmarks.comparison import heading, row
 from benchmarks.resilience.fake_workers import FakeWorker
+from benchmarks.resilience.light_client import LightClient
 from benchmarks.workload import Prose
 from tests.support.cluster import Cluster
-from tokenloom.client.requests import CHANNEL_OPTIONS
+from tokenloom import AsyncClient
 from tokenloom.runtime.checkpoint import read_card
-from tokenloom.v1.generation_pb2 import GenerateRequest, ListModelsRequest
-from tokenloom.v1.generation_pb2_grpc import GenerationServiceStub
+from tokenloom.v1.generation_pb2 import GenerateRequest
 
 WORKERS, STREAMS, CONNECTIONS = 100, 1000, 10
-SETTLE_SECONDS, SECONDS = 6, 15
+SETTLE_SECONDS, SECONDS = 3, 8
+RATES = (2, 4, 6, 8, 12, 16, 20, 40, 80, 160, 320, 640)  # Tokens a second, for each stream.
+MOST_STEPS = 40  # A second. A higher rate has several tokens in a step.
 
 
-async def _read(stub: Any, text: str, counts: Counter[str]) -> None:
-    while True:
-        request = GenerateRequest(text=text, max_new_tokens=random.randint(300, 900))
-        async for delta in stub.GenerateStream(request):
-            counts["tokens"] += len(delta.outputs[0].token_ids)
-            counts["messages"] += 1
-
-
-def _run_workers(folder: Path, tokens: list[int], redis_url: str, step_seconds: Any) -> None:
+def _run_workers(folder: Path, tokens: list[int], redis_url: str, rate: Any) -> None:
     """In a process of their own, so that reading streams does not slow them."""
     tokenizer_hash, share = read_card(folder).tokenizer_hash, STREAMS // WORKERS * 2
     workers = [FakeWorker("tiny", tokenizer_hash, tokens, share) for _ in range(WORKERS)]
@@ -43,64 +35,67 @@ def _run_workers(folder: Path, tokens: list[int], redis_url: str, step_seconds: 
                 group.create_task(worker.run(redis_url))
             while True:
                 for worker in workers:
-                    worker.step_seconds = step_seconds.value
+                    worker.step_tokens = -(-rate.value // MOST_STEPS)
+                    worker.step_seconds = worker.step_tokens / rate.value
                 await asyncio.sleep(0.2)
 
     asyncio.run(run())
 
 
-async def _run(gateway: Any, step_seconds: Any, prose: Prose) -> None:
-    options = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
-    channels = [grpc.aio.insecure_channel(gateway.address, options) for _ in range(CONNECTIONS)]
-    stubs = [GenerationServiceStub(channel) for channel in channels]
-    counts: Counter[str] = Counter()
+async def _run(gateway: Any, rate: Any, prose: Prose) -> None:
+    texts, counts = [prose.take(32).text for _ in range(STREAMS)], Counter[str]()
 
-    async def attached() -> int:
-        return sum(
-            model.workers for model in (await stubs[0].ListModels(ListModelsRequest())).models
-        )
+    def request() -> GenerateRequest:
+        return GenerateRequest(text=random.choice(texts), max_new_tokens=random.randint(300, 900))
 
-    async with asyncio.TaskGroup() as group:
-        tasks = []
+    async with AsyncClient(gateway.address) as client:
+
+        async def attached() -> int:
+            return sum(model.workers for model in await client.list_models())
+
         while await attached() < WORKERS:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
-        for index in range(STREAMS):
-            reading = _read(stubs[index % CONNECTIONS], prose.take(32).text, counts)
-            tasks.append(group.create_task(reading))
-        for steps_a_second in (2, 10, 22, 30):
-            step_seconds.value = 1 / steps_a_second
+        connections = [
+            await asyncio.get_running_loop().create_connection(
+                lambda: LightClient(STREAMS // CONNECTIONS, request, counts),
+                *("127.0.0.1", gateway.port),
+            )
+            for _ in range(CONNECTIONS)
+        ]
+        await asyncio.sleep(SETTLE_SECONDS)
+        for rate.value in RATES:
             await asyncio.sleep(SETTLE_SECONDS)
             counts.clear()
             start, cpu = time.monotonic(), sum(gateway.cpu_times()[:2])
             await asyncio.sleep(SECONDS)
             seconds, got = time.monotonic() - start, counts.copy()
             row(
-                STREAMS * steps_a_second,
+                STREAMS * rate.value,
                 f"{got['tokens'] / seconds:.0f}",
-                f"{got['tokens'] / got['messages']:.1f}",
+                f"{got['tokens'] / got['messages']:.2f}",
+                f"{got['answers'] / seconds:.0f}",
+                f"{got['waited_ms'] / got['begun']:.0f} ms" if got["begun"] else "",
                 f"{(sum(gateway.cpu_times()[:2]) - cpu) / seconds:.0%}",
-                await attached(),
             )
-        assert "was lost" not in gateway.output()
-        for task in tasks:
-            task.cancel()
-    for channel in channels:
-        await channel.close()
+            assert not got["failures"]
+        assert (await attached(), "was lost" in gateway.output()) == (WORKERS, False)
+        for transport, _ in connections:
+            transport.close()
 
 
 def fleet(folder: Path, prose: Prose, rounds: int) -> None:
     heading(
         f"One gateway with {WORKERS} fake workers and {STREAMS} streams, {SECONDS} s once settled",
-        *("tokens a second offered", "delivered", "tokens a message", "the gateway's CPU"),
-        "workers held",
+        *("tokens a second offered", "delivered", "tokens a message", "answers a second"),
+        *("first token, mean", "the gateway's CPU"),
     )
     context = multiprocessing.get_context("spawn")
-    step_seconds = context.Value("d", 0.5)
+    rate = context.Value("i", RATES[0])
     with Cluster(folder) as cluster:
         cluster.redis()
         cluster.tokenizer()
         gateway = cluster.gateway()
-        details = folder, prose.take(1000).ids, cluster.redis_url, step_seconds
+        details = folder, prose.take(1000).ids, cluster.redis_url, rate
         (workers := context.Process(target=_run_workers, args=details, daemon=True)).start()
         cluster.callback(workers.kill)
-        event_loop.run(_run(gateway, step_seconds, prose))
+        event_loop.run(_run(gateway, rate, prose))

@@ -161,7 +161,7 @@ async def serving(
     tokenizers = Tokenizers(
         tokenizer_address, settings.queue_timeout, replace(trust, ticket=ticket)
     )
-    dispatcher = Dispatcher(queue, worker_address, settings)
+    dispatcher = Dispatcher(queue, worker_address, settings, gate.congested)
     catalog = Catalog(tokenizers, dispatcher, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)

@@ -20,6 +20,7 @@ import click
 from tokenloom.cli import children, server_flags
 from tokenloom.cli.children import Child, Supervisor
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped
+from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import all_of, running
 from tokenloom.runtime.trust import Trust
@@ -71,6 +72,7 @@ class Setup:
 
         url = self.flags["redis_url"]
         queue = redis_queue(url, self.flags["redis_prefix"]) if url else EmbeddedQueue()
+        tune_garbage_collector()
         return serving(self.settings, self.access, self.roles.tokenizer, queue, self.trust, counts)
 
 

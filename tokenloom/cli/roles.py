@@ -20,6 +20,7 @@ from tokenloom.runtime import hub, rpc
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource
 from tokenloom.runtime.queue import Consumer
+from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom.runtime.stopping import Stop
 from tokenloom.runtime.tasks import running
 from tokenloom.runtime.tickets import Tickets
@@ -161,7 +162,6 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     from tokenloom_model.head_start import claim_memory
 
     claim_memory(folder, settings)
-    from tokenloom_model.serving.loop import tune_garbage_collector
     from tokenloom_model.serving.worker import run_worker
     from tokenloom_model.startup import load
 

@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenloom.runtime.stopping import SIGNALS, Stop
 
+try:
+    from uvloop import new_event_loop
+except ImportError:  # A checkout that was never installed can still answer requests.
+    from asyncio import new_event_loop  # type: ignore[assignment]
+
 if TYPE_CHECKING:
     from tokenloom.runtime.queue.redis import RedisQueue
 
@@ -31,7 +36,8 @@ def run_until_signalled(server: Callable[[Stop], Coroutine[Any, Any, None]]) -> 
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_IGN)
 
-    asyncio.run(run())
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(run())
 
 
 async def unless_stopped(stop: Stop, step: Awaitable[T]) -> T:

@@ -1,6 +1,7 @@
 """The memory and processors that this process may really use, under cgroups v1 or v2."""
 
 import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -65,3 +66,14 @@ def release_freed_memory() -> None:
     """glibc keeps what large work has freed, where it counts against a container's limit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def tune_garbage_collector() -> None:
+    """Sets aside what there is now, and waits for more new objects than a full step has at once.
+
+    Otherwise each step's would soon count as old, and full collections would read every row's
+    tokens. Real garbage is still collected about as often as by default.
+    """
+    gc.freeze()
+    gc.set_threshold(10_000, 2, 2)
+    gc.enable()

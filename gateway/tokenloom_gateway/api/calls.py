@@ -45,13 +45,15 @@ def writer(gate: Gate, context: Context) -> Callable[[Message], Awaitable[None]]
     """Writes a stream's messages, but does not wait for a caller that has stopped reading."""
     begun = False
 
-    async def write(message: Message) -> None:
+    async def write_first(message: Message) -> None:
         nonlocal begun
-        if not begun:
-            # Apart, since gRPC can send no status after giving up a write that has the headers.
-            await _send_headers(context)
-            begun = True
-        await gate.delivered(context.write(message))
+        # Apart, since gRPC can send no status after giving up a write that has the headers.
+        await _send_headers(context)
+        begun = True
+        await write(message)
+
+    def write(message: Message) -> Awaitable[None]:
+        return gate.delivered(context.write(message)) if begun else write_first(message)
 
     return write
 

@@ -132,7 +132,7 @@ class Attempt:
     def take_outputs(self) -> list[generation_pb2.Output]:
         """All that is new of each output, in one piece."""
         taken, self.outputs = self.outputs, {}
-        return [taken[index] for index in sorted(taken)]
+        return [taken[index] for index in sorted(taken)] if len(taken) > 1 else [*taken.values()]
 
 
 def _drop_replayed(output: generation_pb2.Output, position: int, known: list[int]) -> None:

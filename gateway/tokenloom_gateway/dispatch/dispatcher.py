@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import grpc
 
@@ -34,7 +34,14 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, queue: Producer, address: str, settings: GatewaySettings):
+    def __init__(
+        self,
+        queue: Producer,
+        address: str,
+        settings: GatewaySettings,
+        congested: Callable[[], bool] = lambda: False,
+    ):
+        """`congested` says whether enough is being written to callers for now."""
         self.registry = Registry()
         self.feeders: dict[str, Feeder] = {}  # By fingerprint.
         # By model, the fingerprints of workers that this process restarts. Such a worker comes
@@ -43,7 +50,7 @@ class Dispatcher:
         self._queue = queue
         self._address = address
         self._settings = settings
-        self._waker = Waker()
+        self._waker = Waker(congested)
         self._outage = Outage()
         self._attempts: dict[int, Attempt] = {}
         self._new_fingerprints: asyncio.Queue[worker_pb2.Hello] = asyncio.Queue()
@@ -51,6 +58,10 @@ class Dispatcher:
     @property
     def reachable(self) -> bool:
         return self._outage.error is None
+
+    @property
+    def behind(self) -> bool:
+        return self._waker.behind
 
     def can_rejoin(self, model: str) -> bool:
         """A restarted worker finds its gateway through the queue."""

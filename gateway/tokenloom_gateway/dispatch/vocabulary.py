@@ -1,8 +1,10 @@
 """A model's vocabulary: the text and the bytes that token ids spell."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -25,6 +27,10 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.bytes_of = cache(self._bytes_of)
+        # What whole tokens add after any whole token, for those met so far.
+        self.whole_texts: dict[int, str] = {}
+        decoder = self._tokenizer.decoder
+        self._joins = bool(decoder) and _only_joins(json.loads(decoder.__getstate__()))
         self._special = frozenset(token for token, entry in added.items() if entry.special)
         self._respelt = self._respell({token: entry.content for token, entry in added.items()})
         # Of each spelling, with a last 0 for ids that only pad the model's vocabulary.
@@ -74,6 +80,12 @@ class Vocabulary:
         spelling: str | None = self._respelt.get(token) or self._tokenizer.id_to_token(token)
         return spelling
 
+    def learn_whole_text(self, token: int) -> None:
+        """Call it only for a token that has a spelling, and is no fallback byte."""
+        alone = self.decode([token])
+        if self._joins and REPLACEMENT not in alone:
+            self.whole_texts[token] = self.decode([token, token])[len(alone) :]
+
     def drops_space(self, token: int) -> bool:
         """Whether it has a space in front, except as a text's first token."""
         return self.bytes_of(token).startswith(b" ") and not self.decode([token]).startswith(" ")
@@ -100,3 +112,17 @@ class Vocabulary:
             if not BYTE_TOKEN.fullmatch(spelling) and REPLACEMENT not in self.decode([token]):
                 return [token]
         return []
+
+
+def _only_joins(decoder: dict[str, Any]) -> bool:
+    """Whether a whole token reads the same after any other, which is so for nearly all decoders."""
+    fused = False
+    for step in decoder.get("decoders", [decoder]):
+        if step["type"] == "Strip":
+            if step["start"] > 1 or step["stop"]:
+                return False
+        elif step["type"] in ("ByteLevel", "Fuse"):
+            fused = True
+        elif fused or step["type"] not in ("Replace", "Metaspace", "ByteFallback"):
+            return False
+    return True

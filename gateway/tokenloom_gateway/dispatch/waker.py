@@ -1,39 +1,44 @@
 """Tells requests of their new tokens no faster than deltas can be written.
 
-Under load, grpc.aio completes only one operation in each turn of the event loop. Deltas that were
-written faster than that would queue up in front of new calls and workers' messages. So they take
-only some of the turns, and the tokens of a stream that has to wait join into one delta.
+grpc.aio completes its operations in order. Deltas that were written faster than that would queue up
+in front of new calls and workers' messages. So only a few are under way at once, and the tokens of
+a stream that has to wait join into one delta.
 """
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
-TURNS_EACH = 4
-# Turns of the loop cost time too, so a load that cannot fill the queue is not held back.
-FREE_A_SECOND, FREE_AT_ONCE = 600, 128
+AT_ONCE = 16
+BEHIND_SECONDS = 0.5
 
 
 class Waker:
-    def __init__(self) -> None:
+    def __init__(self, congested: Callable[[], bool]):
+        self._congested = congested
         self._waiting: OrderedDict[asyncio.Event, None] = OrderedDict()
         self._filled = asyncio.Event()
+        self._busy_since = math.inf
+
+    @property
+    def behind(self) -> bool:
+        """Whether streams have been waiting, with no break, for so long that it is overload."""
+        return time.monotonic() - self._busy_since > BEHIND_SECONDS
 
     def wake(self, event: asyncio.Event) -> None:
+        if not self._waiting:
+            self._filled.set()
         self._waiting[event] = None
-        self._filled.set()
 
     async def run(self) -> None:
-        free, counted = float(FREE_AT_ONCE), time.monotonic()
         while True:
             await self._filled.wait()
-            now = time.monotonic()
-            free, counted = min(free + (now - counted) * FREE_A_SECOND, FREE_AT_ONCE), now
+            self._busy_since = time.monotonic()
             while self._waiting:
-                self._waiting.popitem(last=False)[0].set()
-                if free >= 1:
-                    free -= 1
-                    continue
-                for _ in range(TURNS_EACH):
-                    await asyncio.sleep(0)
+                for _ in range(0 if self._congested() else min(len(self._waiting), AT_ONCE)):
+                    self._waiting.popitem(last=False)[0].set()
+                await asyncio.sleep(0)
             self._filled.clear()
+            self._busy_since = math.inf

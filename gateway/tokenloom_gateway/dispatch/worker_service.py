@@ -19,6 +19,7 @@ Context = grpc.aio.ServicerContext[AttachRequest, AttachResponse]
 _TICK_SECONDS = 0.25
 _STALLED_SECONDS = 1.0  # A worker writes about twice a second.
 _HEARTBEAT_SECONDS = 1.0
+_PACED_SECONDS = 0.125
 _log = logging.getLogger(__name__)
 
 
@@ -62,7 +63,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         _log.info("A worker for %s joined on %s", worker.hello.model, worker.hello.backend)
         silence.on_stall, clean = partial(self._dispatcher.note_silence, worker), False
         try:
-            async with running(_keep_writing(worker, context)):
+            async with running(self._keep_writing(worker, context)):
                 while not clean and isinstance(message := await context.read(), AttachRequest):
                     silence.seconds, worker.silent = 0.0, False
                     match message.WhichOneof("message"):
@@ -88,13 +89,21 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             )
             self._dispatcher.leave(worker, clean)
 
+    async def _keep_writing(self, worker: Worker, context: Context) -> None:
+        """A worker takes batches only while it hears from a gateway.
 
-async def _keep_writing(worker: Worker, context: Context) -> None:
-    """A worker takes batches only while it hears from a gateway."""
-    with contextlib.suppress(grpc.aio.InternalError):  # The stream has ended; the reader sees it.
-        while True:
-            allowed = worker.steps_read + STEPS_AHEAD
-            await context.write(AttachResponse(cancel=worker.take_cancels(), steps_allowed=allowed))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await worker.has_news.wait()
+        A gateway that is behind would join the worker's steps anyway, so it has the worker do that.
+        """
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(
+            grpc.aio.InternalError
+        ):  # The stream has ended; the reader sees it.
+            while True:
+                paced = bool(worker.claims) and self._dispatcher.behind
+                allowed = worker.steps_read + (1 if paced else STEPS_AHEAD)
+                cancels = worker.take_cancels()
+                await context.write(AttachResponse(cancel=cancels, steps_allowed=allowed))
+                seconds = _PACED_SECONDS if paced else _HEARTBEAT_SECONDS
+                timer = loop.call_later(seconds, worker.has_news.set)
+                await worker.has_news.wait()
+                timer.cancel()

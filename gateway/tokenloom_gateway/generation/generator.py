@@ -67,7 +67,6 @@ class Generator:
                                 on_prompt(route, plan.prompt.ids)
                             async with contextlib.aclosing(self._run(plan, job)) as deltas:
                                 async for delta in deltas:
-                                    record.generated(delta)
                                     yield delta
                         return
                     except StrandedError:
@@ -132,9 +131,10 @@ class Generator:
         )
         if request.received:
             delta.outputs.extend(await _resume(request, route, attempts, texts))
-            usage.generated_tokens = validation.received_tokens(request)
+            for output in filter(lambda output: output.finish_reason, delta.outputs):
+                job.record.finished(output)
             if all(text.finished for text in texts):
-                delta.usage.CopyFrom(_totalled(usage, texts))
+                _add_usage(delta, usage, texts, job)
                 yield delta
                 return
             if len(attempts) > 1:
@@ -146,29 +146,44 @@ class Generator:
             usage.cached_tokens = min(report.cached_tokens, len(prompt))
             if scored:
                 delta.prompt_score.CopyFrom(total_up(prompt[1:], report.score))
-            while not all(text.finished for text in texts):
-                while not any(attempt.outputs for attempt in attempts):
-                    await next_change(*attempts)
+            unfinished = {index for index, text in enumerate(texts) if not text.finished}
+            while True:
                 wake.clear()
+                taken, tokens = False, 0
                 for attempt in attempts:
                     for output in attempt.take_outputs():
-                        texts[output.index].fill(output)
+                        text = texts[output.index]
+                        taken, tokens = True, max(tokens, text.fill(output))
                         delta.outputs.append(output)
-                        usage.generated_tokens += len(output.token_ids)
-                        if request.stop and output.finish_reason:
-                            self._dispatcher.withdraw(attempt)
-                            attempt.error = None  # Its output ended before anything went wrong.
-                if all(text.finished for text in texts):
-                    delta.usage.CopyFrom(_totalled(usage, texts))
-                yield delta
-                delta = pb.GenerateResponse()
-                if any(attempt.outputs for attempt in attempts):
-                    await wake.wait()  # Even tokens that came during the write wait their turn.
+                        if text.finished:
+                            job.record.finished(output)
+                            unfinished.discard(output.index)
+                            if request.stop:
+                                self._dispatcher.withdraw(attempt)
+                                attempt.error = None  # Its output ended before anything went wrong.
+                if tokens:
+                    job.record.generated(tokens)
+                if not unfinished:
+                    _add_usage(delta, usage, texts, job)
+                    yield delta
+                    return
+                if taken:
+                    yield delta
+                    delta = pb.GenerateResponse()
+                # Even tokens that came during the write wait their turn.
+                for attempt in attempts:
+                    if attempt.error and not any(each.outputs for each in attempts):
+                        raise attempt.error
+                await wake.wait()
 
 
-def _totalled(usage: pb.Usage, texts: list[outputs.OutputText]) -> pb.Usage:
+def _add_usage(
+    last: pb.GenerateResponse, usage: pb.Usage, texts: list[outputs.OutputText], job: Job
+) -> None:
+    usage.generated_tokens = sum(text.tokens for text in texts)
     usage.reasoning_tokens = sum(text.reasoning_tokens for text in texts)
-    return usage
+    last.usage.CopyFrom(usage)
+    job.record.usage = usage
 
 
 async def _resume(

@@ -9,6 +9,7 @@ from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_gateway.dispatch.vocabulary import BYTE_TOKEN, REPLACEMENT, Vocabulary
 
 _CHARACTER_BYTES = 4
+_ENDED_BY_A_TOKEN = (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP)
 
 
 class TextSource(Protocol):
@@ -26,20 +27,34 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()):
         self._vocabulary = vocabulary
-        self._restart(vocabulary.anchor(prompt))
+        self._restart(anchor := vocabulary.anchor(prompt))
+        self._settled = bool(anchor)  # The window is one token, and all its text is sent.
 
     def _restart(self, window: list[int]) -> None:
         self._window = window  # The last settled token, then those whose text may still change.
         self._sent = len(self._vocabulary.decode(window))  # Characters of the window's text.
+        self._last: int | None = (
+            None  # Set: it stands in for the window, which is then out of date.
+        )
 
     def push(self, ids: Iterable[int]) -> str:
         """Returns the text that no later token can change."""
-        return "".join(self._push(token) for token in ids)
+        text, known = "", self._vocabulary.whole_texts
+        for token in ids:
+            if self._settled and token in known:
+                text += known[token]
+                self._last = token
+            else:
+                text += self._push(token)
+        return text
 
     def _push(self, token: int) -> str:
         if (spelling := self._vocabulary.spelling(token)) is None:
             return ""
+        if self._last is not None:
+            self._restart([self._last])
         self._window.append(token)
+        self._settled = False
         if BYTE_TOKEN.fullmatch(spelling):
             return ""  # A run of fallback bytes is decoded as one: a bad byte later spoils all.
         text = self._vocabulary.decode(self._window)
@@ -47,6 +62,8 @@ class Detokenizer:
         piece = settled[self._sent :]
         if settled == text:
             self._restart([token])
+            self._settled = bool(spelling)
+            self._vocabulary.learn_whole_text(token)
         elif len(self._window) > 2 * _CHARACTER_BYTES:
             # A long run of bytes that are no text. Only its last character can still change.
             self._restart(self._window[-_CHARACTER_BYTES:])
@@ -61,7 +78,7 @@ class Detokenizer:
 
     def rest(self) -> str:
         """What is held back, as it reads if no more tokens come."""
-        return self._vocabulary.decode(self._window)[self._sent :]
+        return "" if self._settled else self._vocabulary.decode(self._window)[self._sent :]
 
 
 class StopMatcher:
@@ -131,21 +148,24 @@ class OutputText:
         self._detokenizer = detokenizer
         self._stops = StopMatcher(stops) if stops else None
         self.finished = False
+        self.tokens = 0  # That it has kept.
 
     @property
     def reasoning_tokens(self) -> int:
         return 0
 
-    def fill(self, output: pb.Output) -> None:
-        """Sets the text. At a stop string it also drops the tokens that came after."""
-        ended_by_token = output.finish_reason in (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP)
-        tokens = output.token_ids[: -1 if ended_by_token else None]
+    def fill(self, output: pb.Output) -> int:
+        """Sets the text. Returns how many tokens it keeps: a stop string drops those after it."""
+        reason = output.finish_reason
+        tokens = output.token_ids[: -1 if reason in _ENDED_BY_A_TOKEN else None]
         if self._stops:
             self._fill_until_stop(output, tokens, self._stops)
+            self.finished = bool(output.finish_reason)
         else:
-            output.text = self._detokenizer.push(tokens)
-            output.text += self._detokenizer.rest() if output.finish_reason else ""
-        self.finished = bool(output.finish_reason)
+            text, self.finished = self._detokenizer.push(tokens), bool(reason)
+            output.text = text + self._detokenizer.rest() if reason else text
+        self.tokens += (kept := len(output.token_ids))
+        return kept
 
     def _fill_until_stop(self, output: pb.Output, tokens: list[int], stops: StopMatcher) -> None:
         """Goes token by token, so that the result does not depend on how they were grouped."""

@@ -166,9 +166,9 @@ class ReplyText(OutputText):
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_tokens
 
-    def fill(self, output: pb.Output) -> None:
+    def fill(self, output: pb.Output) -> int:
         parser, calls = self._parser, self._parser.calls
-        super().fill(output)
+        kept = super().fill(output)
         output.reasoning, parser.reasoning = "".join(parser.reasoning), []
         if calls and parser.position.part == parts.CALLS:
             output.text += self._stops.rest() if self._stops else ""
@@ -176,3 +176,4 @@ class ReplyText(OutputText):
             calls.news.clear()
             if output.finish_reason == pb.FINISH_REASON_EOS:
                 output.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+        return kept

@@ -41,31 +41,27 @@ class Record:
     _first_token: float = 0.0
     _last_token: float = 0.0
 
-    def generated(self, delta: pb.GenerateResponse) -> None:
-        tokens = 0
-        for output in delta.outputs:
-            tokens = max(tokens, len(output.token_ids))
-            if output.finish_reason:
-                _FINISHED.add(1, self.model, _REASONS[output.finish_reason])
-        if tokens:
-            now = time.monotonic()
-            if self._first_token:  # Tokens that came together share the wait.
-                self.observe(_NEXT_TOKEN, (now - self._last_token) / tokens, times=tokens)
-            else:
-                self._first_token = now
-                self.observe(_FIRST_TOKEN, now - self._arrived)
-                self.span.note("first token")
-            self._last_token = now
-        if delta.HasField("usage"):
-            self.usage = delta.usage
+    def generated(self, tokens: int) -> None:
+        """For each delta that has any: the most that one of its outputs has."""
+        now = time.monotonic()
+        if not self._first_token:
+            self._first_token = now
+            self.observe(_FIRST_TOKEN, now - self._arrived)
+            self.span.note("first token")
+        elif self.timed:  # Tokens that came together share the wait.
+            _NEXT_TOKEN.observe((now - self._last_token) / tokens, self.model, times=tokens)
+        self._last_token = now
+
+    def finished(self, output: pb.Output) -> None:
+        _FINISHED.add(1, self.model, _REASONS[output.finish_reason])
 
     def failed_over(self, cause: str) -> None:
         self.failovers += 1
         _FAILOVERS.add(1, self.model, cause)
 
-    def observe(self, latency: Histogram, seconds: float, times: int = 1) -> None:
+    def observe(self, latency: Histogram, seconds: float) -> None:
         if self.timed:
-            latency.observe(seconds, self.model, times=times)
+            latency.observe(seconds, self.model)
 
     def _end(self, kind: str, call_id: str, error: BaseException | None) -> None:
         seconds = time.monotonic() - self._arrived

@@ -1,6 +1,5 @@
 """Steps the engine on one thread while another feeds it. The engine never waits on the network."""
 
-import gc
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,17 +9,6 @@ from tokenloom_model.scheduling.rows import Event, Row
 from tokenloom_model.serving.headroom import Headroom
 
 HEARTBEAT_SECONDS = 0.5
-
-
-def tune_garbage_collector() -> None:
-    """Sets aside what there is now, and waits for more new objects than a full step has at once.
-
-    Otherwise each step's would soon count as old, and full collections would read every row's
-    tokens. Real garbage is still collected about as often as by default.
-    """
-    gc.freeze()
-    gc.set_threshold(10_000, 2, 2)
-    gc.enable()
 
 
 class EngineLoop:
