@@ -54,7 +54,7 @@ def failover(folder: Path, prose: Prose, rounds: int) -> None:
         cluster.redis()
         cluster.tokenizer()
         client = cluster.client(gateway := cluster.gateway())
-        workers = [cluster.worker()]
+        workers, seen = [cluster.worker()], 0
         for fault, name in (("kill", "killed"), ("suspend", "frozen")):
             for case, (streams, options) in CASES.items():
                 options = options | {"max_new_tokens": NEW_TOKENS, "ignore_eos": True}
@@ -66,7 +66,8 @@ def failover(folder: Path, prose: Prose, rounds: int) -> None:
                     victim, before, gap = _disturbed(client, workers, prompts, fault, **options)
                     workers.remove(victim)
                     cluster.wait_for_workers(1, gateway)
-                    lost = int(re.findall(r"lost with (\d+) rows", gateway.output())[-1])
+                    log, seen = gateway.output()[seen:], len(gateway.output())
+                    lost = max(map(int, re.findall(r"(?:lost with|hedging) (\d+) rows", log)))
                     if not lost:
                         continue  # The fault came too late to show anything.
                     fresh = [prose.take(PROMPT_TOKENS + FAULT_AFTER).ids for _ in range(lost)]

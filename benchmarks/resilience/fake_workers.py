@@ -23,6 +23,7 @@ class FakeWorker:
             fingerprint="fake",
             tokenizer_hash=tokenizer_hash,
             exact=True,
+            prefix_cache=True,
             cache_tokens=2**30,
             block_tokens=16,
             max_sequences=most_rows,

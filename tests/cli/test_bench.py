@@ -20,6 +20,7 @@ def test_failed_requests_add_to_no_rate_and_no_latency():
     assert describe(summarise([good, bad, good], 2)).splitlines() == [
         "2 requests completed in 2.0 s, 1 failed with UNAVAILABLE",
         "1.0 requests, 3.0 generated tokens and 5.0 prompt tokens a second",
+        "0.0% of the prompt tokens came from a cache",
         "",
         "Milliseconds     mean    p50     p90     p95     p99     max",
         "First token      100.0   100.0   100.0   100.0   100.0   100.0",
@@ -38,6 +39,18 @@ def test_every_request_has_the_lengths_that_were_asked_for(tiny_service, pace):
     tokens = [figures[f"{kind}_tokens"] for kind in ("prompt", "cached", "generated")]
     assert tokens == [7 * 40, 0, 7 * 9]
     assert 0 < figures["time_to_first_token_ms"]["max"] <= figures["e2e_request_latency_ms"]["max"]
+
+
+def test_conversations_report_how_much_of_their_past_was_cached(tiny_service):
+    sizes = ("--requests=3", "--turns=3", "--system-tokens=32", "--prompt-tokens=20")
+    command = ("bench", "--address", tiny_service, *sizes, "--max-new-tokens=9")
+    figures = json.loads(run(*command, "--json").stdout)
+    assert (figures["completed"], figures["prompt_tokens"]) == (9, 3 * (52 + 81 + 110))
+    assert figures["earlier_turns_cached_share"] == round((28 + 57) / (29 + 58), 4)
+    text = run(*command).stdout
+    assert ("of the earlier turns" in text, "of later turns" in text) == (True, True)
+    done = run(*command, "--turns=50")
+    assert (done.returncode, "3 failed with INVALID_ARGUMENT" in done.stdout) == (1, True)
 
 
 def test_a_wrong_model_or_address_is_one_line_and_no_figures(tiny_service):

@@ -44,7 +44,7 @@ class Catalog:
         self.without_worker: Counter[str] = Counter()  # The requests that wait, by model.
 
     def names(self) -> list[str]:
-        return sorted({*self._tokenizers.hash_by_model, *(w.hello.model for w in self._registry)})
+        return sorted({*self._tokenizers.hash_by_model, *self._registry.models()})
 
     async def route(
         self, model: str, fingerprint: str, needs: Set[str], speech: bool = False

@@ -19,6 +19,7 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.capacity import check_backlog, check_fits
 from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError
 from tokenloom_gateway.dispatch.feeder import Feeder
+from tokenloom_gateway.dispatch.pacing import Pacer
 from tokenloom_gateway.dispatch.registry import Registry, Worker
 from tokenloom_gateway.dispatch.waker import Waker
 from tokenloom_gateway.settings import GatewaySettings
@@ -253,11 +254,13 @@ class Dispatcher:
 
     async def _feed(self, fingerprint: str, model: str) -> None:
         feeder, audited, stalled = self.feeders[fingerprint], -math.inf, False
+        pacer = Pacer()
         while True:
             seconds = _WATCH_SECONDS if stalled or feeder.waits_for_homes else _AUDIT_SECONDS
             timer = asyncio.get_running_loop().call_later(seconds, feeder.changed.set)
             await feeder.changed.wait()
             timer.cancel()
+            await pacer.wait()
             feeder.changed.clear()
             if stalled := any(each.stalled for each in self.registry.of_fingerprint(fingerprint)):
                 self.hedge(fingerprint)

@@ -13,6 +13,7 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import FieldError
 from tokenloom_gateway.admission.limits import Allowance
 from tokenloom_gateway.admission.turns import FairQueue
+from tokenloom_gateway.dispatch.pacing import Pacer
 from tokenloom_gateway.telemetry import requests
 
 # Rows times the longest text. This bounds the padded matrix and the time that a call takes.
@@ -52,6 +53,7 @@ class _Queue:
         self._waiters = FairQueue[_Waiter]()
         self._texts = Allowance(MAX_WAITING_TEXTS, "texts that wait for the tokenizer worker")
         self._bytes = Allowance(MAX_WAITING_BYTES, "bytes that wait for the tokenizer worker")
+        self._pacer = Pacer()
         self._task: asyncio.Task[None] | None = None
 
     async def encode(
@@ -81,7 +83,10 @@ class _Queue:
         return batch
 
     async def _drain(self) -> None:
-        while batch := self._next_batch():
+        while self._waiters:
+            await self._pacer.wait()
+            if not (batch := self._next_batch()):
+                return
             try:
                 response = await self._call([waiter.item for waiter in batch])
                 rows = zip(batch, unpadded(response.ids), strict=True)

@@ -131,6 +131,9 @@ class Registry:
     def of_fingerprint(self, fingerprint: str) -> Sequence[Worker]:
         return self._of_fingerprint.get(fingerprint, ())
 
+    def models(self) -> list[str]:
+        return [model for model, workers in self._of_model.copy().items() if workers]
+
     def kinds_of(self, fingerprint: str) -> Sequence[Worker]:
         """One of each set of its workers that accept the same rows. A large fleet has few."""
         return tuple(self._kinds.get(fingerprint, {}).values())

@@ -141,7 +141,8 @@ class Tokenizers:
         self._loaded: dict[str, asyncio.Task[ModelTokenizer]] = {}
 
     async def get(self, tokenizer_hash: str) -> ModelTokenizer:
-        return await asyncio.shield(self._loading(tokenizer_hash))
+        loading = self._loading(tokenizer_hash)
+        return loading.result() if loading.done() else await asyncio.shield(loading)
 
     def has(self, tokenizer_hash: str) -> bool:
         """If not, it is asked for meanwhile."""

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from tests.support import tiny
 from tests.support.processes import GPT2
@@ -97,3 +97,10 @@ def test_a_long_run_of_broken_bytes_is_not_decoded_again_for_each(monkeypatch):
     monkeypatch.setattr(vocabulary, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
     assert "".join(pieces(vocabulary, ids)) == expected
     assert max(lengths) < 10
+
+
+def test_a_decoder_that_looks_at_neighbours_is_asked_for_every_token():
+    tokenizer = Tokenizer(models.WordLevel({"a</w>": 0, "b": 1}, "b"))
+    tokenizer.decoder = decoders.BPEDecoder()
+    vocabulary, ids = Vocabulary(tokenizer.to_str()), [0, 1, 1, 0, 0, 1]
+    assert "".join(pieces(vocabulary, ids)) == tokenizer.decode(ids) == "a bba a b"
