@@ -1,5 +1,6 @@
 """The checks of a text model."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,7 +15,7 @@ from benchmarks.gpu.scale import NOISE, Scale, Shape, word_tokenizer
 from benchmarks.gpu.subject import Subject, answers
 from tests.support.drafting import always_drafting
 from tests.support.quantised_checkpoints import save_quantised
-from tests.support.rows import beams, greedy, sampled, scored
+from tests.support.rows import answer, beams, drain, greedy, sampled, scored
 from tests.support.tiny import add_predictor, edit_json, save_model
 from tokenloom import Client
 from tokenloom_model.backends.cuda.runner import graphs
@@ -22,8 +23,10 @@ from tokenloom_model.backends.reference import ReferenceOps
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
+from tokenloom_model.offload.offloader import open_offloader
 from tokenloom_model.scheduling.queries import SamplingParams
 from tokenloom_model.scheduling.rows import Prompt, Row
+from tokenloom_model.settings import WorkerSettings
 
 
 def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> None:
@@ -40,6 +43,7 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
             if precision != shape.precisions[-1]:
                 continue
             check_picks(subject, report)
+            check_offload(subject, report)
             if shape.drafts:
                 check_drafts(subject, report)
             if shape.long:
@@ -97,6 +101,33 @@ def check_parity(subject: Subject, report: Report) -> None:
         return torch.cat(values)
 
     subject.report_parity(report, ours, theirs)
+
+
+def check_offload(subject: Subject, report: Report) -> None:
+    prompt = subject.prompt(4 * BLOCK_SIZE + 1)
+
+    def ask(engine: Any, ids: list[int]) -> tuple[Any, bool]:
+        engine.add(row := sampled(ids, 2, temperature=1.0))
+        return answer(drain(engine), row), bool(row.cached_tokens)
+
+    def engine(**settings: Any) -> Any:
+        made = subject.engine()
+        details = made.scheduler, subject.runner, "", 60.0
+        made.offloader = open_offloader(WorkerSettings(**settings), *details)
+        return made
+
+    with tempfile.TemporaryDirectory() as folder:
+        cold, _ = ask(engine(prefix_cache_dir=Path(folder), prefix_cache_host_mib=0), prompt)
+        for store in subject.runner.stores:
+            store.zero_()
+        found = ask(engine(prefix_cache_dir=Path(folder), prefix_cache_host_mib=0), prompt)
+    report.check("the same bits from blocks read from disk", found == (cold, True))
+    ask(spilling := engine(prefix_cache_host_mib=1024), prompt)
+    pool = spilling.scheduler.blocks
+    pool.max_unused = 0
+    pool.release([])  # Evicts them all.
+    drain(spilling)
+    report.check("the same bits from the host's memory", ask(spilling, prompt) == (cold, True))
 
 
 def check_rounded(subject: Subject, report: Report) -> None:

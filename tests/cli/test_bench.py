@@ -49,7 +49,7 @@ def test_conversations_report_how_much_of_their_past_was_cached(tiny_service):
     assert figures["earlier_turns_cached_share"] == round((28 + 57) / (29 + 58), 4)
     text = run(*command).stdout
     assert ("of the earlier turns" in text, "of later turns" in text) == (True, True)
-    done = run(*command, "--turns=50")
+    done = run(*command, "--system-tokens=600000")
     assert (done.returncode, "3 failed with INVALID_ARGUMENT" in done.stdout) == (1, True)
 
 

@@ -106,6 +106,31 @@ def test_a_gpu_worker_keeps_its_compiled_kernels_on_the_model_volume():
     assert found == [(True, True)]
 
 
+@pytest.mark.parametrize(
+    ("values", "claim", "mib"),
+    [("everything", "loom-tokenloom-prefixes", 184_200), ("outside", "prefixes", 4605)],
+)
+def test_model_workers_alone_share_the_volume_for_prefixes(values, claim, mib):
+    made = of_kind(rendered(values), "PersistentVolumeClaim")
+    assert (claim in made) == (values == "everything")
+    for deployment in of_kind(rendered(values), "Deployment").values():
+        role, pod = container(deployment), deployment["spec"]["template"]["spec"]
+        volume = {"name": "prefixes", "persistentVolumeClaim": {"claimName": claim}}
+        found = (
+            volume in pod.get("volumes", ()),
+            {"--prefix-cache-dir=/prefixes", f"--prefix-cache-disk-mib={mib}"} <= {*role["args"]},
+        )
+        assert found == (role["name"] == "worker",) * 2
+
+
+def test_workers_may_reach_every_process_of_a_gateway():
+    policies = of_kind(rendered("everything"), "NetworkPolicy")
+    rules = policies["loom-tokenloom-gateway"]["spec"]["ingress"]
+    assert {rule["ports"][0]["port"] for rule in rules} >= {50053, 50054, 50055}
+    gateway = of_kind(rendered("everything"), "Deployment")["loom-tokenloom-gateway"]
+    assert "--gateway-processes=3" in container(gateway)["args"]
+
+
 def test_each_model_has_its_own_workers_and_scaler():
     deployments = of_kind(rendered("everything"), "Deployment")
     scalers = [each["spec"] for each in of_kind(rendered("everything"), "ScaledObject").values()]
@@ -139,6 +164,7 @@ def test_the_default_images_are_this_release():
     ("values", "words"),
     [
         ({"gateway": {"replica": 3}}, "replica"),
+        ({"prefixCache": {"existingClaim": "a"}}, "needs prefixCache.gibibytes"),
         ({"models": []}, "models"),
         ({"models": [{"source": "a/b", "gpus": 2}]}, "gpus"),
         ({"models": [{"source": "a/b"}, {"source": "c/d", "name": "a/b"}]}, "is given twice"),

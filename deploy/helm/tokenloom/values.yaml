@@ -29,11 +29,12 @@ worker:
 
 gateway:
   replicas: 2
+  processes: 1 # In each pod.
   args: []
   drainSeconds: 120
   # Callers reconnect this often, with no harm to open calls, and so reach new gateways.
   maxConnectionSeconds: 60
-  resources: # A gateway can use little more than one core.
+  resources: # For one process, which can use little more than one core.
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 3Gi} # With room for the child processes that check JSON schemas.
 
@@ -66,6 +67,13 @@ modelCache:
   storageClass: ""
   accessModes: [ReadWriteMany]
   existingClaim: ""
+
+# A volume for the KV blocks of prompts that have been read, which all model workers share.
+prefixCache:
+  gibibytes: 0 # Such as 200: makes a claim of that size, and fills nine tenths of it. 0: none.
+  storageClass: ""
+  accessModes: [ReadWriteMany]
+  existingClaim: "" # To use in place of a new one.
 
 hub:
   token: ""

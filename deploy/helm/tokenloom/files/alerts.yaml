@@ -59,4 +59,4 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The gateway {{ $labels.instance }} is near the one core that it can use. Add gateways."
+          summary: "A process of the gateway {{ $labels.instance }} is near the one core that it can use. Add gateways."

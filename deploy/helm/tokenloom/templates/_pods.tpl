@@ -89,6 +89,10 @@ securityContext:
 {{- else -}}
 {{- $_ := set $volumes "/models" (dict "emptyDir" dict) -}}
 {{- end -}}
+{{- if and (eq (index . 1) "worker") $v.prefixCache.gibibytes -}}
+{{- $claim := $v.prefixCache.existingClaim | default (printf "%s-prefixes" $name) -}}
+{{- $_ := set $volumes "/prefixes" (dict "persistentVolumeClaim" (dict "claimName" $claim)) -}}
+{{- end -}}
 {{- range $folder, $secret := $secrets -}}
 {{- if $secret.secretName }}{{ $_ := set $volumes (printf "/etc/tokenloom/%s" $folder) (dict "secret" $secret) }}{{ end -}}
 {{- end -}}

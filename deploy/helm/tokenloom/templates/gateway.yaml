@@ -4,6 +4,9 @@
 {{- $args = append $args (printf "--tokenizer=%s-tokenizer:50052" (include "tokenloom.name" .)) }}
 {{- $args = append $args (printf "--drain-timeout=%d" (int $v.gateway.drainSeconds)) }}
 {{- $args = append $args (printf "--max-connection-age=%d" (int $v.gateway.maxConnectionSeconds)) }}
+{{- if gt (int $v.gateway.processes) 1 }}
+{{- $args = append $args (printf "--gateway-processes=%d" (int $v.gateway.processes)) }}
+{{- end }}
 {{- if $v.service.httpPort }}
 {{- $_ := set $ports "http" 8000 }}
 {{- $args = append $args "--http-port=8000" }}

@@ -8,10 +8,13 @@
 {{- $scrapers := .Values.networkPolicy.scrapers }}
 {{- /* By role and port, who may connect. An empty list admits anyone. */}}
 {{- $rules := dict
-  "gateway" (dict "50051" $callers "8000" $callers "50053" (list $peers.worker) "9400" $scrapers)
+  "gateway" (dict "50051" $callers "8000" $callers "9400" $scrapers)
   "tokenizer" (dict "50052" (list $peers.gateway) "9400" $scrapers)
   "worker" (dict "9400" $scrapers)
 }}
+{{- range until (int .Values.gateway.processes) }}
+{{- $_ := set $rules.gateway (add 50053 . | toString) (list $peers.worker) }}
+{{- end }}
 {{- if include "tokenloom.bundledRedis" . }}
 {{- $_ := set $rules "redis" (dict "6379" (list $peers.gateway $peers.worker)) }}
 {{- end }}

@@ -2,6 +2,9 @@
 {{- $device := empty .gpus | ternary "cpu" "cuda" }}
 {{- $args := list (printf "--model=%s=%s" .name .location) (printf "--device=%s" $device) }}
 {{- $args = append $args (printf "--drain-timeout=%d" (int .drainSeconds)) }}
+{{- with $.Values.prefixCache.gibibytes }}
+{{- $args = concat $args (list "--prefix-cache-dir=/prefixes" (printf "--prefix-cache-disk-mib=%d" (mul . 921))) }}
+{{- end }}
 {{- if .gpus }}
 {{- $_ := mergeOverwrite .resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
 {{- $_ := set . "tolerations" (append (.tolerations | default list) (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
