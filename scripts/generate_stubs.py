@@ -17,6 +17,8 @@ VERSION_GUARDS = re.compile(
     r"|^GRPC_GENERATED_VERSION = .*?^    \)\n",
     re.MULTILINE | re.DOTALL,
 )
+# Older releases of grpcio, which tokenloom-client supports, refuse this argument of a call.
+REGISTERED_METHOD = re.compile(r",\s+_registered_method=True")
 
 
 def stubs_in(root: Path) -> dict[str, bytes]:
@@ -34,7 +36,7 @@ def generate(root: Path) -> None:
         env=os.environ | {"PATH": path},
     )
     for stub in (root / "tokenloom/v1").glob("*_pb2*.py"):
-        stub.write_text(VERSION_GUARDS.sub("", stub.read_text()))
+        stub.write_text(REGISTERED_METHOD.sub("", VERSION_GUARDS.sub("", stub.read_text())))
 
 
 if __name__ == "__main__":

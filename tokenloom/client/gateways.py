@@ -1,13 +1,17 @@
 """The gateways that a client may call: it stays with one until that fails."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
+
+import grpc
 
 from tokenloom.client.requests import CHANNEL_OPTIONS, DEFAULT_ADDRESS
 from tokenloom.tls import Tls
 
 RETRY_SECONDS = 15.0
+_CONNECTS_IN_BACKGROUND = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 74)
 
 
 class Gateways:
@@ -42,6 +46,21 @@ class Gateways:
         self.reached = False  # Whether any of them has ever answered.
         channels = self.channels  # Not through `self`: a cycle would keep dropped channels open.
         self.stub = functools.cache(lambda kind, index: kind(channels[index]))
+        self._health_checks: dict[int, object] = {}  # Kept, since dropping a call cancels it.
+
+    def keep_connecting(self, index: int) -> None:
+        """Leaves a health check waiting on a channel that cannot connect by itself.
+
+        Before grpcio 1.74, a blocking channel on which no call waits reads its socket only every
+        five seconds, so its handshakes time out. A call that fails at once does not wait.
+        """
+        channel = self.channels[index]
+        if _CONNECTS_IN_BACKGROUND or not isinstance(channel, grpc.Channel):
+            return
+        with contextlib.suppress(ValueError):  # The channel is closed.
+            check: Any = channel.unary_unary("/grpc.health.v1.Health/Check", None, None)
+            waiting = check.future(b"", wait_for_ready=True, timeout=RETRY_SECONDS)
+            self._health_checks[index] = waiting
 
     def close(self) -> list[Any]:
         """Returns what each channel's `close` does, which for asyncio must be awaited."""

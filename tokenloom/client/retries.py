@@ -84,6 +84,7 @@ class Retries:
         if time.monotonic() - self._called_at > _SERVED_SECONDS:
             self.progressed()  # A unary call shows no other sign that it got through.
         gateways = self._gateways
+        gateways.keep_connecting(self._called)
         self._failures += 1
         gateways.current = (self._called + 1) % len(gateways.channels)
         # Only a gateway gives a call an id.

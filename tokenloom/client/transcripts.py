@@ -75,7 +75,8 @@ class Transcription:
 
 def config_from(options: TranscribeOptions, model: str, partials: bool) -> pb.TranscriptionConfig:
     fields = fields_from(options, TranscribeOptions, model)
-    pcm = {name: fields.pop(name, None) for name in pb.RawPcm.DESCRIPTOR.fields_by_name}
+    # Not `fields_by_name`: in early releases of protobuf 4, iterating over it gives no names.
+    pcm = {each.name: fields.pop(each.name, None) for each in pb.RawPcm.DESCRIPTOR.fields}
     if pcm["sample_rate"] is not None:
         fields["pcm"] = build(pb.RawPcm, **pcm)
     elif any(value is not None for value in pcm.values()):
