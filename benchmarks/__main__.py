@@ -9,9 +9,11 @@ import time
 import traceback
 from pathlib import Path
 
+from benchmarks.adapters import adapters
 from benchmarks.batch_jobs import batch
 from benchmarks.bench import Bench
 from benchmarks.decoding import prefix, sampled, sampling, scoring
+from benchmarks.embeddings import embeddings
 from benchmarks.generation import arrivals, beams, first_token, greedy, smollm2
 from benchmarks.host import host
 from benchmarks.hybrid import experts, hybrid_conversation
@@ -44,7 +46,7 @@ GROUPS = {
     ],
     "features": [
         *(sampling, beams, scoring, prefix, conversations, fairness),
-        *(batch, structured, tools, transcription, recording, live),
+        *(batch, structured, tools, embeddings, adapters, transcription, recording, live),
     ],
     "large": [quantised, quantised_start, quantised_quality, int4, large_speculation, loading],
     "hybrid": [experts, hybrid_conversation],
@@ -104,7 +106,10 @@ def main() -> None:
             whole_run=whole_run,
         )
         print(f"{THREADS} threads of {processor()}, {' '.join(bench.worker_flags)}")
-        print(", ".join(map(roster.release, bench.peer_names())) or "No peers")
+        print(
+            ", ".join(map(roster.release, bench.peer_names(able=roster.PEERS.values())))
+            or "No peers"
+        )
         print("Medians of the rounds, with their range in brackets if there were several")
         for section in arguments.sections:
             start = time.perf_counter()

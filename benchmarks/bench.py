@@ -58,14 +58,20 @@ class Bench:
         self, *flags: str, model: str = MODEL, workers: int = 1, prose_of: str | None = None
     ) -> Service:
         """Another service, with these worker flags. A GGUF file needs its source in `prose_of`."""
+        return self.warm(self.serve_cold(*flags, model=model, workers=workers), prose_of or model)
+
+    def serve_cold(self, *flags: str, model: str, workers: int = 1) -> Service:
         service = self._section.enter_context(Service(model, *self.worker_flags, *flags))
         service.launch(workers)
-        return self.warm(service, prose_of or model)
+        return service
 
     def peer(self, model: str, name: str, *arguments: Any) -> Peer:
-        return self.warm(self._section.enter_context(Peer(name, *arguments)), model)
+        return self.warm(self.peer_cold(name, *arguments), model)
 
-    def peer_names(self, *usual: str, able: Iterable[str] = roster.PEERS.values()) -> list[str]:
+    def peer_cold(self, name: str, *arguments: Any) -> Peer:
+        return self._section.enter_context(Peer(name, *arguments))
+
+    def peer_names(self, *usual: str, able: Iterable[str] = roster.GENERATORS) -> list[str]:
         """Of the peers `able` to run a section, those that were chosen or else the `usual` ones."""
         wanted = (usual or able) if self.chosen_peers is None else self.chosen_peers
         return [name for name in able if name in wanted]

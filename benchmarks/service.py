@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import cycle
 from typing import Any
 
 import psutil
@@ -47,17 +48,18 @@ class Service(Deployment):
         return time.perf_counter() - start, result
 
     async def generate(self, job: Job) -> list[list[int]]:
-        async def stream(prompt: Prompt) -> list[int]:
+        async def stream(prompt: Prompt, model: str) -> list[int]:
             deltas = self.client.stream(
                 prompt.messages or prompt.text,
                 max_new_tokens=job.new_tokens,
+                model=model,
                 num_beams=job.beams,
                 ignore_eos=True,
                 **job.sampling,
             )
             return [token async for delta in deltas for token in delta.token_ids]
 
-        return await asyncio.gather(*map(stream, job.prompts))
+        return await asyncio.gather(*map(stream, job.prompts, cycle(job.models)))
 
     async def answer(self, requests: list[Request]) -> list[list[int]]:
         async def send(request: Request) -> list[int]:
@@ -72,6 +74,9 @@ class Service(Deployment):
 
     async def score(self, lines: list[Prompt]) -> list[float]:
         return [score.logprob for score in await self.client.score([line.text for line in lines])]
+
+    async def embed(self, texts: list[str]) -> list[list[float]]:
+        return (await self.client.embed(texts)).vectors
 
     async def transcribe(self, clips: list[Clip]) -> list[list[int]]:
         calls = (self.client.transcribe(clip.file, language="en") for clip in clips)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 MODEL = "openai-community/gpt2"
 SECOND_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 THREADS = 2
 SCORING_BATCH = 16
 _CHAT_TOPIC_TOKENS = 12
@@ -33,6 +34,7 @@ class Job:
     new_tokens: int
     beams: int = 1
     sampling: dict[str, Any] = field(default_factory=dict)  # Only Tokenloom is given any.
+    models: tuple[str, ...] = ("",)  # Likewise. The prompts take them in turn.
 
 
 @dataclass(frozen=True)

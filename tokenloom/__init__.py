@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenloom.client.aio import AsyncClient
+    from tokenloom.client.pooling import Embedding, Embeddings, Ranked, Ranking
     from tokenloom.client.requests import GenerateOptions
     from tokenloom.client.results import (
         Generation,
@@ -24,10 +25,14 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "Client",
+    "Embedding",
+    "Embeddings",
     "GenerateOptions",
     "Generation",
     "Model",
     "Output",
+    "Ranked",
+    "Ranking",
     "Score",
     "Scores",
     "Segment",
@@ -44,6 +49,7 @@ _MODULES = {
     "AsyncClient": "client.aio",
     "Client": "client.sync",
     "GenerateOptions": "client.requests",
+    **dict.fromkeys(("Embedding", "Embeddings", "Ranked", "Ranking"), "client.pooling"),
     "Segment": "client.transcripts",
     "Tls": "tls",
     "TranscribeOptions": "client.transcripts",

@@ -13,17 +13,21 @@ PEERS = {
     "llama.cpp": "llama.cpp",
     "ctranslate2": "CTranslate2",
     "transformers": "transformers",
+    "sentence-transformers": "sentence-transformers",
+    "onnxruntime": "ONNX Runtime",
 }
 _PACKAGES = {
     "OpenVINO": "openvino-genai",
     "llama.cpp": "llama-cpp-python",
     "CTranslate2": "ctranslate2",
+    "ONNX Runtime": "onnxruntime",
 }
+GENERATORS = ("OpenVINO", "llama.cpp", "CTranslate2", "transformers")
 
 
 def release(peer: str) -> str:
-    if peer == "transformers":
-        return f"transformers {version(peer)}"
+    if peer not in _PACKAGES:
+        return f"{peer} {version(peer)}"
     for found in distributions(name=_PACKAGES[peer], path=[str(PACKAGES)]):
         return f"{_PACKAGES[peer]} {found.version}"
     raise SystemExit(f"{_PACKAGES[peer]} is not in {PACKAGES}; `make bench` installs it")

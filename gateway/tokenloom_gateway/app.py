@@ -31,6 +31,7 @@ from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.tokenizers import Tokenizers
 from tokenloom_gateway.dispatch.worker_service import WorkerService
 from tokenloom_gateway.generation.generator import Generator
+from tokenloom_gateway.generation.pooling import Pooler
 from tokenloom_gateway.generation.scoring import Scorer
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_gateway.speech.audio.recording import Recorder
@@ -164,8 +165,9 @@ async def serving(
     dispatcher = Dispatcher(queue, worker_address, settings, gate.congested)
     catalog = Catalog(tokenizers, dispatcher, settings)
     scorer = Scorer(catalog, dispatcher, settings.max_backlog)
+    pooler = Pooler(catalog, dispatcher, settings.max_backlog)
     generator = Generator(catalog, dispatcher)
-    register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer))
+    register(public, _SERVICE, GenerationService(gate, catalog, generator, scorer, pooler))
     recorder = Recorder(spool, settings.max_audio_hours)
     transcriber = Transcriber(catalog, dispatcher, recorder, settings.max_backlog)
     register(public, _SPEECH_SERVICE, TranscriptionService(gate, transcriber))
@@ -179,9 +181,10 @@ async def serving(
     http = None
     if settings.http_port is not None:
         # Only now, since aiohttp and pydantic are needed for nothing else.
-        from tokenloom_gateway.http import audio, server, text, tokens, uploads
+        from tokenloom_gateway.http import audio, pooling, server, text, tokens, uploads
 
         routes = text.TextRoutes(catalog, generator, settings.max_backlog).table
+        routes |= pooling.PoolingRoutes(pooler).table
         routes |= tokens.TokenRoutes(catalog).table
         routes |= audio.AudioRoutes(transcriber, uploads.Uploads(spool)).table
         http = server.HttpServer(settings, gate, health, routes)

@@ -39,6 +39,8 @@ class GatewaySettings:
             raise FatalError(
                 "with --gateway-processes, a port in --advertise-address needs --worker-port too"
             )
+        if max(self.worker_port, self._advertised_port) + self.gateway_processes > 65536:
+            raise FatalError("each of --gateway-processes needs a worker port, and they pass 65535")
 
     @property
     def advertises_port(self) -> bool:
@@ -47,12 +49,16 @@ class GatewaySettings:
 
     def of_process(self, number: int, port: int, http_port: int | None) -> "GatewaySettings":
         """For a further process, given the first's public ports. Worker ports count up."""
-        own = replace(self, port=port, http_port=http_port, health_port=None)
         address, worker_port = self.advertise_address, self.worker_port
         if address and self._advertised_port:
             address = f"{address.rpartition(':')[0]}:{self._advertised_port + number}"
         return replace(
-            own, worker_port=worker_port and worker_port + number, advertise_address=address
+            self,
+            port=port,
+            http_port=http_port,
+            health_port=None,
+            worker_port=worker_port and worker_port + number,
+            advertise_address=address,
         )
 
     @property

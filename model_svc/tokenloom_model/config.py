@@ -49,6 +49,7 @@ _HARMLESS = (
     *("initializer_range", "gradient_checkpointing", "pretraining_tp", "use_cache", "return_dict"),
     *("id2label", "label2id", "task_specific_params", "problem_type", "chunk_size_feed_forward"),
     *("n_ctx", "n_special", "predict_special_tokens", "is_llama_config", "is_decoder"),
+    *("sentence_transformers", "sbert_*"),
     *("router_aux_loss_coef", "router_jitter_noise"),
     *(
         "transformers.js_config",

@@ -129,7 +129,7 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
 
 
 def read_bans(folder: Path, card: ModelCard) -> Bans:
-    if card.speech:  # Whisper's are among its control tokens.
+    if card.speech or card.pooling:  # Whisper's are among its control tokens.
         return NO_BANS
     path, settings = _read(folder)
 

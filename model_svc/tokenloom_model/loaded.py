@@ -32,6 +32,8 @@ class LoadedModel:
     round_drafts: Callable[[], Iterator[None]] = lambda: iter(())  # See `Ops.round_layers`.
     gains_by_a_copy: bool = False  # As in `Model`.
     sparsity: Sparsity = DENSE
+    whole_texts: bool = False  # As `Sequence.whole`, for every row.
+    adapters: tuple[str, ...] = ()  # For each, what differs whenever its answers do.
 
     @property
     def span_bytes(self) -> int:

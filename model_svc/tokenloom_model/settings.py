@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenloom.runtime.errors import FatalError
+
 BACKENDS = ("auto", "cpu-avx512", "cpu-avx2", "cpu-portable", "reference")
 DEVICE_PATTERN = r"auto|cpu|cuda(:[0-9]{1,3})?"
 AUTO_PRECISION = "auto"  # See precision.py and backends/devices.py.
@@ -25,6 +27,7 @@ class Sizes(NamedTuple):
 
 CPU_SIZES = Sizes(256, 128, 0.5)
 CPU_SPEECH_SIZES = CPU_SIZES._replace(step_tokens=768)  # Two steps to a clip.
+CPU_POOLING_SIZES = CPU_SIZES._replace(step_tokens=1024)  # No stream waits for a step to end.
 GPU_SIZES = Sizes(2048, 256, 0.9)
 # Without graphs, a step allocates as it goes, and takes more with many rows than its trial showed.
 EAGER_GPU_SIZES = GPU_SIZES._replace(memory_fraction=0.7)
@@ -67,6 +70,15 @@ class WorkerSettings:
     draft_model: str | None = None  # A folder, once the command line has fetched it.
     screen_head: bool = True
     chat_template: Path | None = None  # Only the fingerprint has it.
+
+    def __post_init__(self) -> None:
+        if (
+            self.prefix_cache_disk_mib != WorkerSettings.prefix_cache_disk_mib
+            and not self.prefix_cache_dir
+        ):
+            raise FatalError(
+                "--prefix-cache-disk-mib applies to --prefix-cache-dir, so give that too"
+            )
 
     def sized_by(self, defaults: Sizes) -> "WorkerSettings":
         """With the sizes that were left to the device filled in."""

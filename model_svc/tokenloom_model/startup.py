@@ -3,14 +3,18 @@
 import contextlib
 import hashlib
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from tokenloom.runtime.adapters import check_template
 from tokenloom.runtime.checkpoint import ModelCard, read_card, read_card_and_tokenizer
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.grammars import GrammarError, Grammars
 from tokenloom.runtime.matching import Matchers
+from tokenloom.runtime.model_files import holds_adapter
+from tokenloom.runtime.pooling_config import read_pooling
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.resources import available_cores
 from tokenloom_model.backends.cpu.memory import keep_freed_memory
@@ -25,6 +29,7 @@ from tokenloom_model.engine import Engine
 from tokenloom_model.generation_config import SamplingDefaults, read_bans, read_sampling_defaults
 from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.loading import (
+    check_adaptable,
     check_model,
     default_sizes,
     family_of,
@@ -38,6 +43,7 @@ from tokenloom_model.precision import with_precision_of
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
 from tokenloom_model.warm_up import DamagedWeightsError, warm_up
+from tokenloom_model.weights.adapters import Adapter
 
 _log = logging.getLogger(__name__)
 # A window is sent again at once, for another temperature or language, or hardly ever. Memory that
@@ -59,12 +65,18 @@ class ServedModel:
     matchers: Matchers
     sampling_defaults: SamplingDefaults
     bans: Bans
+    whole_texts: bool = False  # As in `LoadedModel`.
+    adapters: Mapping[str, str] = field(default_factory=dict)  # Each one's fingerprint, by name.
+    # What `Row.adapter` is for each of those fingerprints, and under "" for a row that names none.
+    adapter_places: Mapping[str, int] = field(default_factory=lambda: {"": 0})
 
 
 def check(folder: Path, settings: WorkerSettings) -> None:
     """Refuses a model that its small files rule out, so that its weights need not be fetched."""
     settings = with_precision_of(folder, settings)
     check_model(folder, settings)
+    if holds_adapter(folder):
+        check_adaptable(folder)
     read_bans(folder, read_card(folder))
     _sampling_defaults(folder)
     if settings.draft_model:
@@ -73,8 +85,13 @@ def check(folder: Path, settings: WorkerSettings) -> None:
 
 @fatal_if_the_gpu_fails()
 def load(
-    name: str, folder: Path, settings: WorkerSettings, progress: Progress = no_progress
+    name: str,
+    folder: Path,
+    settings: WorkerSettings,
+    progress: Progress = no_progress,
+    adapters: Mapping[str, Path] | None = None,
 ) -> ServedModel:
+    """`adapters` are folders by name. One in the model's own folder is for all other rows."""
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
     sampling_defaults = _sampling_defaults(folder)
@@ -82,12 +99,16 @@ def load(
         private_folder(settings.prefix_cache_dir)  # So that a mistake shows at once.
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
+    named = {"": folder} if holds_adapter(folder) else {}
+    opened = _open_adapters(folder, named | dict(adapters or {}), settings)
     ops = open_device_for(folder, settings, threads)
     # First, to prolong any head start.
     card, matchers = _card_and_matchers(folder, settings, threads)
     drafts_itself = settings.speculation == "auto" and not settings.draft_model
     predicts = drafts_itself and ops.speculates
-    model = load_model(folder, ops, partial(progress, f"Loading {name}"), predicts)
+    model = load_model(
+        folder, ops, partial(progress, f"Loading {name}"), predicts, [*opened.values()]
+    )
     model = replace(model, layout=replace(model.layout, turn_ends=frozenset(card.end_tokens)))
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
@@ -116,8 +137,12 @@ def load(
             Scheduler(pool, limits.tokens, limits.sequences, None, model.layout), runner
         )
     progress(f"Warming up {name}", 1, 1)
-    fingerprint, token_seconds = _fingerprint(model, card, bans), step_seconds / limits.tokens
-    if not card.speech:
+    base, token_seconds = _fingerprint(model, card, bans), step_seconds / limits.tokens
+    adapted = {n: _hashed((base, digest)) for n, digest in zip(opened, model.adapters, strict=True)}
+    places = {each: place for place, each in enumerate(adapted.values(), 1)}
+    places[""] = places[adapted[""]] if "" in adapted else 0
+    fingerprint = adapted.pop("", base)
+    if not (card.speech or model.whole_texts):
         engine.offloader = open_offloader(
             settings, engine.scheduler, runner, fingerprint, token_seconds
         )
@@ -140,17 +165,35 @@ def load(
         backend=model.backend,
         precision=ops.precision,
         exact=model.exact,
-        prefix_cache=settings.prefix_cache,
+        prefix_cache=settings.prefix_cache and not model.whole_texts,
         step_seconds=step_seconds,
         matchers=matchers,
         sampling_defaults=sampling_defaults,
         bans=bans,
+        whole_texts=model.whole_texts,
+        adapters=adapted,
+        adapter_places=places,
     )
+
+
+def _open_adapters(
+    folder: Path, adapters: Mapping[str, Path], settings: WorkerSettings
+) -> dict[str, Adapter]:
+    if adapters:
+        check_adaptable(folder)
+    opened = {name: Adapter(own) for name, own in adapters.items()}
+    for name in filter(None, opened):
+        opened[name].check_base(folder)
+        if not settings.chat_template:
+            check_template(adapters[name], folder)
+    return opened
 
 
 def _sampling_defaults(folder: Path) -> SamplingDefaults:
     """Whisper's generation settings are its control tokens, which its card holds."""
-    return SamplingDefaults() if family_of(folder) is Whisper else read_sampling_defaults(folder)
+    if family_of(folder) is Whisper or read_pooling(folder):
+        return SamplingDefaults()
+    return read_sampling_defaults(folder)
 
 
 def _room_for_a_copy(model: LoadedModel, settings: WorkerSettings) -> float:
@@ -205,6 +248,10 @@ def _fingerprint(model: LoadedModel, card: ModelCard, bans: Bans) -> str:
         *([str(model.ops.cache_type)] if model.ops.cache_type != model.ops.dtype else []),
         *([bans.first, bans.sequences] if bans else []),
     )
+    return _hashed(parts)
+
+
+def _hashed(parts: tuple[object, ...]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -215,7 +262,7 @@ def _card_and_matchers(
     definition = tokenizer.to_str()
     del tokenizer  # Indexing then has its memory.
     grammars = Grammars(lambda: definition, card.vocab_size, card.end_tokens)
-    if not card.speech:
+    if not (card.speech or card.pooling):
         # Now, since it holds the GIL. If it fails, a request with a format is told why.
         with contextlib.suppress(GrammarError, FatalError, ImportError):
             grammars.index()

@@ -9,6 +9,7 @@ from tokenloom.runtime.checkpoint import ModelCard
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom_model.cache.clip import CLIP_SAMPLES
 from tokenloom_model.cache.pool import BlockPool
+from tokenloom_model.decoding.pooling import PoolingRow
 from tokenloom_model.decoding.rules import Rules
 from tokenloom_model.decoding.single import SingleRow
 from tokenloom_model.decoding.speech import Listening, SpeechRow
@@ -16,6 +17,7 @@ from tokenloom_model.decoding.speech_rules import SpeechRules
 from tokenloom_model.engine import Engine
 from tokenloom_model.loaded import LoadedModel
 from tokenloom_model.scheduling.plan import Runner
+from tokenloom_model.scheduling.queries import Pool
 from tokenloom_model.scheduling.rows import Failure, Prompt, Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 
@@ -49,6 +51,10 @@ def _longest_step(
     )
     if card.speech:
         engine.scheduler.add(_silence(card.speech))
+    elif card.pooling:
+        engine.scheduler.add(
+            PoolingRow(Prompt([0] * min(length, tokens)), Pool(), model.whole_texts)
+        )
     elif length > _NEW_TOKENS:
         rules = Rules(_NEW_TOKENS, alternatives=1)
         engine.scheduler.add(SingleRow(Prompt([0] * (length - _NEW_TOKENS)), rules))

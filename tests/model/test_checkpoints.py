@@ -2,29 +2,17 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import transformers
 
 from tests.support import oracle, rows, tiny
 from tests.support.engines import random_prompts
 from tests.support.exporting import behaviour, export, start
-from tests.support.processes import run
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
-from tokenloom.runtime.hub import ModelSource, fetch
 from tokenloom.runtime.model_config import class_defaults
 from tokenloom_model.loading import FAMILIES
-
-ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
-REFUSAL = r"PEFT adapter \(adapter_config\.json, adapter_model\.safetensors\).*merge_and_unload"
-
-
-def add_adapter(folder):
-    for name in ADAPTER:
-        (folder / name).write_text("{}")
 
 
 def leave_out(config, *names):
@@ -36,36 +24,6 @@ def assert_scores_as_transformers(model, reference, length):
     rows.drain(model.engine, row := rows.scored(prompt))
     expected = oracle.logprobs_after(reference, prompt, 1)[range(length - 1), prompt[1:]].tolist()
     assert [each.value for each in row.prompt_logprobs] == pytest.approx(expected, **oracle.CLOSE)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "phi", None])
-def test_an_adapter_is_refused_by_name_with_its_base_weights_or_alone(tmp_path, model_type):
-    (folder := tmp_path / "model").mkdir()
-    if model_type:
-        tiny.save_model(folder, model_type)
-    add_adapter(folder)
-    for use in (start, read_card, lambda folder: export(folder, tmp_path / "export")):
-        with pytest.raises(FatalError, match=REFUSAL):
-            use(folder)
-
-
-@pytest.mark.integration
-def test_the_command_names_the_adapter_and_gives_no_answer(tmp_path):
-    tiny.save_model(tmp_path)
-    add_adapter(tmp_path)
-    done = run("generate", "--model", tmp_path, "the cat")
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "adapter_config.json" in done.stderr
-
-
-@pytest.mark.parametrize("base", [[], ["config.json", "model.safetensors"]])
-def test_an_adapter_on_the_hub_is_refused_before_anything_is_downloaded(monkeypatch, base):
-    files = [SimpleNamespace(rfilename=name) for name in ADAPTER + base]
-    info = SimpleNamespace(sha="0", siblings=files)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
-    with pytest.raises(FatalError, match=f"'org/tuned' holds a {REFUSAL}"):
-        fetch(ModelSource.parse("org/tuned"), weights=True)
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "phi"])  # Native, and through transformers.

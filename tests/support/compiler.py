@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.support.quantised_matrices import KINDS, random_matrix
 from tokenloom_model.backends.activations import Activation
-from tokenloom_model.backends.cuda import attention, cache, edits, linear, logits, penalties
+from tokenloom_model.backends.cuda import attention, cache, edits, linear, logits, lora, penalties
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.cuda.tiling import TILES
 from tokenloom_model.backends.ops import (
@@ -28,6 +28,7 @@ from tokenloom_model.backends.ops import (
     CacheShape,
     ExpertsSpec,
     FlatBatch,
+    Lora,
     Ragged,
 )
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec, StateSlot
@@ -52,6 +53,8 @@ def launch_everything(ops, rows):
     for tile, activation, (layer, residual) in zip(TILES, Activation, kinds, strict=False):
         linear.linear(x, layer, activation, residual, tile)
     linear.linear(x, gated, Activation.RELU, None, None)
+    change = Lora(0, torch.zeros(rows, 2048), torch.zeros(128, rows), 2.0)
+    lora.add_loras(torch.zeros(rows, 256), x, ops.prepare_loras([[change] * rows], True), ints)
     ops.embed(plain, ints)
     ops.layer_norm(x, vector, vector, 1e-5)
     ops.rms_norm(x, vector, 1e-5)
@@ -64,6 +67,8 @@ def launch_everything(ops, rows):
         ops.attention(x, layer := ops.prepare_attention(spec, store, 0), batch)
         ways = ops.tiling.for_attention(spec, ops.dtype)
         attention.attend(torch.zeros(40 + rows, 2048), layer, batch, ways, 100)
+    both_ways = AttentionSpec(4, 4, 64, 0.1, causal=False)
+    ops.attention(x, ops.prepare_attention(both_ways, store.view(2, 2, 8, 16, 64), 0), batch)
     unmasked = ops.prepare_attention(AttentionSpec(4, 4, 64, 0.1), store.view(2, 2, 8, 16, 64), 0)
     table = ints[:, None].repeat(1, rows)
     queries = torch.zeros(3 * rows, 2048)  # Few enough to be split at first, and then too many.

@@ -30,10 +30,10 @@ def signal_while_exporting(number):
     Reporter.progress = progress
 
 
-def start(folder, precision="auto", **settings):
+def start(folder, precision="auto", adapters=None, **settings):
     settings = WorkerSettings(1, precision, **{"device": "cpu", "max_sequences": 4} | settings)
     with mock.patch.object(startup, "keep_freed_memory"):  # It would outlast the test.
-        return startup.load("tiny", folder, settings)
+        return startup.load("tiny", folder, settings, adapters=adapters)
 
 
 def behaviour(model):

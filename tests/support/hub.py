@@ -7,6 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
+
 REPOSITORY = "owner/model-GGUF"
 COMMIT = "c0" * 20
 
@@ -38,6 +40,17 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body)
 
     do_HEAD = do_GET  # noqa: N815
+
+
+def use_in_this_process(server, folder, monkeypatch):
+    """With empty caches in that folder."""
+    constants = huggingface_hub.constants
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(folder / "assets"))
+    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi().model_info)
 
 
 @contextlib.contextmanager

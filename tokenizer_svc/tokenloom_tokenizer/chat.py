@@ -148,6 +148,11 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()  # The template trims content.
 
+    def render_plainly(self, messages: list[Any], arguments: dict[str, Any]) -> str:
+        """For a model that takes its texts as messages, of any roles. Its clock stands still."""
+        arguments = {"add_generation_prompt": False} | arguments
+        return self._render(self._chosen(False), messages, arguments, Clock("2000-01-01"))
+
     def _reasons(self, template: jinja2.Template, chat: Conversation, clock: Clock) -> bool:
         """Whether the template leaves the model to write its own reasoning in this chat."""
         if not self.reasoning or self.reasoning.answer_opening:

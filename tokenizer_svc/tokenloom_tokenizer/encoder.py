@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -12,10 +13,17 @@ from tokenloom.runtime.checkpoint import read_card_and_tokenizer, read_template
 from tokenloom.runtime.padding import pad_left
 from tokenloom.runtime.tokenizer_loading import splits_special_tokens
 from tokenloom.v1.generation_pb2 import TOOL_MODE_NONE
-from tokenloom.v1.tokenizer_pb2 import AnswerFormats, ChatReport, EncodeItem, EncodeResponse
+from tokenloom.v1.tokenizer_pb2 import (
+    AnswerFormats,
+    ChatReport,
+    EncodeItem,
+    EncodeResponse,
+    PooledReport,
+)
 from tokenloom_tokenizer.chat import ChatTemplate, Clock
 from tokenloom_tokenizer.controls import ControlTokens, mark_for
 from tokenloom_tokenizer.conversation import ChatError, Conversation
+from tokenloom_tokenizer.pooled import PooledEncoder
 
 _PIECE_CHARACTERS = 1 << 15
 _CUT_TOKENS = 64  # More than cutting a text in two adds to its tokens.
@@ -34,12 +42,14 @@ class Encoder:
 
     def __init__(self, folder: Path, chat_template: Path | None = None):
         self.card, self._ordinary = read_card_and_tokenizer(folder, chat_template)
+        pooling = self.card.pooling
         self.definition: str = self._ordinary.to_str()
         self._literal = Tokenizer.from_str(self.definition)
         self._literal.encode_special_tokens = True
         self._for_text = self._literal if splits_special_tokens(folder) else self._ordinary
-        self._template = ChatTemplate(folder, read_template(chat_template))
+        self._template = ChatTemplate(folder, "" if pooling else read_template(chat_template))
         self._controls = ControlTokens(self._literal)
+        self._pooled = pooling and PooledEncoder(pooling, self._for_text, self._messages)
         tools, reasoning = self._template.tools.format, self._template.reasoning
         self._formats = AnswerFormats(
             tools=tools.name if tools else "", reasoning=reasoning.name if reasoning else ""
@@ -52,6 +62,8 @@ class Encoder:
                 if item.HasField("chat"):
                     tokens, report = self._chat(item)
                     response.chats[index].CopyFrom(report)
+                elif item.HasField("pooled"):
+                    tokens = self._to_pool(item, response.pooled[index])
                 else:
                     tokens = self._text(item)
             except ChatError as error:
@@ -69,6 +81,25 @@ class Encoder:
         limit = sys.maxsize if _truncates(item) else _limit(item)
         tokens = _encode(tokenizer, item.text, limit, start_token=not item.continues)
         return _Tokens(tokens.ids[-item.keep_last :], tokens.length) if _truncates(item) else tokens
+
+    def _to_pool(self, item: EncodeItem, report: PooledReport) -> _Tokens:
+        assert self._pooled
+        own = item.pooled
+        if not own.truncate:
+            text = item.text + ("" if own.document_tokens else own.document)
+            if least := _too_many(self._for_text, text, _limit(item)):
+                return _Tokens([], least, counted=False)
+        ids, length, found = self._pooled.encode(item)
+        report.CopyFrom(found)
+        return _Tokens(ids, length)
+
+    def _messages(self, texts: list[tuple[str, str]], content: Callable[[str], Any]) -> list[int]:
+        assert self.card.pooling
+        mark = mark_for(repr(texts).encode())
+        masked = self._controls.masks(mark).every
+        messages = [{"role": role, "content": content(masked(text))} for role, text in texts]
+        text = self._template.render_plainly(messages, self.card.pooling.template_arguments)
+        return self._rendered(text, mark, sys.maxsize).ids
 
     def _chat(self, item: EncodeItem) -> tuple[_Tokens, ChatReport]:
         mark, clock = mark_for(item.chat.SerializeToString(deterministic=True)), Clock(item.time)
@@ -117,16 +148,22 @@ def _last_turns(without: Callable[[int], _Tokens], turns: int, most: int) -> lis
 
 
 def _encode(tokenizer: Tokenizer, text: str, limit: int, start_token: bool) -> _Tokens:
-    """Gives up on a text as soon as its first pieces have more than `limit` tokens."""
+    if least := _too_many(tokenizer, text, limit):
+        return _Tokens([], least, counted=False)
+    ids = _ids(tokenizer, text, start_token)
+    return _Tokens(ids, len(ids))
+
+
+def _too_many(tokenizer: Tokenizer, text: str, limit: int) -> int:
+    """The tokens of a long text's first pieces, as soon as those are more than `limit`. Else 0."""
     if len(text) > max(limit * _USUAL_CHARACTERS, _PIECE_CHARACTERS):
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
             count += max(len(_ids(tokenizer, piece, start_token=False)) - _CUT_TOKENS, 0)
             if count > limit:
-                return _Tokens([], count, counted=False)
-    ids = _ids(tokenizer, text, start_token)
-    return _Tokens(ids, len(ids))
+                return count
+    return 0
 
 
 def _ids(tokenizer: Tokenizer, text: str, start_token: bool) -> list[int]:

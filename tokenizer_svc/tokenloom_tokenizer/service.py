@@ -12,6 +12,7 @@ import grpc
 from tokenloom.runtime import rpc
 from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.health import Health
+from tokenloom.runtime.pooling_config import Pooling
 from tokenloom.runtime.resources import release_freed_memory
 from tokenloom.runtime.telemetry import tracing
 from tokenloom.runtime.telemetry.metrics import MODEL, Counter, Histogram
@@ -34,9 +35,20 @@ def _speech_controls(tokens: SpeechTokens | None) -> pb.SpeechControls | None:
     return pb.SpeechControls(**{name: getattr(tokens, name) for name in names}) if tokens else None
 
 
+def _pooling_controls(pooling: Pooling | None) -> pb.PoolingControls | None:
+    names = pb.PoolingControls.DESCRIPTOR.fields_by_name
+    return pb.PoolingControls(**{n: getattr(pooling, n) for n in names}) if pooling else None
+
+
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
-    def __init__(self, encoders: Mapping[str, Encoder], previous: Mapping[str, Encoder]):
+    def __init__(
+        self,
+        encoders: Mapping[str, Encoder],
+        previous: Mapping[str, Encoder],
+        adapters: Mapping[str, str],
+    ):
         """`previous` are not listed, and serve only the workers that still have them."""
+        self._adapters = adapters
         self._hashes = {name: encoder.card.tokenizer_hash for name, encoder in encoders.items()}
         # Models that share a tokenizer are counted under the first of their names.
         every = [*encoders.items(), *previous.items()][::-1]
@@ -59,7 +71,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
     async def ListTokenizers(
         self, request: pb.ListTokenizersRequest, context: Context
     ) -> pb.ListTokenizersResponse:
-        return pb.ListTokenizersResponse(hash_by_model=self._hashes)
+        return pb.ListTokenizersResponse(
+            hash_by_model=self._hashes, model_by_adapter=self._adapters
+        )
 
     async def GetTokenizer(
         self, request: pb.GetTokenizerRequest, context: Context
@@ -72,6 +86,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServiceServicer):
             start_token=encoder.card.start_token,
             end_tokens=encoder.card.end_tokens,
             speech=_speech_controls(encoder.card.speech),
+            pooling=_pooling_controls(encoder.card.pooling),
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
@@ -97,10 +112,11 @@ async def serving(
     trust: Trust = ANYONE,
     health_port: int | None = None,
     previous: Mapping[str, Encoder] | None = None,
+    adapters: Mapping[str, str] | None = None,
 ) -> AsyncIterator[str]:
     """Serves each model's encoder for as long as the block runs, and gives the address."""
     server, port = rpc.listen(host, port, trust, _OPTIONS)
-    service = TokenizerService(encoders, previous or {})
+    service = TokenizerService(encoders, previous or {}, adapters or {})
     tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(service, server)
     health = Health([pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name])
     health.add_to(server)

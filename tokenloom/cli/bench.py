@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
 import click
@@ -111,14 +112,14 @@ class Conversations:
 
 
 async def run(
-    client: AsyncClient,
+    clients: Sequence[AsyncClient],
     workload: Workload,
     conversations: Conversations | None,
     done: Callable[[Timing], None],
 ) -> None:
     places = asyncio.Semaphore(workload.concurrency)
 
-    async def send(start: float) -> None:
+    async def send(client: AsyncClient, start: float) -> None:
         if conversations:
             await conversations.hold(client, start, done)
         else:
@@ -127,10 +128,10 @@ async def run(
 
     due = time.perf_counter()
     async with asyncio.TaskGroup() as group:
-        for _ in range(workload.requests):
+        for client in islice(cycle(clients), workload.requests):
             await asyncio.sleep(due - time.perf_counter())
             await places.acquire()
-            group.create_task(send(due if workload.rate else time.perf_counter()))
+            group.create_task(send(client, due if workload.rate else time.perf_counter()))
             due += random.expovariate(workload.rate) if workload.rate else 0
 
 
@@ -208,6 +209,12 @@ def describe(summary: dict[str, Any]) -> str:
 )
 @option("--concurrency", type=_COUNT, default=16, help="The most that are open at once.")
 @option(
+    "--connections",
+    type=click.IntRange(1, 1024),
+    default=1,
+    help="How many to send over. Each reaches one gateway process.",
+)
+@option(
     "--rate",
     type=Number(0.001, 10**9),
     show_default="as fast as they finish",
@@ -261,15 +268,19 @@ async def _measure(workload: Workload, flags: dict[str, Any]) -> tuple[list[Timi
             "Sending requests", len(timings), workload.requests * workload.turns
         )
 
-    async with AsyncClient(**connection.access(flags), model=flags["model"] or "") as client:
-        # Not counted. It opens the connection, and shows a fault in the flags only once.
-        if error := (await time_one(client, workload, 0)).error:
-            raise error
+    async with contextlib.AsyncExitStack() as stack:
+        clients = []
+        for _ in range(flags["connections"]):
+            client = AsyncClient(**connection.access(flags), model=flags["model"] or "")
+            clients.append(await stack.enter_async_context(client))
+            # Not counted. It opens the connection, and shows a fault in the flags only once.
+            if error := (await time_one(client, workload, 0)).error:
+                raise error
         conversations = None
         if workload.turns > 1 or workload.system_tokens:
             conversations = Conversations(workload, await client.tokenize(_letters(1000)))
         start, whole = time.perf_counter(), False
         with contextlib.suppress(asyncio.CancelledError):  # Ctrl-C.
-            await run(client, workload, conversations, done)
+            await run(clients, workload, conversations, done)
             whole = True
         return timings, time.perf_counter() - start, whole

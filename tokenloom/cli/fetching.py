@@ -1,7 +1,7 @@
 """Fetches a model's files, without downloading weights that no worker could run."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,10 @@ import click
 from tokenloom.cli import options, reporting, worker_flags
 from tokenloom.cli.children import Child, as_flags, supervising
 from tokenloom.runtime import hub
+from tokenloom.runtime.adapters import hub_id_of, plain_name, read_adapter_config
 from tokenloom.runtime.errors import FatalError
+from tokenloom.runtime.model_config import read_stated
+from tokenloom.runtime.pooling_config import read_pooling
 from tokenloom_model.precision import with_precision_of
 from tokenloom_model.settings import WorkerSettings
 
@@ -41,6 +44,42 @@ def fetch_draft(settings: WorkerSettings, served: Iterable[Path]) -> WorkerSetti
         if "--draft-model" in str(error):
             raise
         raise FatalError(f"--draft-model: {error}") from error
+
+
+def fetch_adapters(
+    sources: Iterable[hub.ModelSource], models: Mapping[str, Path]
+) -> dict[str, dict[str, Path]]:
+    """For each model, its adapters' folders by name."""
+    found: dict[str, dict[str, Path]] = {name: {} for name in models}
+    for source in sources:
+        if source.name in models:
+            raise FatalError(f"--adapter {source.name} has the name of a model; give it another")
+        folder = hub.fetch_adapter(source, reporting.current().progress).absolute()
+        found[_model_for(source.name, folder, models)][source.name] = folder
+    return found
+
+
+def _model_for(name: str, adapter: Path, models: Mapping[str, Path]) -> str:
+    """The only one that generates text, or else the one that the adapter names."""
+    base, fitting = read_adapter_config(adapter).base, dict(models)
+    if len(fitting) > 1:
+        fitting = {
+            model: folder
+            for model, folder in fitting.items()
+            if not read_pooling(folder) and read_stated(folder).get("model_type") != "whisper"
+        }
+    if len(fitting) > 1:
+        fitting = {
+            model: folder
+            for model, folder in fitting.items()
+            if plain_name(base) in map(plain_name, (model, hub_id_of(folder) or str(folder)))
+        }
+    if len(fitting) != 1:
+        raise FatalError(
+            f"--adapter {name} is for {base or 'a model that it does not name'}, and exactly one "
+            f"of the models must have that name: {', '.join(models)}"
+        )
+    return next(iter(fitting))
 
 
 def _fetch(source: hub.ModelSource, before_weights: Callable[[Path], None]) -> Path:

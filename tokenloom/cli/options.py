@@ -36,6 +36,18 @@ class Number(click.FloatRange):
         return value
 
 
+class Folder(click.Path):
+    """Click's own takes an empty value, as from an unset variable, for the current folder."""
+
+    def __init__(self, exists: bool = False):
+        super().__init__(exists=exists, file_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("It is empty; name a folder.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 class Models(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases.
     name = "model"
     envvar_list_splitter = ","
@@ -143,6 +155,14 @@ encoding = option(
 MODEL_HELP = (
     "A hub id (ID, or ID:TAG for a GGUF file, with an optional @REVISION), a folder or a GGUF "
     "file. NAME=MODEL serves it under another name."
+)
+adapters = option(
+    *("--adapter", "adapters"),
+    type=Models(),
+    metavar="NAME=ADAPTER",
+    multiple=True,
+    callback=_distinct,
+    help="A PEFT LoRA adapter, as a folder or a hub id, to serve as the model NAME. Repeatable.",
 )
 models = option(
     *("--model", "models"),

@@ -12,7 +12,7 @@ import click
 
 from tokenloom.cli import gateway_processes, options, server_flags, worker_flags
 from tokenloom.cli.children import HEARTBEAT_SECONDS, report_ready, told_by_parent
-from tokenloom.cli.fetching import fetch_draft, fetch_model
+from tokenloom.cli.fetching import fetch_adapters, fetch_draft, fetch_model
 from tokenloom.cli.gateway_processes import Roles, Setup
 from tokenloom.cli.options import option
 from tokenloom.cli.servers import redis_queue, run_until_signalled, unless_stopped, wait_for_redis
@@ -74,6 +74,13 @@ def gateway(tokenizer: str, redis_url: str, **flags: Any) -> None:
     multiple=True,
     help="A --model that is being replaced, for as long as workers still run it. Repeatable.",
 )
+@option(
+    "--adapter-of",
+    type=options.Models(),
+    metavar="NAME=MODEL",
+    multiple=True,
+    help="An adapter of a --model, so that its requests wait while no worker is up. Repeatable.",
+)
 @worker_flags.chat_template
 @options.host
 @option("--port", type=options.PORT, default=50052, help="The port to listen on.")
@@ -104,6 +111,9 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
         return Encoder(folder, flags["chat_template"])
 
     encoders, previous = {model.name: load(model) for model in models}, {}
+    adapters = {each.name: each.location for each in flags["adapter_of"]}
+    for name in (name for name, model in adapters.items() if model not in encoders):
+        raise FatalError(f"--adapter-of {name} needs =MODEL, with one of: {', '.join(encoders)}")
     for model in flags["previous_models"]:
         try:
             previous[model.name] = load(model)
@@ -120,7 +130,9 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
         queue = redis_queue(redis_url, flags["redis_prefix"]) if redis_url else None
         tickets = Tickets(queue.ticket_digests if queue else None)
         guard = trust if trust.configured else Trust(check_ticket=tickets.check)
-        async with serving(encoders, host, port, guard, flags["health_port"], previous) as address:
+        async with serving(
+            encoders, host, port, guard, flags["health_port"], previous, adapters
+        ) as address:
             _log.info("Tokenizer worker ready on %s", address)
             async with running(keep_beating(address)):
                 await stop.asked.wait()
@@ -130,6 +142,7 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 
 @click.command()
 @option("--model", type=options.Models(), default=options.DEFAULT_MODEL, help=options.MODEL_HELP)
+@options.adapters
 @option("--redis-url", metavar="URL", help=f"{_REDIS_HELP}  [required]")
 @click.option("--embedded-queue", is_flag=True, hidden=True)  # `serve` then tells its address.
 @options.redis_prefix
@@ -156,6 +169,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     settings = worker_flags.settings_from(flags)
     folder = fetch_model(model, settings)
     settings = fetch_draft(settings, [folder])
+    adapters = fetch_adapters(flags["adapters"], {model.name: folder})[model.name]
     reporter.progress(f"Loading {model.name}", 0, 1)
 
     gc.disable()  # The many objects that importing torch makes all stay, so collecting is in vain.
@@ -166,7 +180,7 @@ def worker(model: ModelSource, redis_url: str, embedded_queue: bool, **flags: An
     from tokenloom_model.startup import load
 
     tune_garbage_collector()
-    loaded = load(model.name, folder, settings, reporter.progress)
+    loaded = load(model.name, folder, settings, reporter.progress, adapters)
     _log.info("Model worker ready for %s", model.name)
     heartbeat = partial(report_ready, identity=loaded.fingerprint)
     heartbeat()

@@ -12,7 +12,7 @@ import click
 
 from tokenloom.cli import children, gateway_processes, options, server_flags, worker_flags
 from tokenloom.cli.children import Child, Supervisor, as_flags
-from tokenloom.cli.fetching import fetch_draft, fetch_model
+from tokenloom.cli.fetching import fetch_adapters, fetch_draft, fetch_model
 from tokenloom.cli.gateway_processes import Gateways, Roles, Setup
 from tokenloom.cli.servers import run_until_signalled, unless_stopped, wait_for_redis
 from tokenloom.runtime import rpc
@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 @click.command()
 @options.models
+@options.adapters
 @options.option(
     "--redis-url",
     metavar="URL",
@@ -57,6 +58,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
     # Fetched once, here, so that every role reads the same revision.
     folders = {m.name: fetch_model(m, worker_settings) for m in models}
     worker_settings = fetch_draft(worker_settings, folders.values())
+    adapters = fetch_adapters(flags["adapters"], folders)
     arguments = {name: f"{name}={folder.absolute()}" for name, folder in folders.items()}
     shared = {n: flags[n] for n in ("log_level", "internal_tls_name", *server_flags.TLS_FILES)}
     shared |= server_flags.telemetry_for_children(flags)
@@ -66,6 +68,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
 
     def start_worker(name: str) -> Child:
         values = dataclasses.asdict(worker_settings) | shared | {"model": arguments[name]}
+        values["adapter"] = [f"{each}={folder}" for each, folder in adapters[name].items()]
         values["memory_fraction"] = worker_settings.memory_fraction / len(models)
         values |= {flag: flags[flag] for flag in ("redis_prefix", "step_timeout")}
         values["embedded_queue"] = None if redis_url else True
@@ -74,6 +77,7 @@ def serve(models: tuple[ModelSource, ...], redis_url: str | None, **flags: Any) 
 
     def start_tokenizer() -> Child:
         values = {"model": list(arguments.values()), "port": 0} | shared
+        values["adapter_of"] = [f"{a}={model}" for model, own in adapters.items() for a in own]
         values["chat_template"] = worker_settings.chat_template
         return Child("the tokenizer worker", ["tokenizer", *as_flags(values)], secret)
 

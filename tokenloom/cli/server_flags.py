@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -155,7 +154,7 @@ gateway = group(
     _setting("--spool-mib", "Disk for all the audio that is being transcribed.", type=POSITIVE),
     option(
         "--spool-dir",
-        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        type=options.Folder(exists=True),
         show_default="the temporary folder",
         help="Where that audio is kept.",
     ),

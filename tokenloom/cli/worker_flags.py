@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -127,7 +126,7 @@ flags = group(
     ),
     option(
         "--prefix-cache-dir",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=options.Folder(),
         show_default="none",
         help="Also keep such blocks in this folder, for other workers and for after a restart.",
     ),

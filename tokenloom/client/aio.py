@@ -7,10 +7,11 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import streams, transcripts, unary
+from tokenloom.client import pooling, streams, transcripts, unary
 from tokenloom.client.audio_sources import AsyncLiveSource, Audio, file_source
 from tokenloom.client.chats import Chat
 from tokenloom.client.gateways import BaseClient
+from tokenloom.client.pooling import Embedding, Embeddings, EmbedOptions, Ranking, RerankOptions
 from tokenloom.client.requests import GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
 from tokenloom.client.retries import Retries, kept_status, translated_errors
@@ -99,6 +100,40 @@ class AsyncClient(BaseClient):
         self, text: Any, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Any:
         return await self._run(unary.score(text, self._model, **options), timeout)
+
+    @overload
+    async def embed(
+        self,
+        text: str | Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embedding: ...
+    @overload
+    async def embed(
+        self,
+        text: Texts | Sequence[Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings: ...
+    async def embed(
+        self, text: Any, *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Any:
+        return await self._run(pooling.embed(text, self._model, **options), timeout)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Texts,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        ranking: Ranking = await self._run(
+            pooling.rerank(query, documents, self._model, **options), timeout
+        )
+        return ranking
 
     @overload
     async def tokenize(

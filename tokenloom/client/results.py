@@ -159,6 +159,9 @@ class Model:
     fingerprint: str
     speech: bool = False  # It transcribes, and does not generate or score.
     defaults: str = ""  # Names what `model_defaults` gives. Empty if the checkpoint states none.
+    task: str = ""  # "generate", "transcribe", "embed" or "rerank". Empty from an older gateway.
+    dimensions: int = 0  # Of an embedding model's vectors.
+    base_model: str = ""  # Set: it is an adapter on that model.
 
 
 def _read_alternatives(messages: Iterable[pb.Alternatives]) -> list[dict[int, float]]:

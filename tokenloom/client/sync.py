@@ -7,10 +7,11 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenloom.client import streams, transcripts, unary
+from tokenloom.client import pooling, streams, transcripts, unary
 from tokenloom.client.audio_sources import Audio, LiveSource, file_source
 from tokenloom.client.chats import Chat
 from tokenloom.client.gateways import BaseClient
+from tokenloom.client.pooling import Embedding, Embeddings, EmbedOptions, Ranking, RerankOptions
 from tokenloom.client.requests import GenerateOptions, Prompt, Prompts, Texts
 from tokenloom.client.results import Generation, Model, Score, Scores, TokenloomError
 from tokenloom.client.retries import Retries, translated_errors
@@ -110,6 +111,42 @@ class Client(BaseClient):
     ) -> Any:
         """Scores one text, or each of a list, as what follows `context`."""
         return self._run(unary.score(text, self._model, **options), timeout)
+
+    @overload
+    def embed(
+        self,
+        text: str | Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embedding: ...
+    @overload
+    def embed(
+        self,
+        text: Texts | Sequence[Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings: ...
+    def embed(
+        self, text: Any, *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Any:
+        """The vector of one text, or of each of a list. A text may be token ids."""
+        return self._run(pooling.embed(text, self._model, **options), timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Texts,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """The documents, from the one that best answers the query to the worst."""
+        ranking: Ranking = self._run(
+            pooling.rerank(query, documents, self._model, **options), timeout
+        )
+        return ranking
 
     @overload
     def tokenize(

@@ -25,9 +25,10 @@ class Calls:
     method: str
     messages: list[Any]
     read: Callable[[list[Any]], Any]  # Takes the responses.
+    pins: bool = False  # Whether later calls must be answered with the first one's fingerprint.
 
 
-def _slices(
+def slices(
     items: Iterable[Any], size: Callable[[Any], int], most: int = _CALL_ITEMS
 ) -> Iterator[list[Any]]:
     part: list[Any] = []
@@ -51,7 +52,7 @@ def generate(prompt: Any, options: GenerateOptions, model: str, raise_errors: bo
         messages = requests.generate_requests([prompt], options, model)
         return Calls("Generate", messages, lambda got: results.read_generation(got[0]))
     messages = requests.generate_requests(prompt, options, model)
-    parts = _slices(messages, pb.GenerateRequest.ByteSize, requests.prompts_at_once(messages))
+    parts = slices(messages, pb.GenerateRequest.ByteSize, requests.prompts_at_once(messages))
     batches = [pb.GenerateBatchRequest(requests=part) for part in parts]
     return Calls("GenerateBatch", batches, lambda got: results.read_batches(got, raise_errors))
 
@@ -76,7 +77,7 @@ def score(text: Any, default_model: str, **options: Any) -> Calls:
     single = is_single(text)
     messages = [
         build(pb.ScoreRequest, **shared, texts=part)
-        for part in _slices([text] if single else text, len)
+        for part in slices([text] if single else text, len)
     ]
     return Calls("Score", messages, lambda got: _one_or_all(single, results.read_scores(got)))
 
@@ -89,9 +90,9 @@ def tokenize(prompt: Any, default_model: str, **options: Any) -> Calls:
     # A call answers its texts before its chats, so the two go apart to keep their order.
     for are_texts, run in groupby([prompt] if single else prompt, lambda p: isinstance(p, str)):
         if are_texts:
-            messages += [build(pb.TokenizeRequest, **shared, texts=p) for p in _slices(run, len)]
+            messages += [build(pb.TokenizeRequest, **shared, texts=p) for p in slices(run, len)]
         else:
-            parts = _slices((chat_message(chat, for_chats) for chat in run), pb.Chat.ByteSize)
+            parts = slices((chat_message(chat, for_chats) for chat in run), pb.Chat.ByteSize)
             messages += [build(pb.TokenizeRequest, **shared, chats=part) for part in parts]
     return Calls(
         "Tokenize",
@@ -104,7 +105,7 @@ def detokenize(ids: Any, model: str) -> Calls:
     single = is_single(ids) or not ids
     messages = [
         build(pb.DetokenizeRequest, model=model, token_ids=[{"ids": list(row)} for row in part])
-        for part in _slices([ids] if single else ids, len)
+        for part in slices([ids] if single else ids, len)
     ]
     return Calls(
         "Detokenize",
@@ -118,8 +119,10 @@ def list_models() -> Calls:
 
 
 def steps(plan: Calls, retries: Retries) -> Steps:
-    responses = []
+    responses: list[Any] = []
     for message in plan.messages:
+        if plan.pins and responses:
+            message.fingerprint = responses[0].fingerprint
         response = yield from _answer(message, 0, retries)
         if isinstance(response, pb.GenerateBatchResponse):
             yield from _answer_refused(message, response, retries)

@@ -14,6 +14,7 @@ from tokenloom.runtime.control_tokens import SpeechTokens
 from tokenloom.runtime.errors import FatalError, fatal_os_errors
 from tokenloom.runtime.model_config import TextConfig
 from tokenloom.runtime.model_files import GENERATION_CONFIG, has_file, read_file, read_json
+from tokenloom.runtime.pooling_config import Pooling, read_pooling
 from tokenloom.runtime.speech_tokens import parse_speech_tokens
 from tokenloom.runtime.tokenizer_loading import build_tokenizer, spellings, splits_special_tokens
 
@@ -28,6 +29,7 @@ class ModelCard:
     end_tokens: tuple[int, ...]
     tokenizer_hash: str  # Covers the tokenizer's files and the other fields.
     speech: SpeechTokens | None = None  # Set: the model transcribes.
+    pooling: Pooling | None = None  # Set: it embeds or reranks.
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -55,7 +57,8 @@ def read_card_and_tokenizer(
 ) -> tuple[ModelCard, Tokenizer]:
     config = TextConfig(folder)
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
-    vocab_size, context_length = config.vocab_size, config.context_length
+    vocab_size, pooling = config.vocab_size, read_pooling(folder)
+    context_length = pooling.length if pooling else config.context_length
     tokenizer, amendments = build_tokenizer(folder)
     is_speech = config.get("model_type") == "whisper"
 
@@ -87,9 +90,12 @@ def read_card_and_tokenizer(
     facts = repr((context_length, vocab_size, start_token, end_tokens))
     facts += json.dumps(vars(speech), default=sorted) if speech else ""
     facts += "split" if splits_special_tokens(folder) else ""
-    facts += "" if speech else read_template(chat_template)
+    facts += json.dumps(vars(pooling)) if pooling else ""
+    facts += "" if speech or pooling else read_template(chat_template)
     tokenizer_hash = _hash(folder, facts, amendments)
-    card = ModelCard(context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech)
+    card = ModelCard(
+        context_length, vocab_size, start_token, end_tokens, tokenizer_hash, speech, pooling
+    )
     return card, tokenizer
 
 

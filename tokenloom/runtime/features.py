@@ -1,7 +1,8 @@
 """What a model worker can do, and what a row needs of one. Both are sets of names.
 
-A *task* is "generate", "score" or "transcribe". A *feature* is a field that Row has gained since
-release 0.1.0, named by its path, so a new field of Row becomes one with no change here.
+A *task* is "generate", "score", "pool" or "transcribe". A *feature* is a field that Row has gained
+since release 0.1.0, named by its path, so a new field of Row becomes one with no change here. Each
+adapter is one too.
 """
 
 from typing import Any
@@ -12,12 +13,14 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenloom.v1.worker_pb2 import Hello, Row
 
 WORD_TIMES = "audio.align"
+ADAPTER = "the adapter "  # Its fingerprint follows.
 # The numbers of the fields that every worker knows, by the part of a row that has them.
 _BASELINE = {
     "": {*range(1, 21), 24, 30},
     "audio": {1, 2},
     "sampling": {*range(1, 7)},
     "beams": {*range(1, 5)},
+    "pooling": {1, 2},
 }
 FEATURES = tuple(
     f"{part}.{field.name}".lstrip(".")
@@ -30,18 +33,23 @@ _HINTS = ("caller", "group", "audio.survey_languages", WORD_TIMES)
 _REQUIRED = [name for name in FEATURES if name not in _HINTS]
 
 
-def tasks_of(speech: bool) -> list[str]:
-    return ["transcribe"] if speech else ["generate", "score"]
+def tasks_of(speech: bool, pools: bool = False) -> list[str]:
+    return ["transcribe"] if speech else ["pool"] if pools else ["generate", "score"]
 
 
 def offered_by(hello: Hello) -> frozenset[str]:
     """A worker of 0.1.0 announces neither tasks nor features."""
-    return frozenset((*(hello.tasks or tasks_of(hello.speech)), *hello.features))
+    adapters = (ADAPTER + each for each in hello.adapters.values())
+    return frozenset((*(hello.tasks or tasks_of(hello.speech)), *hello.features, *adapters))
 
 
 def needed_by(row: Row) -> frozenset[str]:
     task = "transcribe" if row.HasField("audio") else "generate" if row.max_new_tokens else "score"
-    return frozenset((task, *(name for name in _REQUIRED if _is_set(row, name))))
+    own = [
+        "pool" if row.HasField("pooling") else task,
+        *[ADAPTER + row.adapter] * bool(row.adapter),
+    ]
+    return frozenset((*own, *(name for name in _REQUIRED if _is_set(row, name))))
 
 
 def _is_set(row: Row, path: str) -> bool:

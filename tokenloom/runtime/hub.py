@@ -1,5 +1,6 @@
 """Turns a `--model` value into a folder or a GGUF file, downloading from the Hugging Face hub."""
 
+import contextlib
 import io
 import logging
 import os
@@ -10,10 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.runtime import model_files
+from tokenloom.runtime.adapters import read_adapter_config
 from tokenloom.runtime.errors import FatalError, fatal_os_errors, first_line
 from tokenloom.runtime.gguf_files import names
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS
-from tokenloom.runtime.model_files import CONFIG, WEIGHTS, WEIGHTS_INDEX
+from tokenloom.runtime.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
+from tokenloom.runtime.overlay import overlay
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
@@ -47,9 +56,56 @@ def fetch(
     """Only JSON, text, safetensors and GGUF files are ever downloaded.
 
     If weights are to be downloaded, `before_weights` is first shown the small files, and may raise.
-    A GGUF file's header takes their place.
+    A GGUF file's header takes their place. An adapter comes with its base model.
     """
-    if path := _local_path(location := source.location):
+    folder = _fetch(source.location, weights, progress, before_weights, licences)
+    if not model_files.holds_adapter(folder):
+        return folder
+    adapter = read_adapter_config(folder)
+    fetched = not weights and not _local_path(source.location)
+    stored = model_files.has_weights(folder) or (folder / PACKED_WEIGHTS).exists()
+    if (folder / CONFIG).exists() and (stored or fetched):
+        return folder
+    problem = f"the base model of the adapter {source.location!r}"
+    if not adapter.base:
+        raise FatalError(f"{problem} is not named; give that as --model and this as --adapter")
+    pinned = adapter.revision and not os.path.exists(adapter.base)
+    try:
+        location = f"{adapter.base}@{adapter.revision}" if pinned else adapter.base
+        base = _fetch(location, weights, progress, lambda own: before_weights(overlay(folder, own)))
+    except FatalError as error:
+        raise FatalError(f"{problem} cannot be used: {error}") from error
+    if model_files.holds_adapter(base) or model_files.is_gguf(base):
+        raise FatalError(f"{problem}, {adapter.base}, must be a folder with no adapter of its own")
+    return overlay(folder, base)
+
+
+def fetch_adapter(source: ModelSource, progress: Progress = no_progress) -> Path:
+    """Without its base model."""
+    try:
+        folder = _fetch(source.location, False, progress, adapter_weights=True)
+    except FatalError as error:
+        raise FatalError(f"--adapter {source.name}: {error}") from error
+    if not model_files.holds_adapter(folder):
+        raise FatalError(f"--adapter {source.name}: {source.location} has no {ADAPTER_CONFIG}")
+    read_adapter_config(folder)
+    return folder
+
+
+def copy_at_hand(model: str, revision: str) -> Path | None:
+    """A folder of that name, or what has been downloaded of that hub id."""
+    return Path(model) if os.path.isdir(model) else _cached_folder(model, revision)
+
+
+def _fetch(
+    location: str,
+    weights: bool,
+    progress: Progress,
+    before_weights: Callable[[Path], None] = lambda folder: None,
+    licences: bool = False,
+    adapter_weights: bool = False,
+) -> Path:
+    if path := _local_path(location):
         return path
     import huggingface_hub  # Slow and large, and of no use to a role that is given folders.
 
@@ -88,19 +144,24 @@ def fetch(
         get(parts[0], revision or None)  # Records the revision's commit, as below.
         return first
 
-    model_files.refuse_adapter(f"model {location!r}", lambda name: name in listed)
-    if not listed & {PACKED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX} and (tags := names.listing(listed)):
+    has_weights = bool(listed & {PACKED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX})
+    if adapted := bool(listed.intersection(model_files.ADAPTER_FILES)):
+        read_adapter_config(get(ADAPTER_CONFIG).parent)
+        if (weights or adapter_weights) and ADAPTER_WEIGHTS in listed:
+            get(ADAPTER_WEIGHTS)
+    elif not has_weights and (tags := names.listing(listed)):
         raise FatalError(
             f"model {location!r} holds GGUF files; choose one as {repository}:TAG, of: {tags}"
         )
     for name in sorted(listed):
         if (
-            name in model_files.SMALL_FILES
+            model_files.is_small_file(name)
             or name == MANIFEST
             or (licences and model_files.is_licence(name))
         ):
             get(name)
-    folder = get(CONFIG).parent
+    main = ADAPTER_CONFIG if adapted and not has_weights else CONFIG
+    folder = get(main).parent
     large = []
     if weights and PACKED_WEIGHTS in listed:
         large = [PACKED_WEIGHTS]
@@ -114,7 +175,7 @@ def fetch(
         get(name)
     # Asking by name records which commit the revision means, for a later start without the hub.
     # It comes last so that the record never points at a partial download.
-    get(CONFIG, revision or None)
+    get(main, revision or None)
     return folder
 
 
@@ -137,7 +198,8 @@ def _local_path(location: str) -> Path | None:
     """None if it may be a hub id."""
     path = Path(location).expanduser()
     if location and path.is_dir():
-        if not (path / CONFIG).exists() and (files := _gguf_files(path)):
+        known = (path / CONFIG).exists() or model_files.holds_adapter(path)
+        if not known and (files := _gguf_files(path)):
             raise FatalError(
                 f"model {location!r} is a folder with no {CONFIG}; "
                 f"give the path of one of its GGUF files: {', '.join(files)}"
@@ -193,13 +255,14 @@ def _cached(location: str, weights: bool, error: Exception) -> Path:
 def _cached_folder(repository: str, revision: str) -> Path | None:
     import huggingface_hub
 
-    try:
-        config = huggingface_hub.try_to_load_from_cache(
-            repository, CONFIG, revision=revision or None
-        )
-    except ValueError:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
+    with contextlib.suppress(ValueError):
+        for name in (CONFIG, ADAPTER_CONFIG):
+            path = huggingface_hub.try_to_load_from_cache(
+                repository, name, revision=revision or None
+            )
+            if isinstance(path, str):
+                return Path(path).parent
+    return None
 
 
 def _cached_gguf(location: str, weights: bool) -> Path | None:

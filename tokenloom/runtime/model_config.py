@@ -1,6 +1,5 @@
 """A model's config.json as transformers reads it, without transformers, which would load torch."""
 
-import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,6 @@ from tokenloom.runtime.model_files import (
     WEIGHTS_INDEX,
     origin,
     read_json,
-    refuse_adapter,
 )
 
 CLASS_DEFAULTS = Path(__file__).with_name("class_defaults.json")  # scripts/class_defaults.py
@@ -24,7 +22,6 @@ _MOST = 2**31 - 1
 
 def read_stated(folder: Path) -> dict[str, Any]:
     """The file's own values. Refuses a folder whose weights are not those that would be read."""
-    refuse_adapter(str(folder), lambda name: os.path.exists(folder / name))
     config = read_json(folder / CONFIG)
     if (weights := config.get("transformers_weights")) not in (None, WEIGHTS, WEIGHTS_INDEX):
         raise FatalError(

@@ -6,7 +6,6 @@ files are reached through `has_file` and `read_file`, and named in messages by t
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,9 @@ PREPROCESSOR_CONFIG = "preprocessor_config.json"
 PROCESSOR_CONFIG = "processor_config.json"  # It may hold the former as `feature_extractor`.
 GPTQ_CONFIG = "quantize_config.json"  # These two are read if config.json names no quantisation.
 AWQ_CONFIG = "quant_config.json"
+MODULES = "modules.json"  # These three are sentence-transformers'.
+TRANSFORMER_CONFIG = "sentence_bert_config.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
 _SETTINGS = (
     *(CONFIG, GENERATION_CONFIG),
     *(TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, PROCESSOR_TEMPLATE),
@@ -33,8 +35,12 @@ _SETTINGS = (
 _VOCABULARIES = ((TOKENIZER,), ("vocab.json", "merges.txt"))
 _ONLY_CHECKED = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
 SMALL_FILES = {*_SETTINGS, *_ONLY_CHECKED, *_VOCABULARIES[0], *_VOCABULARIES[1]} - {CONFIG}
+SMALL_FILES |= {MODULES, TRANSFORMER_CONFIG, SENTENCE_CONFIG}
+_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")
 _IN_GGUF = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG)
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_FILES = {*_SETTINGS, *_VOCABULARIES[0], *_VOCABULARIES[1]} - {CONFIG, GENERATION_CONFIG}
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
 _LICENCE = re.compile(r"(licen[cs]e|copying|notice|use_policy)([-_][\w-]+)?(\.txt|\.md)?", re.I)
 
 
@@ -61,14 +67,22 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
 
 
+def is_small_file(name: str) -> bool:
+    """Whether it may be read, of a repository's files besides config.json and the weights."""
+    return name in SMALL_FILES or bool(_MODULE_CONFIG.fullmatch(name))
+
+
+def read_json_value(path: Path) -> Any:
+    try:
+        return json.loads(read_file(path))  # From bytes, so that a byte-order mark is fine.
+    except ValueError as error:
+        raise FatalError(f"{path} is not valid JSON: {error}") from error
+
+
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not has_file(path):
         return {}
-    try:
-        value = json.loads(read_file(path))  # From bytes, so that a byte-order mark is fine.
-    except ValueError as error:
-        raise FatalError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
+    if not isinstance(value := read_json_value(path), dict):
         raise FatalError(f"{path} must hold a JSON object")
     return value
 
@@ -98,15 +112,13 @@ def deciding_files(folder: Path) -> list[Path]:
     return [*vocabulary_files(folder), *filter(has_file, (folder / name for name in _SETTINGS))]
 
 
-def refuse_adapter(model: str, holds: Callable[[str], bool]) -> None:
-    """Otherwise the base model beside it would answer in its place."""
-    if found := list(filter(holds, _ADAPTER_FILES)):
-        raise FatalError(
-            f"{model} holds a PEFT adapter ({', '.join(found)}), and adapters are not served; "
-            "merge it with peft.AutoPeftModelForCausalLM.from_pretrained(MODEL).merge_and_unload()"
-            " and save that and the tokenizer in a new folder, or remove those files if the "
-            "weights are merged already"
-        )
+def holds_adapter(folder: Path) -> bool:
+    """Any one of its files counts, so that the base model never answers in its place."""
+    return any((folder / name).exists() for name in ADAPTER_FILES)
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
 
 
 def is_licence(name: str) -> bool:

@@ -19,43 +19,43 @@ class GenerationServiceStub:
         self.Generate = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/Generate',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateResponse.FromString)
         self.GenerateStream = channel.unary_stream(
                 '/tokenloom.v1.GenerationService/GenerateStream',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateResponse.FromString)
         self.GenerateBatch = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/GenerateBatch',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.GenerateBatchRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateBatchResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.GenerateBatchResponse.FromString)
         self.Exchange = channel.stream_stream(
                 '/tokenloom.v1.GenerationService/Exchange',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ExchangeResponse.FromString)
         self.Score = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/Score',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.FromString)
+        self.Embed = channel.unary_unary(
+                '/tokenloom.v1.GenerationService/Embed',
+                request_serializer=tokenloom_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.EmbedResponse.FromString)
+        self.Rerank = channel.unary_unary(
+                '/tokenloom.v1.GenerationService/Rerank',
+                request_serializer=tokenloom_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.RerankResponse.FromString)
         self.Tokenize = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/Tokenize',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.TokenizeResponse.FromString)
         self.Detokenize = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/Detokenize',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString)
         self.ListModels = channel.unary_unary(
                 '/tokenloom.v1.GenerationService/ListModels',
                 request_serializer=tokenloom_dot_v1_dot_generation__pb2.ListModelsRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ListModelsResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_generation__pb2.ListModelsResponse.FromString)
 
 
 class GenerationServiceServicer:
@@ -89,6 +89,18 @@ class GenerationServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Score(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,6 +152,16 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenloom_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tokenloom_dot_v1_dot_generation__pb2.EmbedRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_generation__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tokenloom_dot_v1_dot_generation__pb2.RerankRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_generation__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=tokenloom_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
@@ -190,8 +212,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def GenerateStream(request,
@@ -217,8 +238,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def GenerateBatch(request,
@@ -244,8 +264,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def Exchange(request_iterator,
@@ -271,8 +290,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def Score(request,
@@ -298,8 +316,59 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.GenerationService/Embed',
+            tokenloom_dot_v1_dot_generation__pb2.EmbedRequest.SerializeToString,
+            tokenloom_dot_v1_dot_generation__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.GenerationService/Rerank',
+            tokenloom_dot_v1_dot_generation__pb2.RerankRequest.SerializeToString,
+            tokenloom_dot_v1_dot_generation__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata)
 
     @staticmethod
     def Tokenize(request,
@@ -325,8 +394,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def Detokenize(request,
@@ -352,8 +420,7 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ListModels(request,
@@ -379,5 +446,4 @@ class GenerationService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

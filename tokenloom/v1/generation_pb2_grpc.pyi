@@ -39,6 +39,8 @@ class GenerationServiceStub:
     Exchange: _grpc.StreamStreamMultiCallable[_generation_pb2.ExchangeRequest, _generation_pb2.ExchangeResponse]
     """Many requests over one stream, each answered, failed or cancelled on its own."""
     Score: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]
+    Embed: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]
+    Rerank: _grpc.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]
@@ -54,6 +56,8 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     Exchange: _aio.StreamStreamMultiCallable[_generation_pb2.ExchangeRequest, _generation_pb2.ExchangeResponse]  # type: ignore[assignment]
     """Many requests over one stream, each answered, failed or cancelled on its own."""
     Score: _aio.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]  # type: ignore[assignment]
+    Embed: _aio.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]  # type: ignore[assignment]
+    Rerank: _aio.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]  # type: ignore[assignment]
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]  # type: ignore[assignment]
@@ -96,6 +100,20 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.ScoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.ScoreResponse, _abc.Awaitable[_generation_pb2.ScoreResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _generation_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.EmbedResponse, _abc.Awaitable[_generation_pb2.EmbedResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _generation_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.RerankResponse, _abc.Awaitable[_generation_pb2.RerankResponse]]: ...
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -19,8 +19,7 @@ class StatusServiceStub:
         self.GetStatus = channel.unary_unary(
                 '/tokenloom.v1.StatusService/GetStatus',
                 request_serializer=tokenloom_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_status__pb2.GetStatusResponse.FromString)
 
 
 class StatusServiceServicer:
@@ -75,5 +74,4 @@ class StatusService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

@@ -58,17 +58,41 @@ class ListTokenizersResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ModelByAdapterEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HASH_BY_MODEL_FIELD_NUMBER: _builtins.int
+    MODEL_BY_ADAPTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hash_by_model(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def model_by_adapter(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
         hash_by_model: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        model_by_adapter: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash_by_model", b"hash_by_model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash_by_model", b"hash_by_model", "model_by_adapter", b"model_by_adapter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -105,6 +129,7 @@ class GetTokenizerResponse(_message.Message):
     START_TOKEN_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     definition: _builtins.str
     """The tokenizers library's JSON."""
     context_length: _builtins.int
@@ -117,6 +142,10 @@ class GetTokenizerResponse(_message.Message):
     def speech(self) -> Global___SpeechControls:
         """Set: the model transcribes."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingControls:
+        """Set: it embeds or reranks."""
+
     def __init__(
         self,
         *,
@@ -126,16 +155,67 @@ class GetTokenizerResponse(_message.Message):
         start_token: _builtins.int | None = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
         speech: Global___SpeechControls | None = ...,
+        pooling: Global___PoolingControls | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "speech", b"speech", "start_token", b"start_token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "pooling", b"pooling", "speech", b"speech", "start_token", b"start_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "context_length", b"context_length", "definition", b"definition", "end_tokens", b"end_tokens", "speech", b"speech", "start_token", b"start_token", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token", b"_start_token", "context_length", b"context_length", "definition", b"definition", "end_tokens", b"end_tokens", "pooling", b"pooling", "speech", b"speech", "start_token", b"start_token", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start_token: _TypeAlias = _typing.Literal["start_token"]  # noqa: Y015
     _WhichOneofArgType__start_token: _TypeAlias = _typing.Literal["_start_token", b"_start_token"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start_token) -> _WhichOneofReturnType__start_token | None: ...
 
 Global___GetTokenizerResponse: _TypeAlias = GetTokenizerResponse  # noqa: Y015
+
+@_typing.final
+class PoolingControls(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """"embed" or "rerank"."""
+    dimensions: _builtins.int
+    default_prompt: _builtins.str
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        dimensions: _builtins.int = ...,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_prompt", b"default_prompt", "dimensions", b"dimensions", "prompts", b"prompts", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingControls: _TypeAlias = PoolingControls  # noqa: Y015
 
 @_typing.final
 class SpeechControls(_message.Message):
@@ -258,6 +338,7 @@ class EncodeItem(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     literal_special_tokens: _builtins.bool
     keep_last: _builtins.int
@@ -272,6 +353,10 @@ class EncodeItem(_message.Message):
     """What a chat template's clock reads: UTC, in ISO 8601. Empty: now."""
     @_builtins.property
     def chat(self) -> _generation_pb2.Chat: ...
+    @_builtins.property
+    def pooled(self) -> Global___PooledText:
+        """Set: the text is to be embedded, or is a query."""
+
     def __init__(
         self,
         *,
@@ -283,10 +368,11 @@ class EncodeItem(_message.Message):
         traceparent: _builtins.str = ...,
         limit: _builtins.int | None = ...,
         time: _builtins.str = ...,
+        pooled: Global___PooledText | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "pooled", b"pooled", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "literal_special_tokens", b"literal_special_tokens", "text", b"text", "time", b"time", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last", "_limit", b"_limit", "chat", b"chat", "continues", b"continues", "input", b"input", "keep_last", b"keep_last", "limit", b"limit", "literal_special_tokens", b"literal_special_tokens", "pooled", b"pooled", "text", b"text", "time", b"time", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_last: _TypeAlias = _typing.Literal["keep_last"]  # noqa: Y015
     _WhichOneofArgType__keep_last: _TypeAlias = _typing.Literal["_keep_last", b"_keep_last"]  # noqa: Y015
@@ -302,6 +388,60 @@ class EncodeItem(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___EncodeItem: _TypeAlias = EncodeItem  # noqa: Y015
+
+@_typing.final
+class PooledText(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    DOCUMENT_TOKENS_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    document: _builtins.str
+    truncate: _builtins.bool
+    document_tokens: _builtins.int
+    """Above 0: the document is first cut to so many."""
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        document: _builtins.str | None = ...,
+        truncate: _builtins.bool = ...,
+        document_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_document", b"_document", "document", b"document"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_document", b"_document", "document", b"document", "document_tokens", b"document_tokens", "prompt", b"prompt", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__document: _TypeAlias = _typing.Literal["document"]  # noqa: Y015
+    _WhichOneofArgType__document: _TypeAlias = _typing.Literal["_document", b"_document"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__document) -> _WhichOneofReturnType__document | None: ...
+
+Global___PooledText: _TypeAlias = PooledText  # noqa: Y015
+
+@_typing.final
+class PooledReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    SECOND_FROM_FIELD_NUMBER: _builtins.int
+    truncated: _builtins.bool
+    second_from: _builtins.int
+    """Above 0: the tokens from this one on are of the second type."""
+    def __init__(
+        self,
+        *,
+        truncated: _builtins.bool = ...,
+        second_from: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["second_from", b"second_from", "truncated", b"truncated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PooledReport: _TypeAlias = PooledReport  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):
@@ -348,11 +488,33 @@ class EncodeResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PooledEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___PooledReport: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___PooledReport | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IDS_FIELD_NUMBER: _builtins.int
     FULL_LENGTHS_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
     UNCOUNTED_FIELD_NUMBER: _builtins.int
     CHATS_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> Global___PaddedIds: ...
     @_builtins.property
@@ -371,6 +533,8 @@ class EncodeResponse(_message.Message):
     def chats(self) -> _containers.MessageMap[_builtins.int, Global___ChatReport]:
         """For each chat that was not refused."""
 
+    @_builtins.property
+    def pooled(self) -> _containers.MessageMap[_builtins.int, Global___PooledReport]: ...
     def __init__(
         self,
         *,
@@ -379,10 +543,11 @@ class EncodeResponse(_message.Message):
         refusals: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         uncounted: _abc.Iterable[_builtins.int] | None = ...,
         chats: _abc.Mapping[_builtins.int, Global___ChatReport] | None = ...,
+        pooled: _abc.Mapping[_builtins.int, Global___PooledReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chats", b"chats", "full_lengths", b"full_lengths", "ids", b"ids", "refusals", b"refusals", "uncounted", b"uncounted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chats", b"chats", "full_lengths", b"full_lengths", "ids", b"ids", "pooled", b"pooled", "refusals", b"refusals", "uncounted", b"uncounted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

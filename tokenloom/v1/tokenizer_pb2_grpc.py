@@ -19,18 +19,15 @@ class TokenizerServiceStub:
         self.ListTokenizers = channel.unary_unary(
                 '/tokenloom.v1.TokenizerService/ListTokenizers',
                 request_serializer=tokenloom_dot_v1_dot_tokenizer__pb2.ListTokenizersRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.ListTokenizersResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.ListTokenizersResponse.FromString)
         self.GetTokenizer = channel.unary_unary(
                 '/tokenloom.v1.TokenizerService/GetTokenizer',
                 request_serializer=tokenloom_dot_v1_dot_tokenizer__pb2.GetTokenizerRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.GetTokenizerResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.GetTokenizerResponse.FromString)
         self.Encode = channel.unary_unary(
                 '/tokenloom.v1.TokenizerService/Encode',
                 request_serializer=tokenloom_dot_v1_dot_tokenizer__pb2.EncodeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString)
 
 
 class TokenizerServiceServicer:
@@ -107,8 +104,7 @@ class TokenizerService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def GetTokenizer(request,
@@ -134,8 +130,7 @@ class TokenizerService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def Encode(request,
@@ -161,5 +156,4 @@ class TokenizerService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

@@ -19,23 +19,19 @@ class TranscriptionServiceStub:
         self.Transcribe = channel.unary_unary(
                 '/tokenloom.v1.TranscriptionService/Transcribe',
                 request_serializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString)
         self.TranscribeStream = channel.unary_stream(
                 '/tokenloom.v1.TranscriptionService/TranscribeStream',
                 request_serializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString)
         self.TranscribeUpload = channel.stream_stream(
                 '/tokenloom.v1.TranscriptionService/TranscribeUpload',
                 request_serializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString)
         self.TranscribeLive = channel.stream_stream(
                 '/tokenloom.v1.TranscriptionService/TranscribeLive',
                 request_serializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString)
 
 
 class TranscriptionServiceServicer:
@@ -126,8 +122,7 @@ class TranscriptionService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def TranscribeStream(request,
@@ -153,8 +148,7 @@ class TranscriptionService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def TranscribeUpload(request_iterator,
@@ -180,8 +174,7 @@ class TranscriptionService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def TranscribeLive(request_iterator,
@@ -207,5 +200,4 @@ class TranscriptionService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

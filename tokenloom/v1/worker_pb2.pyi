@@ -139,6 +139,26 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 class Hello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TOKENIZER_HASH_FIELD_NUMBER: _builtins.int
@@ -158,6 +178,7 @@ class Hello(_message.Message):
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     fingerprint: _builtins.str
     tokenizer_hash: _builtins.str
@@ -186,12 +207,16 @@ class Hello(_message.Message):
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A row goes only to a worker that has its task and its features. Release 0.1.0 lists neither.
-        Of "generate", "score" and "transcribe".
+        Of "generate", "score", "pool" and "transcribe".
         """
 
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The fields of Row added since 0.1.0, such as "audio.align"."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each one's fingerprint, by its name."""
 
     def __init__(
         self,
@@ -215,10 +240,11 @@ class Hello(_message.Message):
         prefix_cache: _builtins.bool = ...,
         prefill_token_seconds: _builtins.float = ...,
         speech: _builtins.bool = ...,
+        adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "frees_blocks", b"frees_blocks", "home_list", b"home_list", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "prefill_token_seconds", b"prefill_token_seconds", "prefix_cache", b"prefix_cache", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "block_tokens", b"block_tokens", "cache_tokens", b"cache_tokens", "context_length", b"context_length", "exact", b"exact", "features", b"features", "fingerprint", b"fingerprint", "frees_blocks", b"frees_blocks", "home_list", b"home_list", "max_sequences", b"max_sequences", "model", b"model", "own_list", b"own_list", "precision", b"precision", "prefill_token_seconds", b"prefill_token_seconds", "prefix_cache", b"prefix_cache", "sampling_defaults", b"sampling_defaults", "speech", b"speech", "tasks", b"tasks", "tokenizer_hash", b"tokenizer_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -499,11 +525,14 @@ class RowUpdate(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     TOKEN_ENDS_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     position: _builtins.int
     """How many of the output's tokens come before these."""
     last: _builtins.bool
     """The attempt is complete."""
+    vector: _builtins.bytes
+    """For a row with `pooling`, beside the finish reason: little-endian float32."""
     @_builtins.property
     def output(self) -> _generation_pb2.Output:
         """Without text."""
@@ -527,10 +556,11 @@ class RowUpdate(_message.Message):
         prompt: Global___PromptReport | None = ...,
         last: _builtins.bool = ...,
         token_ends: _abc.Iterable[_builtins.int] | None = ...,
+        vector: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "output", b"output", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "last", b"last", "news", b"news", "output", b"output", "position", b"position", "prompt", b"prompt", "token_ends", b"token_ends"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "last", b"last", "news", b"news", "output", b"output", "position", b"position", "prompt", b"prompt", "token_ends", b"token_ends", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["output", "prompt"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
@@ -785,6 +815,8 @@ class Row(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     OUTLINE_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     max_new_tokens: _builtins.int
@@ -811,6 +843,8 @@ class Row(_message.Message):
     """Set: it shares a worker as one request with the others of its list."""
     grammar: _builtins.str
     """Set: the output's format, as llguidance takes it. It is known to compile."""
+    adapter: _builtins.str
+    """Set: the fingerprint of the adapter to run with."""
     traceparent: _builtins.str
     """Set: the request is traced, and this is its span."""
     @_builtins.property
@@ -832,6 +866,10 @@ class Row(_message.Message):
     @_builtins.property
     def outline(self) -> Global___Outline:
         """Set: `grammar` holds only for the output's PART_FORMAT."""
+
+    @_builtins.property
+    def pooling(self) -> Global___Pooling:
+        """Set: the answer is one vector for the whole prompt."""
 
     def __init__(
         self,
@@ -861,11 +899,13 @@ class Row(_message.Message):
         group: _builtins.int = ...,
         grammar: _builtins.str = ...,
         outline: Global___Outline | None = ...,
+        pooling: Global___Pooling | None = ...,
+        adapter: _builtins.str = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "outline", b"outline", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "audio", b"audio", "beams", b"beams", "decoding", b"decoding", "outline", b"outline", "pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "caller", b"caller", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "grammar", b"grammar", "group", b"group", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "outline", b"outline", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives", "adapter", b"adapter", "alternatives", b"alternatives", "attempt", b"attempt", "audio", b"audio", "beams", b"beams", "bulk", b"bulk", "caller", b"caller", "decoding", b"decoding", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "generated", b"generated", "grammar", b"grammar", "group", b"group", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "outline", b"outline", "pooling", b"pooling", "presence_penalty", b"presence_penalty", "prompt_alternatives", b"prompt_alternatives", "repetition_penalty", b"repetition_penalty", "request", b"request", "sampling", b"sampling", "scope", b"scope", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "suspect", b"suspect", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alternatives: _TypeAlias = _typing.Literal["alternatives"]  # noqa: Y015
     _WhichOneofArgType__alternatives: _TypeAlias = _typing.Literal["_alternatives", b"_alternatives"]  # noqa: Y015
@@ -877,6 +917,30 @@ class Row(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_decoding) -> _WhichOneofReturnType_decoding | None: ...
 
 Global___Row: _TypeAlias = Row  # noqa: Y015
+
+@_typing.final
+class Pooling(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    SECOND_FROM_FIELD_NUMBER: _builtins.int
+    dimensions: _builtins.int
+    """0: all."""
+    second_from: _builtins.int
+    """As in PooledReport."""
+    def __init__(
+        self,
+        *,
+        dimensions: _builtins.int = ...,
+        second_from: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "second_from", b"second_from"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
 
 @_typing.final
 class Outline(_message.Message):

@@ -20,8 +20,7 @@ class WorkerServiceStub:
         self.Attach = channel.stream_stream(
                 '/tokenloom.v1.WorkerService/Attach',
                 request_serializer=tokenloom_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_worker__pb2.AttachResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_worker__pb2.AttachResponse.FromString)
 
 
 class WorkerServiceServicer:
@@ -78,8 +77,7 @@ class WorkerService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
 
 class QueueServiceStub:
@@ -95,8 +93,7 @@ class QueueServiceStub:
         self.Pop = channel.unary_unary(
                 '/tokenloom.v1.QueueService/Pop',
                 request_serializer=tokenloom_dot_v1_dot_worker__pb2.PopRequest.SerializeToString,
-                response_deserializer=tokenloom_dot_v1_dot_worker__pb2.PopResponse.FromString,
-                _registered_method=True)
+                response_deserializer=tokenloom_dot_v1_dot_worker__pb2.PopResponse.FromString)
 
 
 class QueueServiceServicer:
@@ -153,5 +150,4 @@ class QueueService:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

@@ -19,6 +19,7 @@ MAX_CALL_FIELDS = 1 << 18  # Messages, strings and objects: what takes memory ho
 MAX_HELD_BYTES = 512 << 20  # Of all the requests on one gateway.
 HELD_BYTES_A_TOKEN = 40  # In a Python list.
 MAX_ITEMS = 1024  # Requests, texts or lists of ids in one call.
+MAX_POOLED_TEXTS = 2048  # To embed or rerank in one call.
 MAX_ID_CHARACTERS = 256  # An Exchange id or a cache_salt.
 MAX_OPEN_REQUESTS = 4096  # On one Exchange.
 MAX_OPEN_CALLS = 16_384  # On one gateway.

@@ -12,15 +12,19 @@ from tokenloom_gateway.dispatch.attempts import Group
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.generation import tokenizing
 from tokenloom_gateway.generation.generator import Deltas, Generator
+from tokenloom_gateway.generation.pooling import Pooler
 from tokenloom_gateway.generation.scoring import Scorer
 
 
 class GenerationService(GenerationServiceServicer):
-    def __init__(self, gate: Gate, catalog: Catalog, generator: Generator, scorer: Scorer):
+    def __init__(
+        self, gate: Gate, catalog: Catalog, generator: Generator, scorer: Scorer, pooler: Pooler
+    ):
         self._gate = gate
         self._catalog = catalog
         self._generator = generator
         self._scorer = scorer
+        self._pooler = pooler
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with call(self._gate, context) as caller:
@@ -57,6 +61,14 @@ class GenerationService(GenerationServiceServicer):
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with call(self._gate, context, request) as caller:
             return await self._scorer.score(request, caller)
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with call(self._gate, context, request) as caller:
+            return await self._pooler.embed(request, caller)
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        async with call(self._gate, context, request) as caller:
+            return await self._pooler.rerank(request, caller)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with call(self._gate, context, request) as caller:

@@ -24,7 +24,7 @@ _HARMLESS_BYTES = 32 << 10
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _PAYLOAD_BYTES = 3 * limits.MAX_CALL_TEXT_BYTES  # Of text and ids. No call within limits has more.
-_TEXTS = ("text", "texts", "context", "content", "prompt")
+_TEXTS = ("text", "texts", "context", "content", "prompt", "query", "documents")
 _FIELDS_A_STEP = 256
 _DEEPEST = 100  # As protobuf's own parser.
 

@@ -49,6 +49,7 @@ class Job:
     group: Group = field(default_factory=Group)
     id: int = field(default_factory=new_id)
     siblings: bool = False  # It has several rows, which may share a prompt.
+    adapter: str = ""  # The fingerprint of the one that its rows run with.
     admitted: bool = False
     pinned: bool = False  # It has tokens, so only a worker with the same fingerprint can go on.
     needs: frozenset[str] = frozenset()  # Of a worker, besides what each row shows.
@@ -61,7 +62,7 @@ class Job:
         self.group.rows += 1
         row.request, row.group, row.bulk = self.id, self.group.id, self.bulk
         row.caller, row.scope = self.caller.id, self.caller.scope(self.cache_salt)
-        row.traceparent = self.record.span.traceparent
+        row.traceparent, row.adapter = self.record.span.traceparent, self.adapter
         needs = self.needs | features.needed_by(row)
         return Attempt(self, row, prompt, fingerprint, needs, wake, strikes=self.strikes)
 
@@ -86,6 +87,7 @@ class Attempt:
     tokens: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[int, generation_pb2.Output] = field(default_factory=dict)
     token_ends: list[int] = field(default_factory=list)  # Of aligned speech, once it is complete.
+    vector: bytes = b""  # Of a row that pools, likewise.
     complete: bool = False
     error: RequestError | StrandedError | None = None
 
@@ -126,6 +128,8 @@ class Attempt:
         self.outputs[index].MergeFrom(output)
         if output.finish_reason:
             self.token_ends += update.token_ends
+            if update.vector:
+                self.vector, self.job.pinned = update.vector, True
         self.complete = update.last
         return True
 

@@ -30,8 +30,8 @@ class Batch:
     unclaimed: set[Attempt]
     list_name: str
     home: Worker | None = None
-    pushed_at: float = 0.0
-    patience: float = 0.0  # How long it waits for a home that claims nothing.
+    moved_at: float = 0.0  # When it was pushed, or its home last took one that was ahead of it.
+    patience: float = 0.0  # How long it waits from then.
     popped: bool = False
     missed: bool = False  # The last audit found it overdue.
 
@@ -130,7 +130,8 @@ class Backlog:
         self.restricted.pop(attempt, None)
         if batch := self._batch_of.pop(attempt, None):
             batch.unclaimed.remove(attempt)
-            batch.popped |= popped
+            if popped and not batch.popped:
+                self._note_popped(batch)
         if not self:
             self.throughput.emptied()
         return batch is not None
@@ -193,12 +194,20 @@ class Backlog:
                 self._take_back(batch)
             batch.missed = missed
 
+    def _note_popped(self, batch: Batch) -> None:
+        batch.popped = True
+        if batch.home:
+            for behind in self._batches[self._batches.index(batch) :]:
+                if behind.home is batch.home:
+                    behind.moved_at = time.monotonic()
+
     def _spills(self, batch: Batch, home: Worker, workers: Sequence[Worker]) -> bool:
         """Whether its rows should go on the shared list. If all are busy, that gains nothing."""
         if home.stalled or home not in workers:
             return True
-        if time.monotonic() < max(batch.pushed_at, home.claimed_at) + batch.patience:
+        if time.monotonic() < batch.moved_at + batch.patience:
             return False
+        # While the shared list has batches, other workers' room will go to those.
         takers = workers if all(each.home for each in self._batches) else [home]
         return any(worker.has_room(self._bulk) for worker in takers)
 
@@ -236,7 +245,9 @@ class Backlog:
                 home = self._router.choose(attempt, fleet)
             if home and free_rows <= 0:
                 break
-            if not ((own := packers.setdefault(home, [])) and own[-1].add(attempt)):
+            own = packers.setdefault(home, [])
+            fitted = bool(own) and own[-1].add(attempt)
+            if not fitted:
                 if not home and len(own) >= free_batches:
                     break
                 own.append(Packer(BATCH_ROWS if home else rows))
@@ -259,6 +270,6 @@ class Backlog:
         self._batches.append(batch := packer.pack(self._gateway_address, name))
         self._batch_of |= dict.fromkeys(packer.attempts, batch)
         if home:
-            batch.home, batch.pushed_at = home, time.monotonic()
-            batch.patience = max(each.stays_until for each in packer.attempts) - batch.pushed_at
+            batch.home, batch.moved_at = home, time.monotonic()
+            batch.patience = max(each.stays_until for each in packer.attempts) - batch.moved_at
         return batch

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import grpc
 
+from tokenloom.runtime import features
 from tokenloom.runtime.errors import RequestError, unavailable
 from tokenloom.runtime.queue import Producer, QueueError
 from tokenloom.runtime.queue.outage import Outage
@@ -175,7 +176,7 @@ class Dispatcher:
 
     def claim(self, worker: Worker, attempt_ids: Iterable[int]) -> None:
         """The first claim of a worker that can run the attempt wins."""
-        worker.room_is_current, worker.claimed_at = False, time.monotonic()
+        worker.room_is_current = False
         for attempt_id in attempt_ids:
             attempt = self._attempts.get(attempt_id)
             if attempt and not attempt.owner and _can_run(worker, attempt):
@@ -338,6 +339,8 @@ class Dispatcher:
         workers = self.registry.of_fingerprint(attempt.fingerprint)
         lacked = sorted({name for w in workers for name in attempt.needs - w.abilities})
         problem = f"the model workers are of an earlier release, and lack {', '.join(lacked)}"
+        if adapter := next((name for name in lacked if name.startswith(features.ADAPTER)), None):
+            problem = f"no model worker has {adapter} any more"
         return unavailable(problem, retry_after=1.0)
 
     def _enqueue(self, attempt: Attempt, retry: bool) -> None:

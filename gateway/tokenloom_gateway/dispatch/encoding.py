@@ -1,4 +1,4 @@
-"""Batches calls to the tokenizer worker with no timer: what arrives during one call is the next."""
+"""Batches calls to the tokenizer worker: what arrives during one call is the next."""
 
 import asyncio
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenloom.runtime.errors import unavailable
 from tokenloom.runtime.padding import Ids, unpadded
 from tokenloom.runtime.tasks import all_of
-from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse
+from tokenloom.v1.tokenizer_pb2 import ChatReport, EncodeItem, EncodeResponse, PooledReport
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import FieldError
 from tokenloom_gateway.admission.limits import Allowance
@@ -34,6 +34,7 @@ class Encoded:
     full_length: int  # Before `keep_last`.
     counted: bool  # If not, the text has at least `full_length` tokens.
     chat: ChatReport | None
+    pooled: PooledReport | None = None
 
     @property
     def described_length(self) -> str:
@@ -104,13 +105,19 @@ class _Queue:
 def _settle(waiter: _Waiter, ids: Ids, response: EncodeResponse, index: int) -> None:
     item, chat = waiter.item, response.chats.get(index)
     if index in response.refusals:
-        waiter.future.set_exception(FieldError("chat", "{field}: {}", response.refusals[index]))
+        waiter.future.set_exception(
+            FieldError(
+                "chat" if item.HasField("chat") else "texts",
+                "{field}: {}",
+                response.refusals[index],
+            )
+        )
     elif item.HasField("chat") and _was_misread(item, chat):
         problem = "the tokenizer worker is of an earlier release, and would misread this chat"
         waiter.future.set_exception(unavailable(problem, retry_after=1.0))
     else:
         length, counted = response.full_lengths[index], index not in response.uncounted
-        waiter.future.set_result(Encoded(ids, length, counted, chat))
+        waiter.future.set_result(Encoded(ids, length, counted, chat, response.pooled.get(index)))
 
 
 def _was_misread(item: EncodeItem, report: ChatReport | None) -> bool:

@@ -26,7 +26,6 @@ class Worker:
     room_is_current: bool = False  # It has claimed nothing of this gateway's since.
     restricted: set[int] = field(default_factory=set)  # The last such attempts sent to it.
     silent: bool = False  # It has missed its heartbeats.
-    claimed_at: float = 0.0
     steps_read: int = 0
     _others_rows: int = 0  # Of other gateways, as it last reported.
 
@@ -112,6 +111,7 @@ class Registry:
         self._workers: tuple[Worker, ...] = ()
         self._of_model: dict[str, tuple[Worker, ...]] = {}
         self._of_fingerprint: dict[str, tuple[Worker, ...]] = {}
+        self._of_adapter: dict[str, tuple[Worker, ...]] = {}
         self._kinds: dict[str, dict[bytes, Worker]] = {}
         self.changed = Signal()
 
@@ -128,6 +128,13 @@ class Registry:
     def of_model(self, model: str) -> Sequence[Worker]:
         return self._of_model.get(model, ())
 
+    def of_adapter(self, name: str) -> Sequence[Worker]:
+        return self._of_adapter.get(name, ())
+
+    def adapters(self) -> dict[str, str]:
+        """Each one's model, by its name."""
+        return {name: own[0].hello.model for name, own in self._of_adapter.items() if own}
+
     def of_fingerprint(self, fingerprint: str) -> Sequence[Worker]:
         return self._of_fingerprint.get(fingerprint, ())
 
@@ -142,6 +149,8 @@ class Registry:
         model, fingerprint = changed.model, changed.fingerprint
         self._workers = workers
         self._of_model[model] = tuple(w for w in workers if w.hello.model == model)
+        for name in changed.adapters:
+            self._of_adapter[name] = tuple(w for w in workers if name in w.hello.adapters)
         own = tuple(w for w in workers if w.hello.fingerprint == fingerprint)
         self._of_fingerprint[fingerprint] = own
         self._kinds[fingerprint] = {worker.kind: worker for worker in own}

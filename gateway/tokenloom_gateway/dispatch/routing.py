@@ -26,9 +26,15 @@ _LEAST_SHARE = 1 / 8  # Of a prompt, for a prefix to be worth going anywhere for
 _CANDIDATES = 8  # Gateways that all chose the least busy of many workers would swamp it.
 _LEAST_PATIENCE, _TIMES_PREFILL = 0.5, 2
 _SOUGHT_AT_ONCE = 64
+# What a copy of a prefix is worth, as the tokens of it that buy its holder one more of each:
+_TOKENS_A_ROW_OF_ONE = 256  # Rows above the mean, if it is one conversation's past.
+_TOKENS_A_ROW_OF_MANY = 2048  # The same, if several rows start from it.
+_TOKENS_A_USE = 512  # Rows that it is sent before another worker takes the prefix up.
+_CHEAP_TOKENS = 1024  # A longer prefix stays with a holder that is idle.
 _log = logging.getLogger(__name__)
 
-Holders = dict[int, int]  # By a worker's tag, how many rows with the prefix have gone there.
+# By the tag of each worker that has a prefix, how many rows have been sent there for its sake.
+Holders = dict[int, int]
 
 
 class Fleet:
@@ -95,9 +101,13 @@ class Router:
     def add(self, attempts: Sequence[Attempt]) -> None:
         """Takes attempts that have one prompt."""
         first = attempts[0]
-        tokens = len(first.prompt) if first.row.max_new_tokens else first.row.score_from
+        tokens = (
+            first.row.score_from
+            if first.row.score_from and not first.row.max_new_tokens
+            else len(first.prompt)
+        )
         if (lengths := lengths_of(tokens, SOUGHT)) and not first.row.HasField("audio"):
-            prompt = _Prompt(tokens, marks_of(self._seed + first.row.scope, first.prompt, lengths))
+            prompt = _Prompt(tokens, marks_of(self._seed_of(first), first.prompt, lengths))
             self._prompts |= dict.fromkeys(attempts, prompt)
             self._unsought[prompt] = None
 
@@ -193,6 +203,9 @@ class Router:
                 return length, self._holders_of(mark)
         return None
 
+    def _seed_of(self, attempt: Attempt) -> bytes:
+        return (attempt.row.adapter.encode() or self._seed) + attempt.row.scope
+
     def _count_sibling(self, job: Job, mark: int, home: Worker) -> None:
         siblings = self._siblings.get(job)
         if not (siblings and (siblings.mark, siblings.home) == (mark, home)):
@@ -206,7 +219,7 @@ class Router:
             return
         tokens = attempt.prompt + next(iter(attempt.tokens.values()), [])
         if lengths := [each for each in lengths_of(len(tokens), WRITTEN) if each > after]:
-            self._note(marks_of(self._seed + attempt.row.scope, tokens, lengths), worker)
+            self._note(marks_of(self._seed_of(attempt), tokens, lengths), worker)
 
     def _note(self, marks: Sequence[int], worker: Worker) -> None:
         if worker.hello.prefix_cache:
@@ -230,9 +243,11 @@ def _is_crowded(home: Worker, fleet: Fleet, length: int, holders: Holders) -> bo
     """Whether it is better that another worker reads the prefix, which is so many tokens long."""
     above_mean = fleet.rows[home] - fleet.mean
     if not any(holders.values()):  # One conversation's past, which no other row will gain by.
-        return above_mean > 2 + fleet.mean / 4 + length / 256
-    # Conversations come back to where they began, so even an idle worker must not begin them all.
-    return above_mean > length / 2048 or holders[home.tag] >= 2 + length / 512
+        return above_mean > 2 + fleet.mean / 4 + length / _TOKENS_A_ROW_OF_ONE
+    # Conversations come back to where they began, so one worker must not begin them all.
+    had_its_share = holders[home.tag] >= 2 + length / _TOKENS_A_USE
+    worth_a_copy = fleet.rows[home] > 0 or length < _CHEAP_TOKENS
+    return above_mean > length / _TOKENS_A_ROW_OF_MANY or (had_its_share and worth_a_copy)
 
 
 def patience(home: Worker, saved: int) -> float:

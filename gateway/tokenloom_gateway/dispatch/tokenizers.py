@@ -18,6 +18,7 @@ from tokenloom.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from tokenloom_gateway.dispatch.encoding import BatchingEncoder
 from tokenloom_gateway.dispatch.vocabulary import Vocabulary
 
+GENERATE, TRANSCRIBE = "generate", "transcribe"
 _FIRST_TRY_SECONDS = 5.0  # A call that runs out of this gets twice as long on the next replica.
 _BYTES_A_TRY = 512 << 10  # A request gets the first try's time once more for each of these.
 _RETRY_SECONDS = 0.1
@@ -129,12 +130,18 @@ class ModelTokenizer:
     start_token: int | None
     end_tokens: tuple[int, ...]
     speech: pb.SpeechControls | None
+    pooling: pb.PoolingControls | None = None
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else TRANSCRIBE if self.speech else GENERATE
 
 
 class Tokenizers:
     def __init__(self, address: str, timeout: float, trust: Trust):
         self.address = address
         self.hash_by_model: dict[str, str] = {}
+        self.model_by_adapter: dict[str, str] = {}
         self.listed = asyncio.Event()  # Set once the tokenizer worker has answered.
         self.replicas = Replicas(address, trust)
         self._call = partial(self.replicas.call, patience=timeout)
@@ -162,6 +169,7 @@ class Tokenizers:
                 reachable = False
             else:
                 self.hash_by_model = dict(listing.hash_by_model)
+                self.model_by_adapter = dict(listing.model_by_adapter)
                 self.listed.set()
                 reachable = True
             await asyncio.sleep(_REFRESH_SECONDS if reachable else _RETRY_SECONDS)
@@ -189,4 +197,5 @@ class Tokenizers:
             start_token=found.start_token if found.HasField("start_token") else None,
             end_tokens=tuple(found.end_tokens),
             speech=found.speech if found.HasField("speech") else None,
+            pooling=found.pooling if found.HasField("pooling") else None,
         )

@@ -123,6 +123,7 @@ class Generator:
         seed = choose_seed(request)
         rows = make_rows(request, route.tokenizer, plan.prompt.max_new_tokens, seed, plan.bounds)
         wake, job.siblings = asyncio.Event(), len(rows) > 1
+        job.adapter = route.adapter
         attempts = [job.attempt(row, prompt, route.fingerprint, wake) for row in rows]
         texts = [plan.new_text(seed, index) for index in range(sampling.output_count(request))]
         usage = pb.Usage(prompt_tokens=len(prompt))

@@ -119,7 +119,7 @@ class Plan:
         used = self.request.model_defaults
         defaults = fingerprints.of_defaults(self.route.sampling_defaults) if used else ""
         time = self.prompt.chat.time if self.prompt.chat else ""
-        return str(fingerprints.Parts(self.route.fingerprint, defaults, time))
+        return str(fingerprints.Parts(self.route.adapter or self.route.fingerprint, defaults, time))
 
     def new_text(self, seed: int | None, index: int) -> OutputText:
         if self.form:

@@ -100,6 +100,7 @@ class Scorer:
         rows = [(text, window) for text, plan in zip(texts, plans, strict=True) for window in plan]
         reports: dict[int, PromptReport] = {}
         pending, job.siblings = enumerate(rows), len(texts) > 1
+        job.adapter = route.adapter
 
         async def work() -> None:
             for index, (text, window) in pending:

@@ -95,7 +95,8 @@ def _refusal(error: ErrorDetails) -> HttpError:
             problem = f"has {len(value)} items; the limit is {context['max_length']}"
             return HttpError(400, f"{param} {problem}", param)
         case "greater_than_equal":
-            return bad_value(param, f"is {shown(value)}, and must not be negative")
+            least = f"be at least {context['ge']}" if context["ge"] else "not be negative"
+            return bad_value(param, f"is {shown(value)}, and must {least}")
         case "less_than_equal":
             return bad_value(param, f"is {shown(value)}, and is too large")
     return bad_value(

@@ -74,5 +74,6 @@ class TextRoutes:
                 "owned_by": "tokenloom",
                 "max_model_len": model.context_length,
             }
+            | ({"parent": model.base_model} if model.base_model else {})
             for model in await self._catalog.models()
         }

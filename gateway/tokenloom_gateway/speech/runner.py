@@ -16,6 +16,7 @@ from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.dispatch.attempts import Attempt, Job, StrandedError, next_change
 from tokenloom_gateway.dispatch.catalog import Catalog
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
+from tokenloom_gateway.dispatch.tokenizers import TRANSCRIBE
 from tokenloom_gateway.speech import settings
 from tokenloom_gateway.speech.activity import Span
 from tokenloom_gateway.speech.audio.samples import RATE, Samples
@@ -73,7 +74,7 @@ class ClipRunner:
         """Chooses the workers, and checks the settings against their model."""
         config, catalog = self._config, self._catalog
         route_to = catalog.route_to_resume if self._job.pinned else catalog.route
-        route = await route_to(config.model, config.fingerprint, self._job.needs, speech=True)
+        route = await route_to(config.model, config.fingerprint, self._job.needs, TRANSCRIBE)
         controls = route.tokenizer.speech
         assert controls
         self.language, self.previous_language = settings.language_codes(config, controls)

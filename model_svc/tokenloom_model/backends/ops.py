@@ -46,6 +46,9 @@ class AttentionSpec:
     groups: int = 1
     borrows: bool = False  # It has only queries: an earlier layer writes its keys and values.
     sinks: Tensor | None = None  # [heads]: a score that joins each softmax, and has no value.
+    causal: bool = (
+        True  # If not, a query sees all of its sequence, which must be in the batch whole.
+    )
 
     @property
     def own_kv_heads(self) -> int:
@@ -58,6 +61,15 @@ class ExpertsSpec:
     activation: Activation
     normalised: bool = True  # Whether the scores' softmax is over those rather than over all.
     scales: Tensor | None = None  # [experts], for their outputs
+
+
+class Lora(NamedTuple):
+    """What an adapter adds to some of a linear layer's outputs: scale * x @ down.T @ up.T."""
+
+    first: int  # Of those outputs. In a gated layer they are all the gates, or all the values.
+    down: Tensor  # [rank, inputs], of any float type, on the host
+    up: Tensor  # [outputs, rank]
+    scale: float
 
 
 class Ragged(NamedTuple):
@@ -74,7 +86,7 @@ class FlatBatch:
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
     block_table: Tensor  # [sequences, most blocks], in the order of the model's `CacheLayout`
     wanted: Tensor | None = None  # The tokens whose results are read, if not all are.
-    rotary_rows: Tensor | None = None  # [tokens], of the rotary table, if not the positions
+    rotary_rows: Tensor | None = None  # [tokens], of a table of positions, if not the positions
     # [segments, 2 + 3 * blocks of a state]: where each `Segment`'s rows begin and end, and then its
     # source, target and log, which are NO_BLOCK if it has none.
     segments: Tensor | None = None
@@ -82,6 +94,8 @@ class FlatBatch:
     clips: "FlatBatch | None" = None  # The same tokens, on the blocks of the clips that they hear.
     slots: Tensor | None = None  # [tokens], with `clips`: each one's block * 16 + its place there
     ragged: "Ragged | None" = None  # Set: `block_table` is all the sequences' blocks end to end.
+    adapters: Tensor | None = None  # [tokens]: each one's, as in `Row`, if the model has any
+    wanted_adapters: Tensor | None = None  # [wanted tokens]
 
     @property
     def rotary_positions(self) -> Tensor:
@@ -121,6 +135,10 @@ class TextModel(Pass, Protocol):
     @property
     def hears(self) -> bool:
         """Whether `forward` needs a batch's `clips` and `slots`."""
+
+    @property
+    def adapted(self) -> bool:
+        """Whether `forward` needs a batch's `adapters`."""
 
     @property
     def predictor(self) -> Pass | None:
@@ -208,6 +226,10 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
     @abstractmethod
     def prepare_experts(self, spec: ExpertsSpec, experts: Sequence[tuple[LinearT, LinearT]]) -> Any:
         """Takes each expert's gated layer and the one after it, and gives what `experts` takes."""
+
+    @abstractmethod
+    def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Any:
+        """Takes each adapter's changes to a layer, and gives what `adapted_linear` takes."""
 
     def prepare_table(self, table: LinearT) -> None:
         """Notes that a layer is only for `embed`."""
@@ -335,6 +357,21 @@ class Ops(ABC, Generic[LinearT, AttentionT]):
         residual: Tensor | None = None,
     ) -> Tensor:
         """Returns activation(x @ weight.T + bias) + residual."""
+
+    @abstractmethod
+    def adapted_linear(
+        self,
+        x: Tensor,
+        layer: LinearT,
+        loras: Any,
+        adapters: Tensor,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`linear`, with each row's adapter added before the activation.
+
+        `adapters` is [rows] and counts from 1. A row with 0 has the bits that `linear` gives.
+        """
 
     @abstractmethod
     def experts(

@@ -16,6 +16,7 @@ from tokenloom_model.backends.ops import (
     CacheShape,
     ExpertsSpec,
     FlatBatch,
+    Lora,
     Ops,
     StepLimits,
     TextModel,
@@ -45,6 +46,16 @@ class Attention:
 
 
 Experts = tuple[ExpertsSpec, Sequence[tuple[Linear, Linear]]]
+Loras = Sequence[Sequence[Lora]]
+
+
+def _finish(y: Tensor, layer: Linear, activation: Activation, residual: Tensor | None) -> Tensor:
+    if layer.gated:
+        gate, value = y.chunk(2, dim=1)
+        y = gated(gate, value, activation)
+    else:
+        y = ACTIVATIONS[activation](y)
+    return y if residual is None else y + residual
 
 
 class ReferenceOps(Ops[Linear, Attention]):
@@ -69,6 +80,9 @@ class ReferenceOps(Ops[Linear, Attention]):
     ) -> Experts:
         return spec, experts
 
+    def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Loras:
+        return [[it._replace(down=it.down.clone(), up=it.up.clone()) for it in own] for own in each]
+
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         return torch.empty(blocks, shape.layers, BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
 
@@ -85,13 +99,23 @@ class ReferenceOps(Ops[Linear, Attention]):
         activation: Activation = Activation.IDENTITY,
         residual: Tensor | None = None,
     ) -> Tensor:
+        return _finish(functional.linear(x, layer.weight, layer.bias), layer, activation, residual)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        loras: Loras,
+        adapters: Tensor,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         y = functional.linear(x, layer.weight, layer.bias)
-        if layer.gated:
-            gate, value = y.chunk(2, dim=1)
-            y = gated(gate, value, activation)
-        else:
-            y = ACTIVATIONS[activation](y)
-        return y if residual is None else y + residual
+        for adapter in set(adapters.tolist()) - {0}:
+            rows = adapters == adapter
+            for first, down, up, scale in loras[adapter - 1]:
+                y[rows, first : first + len(up)] += x[rows] @ down.float().T @ up.float().T * scale
+        return _finish(y, layer, activation, residual)
 
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None
@@ -146,7 +170,10 @@ class ReferenceOps(Ops[Linear, Attention]):
         width = layer.spec.heads * layer.spec.head_dim
         if not layer.spec.borrows:
             self.write_cache(qkv[:, width:], layer, batch)
-        return _attend(qkv[:, :width], layer, batch, batch.positions)
+        last_seen = batch.positions
+        if not layer.spec.causal:
+            last_seen = last_seen[batch.starts[1:] - 1].repeat_interleave(batch.starts.diff())
+        return _attend(qkv[:, :width], layer, batch, last_seen)
 
     def write_cache(self, kv: Tensor, layer: Attention, batch: FlatBatch) -> None:
         pairs = kv.reshape(-1, 2, layer.spec.kv_heads, layer.spec.head_dim)

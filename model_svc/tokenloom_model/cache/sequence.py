@@ -32,6 +32,7 @@ class Sequence(BlockTable):
     # step is planned, so its blocks are published only afterwards.
     streaming: bool = False
     _history: Ints = field(default_factory=ints)
+    whole: bool = False  # Set: all its tokens are computed in one step, and it shares no block.
 
     def lay_out(self, layout: CacheLayout, prompt_length: int) -> None:
         """Call it before it takes any block."""
@@ -58,6 +59,8 @@ class Sequence(BlockTable):
     @property
     def reusable_tokens(self) -> int:
         """How many may come from the cache: those before any position whose logits are read."""
+        if self.whole:
+            return 0
         return (self.unscored.start if self.unscored else len(self.tokens)) - 1
 
     @property
@@ -158,7 +161,9 @@ class Sequence(BlockTable):
     def keep_tail(self, pool: BlockPool) -> None:
         """Leaves its part-filled blocks and its state for a sequence that goes on from here."""
         end, state = self.computed, self.state
-        if end <= BLOCK_SIZE or self._must_copy(pool) or (state and not state.is_own(pool)):
+        if end <= BLOCK_SIZE or self.whole or self._must_copy(pool):
+            return
+        if state and not state.is_own(pool):
             return
         tail = self.blocks[end // BLOCK_SIZE * len(self.layout.groups) :]
         blocks = [*tail, *(state.blocks if state else ())]
@@ -183,7 +188,7 @@ class Sequence(BlockTable):
         if end > len(self.blocks) // len(self.layout.groups) * BLOCK_SIZE:
             self.grow(pool, end)
         # Published before they are computed, so that rows which start in one step share a prompt.
-        if end // BLOCK_SIZE > self.computed // BLOCK_SIZE and not self.streaming:
+        if end // BLOCK_SIZE > self.computed // BLOCK_SIZE and not (self.streaming or self.whole):
             self._publish(pool, end, owner)
         if self.state:
             self.state.extend(pool, range(self.computed, end), self._digest, owner)

@@ -9,10 +9,19 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
+from tokenloom.runtime.adapters import MERGE
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.manifest import MANIFEST, PACKED_WEIGHTS, Manifest, is_export, read_manifest
-from tokenloom.runtime.model_files import CONFIG, deciding_files, is_gguf, is_licence, read_json
+from tokenloom.runtime.model_files import (
+    CONFIG,
+    deciding_files,
+    holds_adapter,
+    is_gguf,
+    is_licence,
+    read_json,
+)
+from tokenloom.runtime.pooling_config import read_pooling
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
@@ -90,6 +99,13 @@ def check(folder: Path, precision: str) -> str:
             f"{folder} cannot be exported: a GGUF file or a quantised checkpoint is served as it "
             "is; for an export, use the checkpoint that it was made from"
         )
+    if holds_adapter(folder):
+        raise FatalError(
+            f"{folder} has an adapter, which cannot be exported; export its base model and serve "
+            f"it with --adapter, or {MERGE}"
+        )
+    if read_pooling(folder):
+        raise FatalError(f"{folder} embeds or reranks, and cannot be exported; serve it as it is")
     own = read_manifest(folder).precision if is_export(folder) else "float32"
     precision = own if precision == AUTO_PRECISION else precision
     if own not in ("float32", precision):

@@ -16,6 +16,7 @@ class Experts:
         self, at: Scope, width: int, inner: int, count: int, spec: ExpertsSpec, bias: bool = False
     ):
         """Expert n is the gated MLP `at / n`, however the files stack them."""
+        at = at.unadapted
         each = [Mlp.gated(at / n, width, inner, spec.activation, bias=bias) for n in range(count)]
         self.values, self.chance = 3 * width * inner * count, spec.used / count
         self._ops = at.ops

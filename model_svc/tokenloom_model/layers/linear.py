@@ -29,6 +29,8 @@ class Linear:
         self._ops = at.ops
         spec = LinearSpec(at.name, inputs, tuple(parts), gated, stored, precise)
         self.packed = at.weights.linear(spec)
+        self._adapters = at.adapters
+        self._loras = at.adapters and at.adapters.loras_for(at, spec)
 
     @classmethod
     def fused(
@@ -56,6 +58,8 @@ class Linear:
         activation: Activation = Activation.IDENTITY,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if self._adapters and self._loras and (own := self._adapters.of_rows(x)) is not None:
+            return self._ops.adapted_linear(x, self.packed, self._loras, own, activation, residual)
         return self._ops.linear(x, self.packed, activation, residual)
 
 
@@ -64,7 +68,7 @@ class Table:
 
     def __init__(self, at: Scope, rows: int, width: int):
         self._ops, self.values = at.ops, rows * width
-        self._packed = Linear(at, width, rows).packed
+        self._packed = Linear(at.unadapted, width, rows).packed
         at.ops.prepare_table(self._packed)
 
     def __call__(self, ids: Tensor) -> Tensor:

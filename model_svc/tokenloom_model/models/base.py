@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from tokenloom_model.layers.norm import Norm
 from tokenloom_model.layers.predictor import Predictor
 from tokenloom_model.layers.recurrent import GatedDeltaNet, Recurrent
 from tokenloom_model.models.cache_plan import CachePlan
+from tokenloom_model.weights.adapters import Adapters
 from tokenloom_model.weights.base import Scope
 
 _OF_THE_WHOLE = (
@@ -58,6 +60,7 @@ class Model(ABC):
     vocabulary: Vocabulary
     final_norm: Norm
     rescale_after: int | None = None  # As in `CacheLayout`.
+    adapters: Adapters | None = None  # Those of its layers' scope.
 
     @abstractmethod
     def __init__(self, config: Config, at: Scope): ...
@@ -82,7 +85,8 @@ class Model(ABC):
         config.get("model_type", "")
         config.refuse_unimplemented(*cls.implemented, *cls.storage)
         names: list[object] = config.get("architectures", [])
-        if not all(str(name).endswith(cls.classes) for name in names):
+        classes = (*cls.classes, "ForSequenceClassification")  # `read_pooling` checks a reranker.
+        if not all(str(name).endswith(classes) for name in names):
             raise config.refusal("architectures", f"which is not a {cls.purpose} model")
         return config
 
@@ -101,6 +105,10 @@ class Model(ABC):
     def gains_by_a_copy(self) -> bool:
         """Whether a rounded copy is worth its memory as a source of drafts."""
         return False
+
+    @property
+    def adapted(self) -> bool:
+        return self.adapters is not None
 
     @cached_property
     def _cache_plan(self) -> CachePlan:
@@ -161,9 +169,11 @@ class CausalModel(Model):
             yield (x := block.finish(x, heads))
 
     def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
+        narrowed = replace(batch, wanted=None) if self.predictor else batch
+        with self.adapters.applied_to(batch) if self.adapters else nullcontext():
+            x = deque(self.passes(narrowed, cache), maxlen=1).pop()
         if not self.predictor:
-            return deque(self.passes(batch, cache), maxlen=1).pop()
-        x = deque(self.passes(replace(batch, wanted=None), cache), maxlen=1).pop()
+            return x
         self.predictor.follow(self.final_norm(x), batch, cache)
         return x if batch.wanted is None else self.ops.take_rows(x, batch.wanted)
 

@@ -15,7 +15,9 @@ import secrets
 import stat
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import xxhash
@@ -27,7 +29,7 @@ Bytes = NDArray[np.uint8]
 
 _CHECK_BYTES, _PAGE = 16, 4096
 _KEPT_SHARE = 0.9  # Making room reads the whole folder, so it makes plenty.
-_RETRY_SECONDS = 10.0
+_RETRY_SECONDS = _LOCK_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -52,6 +54,21 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
+@dataclass
+class _Usage:
+    bytes: int | None  # None: the count is missing or damaged.
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Gives up in the end, since a worker may freeze while it holds the lock."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.001)
+    raise OSError(errno.EWOULDBLOCK, "another worker has held its lock too long")
+
+
 class DiskStore:
     """Any thread may read, and one may write. No failure of the disk is raised."""
 
@@ -63,6 +80,7 @@ class DiskStore:
         self._block_bytes = block_bytes
         self._file_bytes = block_bytes + _CHECK_BYTES
         self._failed_at: float | None = None
+        self.capacity = limit // _on_disk(self._file_bytes)  # In blocks.
         if _on_disk(self._file_bytes) > limit * (1 - _KEPT_SHARE):
             raise FatalError(
                 f"--prefix-cache-disk-mib {limit >> 20} holds fewer than ten of this model's "
@@ -117,7 +135,7 @@ class DiskStore:
                 os.unlink(draft)
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 with contextlib.suppress(OSError), self._usage() as usage:
-                    usage[0] = self._make_room()
+                    usage.bytes = self._make_room()
 
     def _path(self, key: bytes) -> str:
         name = hashlib.blake2b(key, key=self._secret, digest_size=16).hexdigest()
@@ -132,20 +150,21 @@ class DiskStore:
                 raise OSError(errno.EACCES, str(error)) from error
             os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
         with self._usage() as usage:
-            if not 0 < usage[0] <= self._limit - _on_disk(self._file_bytes):
-                usage[0] = self._make_room(int(self._limit * _KEPT_SHARE))
+            if usage.bytes is None or usage.bytes > self._limit - _on_disk(self._file_bytes):
+                usage.bytes = self._make_room(int(self._limit * _KEPT_SHARE))
             with open(draft, "wb", opener=_private) as file:
                 file.truncate(self._file_bytes)
-            usage[0] += _on_disk(self._file_bytes)
+            usage.bytes += _on_disk(self._file_bytes)
 
     @contextlib.contextmanager
-    def _usage(self) -> Iterator[list[int]]:
-        """Holds the lock, and saves the count as the block leaves it. 0: it is not known."""
+    def _usage(self) -> Iterator[_Usage]:
+        """Holds the lock, and saves the count as the block leaves it."""
         with open(self._folder / "usage", "r+b", buffering=0, opener=_private) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            saved = file.read(16)
-            yield (usage := [int.from_bytes(saved[:8]) if saved[:8] == saved[8:] else 0])
-            os.pwrite(file.fileno(), usage[0].to_bytes(8) * 2, 0)
+            _lock(file)
+            saved = file.read(16)  # The count, twice.
+            count = int.from_bytes(saved[:8]) if saved[:8] == saved[8:] else 0
+            yield (usage := _Usage(count or None))
+            os.pwrite(file.fileno(), (usage.bytes or 0).to_bytes(8) * 2, 0)
 
     def _make_room(self, kept: int | None = None) -> int:
         """Leaves at most so many bytes, or else most of what is there. Returns how many."""

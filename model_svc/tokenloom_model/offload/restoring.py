@@ -92,6 +92,32 @@ class _Load:
         self._time = self.seconds, time.monotonic()
 
 
+class _Breaker:
+    """Stops the reading of prefixes for a while, once it has cost more than computing them."""
+
+    def __init__(self, token_seconds: float):
+        self._token_seconds = token_seconds
+        self._loss = self._open_until = 0.0
+        self._stuck: _Load | None = None
+
+    @property
+    def open(self) -> bool:
+        return time.monotonic() < self._open_until or bool(self._stuck and not self._stuck.ended)
+
+    def trips_on(self, load: _Load) -> bool:
+        if tripped := self._loss_with(load) > _MOST_LOSS_SECONDS:
+            _log.warning("Reading cached prefixes is slower than computing them; pausing")
+            self._open_until, self._stuck, self._loss = time.monotonic() + _REST_SECONDS, load, 0.0
+        return tripped
+
+    def count(self, finished: _Load) -> None:
+        if finished.tokens and finished is not self._stuck:
+            self._loss = max(self._loss_with(finished), 0.0)
+
+    def _loss_with(self, load: _Load) -> float:
+        return self._loss + load.seconds - load.tokens * self._token_seconds
+
+
 class Restorer:
     def __init__(
         self,
@@ -105,12 +131,10 @@ class Restorer:
         self.restored_tokens = 0
         self._scheduler, self._pool = scheduler, scheduler.blocks
         self._transfers, self._stores = transfers, stores
-        self._token_seconds = token_seconds
+        self._breaker = _Breaker(token_seconds)
         self._news = news
         self._loads: dict[bytes, _Load] = {}  # By the first block that the pool lacks.
         self._held: list[int] = []  # Of finished loads, until their rows have been planned once.
-        self._loss = self._resting_until = 0.0
-        self._stuck: _Load | None = None
 
     @property
     def idle(self) -> bool:
@@ -126,7 +150,7 @@ class Restorer:
         self._scheduler.lay_out(row)
         sequence = row.sequences[0]
         have, keys = sequence.longest_prefix(lambda key: self._pool.find(key) is not None)
-        if sequence.reusable_tokens - have < LEAST_TOKENS or self._resting:
+        if sequence.reusable_tokens - have < LEAST_TOKENS or self._breaker.open:
             self._scheduler.add(row)
         elif load := self._loads.get(first := sequence.key(have // BLOCK_SIZE)):
             load.rows[row] = None
@@ -148,20 +172,10 @@ class Restorer:
             load.sought.wait(max(0.0, seek_until - time.monotonic()))
             ended = load.ended
             fits = self._install(load, until)
-            loss = self._loss + load.seconds - load.tokens * self._token_seconds
-            if too_slow := loss > _MOST_LOSS_SECONDS:
-                _log.warning("Reading cached prefixes is slower than computing them; pausing")
-                self._resting_until, self._stuck = time.monotonic() + _REST_SECONDS, load
+            too_slow = self._breaker.trips_on(load)
             if too_slow or not (fits and load.rows) or (ended and load.arrived.empty()):
-                if load.tokens or too_slow:
-                    self._loss = 0.0 if too_slow else max(loss, 0.0)
+                self._breaker.count(load)
                 self._finish(self._loads.pop(first), fits and load.tokens > 0)
-
-    @property
-    def _resting(self) -> bool:
-        return time.monotonic() < self._resting_until or not (
-            self._stuck is None or self._stuck.ended
-        )
 
     def _install(self, load: _Load, until: float) -> bool:
         """Returns whether there was room, beyond what the rows that have started will need."""

@@ -16,7 +16,9 @@ from tokenloom_model.offload.disk import Bytes, DiskStore
 from tokenloom_model.offload.host import HostStore
 from tokenloom_model.offload.transfers import Transfers
 
-_TOUCH_SECONDS = 300.0  # A block in use is marked so on disk about this often.
+# A block in use is marked so on disk again after this long, or once this share of the disk has
+# been written or marked since. Otherwise the prefix that is used most would look the oldest.
+_TOUCH_SECONDS, _TOUCH_SHARE = 5.0, 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -64,7 +66,8 @@ class DiskSaver:
 
     def keep(self, keys: Iterable[bytes]) -> None:
         """For blocks in use again, so that a prefix which never leaves memory stays on disk too."""
-        if time.monotonic() > self._touched_since + _TOUCH_SECONDS:
+        late = time.monotonic() > self._touched_since + _TOUCH_SECONDS
+        if late or len(self._touched) > self._disk.capacity * _TOUCH_SHARE:
             self._touched, self._touched_since = set(), time.monotonic()
         self._wanted.extend(key for key in keys if key not in self._touched)
 
@@ -83,7 +86,8 @@ class DiskSaver:
                     break
 
     def _find_missing(self, keys: list[bytes]) -> None:
-        self._missing.extend([key for key in keys if not self._disk.touch(key)])
+        """Marks a prefix from its end, since its start is of use alone and must go last."""
+        self._missing.extend([key for key in reversed(keys) if not self._disk.touch(key)][::-1])
 
 
 class HostSaver:

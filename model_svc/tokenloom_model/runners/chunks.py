@@ -77,6 +77,15 @@ def with_wanted_batch(batch: FlatBatch, kept: Sequence[int]) -> FlatBatch:
     return replace(batch, wanted_batch=FlatBatch(ids, positions, starts, batch.block_table))
 
 
+def with_adapters(batch: FlatBatch, chunks: Sequence[Chunk], kept: Sequence[int]) -> FlatBatch:
+    each = np.array([chunk.adapter for chunk in chunks], np.int32)
+    every, wanted = (
+        torch.from_numpy(each.repeat(counts)).to(batch.token_ids.device)
+        for counts in ([chunk.end - chunk.start for chunk in chunks], kept)
+    )
+    return replace(batch, adapters=every, wanted_adapters=wanted)
+
+
 def with_clips(batch: FlatBatch, chunks: Sequence[Chunk]) -> FlatBatch:
     counts, blocks = clip_groups(chunks)
     device = batch.token_ids.device

@@ -14,6 +14,7 @@ from tokenloom_model.runners.chunks import (
     segment_table,
     tails,
     through,
+    with_adapters,
     with_clips,
     with_wanted_batch,
 )
@@ -50,6 +51,8 @@ class PagedRunner(Runner):
         batch = flatten(step.chunks, self._device, kept, self._model.layout.state_blocks)
         if self._model.narrows_early:
             batch = with_wanted_batch(batch, kept)
+        if self._model.adapted:
+            batch = with_adapters(batch, step.chunks, kept)
         if self._model.hears:
             batch = with_clips(batch, step.chunks)
         with self._weights():

@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     audio: Audio | None = None  # What its cross-attention sees.
     probe: Probe | None = None
     states: tuple[Segment, ...] = ()  # For recurrent layers. The last ends where it does.
+    adapter: int = 0  # As in `Row`.
 
     @classmethod
     def of(
@@ -41,11 +42,12 @@ class Chunk(NamedTuple):
         tokens, start, unscored = sequence.tokens, sequence.computed, sequence.unscored
         scored = unscored and range(unscored.start, min(unscored.stop, end + 1))
         audio = row.clip.audio if row.clip else None
-        probe = row.probe(sequence) if audio and end == len(tokens) else None
+        probe = row.probe(sequence) if end == len(tokens) else None
         return cls(
             *(tokens, start, end, sequence.blocks, query, sequence.rotary_offset, decoding, 0),
             *(row.may_edit, scored, row.prompt.alternatives, audio, probe),
             sequence.state.segments if sequence.state else (),
+            row.adapter,
         )
 
     @staticmethod
@@ -55,6 +57,7 @@ class Chunk(NamedTuple):
         fields = (
             sequence.tokens, start, start + 1, sequence.blocks, query, sequence.rotary_offset,
             True, 0, row.may_edit, _NOTHING, 0, None, None, state.segments if state else (),
+            row.adapter,
         )  # fmt: skip
         return tuple.__new__(Chunk, fields)
 

@@ -1,4 +1,4 @@
-"""What a row asks about its logits and its clip, and what a runner answers."""
+"""What a row asks about its logits, its clip and its states, and what a runner answers."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,13 +93,22 @@ class Alignment:
     prompt_length: int
 
 
-Probe = Survey | Alignment
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Asks for the one vector that stands for all of a sequence's tokens."""
+
+    dimensions: int = 0  # 0: all.
+    second_from: int = 0  # Above 0: the tokens from this one on are a pair's second text.
+
+
+Probe = Survey | Alignment | Pool
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     stretches: tuple[Stretch, ...] = ()
     token_ends: tuple[int, ...] = ()
+    vector: bytes = b""  # Of float32.
 
 
 @dataclass(slots=True)

@@ -49,6 +49,7 @@ class Update:
     finish: Finish | None = None
     score: float | None = None
     token_ends: tuple[int, ...] = ()  # With `finish`: in the clip, for all the output's tokens.
+    vector: bytes = b""  # With `finish`, as in `Finding`.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Row(ABC):
     width = 1  # The most sequences that it can have.
     bulk = False  # Whether it gives way to other rows.
     caller = b""  # Callers share the worker evenly.
+    adapter = 0  # Its place among the model's, from 1. With 0, the model runs as it is.
     may_edit = True  # Whether a query with no edits can be followed by one with some.
     # Whether it is one sequence that each step extends by the token drawn, or ends. Its next step
     # can then be planned before that token is known.
@@ -142,7 +144,7 @@ class Row(ABC):
         """What to read from the logits after the sequence's last token, if anything."""
 
     def probe(self, sequence: Sequence) -> Probe | None:
-        """What to find out about the clip once all the sequence's tokens are computed."""
+        """What else to find out once all the sequence's tokens are computed."""
         return None
 
     def note(self, sequence: Sequence, finding: Finding) -> None:

@@ -33,7 +33,7 @@ class _Budget:
 
     @property
     def for_prompts(self) -> int:
-        return min(self.tokens, self.prompt_tokens)
+        return max(min(self.tokens, self.prompt_tokens), 0)
 
 
 class Scheduler:
@@ -335,6 +335,10 @@ class Scheduler:
                 sequence.reuse_prefix(self.blocks, row.cache_owner)
             start = sequence.computed
             end = start + min(sequence.pending, allowed)
+            if sequence.whole and end < len(sequence.tokens):
+                if budget.rows:
+                    continue
+                end = len(sequence.tokens)  # It has a step to itself.
             needed = sequence.blocks_to_extend(self.blocks, end)
             if not self._residency.make_room(needed, row, budget.rows):
                 return
@@ -350,7 +354,7 @@ class Scheduler:
             budget.sequences.add(sequence)
             places -= 1
             budget.places -= 1
-            budget.tokens -= end - start
+            budget.tokens -= min(end - start, budget.tokens)
             budget.prompt_tokens -= 0 if decoding else end - start
         self._residency.settle(row)
 

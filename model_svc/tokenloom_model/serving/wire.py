@@ -1,6 +1,7 @@
 """Protobuf messages to and from the engine's own types."""
 
 import dataclasses
+import hashlib
 import math
 import secrets
 from collections.abc import Iterable
@@ -12,9 +13,10 @@ from tokenloom.runtime.errors import invalid, unavailable
 from tokenloom.v1 import generation_pb2, worker_pb2
 from tokenloom_model.cache.pool import BLOCK_SIZE
 from tokenloom_model.decoding.beams import BeamRow, BeamSettings
+from tokenloom_model.decoding.pooling import PoolingRow
 from tokenloom_model.decoding.rules import Constraint, Rules
 from tokenloom_model.decoding.single import SingleRow
-from tokenloom_model.scheduling.queries import Logprob, SamplingParams
+from tokenloom_model.scheduling.queries import Logprob, Pool, SamplingParams
 from tokenloom_model.scheduling.rows import Finish, Prefilled, Prompt, Row, Update
 from tokenloom_model.serving.speech_wire import read_speech_row, write_heard
 from tokenloom_model.startup import ServedModel
@@ -45,13 +47,14 @@ def hello(model: ServedModel) -> worker_pb2.Hello:
         max_sequences=model.engine.scheduler.max_sequences,
         block_tokens=BLOCK_SIZE,
         frees_blocks=bool(model.engine.scheduler.layout.windows),
-        tasks=features.tasks_of(model.card.speech is not None),
+        tasks=features.tasks_of(model.card.speech is not None, model.card.pooling is not None),
         features=features.FEATURES,
         own_list=own_list,
         home_list=f"{own_list}:home",
         prefix_cache=model.prefix_cache,
         prefill_token_seconds=model.step_seconds / model.engine.scheduler.step_tokens,
         speech=model.card.speech is not None,
+        adapters=model.adapters,
     )
 
 
@@ -64,9 +67,13 @@ def read_row(
     """Raises RequestError for a row that this worker could never finish."""
     if unknown := features.unknown_field(message):  # Ignoring it could give a wrong answer.
         raise unavailable(f"the model worker does not know {unknown}; upgrade it")
+    if message.adapter not in model.adapter_places:
+        raise unavailable(f"the model worker lacks the adapter {message.adapter}")
     _check_bounds(message, tokens, model)
     # Without the prefix cache, the rows of one request still share their blocks.
     scope = message.scope if model.prefix_cache else message.request.to_bytes(8)
+    if message.adapter:  # Its keys and values are its own.
+        scope = hashlib.sha256(message.adapter.encode() + scope).digest()
     prompt = Prompt(tokens, scope, message.score_from or None, message.prompt_alternatives)
     settings: dict[str, Any] = {name: getattr(message, name) for name in _RULES} | {
         "end_tokens": frozenset(message.end_tokens),
@@ -75,11 +82,15 @@ def read_row(
         "alternatives": message.alternatives if message.HasField("alternatives") else None,
     }
     rules = Rules(**settings, constraint=constraint, bans=model.bans)
-    if model.card.speech or message.HasField("audio"):
+    row: Row
+    if model.card.pooling or message.HasField("pooling"):
+        row = _read_pooling_row(message, prompt, model)
+    elif model.card.speech or message.HasField("audio"):
         row = read_speech_row(message, prompt, rules, model.card.speech, partial(_decode, message))
     else:
         row = _decode(message, rules, prompt)
     row.bulk, row.caller = message.bulk, message.caller
+    row.adapter = model.adapter_places[message.adapter]
     row.request = message.group or message.request
 
     # The gateway checks this, but only against the workers that it knew at the time.
@@ -93,6 +104,13 @@ def read_row(
             "--kv-cache-tokens or --max-sequences"
         )
     return row
+
+
+def _read_pooling_row(message: worker_pb2.Row, prompt: Prompt, model: ServedModel) -> Row:
+    if not (model.card.pooling and message.HasField("pooling")) or message.score_from:
+        raise invalid(f"{model.name} can {'only' if model.card.pooling else 'not'} embed or rerank")
+    second_from = min(message.pooling.second_from, len(prompt.tokens))
+    return PoolingRow(prompt, Pool(message.pooling.dimensions, second_from), model.whole_texts)
 
 
 def _decode(message: worker_pb2.Row, rules: Rules, prompt: Prompt) -> Row:
@@ -139,7 +157,9 @@ def write_event(event: Prefilled | Update, message: worker_pb2.RowUpdate) -> Non
     output.token_ids.extend(choice.token for choice in event.choices)
     _write_logprobs((choice.logprob for choice in event.choices if choice.logprob), output)
     output.finish_reason = _FINISH_REASONS[event.finish]
-    message.token_ends.extend(event.token_ends)
+    if event.finish:
+        message.token_ends.extend(event.token_ends)
+        message.vector = event.vector
     if event.score is not None:
         output.score = event.score
 

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from tokenloom_model.backends.ops import Ops
+
+if TYPE_CHECKING:
+    from tokenloom_model.weights.adapters import Adapters
 
 OnRead = Callable[[int, int], None]  # Is told how much has been read, and how much there is.
 # What the names of a multi-token predictor's tensors begin with. They change no answer, so they are
@@ -113,6 +116,12 @@ class Scope:
     weights: Weights
     ops: Ops[Any, Any]
     name: str = ""
+    adapters: "Adapters | None" = None
+
+    @property
+    def unadapted(self) -> "Scope":
+        """For layers that run in another way than as a `Linear`."""
+        return replace(self, adapters=None)
 
     def __truediv__(self, child: str | int) -> "Scope":
         return replace(self, name=f"{self.name}.{child}" if self.name else str(child))

@@ -20,7 +20,7 @@ from tokenloom_model.weights.stacked_experts import unstacked, usual_name
 
 FLOATS = ("F32", "F16", "BF16", "F64")
 # The body's tensors have one of these in front, unless the body was saved without its head.
-_PREFIX = re.compile(r"^(transformer\.|(model\.)?(language_model\.(model\.)?)?)")
+_PREFIX = re.compile(r"^(transformer\.|(ro)?berta?\.|(model\.)?(language_model\.(model\.)?)?)")
 # The parts that see images or hear sound, in a model that is served for its text.
 _OTHER_SENSES = (
     *("vision_tower.", "multi_modal_projector.", "visual.", "vision_embedder.", "embed_vision."),
@@ -28,7 +28,8 @@ _OTHER_SENSES = (
 )
 _HASHED_AT_ONCE = 1 << 17  # Few enough to stay in the processor's cache.
 # Constants that older releases of transformers saved with the weights.
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_BUFFERS: tuple[str, ...] = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_BUFFERS += ("embeddings.position_ids", "embeddings.token_type_ids")
 
 
 class CheckpointWeights(NamedWeights[StoredTensor]):
@@ -39,8 +40,8 @@ class CheckpointWeights(NamedWeights[StoredTensor]):
         gpt_oss = read_stated(folder).get("model_type") == "gpt_oss"
         for path in weight_files(folder):
             for whole in stored_tensors(path):
-                if not (whole.key.endswith(_BUFFERS) or _name(whole).startswith(_OTHER_SENSES)):
-                    self._unread |= {_name(part): part for part in unstacked(whole, gpt_oss)}
+                if is_for_text(name_of(whole.key)) and not whole.key.endswith(_BUFFERS):
+                    self._unread |= {name_of(part.key): part for part in unstacked(whole, gpt_oss)}
         self.values, self.stored_bytes = self._size_of_unread()
         copied = (each for each in self._unread.values() if each.strides and each.strides[-1] > 1)
         self.unpacked_bytes = sum(each.itemsize * math.prod(each.shape) for each in copied)
@@ -63,7 +64,7 @@ class CheckpointWeights(NamedWeights[StoredTensor]):
         if stored.dtype not in FLOATS:
             raise FatalError(f"tensor {stored.label} is {tensor.dtype}, which is not implemented")
         tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
-        self._note_read(name, _digest(tensor), tensor.numel())
+        self._note_read(name, digest_of(tensor), tensor.numel())
         return tensor
 
     def finish(self) -> str:
@@ -75,11 +76,17 @@ class CheckpointWeights(NamedWeights[StoredTensor]):
         return self._identity()
 
 
-def _name(tensor: StoredTensor) -> str:
-    return usual_name(_PREFIX.sub("", tensor.key))
+def is_for_text(name: str) -> bool:
+    return not name.startswith(_OTHER_SENSES)
 
 
-def _digest(tensor: Tensor) -> str:
+def name_of(key: str) -> str:
+    """As the layers ask for it."""
+    name = usual_name(_PREFIX.sub("", key))
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def digest_of(tensor: Tensor) -> str:
     """Of the values as float32, so that a fingerprint does not depend on the stored type."""
     digest = xxhash.xxh3_128()
     for piece in torch.split(tensor.flatten(), _HASHED_AT_ONCE):

@@ -99,8 +99,8 @@ async def test_a_popular_prefix_spreads_but_a_long_document_is_read_once():
     await gateway.start(*attempts)
     assert max(Counter(attempt.owner for attempt in attempts).values()) <= 7
     gateway = Gateway()
-    homes = [await gateway.answer(text(1, 20_000) + text(n, 50)) for n in range(2, 26)]
-    assert homes == ["f"] + ["a"] * 23
+    homes = [await gateway.answer(text(1, 4000) + text(n, 50)) for n in range(2, 82)]
+    assert homes == ["f"] + ["a"] * 79
 
 
 async def test_samples_and_scored_texts_stay_together_up_to_a_limit():
@@ -125,6 +125,17 @@ async def test_a_row_that_its_home_does_not_claim_spills_if_another_has_room(lat
     assert await gateway.lists() == {"c": [mine.id]}
     later(5)
     assert await gateway.lists() == {"f" if spills else "c": [mine.id]}
+
+
+async def test_a_home_that_claims_only_other_rows_does_not_prolong_the_wait(later):
+    await (gateway := Gateway("ab")).answer(FIRST)
+    gateway.note_room(gateway.workers["a"], FULL)
+    mine = gateway.send(SECOND)
+    await gateway.feed()
+    for _ in range(2):
+        later(0.3)
+        gateway.claim(gateway.workers["a"], [12345])
+    assert await gateway.lists() == {"f": [mine.id]}
 
 
 @pytest.mark.parametrize("fault", ["leave", "retire", "note_silence"])

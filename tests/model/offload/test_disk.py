@@ -132,6 +132,15 @@ def test_a_full_disk_is_logged_once_and_used_again_later(tmp_path, monkeypatch, 
     assert np.array_equal(mine.read(b"key"), block(1))
 
 
+def test_a_lock_that_is_never_let_go_is_logged_and_not_waited_for(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(disk, "_LOCK_SECONDS", 0.05)
+    (mine := store(tmp_path)).write(b"one", block(1))
+    with open(next(tmp_path.glob("*/usage"))) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        mine.write(b"two", block(2))
+    assert (mine.has(b"two"), "held its lock too long" in caplog.text) == (False, True)
+
+
 def test_the_folder_may_be_deleted_while_it_is_in_use(tmp_path):
     (mine := store(tmp_path)).write(b"key", block(1))
     private_folder(tmp_path).rename(tmp_path.parent / f"{tmp_path.name}-gone")

@@ -136,6 +136,16 @@ def test_a_prefix_that_never_left_memory_is_put_back_on_disk(llama, tmp_path):
     assert row.cached_tokens == 144
 
 
+def test_a_prefix_in_use_stays_on_a_disk_that_turns_over(llama, tmp_path):
+    engine, chance = llama.engine(blocks=2000), random.Random(0)
+    settings = WorkerSettings(prefix_cache_dir=tmp_path, prefix_cache_disk_mib=1)
+    engine.offloader = open_offloader(settings, engine.scheduler, engine.runner, "f", 10.0)
+    for _ in range(40):
+        run(engine, greedy(last := PROMPT[:64] + chance.choices(range(3, 200), k=100), 2))
+    run(start(llama, tmp_path), row := greedy(last, 2))
+    assert row.cached_tokens == 160
+
+
 def test_rows_with_one_prefix_read_it_once(llama, tmp_path, monkeypatch):
     run(start(llama, tmp_path), ask(), ask(PROMPT[:80] + OTHER))
     reads, read = [], DiskStore.read
@@ -169,7 +179,7 @@ def test_a_disk_that_hangs_holds_up_one_row_briefly_and_no_other(llama, tmp_path
     run(engine, ask(OTHER))
     woken.set()
     assert row.cached_tokens == 0
-    assert engine.offloader.restorer._resting
+    assert engine.offloader.restorer._breaker.open
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])

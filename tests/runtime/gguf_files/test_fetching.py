@@ -1,6 +1,5 @@
 import shutil
 
-import huggingface_hub
 import pytest
 
 from tests.support import hub
@@ -25,13 +24,7 @@ def server(tiny_gguf, tmp_path, monkeypatch):
     for part in tiny_gguf.parts:
         shutil.copy(part, folder)
     with hub.serving(folder.parent) as server:
-        constants = huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-        monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi().model_info)
+        hub.use_in_this_process(server, tmp_path, monkeypatch)
         server.downloaded = lambda: sorted(p.name for p in (tmp_path / "cache").rglob("*.gguf"))
         yield server
 

@@ -21,8 +21,8 @@ from tokenloom.cli.batch.output import Output, open_output
 from tokenloom.cli.batch.record import AFRESH, JobRecord, load_record, save_record
 from tokenloom.cli.batch.rows import INPUT_RULES, Layout, Spool
 from tokenloom.cli.batch.table_quotes import QUOTES
-from tokenloom.cli.batch.tasks import JOB_OPTIONS, Generate, Score, Task
-from tokenloom.cli.options import encoding, on_command_line, option, settings_from
+from tokenloom.cli.batch.tasks import JOB_OPTIONS, Embed, Generate, Score, Task
+from tokenloom.cli.options import POSITIVE, encoding, on_command_line, option, settings_from
 from tokenloom.cli.score import score_flags
 from tokenloom.cli.text_input import check_argument
 from tokenloom.client.results import TokenloomError
@@ -30,11 +30,12 @@ from tokenloom.runtime.errors import FatalError
 
 SOME_ROWS_FAILED = 3  # The exit status.
 # Those that decide answers, and so are in the job's record. A cache's salt decides none.
-_FLAGS = {
+_FLAGS: dict[type[Task], set[str]] = {
     Generate: {*Generate.row_settings, *JOB_OPTIONS, "chat", "system"}
     - openai_requests.NAMES
     - {"cache_salt"},
     Score: {*Score.row_settings, "per_token"} - {"cache_salt"},
+    Embed: {*Embed.row_settings} - {"cache_salt"},
 }
 _ERRORS_SHOWN = 10
 _CUT_FORMAT = "the answer ran out of tokens before the format was complete"
@@ -69,9 +70,13 @@ _CUT_FORMAT = "the answer ran out of tokens before the format was complete"
 @option("--continue-final-message", is_flag=True, help="Go on from each chat's last message.")
 @option("--score", is_flag=True, help="Score each row's text, and generate nothing.")
 @score_flags
+@option("--embed", is_flag=True, help="Embed each row's text, with an embedding model.")
+@option("--prompt-name", metavar="NAME", help="With --embed: the model's prompt to put first.")
+@option("--dimensions", type=POSITIVE, help="With --embed: keep only so many of each vector's.")
+@option("--truncate", is_flag=True, help="With --embed: cut texts that are too long, and say so.")
 @connection.flags
 def batch(file: BinaryIO, **flags: Any) -> int:
-    """Generate for, or score, every row of INPUT: plain text, JSON Lines, CSV or TSV.
+    """Generate for, score or embed every row of INPUT: plain text, JSON Lines, CSV or TSV.
 
     Run it again to continue a job that was stopped. The exit status is 0 if every row has an
     answer, 3 if some have an error line instead or ran out of tokens before their format was
@@ -105,7 +110,7 @@ def batch(file: BinaryIO, **flags: Any) -> int:
             task.try_out(client, call)
             next_row = output.rows + 1
             defaults = spool.has_model_defaults or flags["model_defaults"]
-            models = pinning.live_models(client, call["model"], defaults)
+            models = pinning.live_models(client, call["model"], defaults, task.model_task)
             model = pinning.choose_model(models, flags, earlier, next_row)
             pinning.check_named(model, spool.models)
             record = pinning.pinned(record, model, next_row, spool.has_chats)
@@ -128,11 +133,20 @@ def _check_output(path: Path, source: BinaryIO) -> None:
 
 
 def _task(flags: Mapping[str, Any]) -> Task:
-    kind, other = (Score, Generate) if flags["score"] else (Generate, Score)
+    if flags["score"] and flags["embed"]:
+        raise click.UsageError("--score does not go with --embed.")
+    if flags["embed"] and not (flags["address"] or flags["model"]):
+        raise click.UsageError("--embed needs an embedding model as --model, or an --address.")
+    kind = Score if flags["score"] else Embed if flags["embed"] else Generate
     for parameter in click.get_current_context().command.params:
-        if parameter.name in _FLAGS[other] and on_command_line(parameter.name):
-            relation = "does not go with" if flags["score"] else "needs"
-            raise click.UsageError(f"{parameter.opts[0]} {relation} --score.")
+        for other in _FLAGS.keys() - {kind}:
+            if parameter.name in _FLAGS[other] and on_command_line(parameter.name):
+                relation = (
+                    f"needs --{other.name}"
+                    if kind is Generate
+                    else f"does not go with --{kind.name}"
+                )
+                raise click.UsageError(f"{parameter.opts[0]} {relation}.")
     check_argument(flags["context"])
     given = {name: flags[name] for name in sorted(_FLAGS[kind])}
     given = {k: v for k, v in given.items() if v not in (None, ()) and v is not False}

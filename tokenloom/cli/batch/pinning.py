@@ -31,21 +31,22 @@ def asked_date(flags: Mapping[str, Any]) -> str:
 
 
 def model_name(client: Client, flags: Mapping[str, Any], named: Collection[str]) -> str:
-    """Empty for the gateway's only text model. `named` are the models that rows ask for."""
+    """Empty for the gateway's only model of the kind. `named` are the models that rows ask for."""
     if flags["address"] and flags["model"]:  # A service of our own has just the one.
         return str(flags["model"])
     served = {model.name for model in client.list_models(timeout=10) if model.name in named}
     return served.pop() if len(served) == 1 else ""
 
 
-def live_models(client: Client, name: str, with_defaults: bool) -> list[Model]:
+def live_models(client: Client, name: str, with_defaults: bool, task: str) -> list[Model]:
     """A job that takes a checkpoint's defaults is pinned to those too."""
     return [
         dataclasses.replace(model, fingerprint=f"{model.fingerprint}+{model.defaults}")
         if with_defaults and model.defaults
         else model
         for model in client.list_models(timeout=10)
-        if model.workers and not model.speech and name in ("", model.name)
+        if model.workers and not model.speech and model.task in ("", task)
+        if model.name == name or not (name or model.base_model)
     ]
 
 

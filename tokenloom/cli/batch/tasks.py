@@ -1,4 +1,4 @@
-"""What a job does with each row: generate for it, or score it."""
+"""What a job does with each row: generate for it, score it or embed it."""
 
 import contextlib
 import dataclasses
@@ -35,6 +35,7 @@ class Task(ABC):
     name: str
     prompt_field: str  # What the output calls a row's prompt.
     row_settings: Collection[str]
+    model_task = "generate"  # That of the models that can do it.
 
     def __init__(self, settings: Mapping[str, Any]):
         self.settings = settings
@@ -143,6 +144,23 @@ class Score(Task):
             raise BadRowError("only text can be scored")
         score = client.score(row.prompt, **call | self._options | row.settings)
         return score_fields(score, "per_token" in self.settings), len(score.token_ids)
+
+
+class Embed(Task):
+    name = "embed"
+    prompt_field = "text"
+    row_settings = ("prompt_name", "dimensions", "truncate", "cache_salt")
+    model_task = "embed"
+
+    def try_out(self, client: Client, call: Fields) -> None:
+        client.embed("a", **call | self._options)
+
+    def run(self, client: Client, call: Fields, number: int, row: Row) -> tuple[Fields, int]:
+        if not isinstance(row.prompt, str) and isinstance(row.prompt[0], dict):
+            raise BadRowError("only text or token ids can be embedded")
+        found = client.embed(row.prompt, **call | self._options | row.settings)
+        cut = {"truncated": True} if found.truncated else {}
+        return {"embedding": found.vector, "tokens": found.tokens} | cut, found.tokens
 
 
 def _answer_fields(answer: Generation) -> tuple[Fields, int]:

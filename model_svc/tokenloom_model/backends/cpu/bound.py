@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from tokenloom_model.backends.cpu import library
 from tokenloom_model.backends.cpu.layers import Stack
-from tokenloom_model.backends.cpu.weights import Layer
-from tokenloom_model.backends.ops import AttentionSpec, ExpertsSpec
+from tokenloom_model.backends.cpu.weights import FORMS, Layer
+from tokenloom_model.backends.ops import AttentionSpec, ExpertsSpec, Lora
 from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot, StateSpec
 
 SpecT = TypeVar("SpecT", bound=StateSpec)
@@ -27,7 +28,7 @@ class Attention:
         self._struct = library.AttentionStruct(
             *(cache.data_ptr(), cache.stride(0), spec.group, spec.groups),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale),
-            *(cache.dtype == torch.float16, spec.borrows, address_of(spec.sinks)),
+            *(cache.dtype == torch.float16, spec.borrows, address_of(spec.sinks), spec.causal),
         )
         self.outputs = spec.heads * spec.head_dim
         self.address = ctypes.addressof(self._struct)
@@ -49,6 +50,35 @@ class Recurrent(Generic[SpecT]):
                 *(spec.activation, spec.tiled),
                 *map(address_of, (spec.convolution, spec.rates, spec.time_bias)),
             )
+        self.address = ctypes.addressof(self._struct)
+
+
+class Sums(IntEnum):
+    """`Sums` in lora.h."""
+
+    UNGATED = 0
+    GATED_HALVES = 1
+    GATED_PANELS = 2
+
+
+class Loras:
+    """Their matrices stay in the type that they are stored in, and have no padding."""
+
+    _OVERRUN = 16  # The kernel reads whole registers.
+
+    def __init__(self, each: Sequence[Sequence[Lora]]):
+        width = max(map(len, each))
+        self._table = (library.LoraStruct * (len(each) * width))()
+        self._held: list[Tensor] = []
+        for adapter, own in enumerate(each):
+            for place, (first, down, up, scale) in enumerate(own):
+                weights = torch.cat([down.T.flatten(), up.T.flatten(), up.new_zeros(self._OVERRUN)])
+                self._held.append(weights)
+                self._table[adapter * width + place] = library.LoraStruct(
+                    weights.data_ptr(), FORMS[weights.dtype], len(down), first, len(up), scale
+                )
+                inputs = down.shape[1]
+        self._struct = library.LorasStruct(ctypes.addressof(self._table), width, inputs)
         self.address = ctypes.addressof(self._struct)
 
 

@@ -30,6 +30,9 @@ KERNELS = {
     "tl_take_rows": "ppipTp",
     "tl_mel_decades": "pppppiipip",
     "tl_linear": "pppTipp",
+    "tl_ungated_linear": "pppTp",
+    "tl_add_loras": "pppTpiip",
+    "tl_activate": "ppTiiiip",
     "tl_experts": "pppTppp",
     "tl_delta_net": "pppGippp",
     "tl_delay": "pppGiiipp",
@@ -91,7 +94,24 @@ class AttentionStruct(ctypes.Structure):
         ("halves", c_int64),
         ("borrows", c_int64),
         ("sinks", c_void_p),
+        ("causal", c_int64),
     )
+
+
+class LoraStruct(ctypes.Structure):
+    """`Lora` in lora.h."""
+
+    _fields_ = (
+        ("weights", c_void_p),
+        *((name, c_int64) for name in ("form", "rank", "first", "outputs")),
+        ("scale", c_double),
+    )
+
+
+class LorasStruct(ctypes.Structure):
+    """`Loras` in lora.h."""
+
+    _fields_ = (("each", c_void_p), ("projections", c_int64), ("inputs", c_int64))
 
 
 class ExpertsStruct(ctypes.Structure):

@@ -13,7 +13,14 @@ from torch import Tensor
 
 from tokenloom_model.backends.activations import Activation
 from tokenloom_model.backends.cpu import library, memory
-from tokenloom_model.backends.cpu.bound import Attention, Experts, Recurrent, address_of
+from tokenloom_model.backends.cpu.bound import (
+    Attention,
+    Experts,
+    Loras,
+    Recurrent,
+    Sums,
+    address_of,
+)
 from tokenloom_model.backends.cpu.layers import Layers, Stack
 from tokenloom_model.backends.cpu.replay import KernelsOnly, Recording, Replay
 from tokenloom_model.backends.cpu.weights import Layer, Linear, round_up
@@ -24,6 +31,7 @@ from tokenloom_model.backends.ops import (
     ExpertsSpec,
     FlatBatch,
     Forward,
+    Lora,
     Ops,
     StepLimits,
     TextModel,
@@ -101,6 +109,9 @@ class CpuOps(Ops[Layer, Attention]):
 
     def prepare_experts(self, spec: ExpertsSpec, experts: Sequence[tuple[Layer, Layer]]) -> Experts:
         return Experts(spec, experts)
+
+    def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Loras:
+        return Loras(each)
 
     def prepare_table(self, table: Layer) -> None:
         table.only_embeds = True
@@ -256,13 +267,8 @@ class CpuOps(Ops[Layer, Attention]):
     ) -> Tensor:
         if isinstance(layer, Stack):
             return self._stacked(x, layer, activation, residual)
-        if self._drafting and layer.draft:
-            layer = layer.draft
-        if not layer.address:
-            self._layers.rounding.round(layer, x)
-        rows = x.shape[0]
+        address, rows = self._address_for(x, layer), x.shape[0]
         out = self._empty(rows, layer.outputs)
-        address = (self._drafting and layer.copy_address) or layer.address
         self._kernels.tl_linear(
             self._team,
             address,
@@ -272,6 +278,46 @@ class CpuOps(Ops[Layer, Attention]):
             address_of(residual),
             out.data_ptr(),
         )
+        return out
+
+    def _address_for(self, x: Tensor, layer: Layer) -> int:
+        if self._drafting and layer.draft:
+            layer = layer.draft
+        if not layer.address:
+            self._layers.rounding.round(layer, x)
+        return (self._drafting and layer.copy_address) or layer.address
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        layer: Layer,
+        loras: Loras,
+        adapters: Tensor,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        rows, plain = x.shape[0], activation == Activation.IDENTITY and not layer.gated
+        if not layer.gated:
+            y, sums = self.linear(x, layer, residual=residual if plain else None), Sums.UNGATED
+        elif isinstance(layer, Stack):
+            y, sums = self.join(*(self.linear(x, part) for part in layer.parts)), Sums.GATED_HALVES
+        else:
+            y, sums = self._empty(rows, layer.rows), Sums.GATED_PANELS
+            self._kernels.tl_ungated_linear(
+                self._team, self._address_for(x, layer), x.data_ptr(), rows, y.data_ptr()
+            )
+        self._kernels.tl_add_loras(
+            *(self._team, loras.address, x.data_ptr(), rows),
+            *(adapters.data_ptr(), sums, y.shape[1], y.data_ptr()),
+        )
+        if plain:
+            return y
+        out = self._empty(rows, layer.outputs)
+        self._kernels.tl_activate(
+            self._team, y.data_ptr(), *y.shape, sums, layer.outputs, activation, out.data_ptr()
+        )
+        if residual is not None:
+            self.add(out, residual)
         return out
 
     def _stacked(

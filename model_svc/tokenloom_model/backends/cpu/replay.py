@@ -113,6 +113,8 @@ class Replay:
             segments=None if like.segments is None else zeros(1, like.segments.shape[1]),
             wanted_batch=like.wanted_batch and batch_of(tokens),
         )
+        if like.adapters is not None:
+            batch = replace(batch, adapters=zeros(tokens + 1), wanted_adapters=zeros(tokens))
         recording = Recording(self._kernels, batch)
         self._result = self._record(recording, batch)
         self._buffers = recording.buffers
@@ -126,8 +128,8 @@ def _values(batch: FlatBatch) -> list[int]:
     assert batch.wanted is not None
     tensors = [batch.token_ids, batch.positions, batch.starts, batch.block_table, batch.wanted]
     tensors.append(batch.rotary_positions)
-    if batch.segments is not None:
-        tensors.append(batch.segments)
+    optional = batch.segments, batch.adapters, batch.wanted_adapters
+    tensors += [each for each in optional if each is not None]
     if wanted := batch.wanted_batch:
         tensors += [wanted.token_ids, wanted.positions, wanted.starts]
     segments = 0 if batch.segments is None else batch.segments.shape[0]

@@ -30,7 +30,7 @@ class Form(IntEnum):
     CODED = 6
 
 
-_FORMS = {
+FORMS = {
     torch.float32: Form.FLOAT32,
     torch.float16: Form.FLOAT16,
     torch.bfloat16: Form.BFLOAT16,
@@ -92,7 +92,7 @@ class Linear(Layer):
             self._copy.__init__(at["int8"], *common, Form.INT8, *parts)  # type: ignore[misc]
             self.copy_address = self.address = ctypes.addressof(self._copy)
         if "panels" in at:
-            form = _FORMS[arrays["panels"].dtype]
+            form = FORMS[arrays["panels"].dtype]
             if self._rounds_inputs and form == Form.BFLOAT16:
                 form = Form.BFLOAT16_ROUNDED
             scales = at["scales"] if form == Form.FLOAT8 else None
@@ -119,9 +119,9 @@ class Linear(Layer):
         expected = _int8_layouts(self) if "int8" in arrays else {}
         if "panels" in arrays or not expected:
             dtype = arrays["panels"].dtype if "panels" in arrays else torch.float32
-            dtype = dtype if dtype in _FORMS else torch.float32
+            dtype = dtype if dtype in FORMS else torch.float32
             expected["panels"] = _panels_shape(self.rows, self.inputs, dtype), dtype
-            if _FORMS[dtype] == Form.FLOAT8:
+            if FORMS[dtype] == Form.FLOAT8:
                 expected["scales"] = _int8_layouts(self)["scales"]
         check_layouts(self, arrays, expected)
 

@@ -136,6 +136,7 @@ def _attend(
     window: tl.constexpr,
     length: tl.constexpr,  # Not None: every query sees this many positions, whatever its own.
     dim_span: tl.constexpr,
+    causal: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_rows: tl.constexpr,
     fewest: tl.constexpr,
@@ -158,7 +159,10 @@ def _attend(
     query = query.to(cache.dtype.element_ty)
 
     oldest = 0
-    if length is None:
+    if not causal:
+        known = tl.load(positions + tl.load(starts + sequence + 1) - 1) + 1
+        position = tl.full((tile_rows, 1), -1, tl.int32) + known
+    elif length is None:
         first_position = tl.load(positions + first)
         position = first_position + tl.minimum(row // group, count - 1)[:, None]
         known = first_position + count
@@ -251,7 +255,7 @@ def attend(
     shape = spec.head_dim, None if length else spec.window, length, dim_span
     out = cache.new_empty((tokens, spec.heads * spec.head_dim))
     splits, parts = tiles(length or _longest(batch, spec), SPLIT.value), None
-    if ways.splits and tokens <= few_tokens and splits > 1:
+    if ways.splits and spec.causal and tokens <= few_tokens and splits > 1:
         parts = out.new_empty((tokens, spec.heads, splits, spec.head_dim + 2), dtype=torch.float32)
 
     def run(rows: int, fewest: int = 1, most: int = _ALL) -> None:
@@ -262,7 +266,7 @@ def attend(
             (count, spec.kv_heads, 1 if parts is None else min(lanes, splits)),
             *(queries, cache, spec.sinks, out, parts, *batch_arguments(batch, layer), splits),
             *(float(spec.scale), queries.stride(0), cache.stride(0), spec.kv_heads, group),
-            *(*shape, tile_keys, rows, fewest, most),
+            *(*shape, spec.causal, tile_keys, rows, fewest, most),
             warps=8 if rows * dim_span > 8192 or rows > 64 else 4,
             stages=5,  # Half go to the block table, which leaves two tiles of keys in flight.
         )

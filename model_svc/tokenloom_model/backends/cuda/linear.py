@@ -244,7 +244,7 @@ def linear(
     """
     (part,), x = layer.parts, operand(x, layer)
     if not tile:
-        return _launch(_product(x, part.rows), None, layer, activation, residual)
+        return from_product(_product(x, part.rows), layer, activation, residual)
     x = x if part.order is None else x.index_select(1, part.order)
     return _launch(x, part, layer, activation, residual, tile)
 
@@ -262,7 +262,14 @@ def finish(
     adds = layer.bias is not None or residual is not None
     if not (adds or layer.gated or activation != Activation.IDENTITY):
         return joined
-    return _launch(joined, None, layer, activation, residual)
+    return from_product(joined, layer, activation, residual)
+
+
+def from_product(
+    product: Tensor, layer: Linear, activation: Activation, residual: Tensor | None
+) -> Tensor:
+    """The layer's bias, activation, gate and residual."""
+    return _launch(product, None, layer, activation, residual)
 
 
 def _launch(

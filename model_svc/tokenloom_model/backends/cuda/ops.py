@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,6 +23,7 @@ from tokenloom_model.backends.cuda.experts import Experts, experts
 from tokenloom_model.backends.cuda.launch import INTERPRETED
 from tokenloom_model.backends.cuda.layers import Layers
 from tokenloom_model.backends.cuda.linear import Linear
+from tokenloom_model.backends.cuda.lora import Loras, add_loras
 from tokenloom_model.backends.cuda.penalties import penalise_rows
 from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 from tokenloom_model.backends.cuda.self_check import SelfCheck
@@ -32,6 +34,7 @@ from tokenloom_model.backends.ops import (
     CacheShape,
     ExpertsSpec,
     FlatBatch,
+    Lora,
     Ops,
     StepLimits,
     TextModel,
@@ -159,6 +162,9 @@ class CudaOps(Ops[Linear, Attention]):
     ) -> Experts:
         return Experts(spec, *map(self._layers.stack, zip(*experts, strict=True)))
 
+    def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Loras:
+        return Loras(each, gated, self.device, self.dtype)
+
     def block_bytes(self, shape: CacheShape) -> int:
         return math.prod(paged.block_shape(shape)) * self.dtype.itemsize
 
@@ -193,6 +199,24 @@ class CudaOps(Ops[Linear, Attention]):
             for other in set(tiles) - {tile}:
                 linear.linear(x, layer, activation, residual, other)
         return linear.linear(x, layer, activation, residual, tile)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        loras: Loras,
+        adapters: Tensor,
+        activation: Activation = Activation.IDENTITY,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if activation == Activation.IDENTITY and not layer.gated:
+            add_loras(y := self.linear(x, layer, residual=residual), x, loras, adapters)
+            return y
+        self._round_if_waiting(layer, x)
+        y = self.linear(x, replace(layer, bias=None, gated=False))
+        y = linear.in_order(y, layer.gated, 1) if len(layer.parts) > 1 else y
+        add_loras(y, x, loras, adapters)
+        return linear.from_product(y, layer, activation, residual)
 
     def experts(
         self, x: Tensor, scores: Tensor, layer: Experts, residual: Tensor | None = None

@@ -12,13 +12,13 @@ from tokenloom_model.models.whisper.config import AlignmentSpec
 from tokenloom_model.models.whisper.model import Whisper
 from tokenloom_model.models.whisper.surveyor import Surveyor
 from tokenloom_model.scheduling.plan import Chunk, Runner, Step
-from tokenloom_model.scheduling.queries import ChunkOutput, Finding, Probe, Survey
+from tokenloom_model.scheduling.queries import Alignment, ChunkOutput, Finding, Probe, Survey
 
 
 class _Decoder:
     """A `TextModel` on a cache that the encoder writes to as well."""
 
-    hears, narrows_early, predictor = True, False, None
+    hears, narrows_early, adapted, predictor = True, False, False, None
 
     def __init__(self, model: Whisper, cache: KvCache, aligner: Aligner):
         self.layout, self.logits = model.layout, model.logits
@@ -77,5 +77,6 @@ class SpeechRunner(Runner):
         assert chunk.audio
         if isinstance(probe, Survey):
             return Finding(stretches=self._surveyor.stretches(chunk.audio, probe))
+        assert isinstance(probe, Alignment)
         output = range(probe.prompt_length, chunk.end)
         return Finding(token_ends=self._aligner.token_ends(chunk.audio, chunk.blocks, output))

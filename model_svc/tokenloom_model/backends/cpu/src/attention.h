@@ -23,6 +23,7 @@ struct Attention {
   int64_t halves;  // Whether the cache holds Half rather than float.
   int64_t borrows;     // Whether the keys and values are another layer's, which has written them.
   const float* sinks;  // [heads]: a score that takes a share of the softmax; may be null.
+  int64_t causal;      // If not, each query sees as far as its sequence's last.
 
   int64_t padded_dim() const { return round_up(head_dim, kLanes); }
   int64_t qkv_width() const { return (heads + (borrows ? 0 : 2 * kv_heads)) * head_dim; }
@@ -284,7 +285,7 @@ static void for_tiles(Team& team, const Attention& layer, const Batch& batch, co
       tile.query[q] = queries + token * stride + head * layer.head_dim;
       tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
       if (layer.sinks) tile.sink[q] = layer.sinks + head;
-      if (batch.positions) tile.position[q] = batch.positions[token];
+      if (batch.positions) tile.position[q] = batch.positions[layer.causal ? token : batch.starts[s + 1] - 1];
     }
     task(tiles, count, scratch);
   });

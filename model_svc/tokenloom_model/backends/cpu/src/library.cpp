@@ -8,6 +8,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "logits.h"
+#include "lora.h"
 #include "mel.h"
 #include "norms.h"
 #include "penalties.h"
@@ -248,6 +249,26 @@ EXPORT void tl_mask(Team* team, float* scores, int64_t rows, int64_t n,
   });
 }
 
+// A gated layer's sums and biases as they lie in its panels: [rows][panels][kPanel].
+EXPORT void tl_ungated_linear(Team* team, const Linear* layer, const float* x, int64_t rows,
+                              float* out) {
+  Linear ungated = *layer;
+  ungated.outputs = layer->panel_count() * kPanel, ungated.gated = false;
+  tl_linear(team, &ungated, x, rows, kIdentity, nullptr, out);
+}
+
+EXPORT void tl_add_loras(Team* team, const Loras* loras, const float* x, int64_t rows,
+                         const int32_t* adapters, int64_t sums, int64_t columns, float* y) {
+  add_loras(*team, *loras, x, rows, adapters, sums, columns, y);
+}
+
+EXPORT void tl_activate(Team* team, const float* y, int64_t rows, int64_t columns, int64_t sums,
+                        int64_t outputs, int64_t activation, float* out) {
+  team->for_rows(rows, columns, [&](int64_t r) {
+    activate_sums(y + r * columns, sums, outputs, activation, out + r * outputs);
+  });
+}
+
 EXPORT void tl_log_softmax(Team* team, const float* logits, int64_t rows, int64_t n, float* out) {
   team->for_rows(rows, n, [&](int64_t r) { log_softmax(logits + r * n, n, out + r * n); });
 }
@@ -282,6 +303,9 @@ REPLAYABLE(tl_scale)
 REPLAYABLE(tl_take_rows)
 REPLAYABLE(tl_take_parts)
 REPLAYABLE(tl_linear)
+REPLAYABLE(tl_ungated_linear)
+REPLAYABLE(tl_add_loras)
+REPLAYABLE(tl_activate)
 REPLAYABLE(tl_experts)
 REPLAYABLE(tl_delta_net)
 REPLAYABLE(tl_delay)

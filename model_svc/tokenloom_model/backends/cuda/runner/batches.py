@@ -31,7 +31,7 @@ class Staged(NamedTuple):
 
 class Batches:
     def __init__(self, model: TextModel, device: torch.device, limits: StepLimits):
-        self._limits, self._hears = limits, model.hears
+        self._limits, self._hears, self._adapted = limits, model.hears, model.adapted
         self._state_blocks, groups = model.layout.state_blocks, len(model.layout.groups)
         self._no_segment = segment_table([(0, Segment(0))], self._state_blocks).numpy()
         tokens, sequences = limits.tokens, min(limits.sequences, limits.tokens)
@@ -42,6 +42,8 @@ class Batches:
             "copies": (sequences * groups, 2),
             "segments": (self._most_segments(tokens), self._no_segment.shape[1]),
         }
+        if model.adapted:
+            shapes["adapters"] = (tokens,)
         if model.hears:
             shapes |= {"slots": (tokens,), "clip_starts": (sequences + 1,)}
             shapes |= {"clip_blocks": (sequences, CLIP_BLOCKS)}
@@ -69,6 +71,8 @@ class Batches:
         if any(columns.rotary_offset):
             positions += np.array(columns.rotary_offset, np.int32).repeat(counts)
         _put_padded(host["rotary_rows"], positions)
+        if self._adapted:
+            _put_padded(host["adapters"], np.array(columns.adapter, np.int32).repeat(counts))
 
         host["copy_count"][0] = len(step.copies)
         if step.copies:
@@ -105,6 +109,7 @@ class Batches:
             clips=clips,
             slots=slots,
             ragged=Ragged(device["table_starts"], self._limits.context),
+            adapters=device["adapters"][:size] if self._adapted else None,
         )
 
     def _put_clips(self, chunks: Sequence[Chunk]) -> None:
