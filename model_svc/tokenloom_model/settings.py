@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 
 CPU_SIZES = Sizes(256, 128, 0.5)
 CPU_SPEECH_SIZES = CPU_SIZES._replace(step_tokens=768)  # Two steps to a clip.
-CPU_POOLING_SIZES = CPU_SIZES._replace(step_tokens=1024)  # No stream waits for a step to end.
+CPU_POOLING_SIZES = CPU_SIZES._replace(step_tokens=2048)  # No stream waits for a step to end.
 GPU_SIZES = Sizes(2048, 256, 0.9)
 # Without graphs, a step allocates as it goes, and takes more with many rows than its trial showed.
 EAGER_GPU_SIZES = GPU_SIZES._replace(memory_fraction=0.7)

@@ -177,3 +177,18 @@ def test_the_default_images_are_this_release():
 def test_wrong_values_are_refused_by_name(values, words):
     done = helm("template", CHART, values=values)
     assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_a_models_adapters_go_to_its_workers_and_are_named_to_the_tokenizer_workers():
+    models = [
+        {"source": "a/b", "name": "m", "adapters": {"x": "c/d@1", "y": "/y"}},
+        {"source": "e"},
+    ]
+    flags = [
+        [flag for flag in container(each)["args"] if flag.startswith("--adapter")]
+        for each in of_kind(render({"models": models}), "Deployment").values()
+    ]
+    assert sorted(filter(None, flags)) == [
+        ["--adapter-of=x=m", "--adapter-of=y=m"],
+        ["--adapter=x=c/d@1", "--adapter=y=/y"],
+    ]

@@ -11,6 +11,8 @@ models:
     # name: gpt2                # What requests call it. The default is the source.
     # revision: 607a30d         # Pin a commit, or pods that start later may get other weights.
     # previous: ID@REVISION     # What it is replacing. `helm upgrade` finds this by itself.
+    # adapters:                 # LoRA adapters, by the name that requests call each.
+    #   support: ID@REVISION    # Or a path on a mounted volume.
 
 # Every role also takes imageTag, nodeSelector, tolerations, affinity, topologySpreadConstraints,
 # priorityClassName, runtimeClassName, podLabels, podAnnotations and strategy.

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenloom_model.backends.ops import AttentionSpec, FlatBatch, KvCache
 from tokenloom_model.config import Config
 from tokenloom_model.layers.attention import Attention, SelfAttention, shared_cache
-from tokenloom_model.layers.linear import Linear, Table
+from tokenloom_model.layers.linear import Linear
 from tokenloom_model.layers.mlp import Mlp
 from tokenloom_model.layers.norm import LayerNorm
 from tokenloom_model.models.base import Model, sizes
@@ -32,7 +32,14 @@ class _Block:
 
 class Bert(Model):
     defaults = sizes(width=768, inner=3072, layers=12, heads=12, context=512)
-    harmless = ("directionality", "pooler_*", "finetuning_task", "num_labels", "use_*_attention")
+    harmless = (
+        "*_dropout_prob",
+        "directionality",
+        "pooler_*",
+        "finetuning_task",
+        "num_labels",
+        "use_*_attention",
+    )
     classes = ("Model", "ForMaskedLM", "ForPreTraining")
     purpose = "text embedding or reranking"
     heads_of_pretraining: tuple[str, ...] = ("cls.",)
@@ -62,7 +69,7 @@ class Bert(Model):
             )
 
         self.ops, tables = at.ops, at / "embeddings"
-        self._words = Table(tables / "word_embeddings", config.size("vocab_size"), width)
+        self._words = tables.tensor("word_embeddings.weight", config.size("vocab_size"), width)
         self._context = config.size("max_position_embeddings")
         self._types = config.size("type_vocab_size", 2)
         positions = tables.tensor("position_embeddings.weight", self._context, width)
@@ -87,7 +94,7 @@ class Bert(Model):
         return [*range(first), *range(self._context + first, self._context + len(tokens))]
 
     def forward(self, batch: FlatBatch, cache: KvCache) -> Tensor:
-        x = self._words(batch.token_ids)
+        x = self.ops.take_rows(self._words, batch.token_ids)
         self.ops.add_rows(x, self._places, batch.rotary_positions)
         x = self._first_norm(x)
         for block in self._blocks:

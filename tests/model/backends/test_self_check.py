@@ -26,7 +26,7 @@ from tokenloom_model.backends.cuda import (
 from tokenloom_model.backends.cuda import ops as cuda
 from tokenloom_model.backends.cuda.ops import CudaOps
 from tokenloom_model.backends.errors import WrongKernelError
-from tokenloom_model.backends.ops import AttentionSpec, ExpertsSpec
+from tokenloom_model.backends.ops import AttentionSpec, ExpertsSpec, Lora
 from tokenloom_model.backends.recurrent import DelaySpec, DeltaSpec
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -54,6 +54,29 @@ def spoil(monkeypatch, owner, name, change, when=lambda *arguments: True):
 
     sound = getattr(owner, name)
     monkeypatch.setattr(owner, name, spoilt)
+
+
+def test_adapters_and_an_encoders_attention_are_checked_if_a_model_has_them(monkeypatch):
+    def check_both():
+        ops = interpreted()
+        ops.prepare_loras([[Lora(0, torch.ones(1, 4), torch.ones(4, 1), 1.0)]], gated=False)
+        ops.check_kernels([AttentionSpec(2, 2, 16, 0.25, causal=False)], [])
+        return ops
+
+    assert check_both().exact
+    with monkeypatch.context() as patch:
+        patch.setattr(cuda, "add_loras", lambda *arguments: None)
+        with pytest.raises(WrongKernelError, match="adapters"):
+            check_both()
+    spoil(
+        monkeypatch,
+        CudaOps,
+        "attention",
+        torch.neg,
+        lambda ops, x, layer, batch: not layer.spec.causal,
+    )
+    with pytest.raises(WrongKernelError, match="an encoder's attention"):
+        check_both()
 
 
 def last_bit(result):

@@ -1,6 +1,9 @@
 {{- $args := list "--port=50052" }}
 {{- range $model := include "tokenloom.models" . | fromJsonArray }}
 {{- $args = append $args (printf "--model=%s=%s" .name .location) }}
+{{- range $name, $_ := .adapters }}
+{{- $args = append $args (printf "--adapter-of=%s=%s" $name $model.name) }}
+{{- end }}
 {{- with .previous }}{{ $args = append $args (printf "--previous-model=%s=%s" $model.name .) }}{{ end }}
 {{- end }}
 {{- $selector := include "tokenloom.roleSelector" (list . "tokenizer") }}

@@ -2,6 +2,9 @@
 {{- $device := empty .gpus | ternary "cpu" "cuda" }}
 {{- $args := list (printf "--model=%s=%s" .name .location) (printf "--device=%s" $device) }}
 {{- $args = append $args (printf "--drain-timeout=%d" (int .drainSeconds)) }}
+{{- range $name, $source := .adapters }}
+{{- $args = append $args (printf "--adapter=%s=%s" $name $source) }}
+{{- end }}
 {{- with $.Values.prefixCache.gibibytes }}
 {{- $args = concat $args (list "--prefix-cache-dir=/prefixes" (printf "--prefix-cache-disk-mib=%d" (mul . 921))) }}
 {{- end }}

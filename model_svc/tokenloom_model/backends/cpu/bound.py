@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom_model.backends.cpu import library
 from tokenloom_model.backends.cpu.layers import Stack
-from tokenloom_model.backends.cpu.weights import FORMS, Layer
+from tokenloom_model.backends.cpu.weights import FORMS, LANES, Layer, Zeros
 from tokenloom_model.backends.ops import AttentionSpec, ExpertsSpec, Lora
 from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot, StateSpec
 
@@ -62,18 +63,17 @@ class Sums(IntEnum):
 
 
 class Loras:
-    """Their matrices stay in the type that they are stored in, and have no padding."""
+    """Their matrices stay in the type that they are stored in, and their ranks are not padded."""
 
-    _OVERRUN = 16  # The kernel reads whole registers.
-
-    def __init__(self, each: Sequence[Sequence[Lora]]):
+    def __init__(self, each: Sequence[Sequence[Lora]], zeros: Zeros):
         width = max(map(len, each))
         self._table = (library.LoraStruct * (len(each) * width))()
         self._held: list[Tensor] = []
         for adapter, own in enumerate(each):
             for place, (first, down, up, scale) in enumerate(own):
-                weights = torch.cat([down.T.flatten(), up.T.flatten(), up.new_zeros(self._OVERRUN)])
-                self._held.append(weights)
+                panels = functional.pad(up, (0, 0, 0, -len(up) % LANES)).view(-1, LANES, len(down))
+                values = torch.cat([down.T.flatten(), panels.mT.flatten()])
+                self._held.append(weights := zeros(len(values), dtype=values.dtype).copy_(values))
                 self._table[adapter * width + place] = library.LoraStruct(
                     weights.data_ptr(), FORMS[weights.dtype], len(down), first, len(up), scale
                 )

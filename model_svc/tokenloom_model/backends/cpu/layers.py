@@ -36,12 +36,12 @@ class Layers:
         self._kernels, self._team = kernels, team
         self._precision, self._rounds_inputs = precision, rounds_inputs
         self.widens = widens  # Quantised matrices, to floats.
-        self._zeros = memory.Arena().zeros
-        self._lasting = Packer(kernels, team, self._zeros)
+        self.zeros = memory.Arena().zeros
+        self._lasting = Packer(kernels, team, self.zeros)
         self.scratch = memory.Reused()  # For floats on their way to being rounded.
         self._passing = Packer(kernels, team, self.scratch.zeros)
         self._made: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
-        self.rounding = Rounding(kernels, team, self._zeros)
+        self.rounding = Rounding(kernels, team, self.zeros)
 
     @property
     def held_bytes(self) -> int:
@@ -72,7 +72,7 @@ class Layers:
 
     def add_int8_copy(self, layer: Linear) -> None:
         if not layer.copy_address:
-            layer.extend(int8_arrays(layer, self._zeros))
+            layer.extend(int8_arrays(layer, self.zeros))
             self._kernels.tl_quantise(self._team, layer.address, layer.copy_address)
 
     def add_drafts(self, room: float) -> int:

@@ -23,7 +23,7 @@ from tokenloom_model.backends.cpu.bound import (
 )
 from tokenloom_model.backends.cpu.layers import Layers, Stack
 from tokenloom_model.backends.cpu.replay import KernelsOnly, Recording, Replay
-from tokenloom_model.backends.cpu.weights import Layer, Linear, round_up
+from tokenloom_model.backends.cpu.weights import LANES, Layer, Linear, round_up
 from tokenloom_model.backends.mel import HOP, WINDOW, MelBank
 from tokenloom_model.backends.ops import (
     AttentionSpec,
@@ -44,8 +44,6 @@ from tokenloom_model.runners.paged import PagedRunner
 from tokenloom_model.scheduling.plan import Runner
 from tokenloom_model.scheduling.queries import Penalties, SamplingParams
 from tokenloom_model.settings import CPU_PRECISIONS
-
-_LANES = 16  # kLanes in simd.h
 
 
 class CpuOps(Ops[Layer, Attention]):
@@ -111,7 +109,7 @@ class CpuOps(Ops[Layer, Attention]):
         return Experts(spec, experts)
 
     def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Loras:
-        return Loras(each)
+        return Loras(each, self._layers.zeros)
 
     def prepare_table(self, table: Layer) -> None:
         table.only_embeds = True
@@ -175,7 +173,7 @@ class CpuOps(Ops[Layer, Attention]):
             self._kernels, self._empty = kernels, torch.empty
 
     def new_cache(self, shape: CacheShape, blocks: int) -> Tensor:
-        floats = BLOCK_SIZE * round_up(shape.head_dim, _LANES)
+        floats = BLOCK_SIZE * round_up(shape.head_dim, LANES)
         return memory.zeros(blocks, shape.layers, shape.kv_heads, 2, floats, dtype=self._cache_type)
 
     def prepare_attention(self, spec: AttentionSpec, cache: Tensor, layer: int) -> Attention:

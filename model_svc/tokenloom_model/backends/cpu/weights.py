@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tokenloom_model.backends.cpu.library import LinearStruct
 
+LANES = 16  # kLanes
 PANEL = 32  # kPanel
 _DEPTH_UNIT = 32  # kDepthUnit
 _GROUP = 128  # kGroup

@@ -57,6 +57,7 @@ class CudaOps(Ops[Linear, Attention]):
         """`rounds_to` is int8 or int4 if float layers are to be rounded."""
         self.device, self.dtype, self._cublas, self._rounds_to = device, dtype, cublas, rounds_to
         self._layers = Layers(device, dtype, rounds_to)
+        self._has_adapters = False
         self._seen: set[tuple[object, ...]] = set()
         # The interpreter's cost is by the program, so it takes the largest tile.
         architecture, self.tiling = "interpreted", Tiling(1, TILES[-1:])
@@ -106,6 +107,8 @@ class CudaOps(Ops[Linear, Attention]):
             check.layers(attention, states)
             if self._rounds_to:
                 check.rotation()
+            if self._has_adapters:
+                check.adapters()
         _log.info("The kernels passed their check. %s", "; ".join(self.tiling.describe()))
 
     @contextmanager
@@ -163,6 +166,7 @@ class CudaOps(Ops[Linear, Attention]):
         return Experts(spec, *map(self._layers.stack, zip(*experts, strict=True)))
 
     def prepare_loras(self, each: Sequence[Sequence[Lora]], gated: bool) -> Loras:
+        self._has_adapters = True
         return Loras(each, gated, self.device, self.dtype)
 
     def block_bytes(self, shape: CacheShape) -> int:

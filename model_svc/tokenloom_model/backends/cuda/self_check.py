@@ -23,7 +23,14 @@ from tokenloom_model.backends.cuda.launch import TooLargeError, tiles
 from tokenloom_model.backends.cuda.layers import SAMPLE_ROWS, Layers
 from tokenloom_model.backends.cuda.tiling import TILES, Tiling, format_of, shape_of
 from tokenloom_model.backends.errors import WrongKernelError
-from tokenloom_model.backends.ops import AttentionSpec, CacheShape, ExpertsSpec, FlatBatch, Ops
+from tokenloom_model.backends.ops import (
+    AttentionSpec,
+    CacheShape,
+    ExpertsSpec,
+    FlatBatch,
+    Lora,
+    Ops,
+)
 from tokenloom_model.backends.quantised import Matrix, dense
 from tokenloom_model.backends.recurrent import DeltaSpec, StateSlot, StateSpec
 from tokenloom_model.backends.reference import ReferenceOps
@@ -107,6 +114,8 @@ class SelfCheck:
         for spec in attention:
             if shape_of(spec) not in self._tiling.attention:
                 self.attention(spec)
+                if not spec.causal:
+                    self._both_ways(spec.head_dim)
         for state in {type(each): each for each in states}.values():
             self.state(state)
 
@@ -144,6 +153,39 @@ class SelfCheck:
             return rotation.rotate_inputs(x[rows].to(ops.device), spread.to(ops.device), ops.dtype)
 
         self._by_rows("rotating inputs", rotated)
+
+    def adapters(self) -> None:
+        """Two of different ranks on a gated layer, among rows that have none."""
+        x, weight, places = self.random(_ROWS, 200), self.random(300, 200), torch.arange(_ROWS)
+        each = [
+            [Lora(first, self.random(rank, 200), self.random(150, rank), 0.25) for first in firsts]
+            for rank, firsts in ((20, (0, 150)), (3, (150,)))
+        ]
+        places = ((places - _PICKED.start + 1) % 3).int()
+
+        def adapted(ops: AnyOps, rows: slice) -> Tensor:
+            layer = ops.prepare_linear([weight], gated=True, precise=True)
+            loras, own = ops.prepare_loras(each, gated=True), places[rows].to(ops.device)
+            return ops.adapted_linear(x[rows].to(ops.device), layer, loras, own, Activation.SIGMOID)
+
+        self._by_rows("adapters", adapted)
+
+    def _both_ways(self, dim: int) -> None:
+        """An encoder's attention, for a short text beside a longer one and alone."""
+        spec, qkv = AttentionSpec(1, 1, dim, dim**-0.5, causal=False), self.random(_ROWS, 3 * dim)
+
+        def attend(ops: AnyOps, *counts: int) -> Tensor:
+            blocks = blocks_for(_ROWS)
+            layer = ops.prepare_attention(spec, ops.new_cache(CacheShape(1, 1, dim), 2 * blocks), 0)
+            positions = indices([at for count in counts for at in range(count)], ops.device)
+            starts = indices([0, *accumulate(counts)], ops.device)
+            table = indices(range(len(counts) * blocks), ops.device).view(len(counts), -1)
+            batch = FlatBatch(positions, positions, starts, table)
+            return ops.attention(qkv[: sum(counts)].to(ops.device), layer, batch)
+
+        name, both = "an encoder's attention", attend(self._ops, 5, _ROWS - 5)
+        self._compare(name, both, attend(self._reference, 5, _ROWS - 5))
+        self._same(name, attend(self._ops, 5), both[:5])
 
     def experts(self, gated: Matrix) -> None:
         """Takes a matrix in the format of the model's experts."""

@@ -194,6 +194,10 @@ static void mix(const Cached<T>& layer, const QueryTile& tile, bool resume, cons
   for (; d + Wide * kLanes <= layer.padded_dim(); d += Wide * kLanes) {
     mix_group<Q, Wide>(layer, tile, resume, totals, d);
   }
+  if (Wide > 2 && d + 2 * kLanes <= layer.padded_dim()) {
+    mix_group<Q, std::min(Wide, 2)>(layer, tile, resume, totals, d);
+    d += 2 * kLanes;
+  }
   for (; d < layer.padded_dim(); d += kLanes) mix_group<Q, 1>(layer, tile, resume, totals, d);
 }
 
@@ -285,7 +289,8 @@ static void for_tiles(Team& team, const Attention& layer, const Batch& batch, co
       tile.query[q] = queries + token * stride + head * layer.head_dim;
       tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
       if (layer.sinks) tile.sink[q] = layer.sinks + head;
-      if (batch.positions) tile.position[q] = batch.positions[layer.causal ? token : batch.starts[s + 1] - 1];
+      const int64_t last_seen = layer.causal ? token : batch.starts[s + 1] - 1;
+      if (batch.positions) tile.position[q] = batch.positions[last_seen];
     }
     task(tiles, count, scratch);
   });

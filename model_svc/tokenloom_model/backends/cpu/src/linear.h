@@ -40,13 +40,13 @@ static INLINE void finish(const Linear& layer, int64_t panel, const float* sums,
   }
 }
 
-// The same for a full tile of a full panel that has no gate or scale, several registers at once.
+// The same for an even number of rows of a full panel with no gate or scale, several at once.
 // `residual` and `out` are at the panel's first output.
-__attribute__((noinline)) static void finish_tile(const float* sums, const float* bias,
+__attribute__((noinline)) static void finish_tile(const float* sums, int rows, const float* bias,
                                                   int activation, const float* residual,
                                                   float* out, int64_t stride) {
   constexpr int kAtOnce = 4;
-  for (int first = 0; first < kTileRows * kPanelVecs; first += kAtOnce) {
+  for (unsigned first = 0; first < unsigned(rows * kPanelVecs); first += kAtOnce) {
     const auto column = [&](int v) { return (first + v) % kPanelVecs * kWidth; };
     const auto at = [&](int v) { return (first + v) / kPanelVecs * stride + column(v); };
     Vec y[kAtOnce];
@@ -75,10 +75,10 @@ struct Fetching {
   int64_t distance;
   int lines_per_strip;
 
-  Fetching(const Tiling& tiles, int64_t bytes_per_word) {
+  Fetching(const Tiling& tiles, int64_t span, int64_t bytes_per_word) {
     const int64_t all_passes = tiles.count * passes(tiles.height(0));
     const int64_t lines = kStrip * bytes_per_word / 64;
-    distance = all_passes == 1 ? 4096 : kSpan * bytes_per_word;
+    distance = all_passes == 1 ? 4096 : span * bytes_per_word;
     // With only a few rows, the processor's own prefetcher does better left alone.
     lines_per_strip = tiles.rows <= 4 && all_passes == 1 ? 0 : 2 * ceil_div(lines / 2, all_passes);
   }
@@ -86,7 +86,7 @@ struct Fetching {
 
 template <class Products>
 static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t rows,
-                        int activation, const float* residual, float* out) {
+                        int activation, const float* residual, float* out, int64_t span_words) {
   constexpr bool kOnFloats = std::is_same_v<Products, FloatProducts<Float32Weights>>;
   const int64_t words = layer.depth() / Products::kInputsPerWord;
   const Tiling tiles(rows);
@@ -101,14 +101,14 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
   });
 
   const int64_t bytes_per_word = layer.panel_bytes() / words;
-  const Fetching fetching(tiles, bytes_per_word);
+  const Fetching fetching(tiles, span_words, bytes_per_word);
   team.run_share(layer.panel_count(), [&](int64_t p, Scratch& scratch) {
     alignas(64) float sums[kSlabRows * kPanel];
     const bool plain = !layer.gated && layer.form != kInt8 && (p + 1) * kPanel <= layer.outputs;
-    for (int64_t word = 0; word < words; word += kSpan) {
+    for (int64_t word = 0; word < words; word += span_words) {
       const char* span = layer.panel(p) + word * bytes_per_word;
-      const bool last = word + kSpan >= words;
-      Tile tile{nullptr, std::min(kSpan, words - word), span, nullptr, nullptr, word > 0};
+      const bool last = word + span_words >= words;
+      Tile tile{nullptr, std::min(span_words, words - word), span, nullptr, nullptr, word > 0};
       if (layer.scales) {
         tile.scales = layer.panel_scales(p) + word * Products::kInputsPerWord / kGroup * kPanel;
       }
@@ -118,7 +118,7 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
                                        : widen(layer, span, tile.words, scratch));
       }
       Lookahead lookahead{span + fetching.distance, fetching.lines_per_strip};
-      const char* fetched = lookahead.next + kSpan * bytes_per_word;
+      const char* fetched = lookahead.next + span_words * bytes_per_word;
       for (int64_t index = 0, first = 0, height; index < tiles.count; index++, first += height) {
         height = tiles.first(index + 1) - first;
         tile.x = packed + (first * words + word * height) * 4;
@@ -134,13 +134,13 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
           with_constant<kTileRows>(
               height, [&](auto Rows) { multiply<Products, Rows(), true>(tile, lookahead); });
         }
-        if (last && plain && height == kTileRows) {
+        const int paired = last && plain ? height & ~1 : 0;
+        if (paired) {
           const int64_t offset = first * layer.outputs + p * kPanel;
-          finish_tile(tile.sums, layer.bias ? layer.bias + p * kPanel : nullptr, activation,
+          finish_tile(tile.sums, paired, layer.bias ? layer.bias + p * kPanel : nullptr, activation,
                       residual ? residual + offset : nullptr, out + offset, layer.outputs);
-          continue;
         }
-        for (int r = 0; last && r < height; r++) {
+        for (int r = paired; last && r < height; r++) {
           const int64_t offset = (first + r) * layer.outputs;
           finish(layer, p, tile.sums + r * kPanel, scales[first + r], activation,
                  residual ? residual + offset : nullptr, out + offset);
@@ -150,8 +150,8 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
   });
 }
 
-static void linear(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
-                   const float* residual, float* out) {
+static void linear_by_panels(Team& team, const Linear& layer, const float* x, int64_t rows,
+                             int activation, const float* residual, float* out, int64_t span_words) {
   const int64_t slab = rows ? round_up(ceil_div(rows, ceil_div(rows, kSlabRows)), kTileRows) : 0;
   with_products(layer, [&](auto products) {
     using Products = decltype(products);
@@ -162,7 +162,30 @@ static void linear(Team& team, const Linear& layer, const float* x, int64_t rows
     for (int64_t first = 0; first < rows; first += slab) {
       const int64_t offset = first * layer.outputs;
       run(team, layer, x + first * layer.inputs, std::min(slab, rows - first), activation,
-          residual ? residual + offset : nullptr, out + offset);
+          residual ? residual + offset : nullptr, out + offset, span_words);
     }
+  });
+}
+
+// With many rows and a layer that stays in the shared cache, threads divide the rows rather than
+// the panels, so that a row's values stay in one core's own cache.
+static void linear(Team& team, const Linear& layer, const float* x, int64_t rows, int activation,
+                   const float* residual, float* out) {
+  constexpr int64_t kLeastRows = 48, kOwnInputs = 1 << 17, kSharedBytes = 8 << 20;
+  constexpr int64_t kNearSpan = 3 * kSpan;  // Nothing is fetched from memory, so longer ones pay.
+  const bool many = rows > std::max<int64_t>(kSlabRows, kLeastRows * team.size());
+  if (!many || team.share.parts > 1 || layer.panel_count() * layer.panel_bytes() > kSharedBytes) {
+    return linear_by_panels(team, layer, x, rows, activation, residual, out, kSpan);
+  }
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t tallest = std::clamp<int64_t>(kOwnInputs / layer.depth(), kLeastRows, kSlabRows);
+  const int64_t runs = round_up(ceil_div(tiles, tallest / kTileRows), team.size());
+  team.run(runs, [&](int64_t n, Scratch&) {
+    static thread_local Team alone(1);
+    const int64_t first = tiles * n / runs * kTileRows, offset = first * layer.outputs;
+    const int64_t end = std::min(tiles * (n + 1) / runs * kTileRows, rows);
+    linear_by_panels(alone, layer, x + first * layer.inputs, end - first, activation,
+                     residual ? residual + offset : nullptr, out + offset,
+                     layer.form < kInt8 ? kNearSpan : kSpan);
   });
 }

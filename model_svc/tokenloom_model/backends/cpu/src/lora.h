@@ -5,11 +5,11 @@
 #include "functions.h"
 #include "panels.h"
 
-constexpr int kLoraRows = 8;
+constexpr int kLoraRows = 8, kLoraLookahead = 4096;
 
 // One adapter's change to one projection.
 struct Lora {
-  // A^T as [inputs][rank], B^T as [rank][outputs], and kLanes more values. Null: it has none.
+  // A as [inputs][rank], and then B as [outputs / kLanes][rank][kLanes]. Null: it has none.
   const char* weights;
   Form form;                     // kFloat32, kFloat16 or kBfloat16, with no panels.
   int64_t rank, first, outputs;  // `first` is where the projection's outputs begin in the layer.
@@ -36,35 +36,36 @@ static INLINE Vec load_weights(const char* from) {
   return (Vec)((Words)__builtin_convertvector(read<Shorts>(from), Ints) << 16);
 }
 
-// The last register of a row of weights runs into the next row. Those lanes are never stored.
+// The last register of a row of A runs into what follows it. Those lanes are never used.
 template <Form kForm, int Rows>
 static void add_lora(const Lora& lora, int64_t inputs, const float* const* x, float* const* y,
-                     int64_t sums, bool fetches, Scratch& scratch) {
+                     int64_t sums, Scratch& scratch) {
   constexpr int64_t kBytes = kForm == kFloat32 ? 4 : 2;
   const int64_t rank = lora.rank, outputs = lora.outputs;
   const char *down = lora.weights, *up = down + inputs * rank * kBytes;
-  // Memory is the limit, so both matrices are fetched during the first pass over A.
-  const int64_t bytes = (inputs + outputs) * rank * kBytes, lines = ceil_div(bytes, 64 * inputs);
-  const char *next = down, *end = fetches ? down + bytes : down;
-  float* low = scratch.get<float>(round_up(rank, kWidth) * Rows);  // [rank / kWidth][Rows][kWidth]
+  const auto fetching = [](const char* at) {
+    prefetch(at + kLoraLookahead);
+    return load_weights<kForm>(at);
+  };
+  float* low = scratch.get<float>(round_up(rank, kWidth) * Rows);  // [rank][Rows]
   for (int64_t j = 0; j < rank; j += kWidth) {
     Vec total[Rows] = {};
-    for (int64_t k = 0; k < inputs; k++) {
-      for (int64_t n = 0; n < lines && next < end; n++, next += 64) prefetch(next);
-      const Vec weights = load_weights<kForm>(down + (k * rank + j) * kBytes);
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < inputs; k++) {
+      const Vec weights = fetching(down + (k * rank + j) * kBytes);
       UNROLL for (int r = 0; r < Rows; r++) total[r] = fma(splat(x[r][k]), weights, total[r]);
     }
     UNROLL for (int r = 0; r < Rows; r++) {
-      store(low + j * Rows + r * kWidth, total[r] * float(lora.scale));
+      const Vec scaled = total[r] * float(lora.scale);
+      for (int i = 0; i < kWidth; i++) low[(j + i) * Rows + r] = scaled[i];
     }
   }
   const int64_t first = sums == kGatedPanels && lora.first ? kPanel / 2 : lora.first;
   for (int64_t o = 0; o < outputs; o += kWidth) {
     Vec total[Rows] = {};
-    for (int64_t j = 0; j < rank; j++) {
-      const Vec weights = load_weights<kForm>(up + (j * outputs + o) * kBytes);
-      const float* own = low + (j & -kWidth) * Rows + (j & (kWidth - 1));
-      UNROLL for (int r = 0; r < Rows; r++) total[r] = fma(splat(own[r * kWidth]), weights, total[r]);
+    const char* panel = up + ((o & -kLanes) * rank + (o & (kLanes - 1))) * kBytes;
+    _Pragma("GCC unroll 8") for (int64_t j = 0; j < rank; j++) {
+      const Vec weights = fetching(panel + j * kLanes * kBytes);
+      UNROLL for (int r = 0; r < Rows; r++) total[r] = fma(splat(low[j * Rows + r]), weights, total[r]);
     }
     UNROLL for (int r = 0; r < Rows; r++) {
       float* at = y[r] + first + column_of(o, sums);
@@ -105,7 +106,7 @@ static void add_loras(Team& team, const Loras& loras, const float* x, int64_t ro
       const auto add = lora.form == kFloat32   ? add_lora<kFloat32, Rows()>
                        : lora.form == kFloat16 ? add_lora<kFloat16, Rows()>
                                                : add_lora<kBfloat16, Rows()>;
-      add(lora, loras.inputs, from, to, sums, leads(first), scratch);
+      add(lora, loras.inputs, from, to, sums, scratch);
     });
   });
 }
