@@ -49,12 +49,12 @@ def test_the_first_part_gives_a_verdict_and_the_tiles_that_it_kept(tmp_path):
     assert re.search(r"Verdict after \d+ s: this GPU gives right and exact answers", output)
     assert re.search(r"^kept +8-bit float weights.*: tiles of 16, ", output, re.MULTILINE)
     assert "Left out: GGUF's formats, which need the gguf package" in output
-    assert "15 checks passed and 0 failed" in output
+    assert "17 checks passed and 0 failed" in output
 
 
 def test_the_rehearsal_passes_every_check_and_prints_its_tables(tmp_path):
     output = rehearse(tmp_path, "--rounds 1 --only llama --only whisper")
-    assert "16 checks passed and 0 failed" in output
+    assert "18 checks passed and 0 failed" in output
     assert "| against transformers |" in output
     assert "| of the tensor cores' rate |" in output
     assert "| until the early half is back |" in output

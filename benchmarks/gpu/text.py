@@ -104,7 +104,7 @@ def check_parity(subject: Subject, report: Report) -> None:
 
 
 def check_offload(subject: Subject, report: Report) -> None:
-    prompt = subject.prompt(4 * BLOCK_SIZE + 1)
+    prompt = subject.prompt(3 * BLOCK_SIZE + 1)
 
     def ask(engine: Any, ids: list[int]) -> tuple[Any, bool]:
         engine.add(row := sampled(ids, 2, temperature=1.0))

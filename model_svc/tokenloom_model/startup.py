@@ -91,7 +91,7 @@ def load(
     progress: Progress = no_progress,
     adapters: Mapping[str, Path] | None = None,
 ) -> ServedModel:
-    """`adapters` are folders by name. One in the model's own folder is for all other rows."""
+    """`adapters` are folders by name. One in the model's own folder is for all its rows."""
     settings = with_precision_of(folder, settings)
     threads = settings.threads or available_cores()
     sampling_defaults = _sampling_defaults(folder)
@@ -99,16 +99,13 @@ def load(
         private_folder(settings.prefix_cache_dir)  # So that a mistake shows at once.
     if settings.draft_model:
         check_draft(folder, Path(settings.draft_model), settings.precision)
-    named = {"": folder} if holds_adapter(folder) else {}
-    opened = _open_adapters(folder, named | dict(adapters or {}), settings)
+    opened = _open_adapters(folder, adapters := adapters or {}, settings)
     ops = open_device_for(folder, settings, threads)
     # First, to prolong any head start.
     card, matchers = _card_and_matchers(folder, settings, threads)
     drafts_itself = settings.speculation == "auto" and not settings.draft_model
     predicts = drafts_itself and ops.speculates
-    model = load_model(
-        folder, ops, partial(progress, f"Loading {name}"), predicts, [*opened.values()]
-    )
+    model = load_model(folder, ops, partial(progress, f"Loading {name}"), predicts, opened)
     model = replace(model, layout=replace(model.layout, turn_ends=frozenset(card.end_tokens)))
     bans = read_bans(folder, card)
     settings = settings.sized_by(default_sizes(folder, ops))
@@ -138,10 +135,11 @@ def load(
         )
     progress(f"Warming up {name}", 1, 1)
     base, token_seconds = _fingerprint(model, card, bans), step_seconds / limits.tokens
-    adapted = {n: _hashed((base, digest)) for n, digest in zip(opened, model.adapters, strict=True)}
-    places = {each: place for place, each in enumerate(adapted.values(), 1)}
-    places[""] = places[adapted[""]] if "" in adapted else 0
-    fingerprint = adapted.pop("", base)
+    adapted = [_hashed((base, digest)) for digest in model.adapters]
+    if holds_adapter(folder):
+        fingerprint, places = adapted[0], {"": 1}
+    else:
+        fingerprint, places = base, {each: place for place, each in enumerate(["", *adapted])}
     if not (card.speech or model.whole_texts):
         engine.offloader = open_offloader(
             settings, engine.scheduler, runner, fingerprint, token_seconds
@@ -171,21 +169,28 @@ def load(
         sampling_defaults=sampling_defaults,
         bans=bans,
         whole_texts=model.whole_texts,
-        adapters=adapted,
+        adapters=dict(zip(adapters, adapted, strict=False)),
         adapter_places=places,
     )
 
 
 def _open_adapters(
     folder: Path, adapters: Mapping[str, Path], settings: WorkerSettings
-) -> dict[str, Adapter]:
-    if adapters:
+) -> list[Adapter]:
+    if adapters or holds_adapter(folder):
         check_adaptable(folder)
-    opened = {name: Adapter(own) for name, own in adapters.items()}
-    for name in filter(None, opened):
-        opened[name].check_base(folder)
+    if holds_adapter(folder):
+        if adapters:
+            raise FatalError(
+                f"{folder} is an adapter, and adapters do not stack; give its base as --model, and "
+                "each of them as an --adapter"
+            )
+        return [Adapter(folder)]
+    opened = [Adapter(own) for own in adapters.values()]
+    for adapter, own in zip(opened, adapters.values(), strict=True):
+        adapter.check_base(folder)
         if not settings.chat_template:
-            check_template(adapters[name], folder)
+            check_template(own, folder)
     return opened
 
 

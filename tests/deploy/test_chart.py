@@ -16,6 +16,7 @@ CUSTOM = {
     "PrometheusRule": "cloudcoil.models.prometheus_operator.v1",
 }
 pytestmark = pytest.mark.integration
+PREFIX = "a-release-name-that-is-a-f4f6e"  # What `rendered` begins its names with.
 every_set = pytest.mark.parametrize("values", VALUES)
 
 
@@ -108,7 +109,7 @@ def test_a_gpu_worker_keeps_its_compiled_kernels_on_the_model_volume():
 
 @pytest.mark.parametrize(
     ("values", "claim", "mib"),
-    [("everything", "loom-tokenloom-prefixes", 184_200), ("outside", "prefixes", 4605)],
+    [("everything", f"{PREFIX}-prefixes", 184_200), ("outside", "prefixes", 4605)],
 )
 def test_model_workers_alone_share_the_volume_for_prefixes(values, claim, mib):
     made = of_kind(rendered(values), "PersistentVolumeClaim")
@@ -125,9 +126,9 @@ def test_model_workers_alone_share_the_volume_for_prefixes(values, claim, mib):
 
 def test_workers_may_reach_every_process_of_a_gateway():
     policies = of_kind(rendered("everything"), "NetworkPolicy")
-    rules = policies["loom-tokenloom-gateway"]["spec"]["ingress"]
+    rules = policies[f"{PREFIX}-gateway"]["spec"]["ingress"]
     assert {rule["ports"][0]["port"] for rule in rules} >= {50053, 50054, 50055}
-    gateway = of_kind(rendered("everything"), "Deployment")["loom-tokenloom-gateway"]
+    gateway = of_kind(rendered("everything"), "Deployment")[f"{PREFIX}-gateway"]
     assert "--gateway-processes=3" in container(gateway)["args"]
 
 

@@ -18,7 +18,7 @@ def as_the_first_release():
         message.ClearField("logit_bias")
         return read(message, *rest)
 
-    features.FEATURES, features.tasks_of, wire.read_row = (), lambda speech: [], read_row
+    features.FEATURES, features.tasks_of, wire.read_row = (), lambda *kind: [], read_row
 
 
 @pytest.mark.integration

@@ -140,7 +140,7 @@ def test_a_body_that_is_no_json_object_is_refused(web, body, words):
 
 
 def test_unknown_paths_and_methods_have_the_error_shape(web):
-    assert "/v1/completions" in web.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/completions" in web.post("/v1/moderations").json()["error"]["message"]
     response = web.get("/v1/completions")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 

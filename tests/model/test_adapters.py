@@ -14,6 +14,7 @@ from tests.support.exporting import export, start
 from tests.support.interpreter import interpreted
 from tests.support.quantised_checkpoints import FORMATS, save_quantised
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
+from tokenloom.runtime.adapters import plain_name, template_of
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch, fetch_adapter
 from tokenloom_model.backends.ops import StepLimits
@@ -265,6 +266,32 @@ def test_a_quantised_copy_has_its_originals_name(llama, tmp_path):
     shutil.copytree(llama[0], folder := tmp_path / "models--them--Tiny-GPTQ-Int4/snapshots/0")
     save_adapter(tmp_path / "a", llama[2][0], base="us/tiny-unsloth-bnb-4bit")
     assert start(folder, adapters={"a": tmp_path / "a"}).adapters
+
+
+@pytest.mark.parametrize(
+    ("copy", "original", "same"),
+    [
+        ("a/Qwen_Qwen3-8B-GGUF", "Qwen/Qwen3-8B", True),
+        ("a/meta-llama_Llama-3.2-1B-i1-GGUF", "meta-llama/Llama-3.2-1B", True),
+        ("google/gemma-3-4b-it-qat-q4_0-gguf", "google/gemma-3-4b-it", True),
+        ("a/Meta-Llama-3.1-8B-quantized.w4a16", "meta-llama/Llama-3.1-8B", True),
+        ("a/Qwen3-8B-Base-AWQ", "Qwen/Qwen3-8B", False),
+    ],
+)
+def test_names_are_compared_without_their_owners_and_formats(copy, original, same):
+    assert (plain_name(copy) == plain_name(original)) == same
+
+
+def test_a_tokenizer_with_no_template_leaves_the_bases(llama, tmp_path, assets):
+    shutil.copytree(llama[0], base := tmp_path / "base")
+    (base / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    save_adapter(folder := tmp_path / "tuned", llama[2][0], base=base)
+    shutil.copy(base / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text("{}")
+    model = fetch(ModelSource.parse(str(folder)), True)
+    assert template_of(model) == template_of(base)
+    with pytest.raises(FatalError, match="adapters do not stack"):
+        start(model, adapters=llama[1])
 
 
 def test_damaged_pickled_and_partial_adapters_never_leave_the_base_to_answer(llama, tmp_path):

@@ -12,6 +12,7 @@ from tests.support.exporting import behaviour, export, start
 from tokenloom.runtime.checkpoint import read_card
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.model_config import class_defaults
+from tokenloom.runtime.pooling_config import ENCODERS
 from tokenloom_model.loading import FAMILIES
 
 
@@ -79,7 +80,7 @@ def test_a_gemma_3_whose_scaling_transformers_reads_its_own_way_runs_there(tmp_p
         export(tmp_path, tmp_path / "export")
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gpt2", "whisper"}))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gpt2", "whisper", *ENCODERS}))
 @pytest.mark.parametrize("stated", [{}, {"num_attention_heads": 64}])
 def test_a_native_shape_left_to_the_class_is_that_of_transformers(tmp_path, model_type, stated):
     if "text_model_type" in class_defaults(model_type):

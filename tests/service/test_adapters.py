@@ -56,6 +56,7 @@ def test_each_is_a_model_with_its_own_answers_fingerprint_and_cache(deployment, 
             client.generate(PROMPT, model="a", fingerprint=listed["tiny"].fingerprint)
         with pytest.raises(TokenloomError, match="this gateway has: tiny, a, b"):
             client.generate(PROMPT, model="c")
+        assert run("status", "--address", deployment.address).stdout.split()[-2:] == ["a,", "b"]
         expected = client.generate(PROMPT, model="b", max_new_tokens=5).text
     http = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(

@@ -134,6 +134,10 @@ def test_reranking_has_the_shape_that_cohere_and_jina_use(web, client, path):
     best, document = client.rerank(QUERY, TEXTS[:1])[0], {"text": TEXTS[0]}
     assert answer["results"][0] == {"index": 1, "relevance_score": best.score, "document": document}
     assert (len(answer["results"]), answer["model"]) == (2, "ranker")
+    assert answer["system_fingerprint"] == client.rerank(QUERY, ["a"]).fingerprint
+    assert "no worker of ranker has" in web.post(path, json=body | {"fingerprint": "0"}).text
+    hint = "max_tokens_per_doc" if "v2" in path else "truncate"
+    assert f"set {hint}" in web.post(path, json=body).text
 
 
 @pytest.mark.parametrize(
@@ -166,6 +170,17 @@ def test_a_batch_job_embeds_a_file_and_goes_on_where_it_stopped(service, client,
     out.write_text(whole[: len(whole) // 2])
     assert (run(*command).returncode, out.read_text()) == (3, whole)
     assert "dimensions" in run(*command, "--dimensions=8").stderr
+
+
+def test_a_batch_jobs_prompt_and_dimensions_are_its_flags_and_never_its_data(
+    service, client, tmp_path
+):
+    (file := tmp_path / "in.csv").write_text("text,dimensions\nA desk,30\n")
+    flags = "--embed", "--prompt=passage: ", "--dimensions=8", "--model=e5", "--column=text"
+    done = run("batch", file, "--output", tmp_path / "out", "--address", service.address, *flags)
+    assert done.returncode == 0, done.stderr
+    expected = client.embed("passage: A desk", model="e5", dimensions=8).vector
+    assert json.loads((tmp_path / "out").read_text())["embedding"] == expected
 
 
 def test_a_call_outlives_its_worker(tmp_path, integration):

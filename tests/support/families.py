@@ -141,7 +141,7 @@ class InProcess:
 
         facts = card.context_length, card.vocab_size, card.start_token, card.end_tokens, None
         model = ModelTokenizer("", BatchingEncoder(encode), self.vocabulary, *facts)
-        registry = SimpleNamespace(of_fingerprint=lambda fingerprint: [])
+        registry = SimpleNamespace(kinds_of=lambda fingerprint: [])
         self._route, self._planner = Route("tiny", model, "workers"), Planner(registry)
         self._planner._formats._checkers = SimpleNamespace(run=check)
 

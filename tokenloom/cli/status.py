@@ -80,6 +80,9 @@ def _describe(address: str, answer: pb.GetStatusResponse) -> Iterator[str]:
         yield table((*titles, "RUNNING", "WAITING", "KV CACHE"), workers)
         caches = [_cache(worker.load) for model in answer.models for worker in model.workers]
         yield table(("WORKER", "CACHE SIZE", "CACHED TOKENS", "HIT RATE"), caches)
+    adapted = [worker for model in answer.models for worker in model.workers if worker.adapters]
+    if rows := [(each.load.name or "-", ", ".join(each.adapters)) for each in adapted]:
+        yield table(("WORKER", "ADAPTERS"), rows)
 
 
 def _worker(model: str, worker: pb.WorkerStatus) -> Sequence[object]:

@@ -60,6 +60,7 @@ class Ranking(list[Ranked]):
     """The best first."""
 
     usage: Usage
+    fingerprint: str  # Empty if there were no documents.
 
 
 def _fields(options: Any, kind: type, default_model: str) -> dict[str, Any]:
@@ -108,6 +109,7 @@ def rerank(query: str, documents: Iterable[str], default_model: str, **options: 
         found.sort(key=lambda each: -each.score)
         ranking = Ranking(found[: options.get("top_n") or None])
         ranking.usage = read_usage(*(response.usage for response in responses))
+        ranking.fingerprint = responses[0].fingerprint if responses else ""
         return ranking
 
     return Calls("Rerank", messages, read, pins=True)

@@ -29,7 +29,7 @@ _MEANINGS = {
 # What is added to a model's name when it is quantised or converted.
 _FORMAT = re.compile(
     r"([-_.](gguf|awq|gptq|autoround|bnb|unsloth|hf|quantized|dynamic|block|(mx|nv)?fp\d+|bf16"
-    r"|int\d|\dbits?|w\da\d+))+$"
+    r"|int\d|\dbits?|w\da\d+|i1|imatrix|qat|i?q\d_\w+))+$"
 )
 
 
@@ -101,7 +101,10 @@ def _by_pattern(pattern: dict[str, Any], module: str, default: float) -> float:
 
 def plain_name(model: str) -> str:
     """Without its owner and its format, so that a quantised copy has its original's."""
-    return _FORMAT.sub("", Path(model).name.lower()).removeprefix("meta-")
+    name = _FORMAT.sub("", Path(model).name.lower())
+    if model.lower().endswith("gguf"):  # Some are named as OWNER_MODEL.
+        name = re.sub(r"^[a-z-]+_(?=[a-z])", "", name)
+    return name.removeprefix("meta-")
 
 
 def hub_id_of(model: Path) -> str:
@@ -112,14 +115,14 @@ def hub_id_of(model: Path) -> str:
 
 def check_template(adapter: Path, model: Path) -> None:
     """An adapter's chats are written by its model's template, so the two must agree."""
-    if (own := _template(adapter)) and own != _template(model):
+    if (own := template_of(adapter)) and own != template_of(model):
         raise FatalError(
             f"the adapter {adapter} has another chat template than {model}; serve it alone with "
             "--model, or choose one template for both with --chat-template"
         )
 
 
-def _template(folder: Path) -> object:
+def template_of(folder: Path) -> object:
     if has_file(path := folder / model_files.CHAT_TEMPLATE):
         return read_file(path).decode("utf-8-sig", "replace").split()
     stated = read_json(folder / model_files.TOKENIZER_CONFIG, optional=True).get("chat_template")

@@ -26,6 +26,7 @@ from tokenloom.runtime.overlay import overlay
 from tokenloom.runtime.progress import Progress, no_progress
 
 _HUB_TIMEOUT = 8.0
+_APART = "Give the base as --model, and the adapter as --adapter"
 _log = logging.getLogger(__name__)
 
 
@@ -68,13 +69,13 @@ def fetch(
         return folder
     problem = f"the base model of the adapter {source.location!r}"
     if not adapter.base:
-        raise FatalError(f"{problem} is not named; give that as --model and this as --adapter")
+        raise FatalError(f"{problem} is not named. {_APART}")
     pinned = adapter.revision and not os.path.exists(adapter.base)
     try:
         location = f"{adapter.base}@{adapter.revision}" if pinned else adapter.base
         base = _fetch(location, weights, progress, lambda own: before_weights(overlay(folder, own)))
     except FatalError as error:
-        raise FatalError(f"{problem} cannot be used: {error}") from error
+        raise FatalError(f"{problem} cannot be used: {error}. {_APART}") from error
     if model_files.holds_adapter(base) or model_files.is_gguf(base):
         raise FatalError(f"{problem}, {adapter.base}, must be a folder with no adapter of its own")
     return overlay(folder, base)

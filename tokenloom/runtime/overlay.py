@@ -5,14 +5,20 @@ import hashlib
 from pathlib import Path
 
 from tokenloom.runtime import model_files
+from tokenloom.runtime.adapters import template_of
 from tokenloom.runtime.errors import fatal_os_errors
 
 
 def overlay(adapter: Path, base: Path) -> Path:
-    """A tokenizer, a template or generation settings that were saved with the adapter win."""
+    """A tokenizer, a template or generation settings that were saved with the adapter win.
+
+    A tokenizer does not if it would take the base's template away.
+    """
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
-    own = {*model_files.ADAPTER_FILES, *model_files.TOKENIZER_FILES, model_files.GENERATION_CONFIG}
+    own = {*model_files.ADAPTER_FILES, model_files.GENERATION_CONFIG}
+    if template_of(adapter) or not template_of(base):
+        own |= model_files.TOKENIZER_FILES
     with fatal_os_errors(f"link {adapter} to its base model in {HF_ASSETS_CACHE}"):
         chosen = {path.name: path for path in adapter.absolute().iterdir() if path.name in own}
         has_tokenizer = chosen.keys() & {model_files.TOKENIZER, "vocab.json"}

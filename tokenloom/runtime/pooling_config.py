@@ -81,7 +81,8 @@ def read_pooling(folder: Path) -> Pooling | None:
                 f"{folder / model_files.MODULES}: the modules {', '.join(modules)} are not "
                 f"implemented together for {classes}"
             )
-    width = config.get("hidden_size") or config.get("n_embd")
+    usual = 768 if config.get("model_type") in ENCODERS else None
+    width = config.get("hidden_size") or config.get("n_embd") or usual
     if type(width) is not int:
         raise FatalError(f"{folder / CONFIG}: hidden_size is {width!r}, not a positive integer")
     normalised = "Normalize" in modules

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/status.proto\x12\x0ctokenloom.v1\"\x12\n\x10GetStatusRequest\"|\n\x11GetStatusResponse\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x12\n\nopen_calls\x18\x02 \x01(\r\x12\x17\n\x0fqueue_reachable\x18\x03 \x01(\x08\x12)\n\x06models\x18\x04 \x03(\x0b\x32\x19.tokenloom.v1.ModelStatus\"X\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12+\n\x07workers\x18\x03 \x03(\x0b\x32\x1a.tokenloom.v1.WorkerStatus\"o\n\x0cWorkerStatus\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12&\n\x04load\x18\x04 \x01(\x0b\x32\x18.tokenloom.v1.WorkerLoad\"\xd9\x01\n\nWorkerLoad\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\x12\x0f\n\x07running\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\x05 \x01(\x02\x12\x17\n\x0fkv_cache_tokens\x18\x06 \x01(\r\x12\x1b\n\x13prefix_cache_tokens\x18\x07 \x01(\r\x12\"\n\x15prefix_cache_hit_rate\x18\x08 \x01(\x02H\x00\x88\x01\x01\x42\x18\n\x16_prefix_cache_hit_rate2]\n\rStatusService\x12L\n\tGetStatus\x12\x1e.tokenloom.v1.GetStatusRequest\x1a\x1f.tokenloom.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/status.proto\x12\x0ctokenloom.v1\"\x12\n\x10GetStatusRequest\"|\n\x11GetStatusResponse\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x12\n\nopen_calls\x18\x02 \x01(\r\x12\x17\n\x0fqueue_reachable\x18\x03 \x01(\x08\x12)\n\x06models\x18\x04 \x03(\x0b\x32\x19.tokenloom.v1.ModelStatus\"X\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12+\n\x07workers\x18\x03 \x03(\x0b\x32\x1a.tokenloom.v1.WorkerStatus\"\x81\x01\n\x0cWorkerStatus\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12&\n\x04load\x18\x04 \x01(\x0b\x32\x18.tokenloom.v1.WorkerLoad\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\"\xd9\x01\n\nWorkerLoad\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\x12\x0f\n\x07running\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\x05 \x01(\x02\x12\x17\n\x0fkv_cache_tokens\x18\x06 \x01(\r\x12\x1b\n\x13prefix_cache_tokens\x18\x07 \x01(\r\x12\"\n\x15prefix_cache_hit_rate\x18\x08 \x01(\x02H\x00\x88\x01\x01\x42\x18\n\x16_prefix_cache_hit_rate2]\n\rStatusService\x12L\n\tGetStatus\x12\x1e.tokenloom.v1.GetStatusRequest\x1a\x1f.tokenloom.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,10 +28,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE']._serialized_end=187
   _globals['_MODELSTATUS']._serialized_start=189
   _globals['_MODELSTATUS']._serialized_end=277
-  _globals['_WORKERSTATUS']._serialized_start=279
-  _globals['_WORKERSTATUS']._serialized_end=390
-  _globals['_WORKERLOAD']._serialized_start=393
-  _globals['_WORKERLOAD']._serialized_end=610
-  _globals['_STATUSSERVICE']._serialized_start=612
-  _globals['_STATUSSERVICE']._serialized_end=705
+  _globals['_WORKERSTATUS']._serialized_start=280
+  _globals['_WORKERSTATUS']._serialized_end=409
+  _globals['_WORKERLOAD']._serialized_start=412
+  _globals['_WORKERLOAD']._serialized_end=629
+  _globals['_STATUSSERVICE']._serialized_start=631
+  _globals['_STATUSSERVICE']._serialized_end=724
 # @@protoc_insertion_point(module_scope)

@@ -101,12 +101,17 @@ class WorkerStatus(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     backend: _builtins.str
     precision: _builtins.str
     @_builtins.property
     def load(self) -> Global___WorkerLoad:
         """At most about a second old."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Their names."""
 
     def __init__(
         self,
@@ -115,10 +120,11 @@ class WorkerStatus(_message.Message):
         backend: _builtins.str = ...,
         precision: _builtins.str = ...,
         load: Global___WorkerLoad | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "load", b"load", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "fingerprint", b"fingerprint", "load", b"load", "precision", b"precision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

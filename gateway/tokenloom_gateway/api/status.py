@@ -47,6 +47,7 @@ class StatusService(StatusServiceServicer):
                         backend=worker.hello.backend,
                         precision=worker.hello.precision,
                         load=worker.load,
+                        adapters=sorted(worker.hello.adapters),
                     )
             return status
 

@@ -32,14 +32,14 @@ class _Shared(Body):
     prompt: Text | None = None
     truncate: bool = False
     priority: Literal["interactive", "bulk"] = "interactive"
+    fingerprint: Text = ""
     cache_salt: Text = ""
     user: Text = ""
 
     def shared(self) -> dict[str, Any]:
-        names = ("model", "prompt_name", "prompt", "truncate", "cache_salt")
-        return {n: getattr(self, n) for n in names} | {
-            "priority": pb.PRIORITY_BULK if self.priority == "bulk" else None
-        }
+        names = ("model", "prompt_name", "prompt", "truncate", "fingerprint", "cache_salt")
+        priority = pb.PRIORITY_BULK if self.priority == "bulk" else None
+        return {name: getattr(self, name) for name in names} | {"priority": priority}
 
 
 class _EmbeddingsBody(_Shared):
@@ -149,7 +149,10 @@ class PoolingRoutes:
         try:
             response = await self._pooler.rerank(wanted, caller)
         except RequestError as error:
-            raise HttpError.of(error) from None
+            is_coheres = request.path.startswith("/v2/")
+            raise HttpError.of(
+                error, {"truncate": "max_tokens_per_doc"} if is_coheres else {}
+            ) from None
 
         def entry(result: pb.Ranked) -> bytes:
             text = {"document": {"text": wanted.documents[result.index]}} if with_documents else {}

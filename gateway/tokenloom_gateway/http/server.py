@@ -97,7 +97,7 @@ class HttpServer:
             reply.response.headers.update(cors.headers_for(request, self._origins))
             if self._origins and cors.is_preflight(request):  # A browser sends it with no key.
                 return web.Response(status=204, headers=reply.response.headers)
-            if self._has_aged(request.transport):
+            if self._has_aged(request.task):
                 reply.response.force_close()
             try:
                 _check_method(request, method, reply)
@@ -118,7 +118,8 @@ class HttpServer:
         self._app.router.add_route("*", path, handle)
 
     def _has_aged(self, connection: object) -> bool:
-        if not (self._max_age and connection):
+        """It is known by its task, since uvloop's transports take no weak reference."""
+        if not self._max_age:
             return False
         now = time.monotonic()
         return now - self._first_used.setdefault(connection, now) > self._max_age

@@ -9,7 +9,8 @@ from tokenloom_gateway.settings import GatewaySettings
 
 async def test_one_caller_cannot_take_every_place_in_the_wait_for_a_worker():
     dispatcher = SimpleNamespace(registry=Registry(), can_rejoin=lambda model: False)
-    catalog = Catalog(None, dispatcher, GatewaySettings(max_backlog=8))
+    tokenizers = SimpleNamespace(hash_by_model={"model": "hash"})
+    catalog = Catalog(tokenizers, dispatcher, GatewaySettings(max_backlog=8))
 
     async def wait(caller):
         CALLER_NAME.set(caller)

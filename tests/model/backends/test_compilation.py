@@ -57,10 +57,10 @@ def test_products_use_tensor_cores_in_16_bits_and_never_tf32(compiled, architect
         for kernel in compiled[architecture]
         if kernel["precision"] == precision and kernel["name"] in ("_linear", "_attend", "_grouped")
     ]
-    # Four tiles, the store after cuBLAS, nine kinds of attention, and an expert's two layers.
+    # Four tiles, the store after cuBLAS, ten kinds of attention, and an expert's two layers.
     # In float32 the largest heads have no wide tile.
     # In bfloat16 also each quantised format, one in three more tiles, an expert's layers, and int4.
-    count = {"float32": 15, "float16": 16, "bfloat16": 16 + len(KINDS) + 6}[precision]
+    count = {"float32": 16, "float16": 17, "bfloat16": 17 + len(KINDS) + 6}[precision]
     assert len(multiplying) == count
     products = [kernel["products"] for kernel in multiplying if kernel["products"]]
     assert len(products) == (0 if precision == "float32" else count - 1)

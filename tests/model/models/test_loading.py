@@ -27,7 +27,8 @@ def folder(tmp_path):
     ("changes", "named"),
     [
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "2 labels"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

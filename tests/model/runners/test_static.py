@@ -214,7 +214,7 @@ def test_the_ladder_ends_at_the_step_budget(most, sizes):
 class Spy:
     """Computes nothing, and keeps each batch as the device would see it."""
 
-    layout, hears, predictor = ONE_GROUP, False, None
+    layout, hears, adapted, predictor = ONE_GROUP, False, False, None
 
     def __init__(self):
         self.batches = []

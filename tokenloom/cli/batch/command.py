@@ -35,7 +35,7 @@ _FLAGS: dict[type[Task], set[str]] = {
     - openai_requests.NAMES
     - {"cache_salt"},
     Score: {*Score.row_settings, "per_token"} - {"cache_salt"},
-    Embed: {*Embed.row_settings} - {"cache_salt"},
+    Embed: {*Embed.row_settings, *Embed.job_options} - {"cache_salt"},
 }
 _ERRORS_SHOWN = 10
 _CUT_FORMAT = "the answer ran out of tokens before the format was complete"
@@ -72,6 +72,7 @@ _CUT_FORMAT = "the answer ran out of tokens before the format was complete"
 @score_flags
 @option("--embed", is_flag=True, help="Embed each row's text, with an embedding model.")
 @option("--prompt-name", metavar="NAME", help="With --embed: the model's prompt to put first.")
+@option("--prompt", metavar="TEXT", help="With --embed: your own, such as 'passage: ' for E5.")
 @option("--dimensions", type=POSITIVE, help="With --embed: keep only so many of each vector's.")
 @option("--truncate", is_flag=True, help="With --embed: cut texts that are too long, and say so.")
 @connection.flags
@@ -148,6 +149,7 @@ def _task(flags: Mapping[str, Any]) -> Task:
                 )
                 raise click.UsageError(f"{parameter.opts[0]} {relation}.")
     check_argument(flags["context"])
+    check_argument(flags["prompt"])
     given = {name: flags[name] for name in sorted(_FLAGS[kind])}
     given = {k: v for k, v in given.items() if v not in (None, ()) and v is not False}
     if given.get("context") == "":

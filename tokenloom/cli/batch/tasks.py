@@ -35,12 +35,13 @@ class Task(ABC):
     name: str
     prompt_field: str  # What the output calls a row's prompt.
     row_settings: Collection[str]
+    job_options: Collection[str] = JOB_OPTIONS  # Those that no row can set.
     model_task = "generate"  # That of the models that can do it.
 
     def __init__(self, settings: Mapping[str, Any]):
         self.settings = settings
         # What every call is given, unless its row has a value of its own.
-        own = {k: v for k, v in settings.items() if k in self.row_settings or k in JOB_OPTIONS}
+        own = {k: v for k, v in settings.items() if k in self.row_settings or k in self.job_options}
         self._options = openai_requests.options(own)
         self._model_name = ""
         self._date, self._rules = "", INPUT_RULES
@@ -149,7 +150,8 @@ class Score(Task):
 class Embed(Task):
     name = "embed"
     prompt_field = "text"
-    row_settings = ("prompt_name", "dimensions", "truncate", "cache_salt")
+    row_settings = ("prompt_name", "truncate", "cache_salt")
+    job_options = ("prompt", "dimensions")  # Data has columns of these names.
     model_task = "embed"
 
     def try_out(self, client: Client, call: Fields) -> None:

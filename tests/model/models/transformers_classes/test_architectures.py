@@ -113,7 +113,7 @@ def test_what_a_row_left_in_the_cache_never_reaches_another(tmp_path):
 
     def answers(poisoned):
         engine = engine_for(model)
-        for store in engine.runner._cache._stores:
+        for store in engine.runner.stores:
             store.fill_(torch.nan if poisoned else 0)
         batch = [rows.greedy(prompt, 4) for prompt in random_prompts([3, 20], tiny.VOCAB_SIZE)]
         events = rows.drain(engine, *batch)

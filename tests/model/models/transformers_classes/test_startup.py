@@ -40,7 +40,7 @@ def load(folder):
         ({"model_type": "rwkv"}, "'rwkv', which has no cache"),
         ({"model_type": "t5"}, "'t5', which is no causal language model"),
         ({"model_type": "bart", "is_encoder_decoder": True}, "'bart', which is an encoder with"),
-        ({"model_type": "bert"}, "'bert', set up as an encoder"),
+        ({"model_type": "electra"}, "'electra', set up as an encoder"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "'own'.* never run"),
         ({"model_type": "opt", "quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "opt", "architectures": ["OPTForQuestionAnswering"]}, "architectures"),
