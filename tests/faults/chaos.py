@@ -143,7 +143,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make chaos ARGS=")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=78)
+    parser.add_argument("--faults", type=int, default=104)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         details = Path(folder), arguments.seed, arguments.requests, arguments.faults

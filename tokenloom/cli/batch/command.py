@@ -149,7 +149,7 @@ def _task(flags: Mapping[str, Any]) -> Task:
                 )
                 raise click.UsageError(f"{parameter.opts[0]} {relation}.")
     check_argument(flags["context"])
-    check_argument(flags["prompt"])
+    check_argument(flags["prompt"] or "")
     given = {name: flags[name] for name in sorted(_FLAGS[kind])}
     given = {k: v for k, v in given.items() if v not in (None, ()) and v is not False}
     if given.get("context") == "":
