@@ -158,3 +158,16 @@ def test_rounded_weights_get_no_draft(precision):
     ops.prepare_draft()
     assert not ops.draft_bits
     assert layer.draft is None
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_rows_that_threads_divide_have_the_bits_of_rows_in_small_batches(precision, gated):
+    """The inputs fill more than one long span, and the rows no whole number of tiles."""
+    weight, bias, x = torch.randn(140, 900), torch.randn(140), torch.randn(607, 900)
+    residual = torch.randn(len(x), 70 if gated else 140)
+    for ops in builds(precision):
+        layer = ops.prepare_linear([weight], bias, gated)
+        parts = zip(x.split(47), residual.split(47), strict=True)
+        apart = torch.cat([ops.linear(own, layer, Activation.GELU, more) for own, more in parts])
+        assert torch.equal(ops.linear(x, layer, Activation.GELU, residual), apart)
