@@ -112,8 +112,10 @@ def tokenizer(models: tuple[ModelSource, ...], host: str, port: int, **flags: An
 
     encoders, previous = {model.name: load(model) for model in models}, {}
     adapters = {each.name: each.location for each in flags["adapter_of"]}
-    for name in (name for name, model in adapters.items() if model not in encoders):
-        raise FatalError(f"--adapter-of {name} needs =MODEL, with one of: {', '.join(encoders)}")
+    if stray := [name for name, model in adapters.items() if model not in encoders]:
+        raise FatalError(
+            f"--adapter-of {stray[0]} needs =MODEL, with one of: {', '.join(encoders)}"
+        )
     for model in flags["previous_models"]:
         try:
             previous[model.name] = load(model)

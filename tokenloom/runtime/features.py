@@ -45,11 +45,9 @@ def offered_by(hello: Hello) -> frozenset[str]:
 
 def needed_by(row: Row) -> frozenset[str]:
     task = "transcribe" if row.HasField("audio") else "generate" if row.max_new_tokens else "score"
-    own = [
-        "pool" if row.HasField("pooling") else task,
-        *[ADAPTER + row.adapter] * bool(row.adapter),
-    ]
-    return frozenset((*own, *(name for name in _REQUIRED if _is_set(row, name))))
+    task = "pool" if row.HasField("pooling") else task
+    adapter = [ADAPTER + row.adapter] if row.adapter else []
+    return frozenset((task, *adapter, *(name for name in _REQUIRED if _is_set(row, name))))
 
 
 def _is_set(row: Row, path: str) -> bool:

@@ -18,7 +18,7 @@ from tokenloom.runtime.tasks import running
 from tokenloom.v1 import worker_pb2
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.capacity import check_backlog, check_fits
-from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError
+from tokenloom_gateway.dispatch.attempts import FINAL_STRIKES, Attempt, StrandedError, next_change
 from tokenloom_gateway.dispatch.feeder import Feeder
 from tokenloom_gateway.dispatch.pacing import Pacer
 from tokenloom_gateway.dispatch.registry import Registry, Worker
@@ -117,6 +117,13 @@ class Dispatcher:
             self.feeders[first.fingerprint].router.add(attempts)
         for attempt in attempts:
             self._enqueue(attempt, retry=bool(attempt.tokens or attempt.strikes))
+
+    async def finish_prompt(self, attempt: Attempt) -> worker_pb2.PromptReport:
+        """Runs a row that generates nothing to its end."""
+        with self.running([attempt]):
+            while not (attempt.complete and attempt.report):
+                await next_change(attempt)
+        return attempt.report
 
     def withdraw(self, attempt: Attempt, error: RequestError | None = None) -> None:
         """Frees whatever the attempt still holds, wherever it is."""

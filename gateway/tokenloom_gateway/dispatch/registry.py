@@ -56,11 +56,7 @@ class Worker:
 
     @property
     def can_be_home(self) -> bool:
-        return self._has_home_list and not self.stalled
-
-    @cached_property
-    def _has_home_list(self) -> bool:
-        return bool(self.hello.home_list)
+        return bool(self.hello.home_list) and not self.stalled
 
     def note_load(self, load: WorkerLoad) -> None:
         self.load, self._others_rows = load, max(0, load.running + load.waiting - len(self.claims))

@@ -33,9 +33,8 @@ class Detokenizer:
     def _restart(self, window: list[int]) -> None:
         self._window = window  # The last settled token, then those whose text may still change.
         self._sent = len(self._vocabulary.decode(window))  # Characters of the window's text.
-        self._last: int | None = (
-            None  # Set: it stands in for the window, which is then out of date.
-        )
+        # Set: it stands in for the window, which is then out of date.
+        self._last: int | None = None
 
     def push(self, ids: Iterable[int]) -> str:
         """Returns the text that no later token can change."""

@@ -18,7 +18,7 @@ from tokenloom_gateway.admission import limits, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.errors import ContextLengthError, bad_field
 from tokenloom_gateway.admission.slices import give_way
-from tokenloom_gateway.dispatch.attempts import Job, StrandedError, next_change
+from tokenloom_gateway.dispatch.attempts import Job, StrandedError
 from tokenloom_gateway.dispatch.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.encoding import Encoded
@@ -146,10 +146,8 @@ class Pooler:
                 row = Row(pooling=Pooling(dimensions=size, second_from=text.second_from))
                 prompt = text.ids.tolist()
                 attempt = job.attempt(row, prompt, route.fingerprint, asyncio.Event())
-                with self._dispatcher.running([attempt]):
-                    while not (attempt.complete and attempt.report):
-                        await next_change(attempt)
-                text.vector, text.cached_tokens = attempt.vector, attempt.report.cached_tokens
+                report = await self._dispatcher.finish_prompt(attempt)
+                text.vector, text.cached_tokens = attempt.vector, report.cached_tokens
 
         await all_of(work() for _ in range(width))
 

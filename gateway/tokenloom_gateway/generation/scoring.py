@@ -18,7 +18,7 @@ from tokenloom.v1.worker_pb2 import PromptReport, Row
 from tokenloom_gateway.admission import limits, validation
 from tokenloom_gateway.admission.callers import Caller
 from tokenloom_gateway.admission.slices import all_in_slices, copy_ids, give_way
-from tokenloom_gateway.dispatch.attempts import Job, StrandedError, next_change
+from tokenloom_gateway.dispatch.attempts import Job, StrandedError
 from tokenloom_gateway.dispatch.catalog import Catalog, Route
 from tokenloom_gateway.dispatch.dispatcher import Dispatcher
 from tokenloom_gateway.dispatch.encoding import Encoded
@@ -110,11 +110,8 @@ class Scorer:
                 prompt = context[window.start :].tolist() + from_text.tolist()
                 row = Row(score_from=window.first - window.start)
                 attempt = job.attempt(row, prompt, route.fingerprint, asyncio.Event())
-                with self._dispatcher.running([attempt]):
-                    while not (attempt.complete and attempt.report):
-                        await next_change(attempt)
                 # Copied, since a part of a Step would keep all of it in memory.
-                reports[index] = copy.deepcopy(attempt.report)
+                reports[index] = copy.deepcopy(await self._dispatcher.finish_prompt(attempt))
 
         await all_of(work() for _ in range(min(width, len(rows))))
         parts = (reports[index].score for index in range(len(rows)))

@@ -62,9 +62,7 @@ class _Document(Item):
     text: Text
 
 
-_Either = Annotated[
-    Annotated[_Document, YES] | Annotated[Text, NO], fields.when(lambda v: isinstance(v, dict))
-]
+_Either = Annotated[Annotated[_Document, YES] | Annotated[Text, NO], fields.IS_OBJECT]
 
 
 class _RerankBody(_Shared):

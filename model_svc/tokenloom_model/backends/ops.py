@@ -46,9 +46,7 @@ class AttentionSpec:
     groups: int = 1
     borrows: bool = False  # It has only queries: an earlier layer writes its keys and values.
     sinks: Tensor | None = None  # [heads]: a score that joins each softmax, and has no value.
-    causal: bool = (
-        True  # If not, a query sees all of its sequence, which must be in the batch whole.
-    )
+    causal: bool = True  # If not, a query sees all its sequence, which the batch must hold whole.
 
     @property
     def own_kv_heads(self) -> int:

@@ -64,6 +64,9 @@ class BlockPool:
     def references(self, block: int | None) -> int:
         return 0 if block is None else self._references.get(block, 0)
 
+    def has(self, key: bytes) -> bool:
+        return self.find(key) is not None
+
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 

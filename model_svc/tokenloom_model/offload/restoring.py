@@ -53,17 +53,14 @@ class _Load:
         transfers: Transfers,
         news: threading.Event,
     ) -> None:
-        def in_pool(key: bytes) -> bool:
-            return pool.find(key) is not None
-
         try:
             end, keys = sequence.longest_prefix(
-                lambda key: in_pool(key) or any(store.has(key) for store in stores)
+                lambda key: pool.has(key) or any(store.has(key) for store in stores)
             )
             if end - self.have < LEAST_TOKENS:
                 return
             self.sought.set()
-            wanted = {key for key in keys if not in_pool(key)}
+            wanted = {key for key in keys if not pool.has(key)}
             for key in keys:
                 staged = None
                 if key in wanted:
@@ -149,7 +146,7 @@ class Restorer:
         """Schedules the row, now or once its prefix is read. Returns what of that the pool has."""
         self._scheduler.lay_out(row)
         sequence = row.sequences[0]
-        have, keys = sequence.longest_prefix(lambda key: self._pool.find(key) is not None)
+        have, keys = sequence.longest_prefix(self._pool.has)
         if sequence.reusable_tokens - have < LEAST_TOKENS or self._breaker.open:
             self._scheduler.add(row)
         elif load := self._loads.get(first := sequence.key(have // BLOCK_SIZE)):
@@ -204,9 +201,7 @@ class Restorer:
         load.dropped = True
         self._held += load.blocks
         if load.blocks:
-            have, _ = load.leader.sequences[0].longest_prefix(
-                lambda key: self._pool.find(key) is not None
-            )
+            have, _ = load.leader.sequences[0].longest_prefix(self._pool.has)
             self.restored_tokens += max(0, have - load.have)
         for row in load.rows:
             if row is load.leader or not gained:

@@ -68,8 +68,8 @@ class Adapter:
         """By the last norm, which quantising leaves alone, if both are here; or else by name."""
         named = self._config.base
         base = copy_at_hand(named, self._config.revision)
-        own, served = (_final_norm(each) if each else None for each in (base, model))
-        if own is not None and served is not None:
+        own = _final_norm(base) if base else None
+        if own is not None and (served := _final_norm(model)) is not None:
             same = own.shape == served.shape and torch.allclose(own, served, 2**-8, 1e-6)
         else:
             is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", named) and not Path(named).exists()
