@@ -122,7 +122,9 @@ static float weigh(float* scores, int64_t count, int32_t first, int32_t last,
   constexpr int kAtOnce = 4;
   std::fill(scores, scores + first, -kInfinity);
   count = round_up(count, kAtOnce * kWidth);
-  std::fill(scores + last + 1, scores + count, -kInfinity);
+  for (int32_t i = (last + 1) / kWidth * kWidth; i < count; i += kWidth) {
+    store(scores + i, iota(i) > last ? splat(-kInfinity) : load(scores + i));
+  }
   Vec best = splat(-kInfinity);
   for (const float* at = scores; at < scores + count; at += kAtOnce * kWidth) {
     const Vec early = max(load(at), load(at + kWidth));
@@ -237,6 +239,14 @@ static INLINE void put(Half* to, const float* from, int64_t count) {
   }
 }
 
+// Writes one token's key and value for one head.
+template <class T>
+static INLINE void put_token(const Cached<T>& layer, int64_t block, int64_t head, int64_t slot,
+                             const float* key, const float* value) {
+  put<kBlock>(layer.keys(block, head) + slot, key, layer.head_dim);
+  put<1>(layer.values(block, head) + slot * layer.padded_dim(), value, layer.head_dim);
+}
+
 // Each token's keys and then its values, [2][kv_heads][head_dim], lie `stride` floats apart.
 template <class T>
 static void write_cache(Team& team, const Cached<T>& layer, const Batch& batch, const float* kv,
@@ -253,15 +263,35 @@ static void write_cache(Team& team, const Cached<T>& layer, const Batch& batch, 
       if (batch.starts[sequence] == token) {
         for (int64_t i = 0; i < dim * kBlock; i += layer.kPerLine) prefetch(keys + i);
       }
-      put<kBlock>(keys + slot, key, dim);
-      put<1>(layer.values(block, head) + slot * layer.padded_dim(), key + layer.kv_heads * dim, dim);
+      put_token(layer, block, head, slot, key, key + layer.kv_heads * dim);
     }
   });
 }
 
+// Puts `count` of sequence s's queries of one key-value head, from its `first` on, into tiles.
+// Queries are [tokens][stride] and out is [tokens][heads][head_dim]. A tile has its positions only
+// if the batch has them.
+static INLINE void fill_tiles(const Attention& layer, const Batch& batch, const float* queries,
+                              int64_t stride, float* out, int64_t s, int64_t kv_head, int64_t first,
+                              int count, QueryTile* tiles) {
+  const int64_t group = layer.heads / layer.kv_heads;
+  int64_t token = batch.starts[s] + first / group, member = first % group;
+  for (int i = 0; i < count; i++) {
+    QueryTile& tile = tiles[i / kTileQueries];
+    tile.blocks = batch.blocks + s * batch.table_width;
+    tile.kv_head = kv_head;
+    const int64_t head = kv_head * group + member, q = i % kTileQueries;
+    tile.query[q] = queries + token * stride + head * layer.head_dim;
+    tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
+    if (layer.sinks) tile.sink[q] = layer.sinks + head;
+    const int64_t last_seen = layer.causal ? token : batch.starts[s + 1] - 1;
+    if (batch.positions) tile.position[q] = batch.positions[last_seen];
+    if (++member == group) member = 0, token++;
+  }
+}
+
 // Cuts each sequence's queries of one key-value head into runs of up to `Tiles` tiles, and calls
-// task(tiles, queries, scratch) with each. Queries are [tokens][stride] and out is
-// [tokens][heads][head_dim]. A tile has its positions only if the batch has them.
+// task(tiles, queries, scratch) with each.
 template <int Tiles, class Task>
 static void for_tiles(Team& team, const Attention& layer, const Batch& batch, const float* queries,
                       int64_t stride, float* out, Task task) {
@@ -280,18 +310,7 @@ static void for_tiles(Team& team, const Attention& layer, const Batch& batch, co
     const int64_t first = index % runs * kRun;
     const int count = std::min(kRun, asked(s) - first);
     QueryTile tiles[Tiles] = {};
-    for (int i = 0; i < count; i++) {
-      QueryTile& tile = tiles[i / kTileQueries];
-      tile.blocks = batch.blocks + s * batch.table_width;
-      tile.kv_head = index / runs;
-      const int64_t token = batch.starts[s] + (first + i) / group;
-      const int64_t head = tile.kv_head * group + (first + i) % group, q = i % kTileQueries;
-      tile.query[q] = queries + token * stride + head * layer.head_dim;
-      tile.out[q] = out + (token * layer.heads + head) * layer.head_dim;
-      if (layer.sinks) tile.sink[q] = layer.sinks + head;
-      const int64_t last_seen = layer.causal ? token : batch.starts[s + 1] - 1;
-      if (batch.positions) tile.position[q] = batch.positions[last_seen];
-    }
+    fill_tiles(layer, batch, queries, stride, out, s, index / runs, first, count, tiles);
     task(tiles, count, scratch);
   });
 }

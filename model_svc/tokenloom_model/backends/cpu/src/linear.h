@@ -61,12 +61,14 @@ __attribute__((noinline)) static void finish_tile(const float* sums, int rows, c
   }
 }
 
-// A panel's outputs lie a row apart, where the processor's own prefetcher does not look.
-static INLINE void fetch_outputs(const Linear& layer, int64_t panel, const float* first_row) {
-  for (int r = 0; r < kTileRows; r++) {
+// Lists the lines of one panel's outputs for some rows, and returns the list's end.
+static INLINE const float** list_outputs(const Linear& layer, int64_t panel, const float* first_row,
+                                         int rows, const float** list) {
+  for (int r = 0; r < rows; r++) {
     const float* row = first_row + r * layer.outputs + panel * layer.outputs_per_panel();
-    for (int i = 0; i < layer.outputs_per_panel(); i += kLanes) prefetch(row + i);
+    for (int i = 0; i < layer.outputs_per_panel(); i += kLanes) *list++ = row + i;
   }
+  return list;
 }
 
 // A single pass is bound by memory and fetches just ahead of itself. Several passes share the
@@ -118,16 +120,20 @@ static void linear_slab(Team& team, const Linear& layer, const float* x, int64_t
                                        : widen(layer, span, tile.words, scratch));
       }
       Lookahead lookahead{span + fetching.distance, fetching.lines_per_strip};
+      const int lines_per_strip = ceil_div((residual ? 2 : 1) * kTileRows * kPanel / kLanes,
+                                           ceil_div(tile.words, kStrip));
       const char* fetched = lookahead.next + span_words * bytes_per_word;
       for (int64_t index = 0, first = 0, height; index < tiles.count; index++, first += height) {
         height = tiles.first(index + 1) - first;
         tile.x = packed + (first * words + word * height) * 4;
         tile.sums = sums + first * kPanel;
         if (lookahead.next >= fetched) lookahead.lines_per_strip = 0;
+        const float *lines[2 * kTileRows * kPanel / kLanes], **end = lines;
         if (last && tiles.count > kFewTiles) {
-          fetch_outputs(layer, p, out + first * layer.outputs);
-          if (residual) fetch_outputs(layer, p, residual + first * layer.outputs);
+          end = list_outputs(layer, p, out + first * layer.outputs, height, end);
+          if (residual) end = list_outputs(layer, p, residual + first * layer.outputs, height, end);
         }
+        tile.soon = {lines, end, lines_per_strip};
         if (height == kTileRows && lookahead.lines_per_strip <= 2) {  // Most of a large batch.
           multiply<Products, kTileRows, false>(tile, lookahead);
         } else {

@@ -359,10 +359,9 @@ INLINE Ints fold(Ints v, Combine combine) {
   else return fold<2 * Bit>(combine(v, exchange<Bit>(v)), combine);
 }
 
+// Of any element, if one is NaN.
 INLINE float largest(Vec v) {
-  float best = v[0];
-  for (int i = 1; i < kWidth; i++) best = std::max(best, v[i]);
-  return best;
+  return ((Vec)fold<1>((Ints)v, [](Ints a, Ints b) { return (Ints)max((Vec)a, (Vec)b); }))[0];
 }
 
 // Bit i is set where element i of a comparison holds.
@@ -411,8 +410,12 @@ INLINE void with_constant(int n, F f) {
   f(std::integral_constant<int, Max>());
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
+template <int Locality = 2>
+INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, Locality);
+  asm volatile("");  // Or GCC takes a function that only prefetches to do nothing, and drops it.
+}
+INLINE void prefetch_to_l1(const void* address) { prefetch<3>(address); }
 
 INLINE void spin_pause() {
 #if defined(__x86_64__)

@@ -14,6 +14,18 @@ struct Lookahead {
   int lines_per_strip;
 };
 
+// Lines that lie apart, where the processor's own prefetcher does not look. Fetched all at once
+// they would stall it, so a tile fetches a few with each strip.
+struct ScatteredLines {
+  const float* const* next = nullptr;
+  const float* const* end = nullptr;
+  int per_strip = 0;
+
+  INLINE void fetch_some() {
+    for (int i = 0; next < end && i < per_strip; i++) prefetch(*next++);
+  }
+};
+
 struct Tile {
   const char* x;  // [words / kStrip][rows][kStrip]
   int64_t words;
@@ -21,6 +33,7 @@ struct Tile {
   const float* scales;  // An int8 panel's.
   float* sums;          // [rows][kPanel]
   bool resume;          // Whether the sums go on from what they are.
+  ScatteredLines soon = {};
 };
 
 // Adds the products of a strip's words from `first` on.
@@ -47,12 +60,14 @@ static INLINE void add_words(typename Products::Sums (&sums)[Rows][Vecs], const 
 
 // Unless it is to fetch `Much`, a strip fetches two lines or none.
 template <class Products, int Rows, bool Much>
-__attribute__((noinline)) static void multiply(const Tile tile, Lookahead& lookahead) {
+__attribute__((noinline)) static void multiply(const Tile& given, Lookahead& lookahead) {
+  const Tile tile = given;  // Passed by value, it would wait for every store before it.
   constexpr int Vecs = kPanelVecs / passes(Rows), kWords = Much ? 2 : 4;
   constexpr bool kGrouped = std::is_base_of_v<Int8Products, Products>;
   const int64_t run = kGrouped ? kGroup / Products::kInputsPerWord : tile.words;
   const char* next = lookahead.next;
   const int lines = lookahead.lines_per_strip;
+  ScatteredLines soon = tile.soon;
   for (int column = 0; column < kPanel; column += Vecs * kWidth) {
     const char *weights = tile.panel, *strip = tile.x;
     for (int64_t first = 0, group = 0; first < tile.words; first += run, group++) {
@@ -67,11 +82,17 @@ __attribute__((noinline)) static void multiply(const Tile tile, Lookahead& looka
       const char* end = tile.x + std::min(first + run, tile.words) * Rows * 4;
       for (; strip < end; strip += Rows * kStrip * 4, next += lines * 64) {
         if (!Much && lines) prefetch(next), prefetch(next + 64);
+        if constexpr (2 * Rows > kTileRows) soon.fetch_some();  // A large batch has no others.
         _Pragma("GCC unroll 1") for (int word = 0; word < kStrip; word += kWords) {
           UNROLL for (int i = 0; Much && i < 2 * kWords; i += 2) {
             if (2 * word + i < lines) {
               prefetch(next + (2 * word + i) * 64);
               prefetch(next + (2 * word + i) * 64 + 64);
+            }
+          }
+          if constexpr (Rows == kTileRows && kWidth == 16) {  // The next strip of inputs.
+            UNROLL for (int i = 0; i < kWords * Rows * 4; i += 64) {
+              prefetch_to_l1(strip + (kStrip + word) * Rows * 4 + i);
             }
           }
           add_words<Products, kWords>(sums, strip, word, weights, column);
