@@ -46,7 +46,7 @@ def rehearse(folder, arguments):
 
 def test_the_first_part_gives_a_verdict_and_the_tiles_that_it_kept(tmp_path):
     output = rehearse(tmp_path, "--only quick")
-    assert re.search(r"Verdict after \d+ s: this GPU gives right and exact answers", output)
+    assert re.search(r"Verdict after \d+ s: the rehearsal passed, on no GPU", output)
     assert re.search(r"^kept +8-bit float weights.*: tiles of 16, ", output, re.MULTILINE)
     assert "Left out: GGUF's formats, which need the gguf package" in output
     assert "17 checks passed and 0 failed" in output
@@ -58,6 +58,10 @@ def test_the_rehearsal_passes_every_check_and_prints_its_tables(tmp_path):
     assert "| against transformers |" in output
     assert "| of the tensor cores' rate |" in output
     assert "| until the early half is back |" in output
+
+
+def test_adapters_and_encoders_are_rehearsed(tmp_path):
+    assert "5 checks passed and 0 failed" in rehearse(tmp_path, "--only adapters --only encoder")
 
 
 def test_checks_that_hang_get_a_verdict_meanwhile_and_fail_the_run(capsys):
@@ -73,6 +77,9 @@ def test_checks_that_hang_get_a_verdict_meanwhile_and_fail_the_run(capsys):
 
 def test_a_failed_check_or_a_crash_fails_the_run_but_does_not_end_it(capsys):
     report = Report()
+    with report.verdict(60):
+        pass
+    assert "this GPU gives right and exact answers" in capsys.readouterr().out
     with report.section("first"):
         report.error_within("close", 0.1, peer_error=0.01)
         report.error_within("a number", float("nan"), peer_error=0.01)

@@ -12,7 +12,7 @@ NEEDED = (
 )
 PARTS = (
     *("quick", "llama", "gpt2", "formats", "awq", "fp8"),
-    *("gpt_oss", "gemma4_text", "qwen3", "gemma3_text", "phi3", "whisper"),
+    *("gpt_oss", "gemma4_text", "qwen3", "gemma3_text", "phi3", "adapters", "encoder", "whisper"),
 )
 VERDICT_SECONDS = 280  # Imports come before them.
 
@@ -31,7 +31,7 @@ def main() -> int:
     import transformers
     import triton
 
-    from benchmarks.gpu import kernels, speech, text
+    from benchmarks.gpu import adapters, encoder, kernels, speech, text
     from benchmarks.gpu.report import Report
     from benchmarks.gpu.scale import FULL, REHEARSAL
 
@@ -44,17 +44,18 @@ def main() -> int:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False  # Or Whisper's float32 in transformers is not float32.
 
-    scale, report = REHEARSAL if arguments.rehearse else FULL, Report()
+    scale, report = REHEARSAL if arguments.rehearse else FULL, Report(arguments.rehearse)
     where = "A rehearsal on the CPU, whose timings mean nothing"
     print(
         f"{where if arguments.rehearse else torch.cuda.get_device_name()}:",
         ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers)),
     )
 
+    runs = {"whisper": speech.run, "adapters": adapters.run, "encoder": encoder.run}
+
     def run_model(name: str) -> None:
         with tempfile.TemporaryDirectory() as folder, report.section(name):
-            run = speech.run if name == "whisper" else text.run
-            run(name, Path(folder), scale, arguments.rounds, report)
+            runs.get(name, text.run)(name, Path(folder), scale, arguments.rounds, report)
 
     for name in arguments.only or PARTS:
         if name == "quick":
@@ -65,7 +66,7 @@ def main() -> int:
         elif name == "formats":
             with report.section(name):
                 kernels.run(scale.formats, scale, report)
-        elif name in (*scale.models, "whisper"):
+        elif name in (*scale.models, *runs):
             run_model(name)
         else:
             report.leave_out(f"{name}, which has no rehearsal")

@@ -14,7 +14,8 @@ from tokenloom_model.backends.cuda.ops import CudaOps
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, rehearsal: bool = False) -> None:
+        self._rehearsal = rehearsal
         self._passed = 0
         self._failed: list[str] = []
         self._left_out: list[str] = []
@@ -54,6 +55,8 @@ class Report:
         outcome = (
             "do not use this GPU" if self._failed else "this GPU gives right and exact answers"
         )
+        if self._rehearsal:
+            outcome = f"the rehearsal {'failed' if self._failed else 'passed'}, on no GPU"
         print(f"\nVerdict after {time.monotonic() - start:.0f} s: {outcome}.\n", flush=True)
 
     def error_within(self, claim: str, error: float, peer_error: float) -> None:

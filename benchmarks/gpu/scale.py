@@ -33,6 +33,8 @@ class Scale:
     long_prompt: int
     models: dict[str, Shape]
     whisper: Shape
+    adapted: Shape
+    encoder: Shape
     step_tokens: int
     lengths: tuple[int, ...]  # Of the prompts that are checked.
     new_tokens: int
@@ -108,6 +110,8 @@ FULL = Scale(
         "phi3": Shape(_sizes(384, 2, 4, 9001, 1024) | _PHI3, ("bfloat16",), timed=False),
     },
     whisper=Shape(_whisper(512, 6, 8, 50_353), ("float32", "float16")),  # As whisper-base.
+    adapted=Shape(_sizes(512, 2, 8, 9001, 1024) | {"intermediate_size": 1000}, ("bfloat16",)),
+    encoder=Shape(_sizes(384, 6, 12, 9001, 512) | {"intermediate_size": 1536}, _ALL),  # As MiniLM.
     step_tokens=2048,
     lengths=(1, 63, 300),
     new_tokens=24,
@@ -145,6 +149,8 @@ REHEARSAL = Scale(
         "qwen3": Shape(_sizes(16, 2, 2, 100, 64) | _TINY | _MIXED, ("bfloat16",), timed=False),
     },
     whisper=Shape(_whisper(16, 1, 1, 300), ("float32",)),
+    adapted=Shape(_sizes(16, 1, 2, 100, 64) | _TINY, ("float32",)),
+    encoder=Shape(_sizes(16, 1, 2, 100, 8) | {"intermediate_size": 16}, ("float32",)),
     step_tokens=8,
     lengths=(2,),
     new_tokens=2,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,28 @@ from tokenloom_model.loading import load_model, open_device_for
 from tokenloom_model.scheduling.rows import Row
 from tokenloom_model.scheduling.scheduler import Scheduler
 from tokenloom_model.settings import WorkerSettings
+from tokenloom_model.weights.adapters import Adapter
 
 _chance = random.Random(0)
 
 
 class Subject:
-    def __init__(self, folder: Path, scale: Scale, cache_tokens: int, **settings: Any):
+    def __init__(
+        self,
+        folder: Path,
+        scale: Scale,
+        cache_tokens: int,
+        loras: Sequence[Path] = (),
+        **settings: Any,
+    ):
         self.folder, self.scale, self.card = folder, scale, read_card(folder)
         self.widened = folder / "widened" if (folder / "widened").exists() else folder
         sizes = {"step_tokens": scale.step_tokens, "max_sequences": max(*scale.rows, 8)}
         self.settings = WorkerSettings(**sizes | {"device": "cuda"} | settings)
         self.ops = open_device_for(folder, self.settings, 2)
-        self.model = load_model(folder, self.ops, predicts=self.ops.speculates)
+        self.model = load_model(
+            folder, self.ops, predicts=self.ops.speculates, adapters=[*map(Adapter, loras)]
+        )
         self.limits = StepLimits(*self.settings.sizes()[:2], self.card.context_length)
         self.blocks = blocks_for(cache_tokens) * len(self.model.layout.groups)
         self.blocks += 3 * self.limits.sequences * self.model.layout.state_blocks
