@@ -341,3 +341,11 @@ def test_only_a_listed_origin_may_read_answers(web):
             web.post("/v1/messages", headers={"Origin": origin}),
         ):
             assert answer.headers.get("Access-Control-Allow-Origin") == allowed
+
+
+def test_a_format_does_not_drive_the_model_into_reasoning_that_is_off(client):
+    plain = client.generate([USER], json_schema=SCHEMA, max_new_tokens=40)
+    assert (plain.usage.reasoning_tokens, json.loads(plain.text).keys()) == (0, {"unit", "city"})
+    asked = client.generate([USER], json_schema=SCHEMA, max_new_tokens=60, reasoning_budget=8)
+    assert asked.usage.reasoning_tokens
+    assert json.loads(asked.text).keys() == {"unit", "city"}

@@ -122,6 +122,8 @@ class ChatTemplate:
         found = (each for each in REASONING_FORMATS.values() if each.markers[0] in every)
         self.reasoning = next(found, None)
         self.tools = probe(self._tried)
+        prompt = self._tried([{"role": "user", "content": "Hi"}], [], enable_thinking=True).rstrip()
+        self.opens_reasoning = bool(self.reasoning and prompt.endswith(self.reasoning.opening))
 
     def render(self, chat: Conversation, clock: Clock) -> str:
         messages, arguments = chat.messages, chat.arguments
@@ -167,8 +169,8 @@ class ChatTemplate:
             raise ChatError(self._problem)
         return self._templates[name]
 
-    def _tried(self, messages: list[Any], tools: list[Any]) -> str:
-        arguments = _offering(tools) | _OPEN
+    def _tried(self, messages: list[Any], tools: list[Any], **arguments: Any) -> str:
+        arguments |= _offering(tools) | _OPEN
         try:
             return self._render(self._chosen(for_tools=True), messages, arguments, Clock(""))
         except ChatError:

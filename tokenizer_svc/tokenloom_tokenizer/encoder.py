@@ -52,7 +52,9 @@ class Encoder:
         self._pooled = pooling and PooledEncoder(pooling, self._for_text, self._messages)
         tools, reasoning = self._template.tools.format, self._template.reasoning
         self._formats = AnswerFormats(
-            tools=tools.name if tools else "", reasoning=reasoning.name if reasoning else ""
+            tools=tools.name if tools else "",
+            reasoning=reasoning.name if reasoning else "",
+            opens_reasoning=self._template.opens_reasoning,
         )
 
     def encode(self, items: Sequence[EncodeItem]) -> EncodeResponse:

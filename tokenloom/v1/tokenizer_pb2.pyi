@@ -589,19 +589,23 @@ class AnswerFormats(_message.Message):
 
     TOOLS_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    OPENS_REASONING_FIELD_NUMBER: _builtins.int
     tools: _builtins.str
     """Empty: it cannot call tools."""
     reasoning: _builtins.str
     """Empty: it does not reason."""
+    opens_reasoning: _builtins.bool
+    """With reasoning on, the template opens it, and not the model."""
     def __init__(
         self,
         *,
         tools: _builtins.str = ...,
         reasoning: _builtins.str = ...,
+        opens_reasoning: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning", b"reasoning", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["opens_reasoning", b"opens_reasoning", "reasoning", b"reasoning", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -106,6 +106,8 @@ class Outliner:
     def _may_reason(self) -> bool:
         if not self._reasoning or self._start != parts.START:
             return self._start == parts.REASONING
+        if self.report.formats.opens_reasoning and self._answer != parts.TEXT:
+            return False  # It is off. Under a mask, its opening would be the one way out to prose.
         return not self._prompt_end.endswith(self._pieces(self._reasoning.closing))
 
     @property
