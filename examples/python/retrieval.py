@@ -2,11 +2,14 @@
 
 import argparse
 import operator
+import re
+import textwrap
 from pathlib import Path
 
 from tokenloom import Client
 
 CANDIDATES, SOURCES = 20, 2
+LONGEST = 800  # Characters in a passage.
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--address", default="127.0.0.1:50051")
@@ -15,13 +18,16 @@ parser.add_argument("files", type=Path, nargs="+")
 arguments = parser.parse_args()
 question = arguments.question
 
-# Each paragraph is a passage.
-origins = {
-    " ".join(paragraph.split()): path
-    for path in arguments.files
-    for paragraph in path.read_text(encoding="utf-8").split("\n\n")
-    if paragraph.strip()
-}
+origins = {}  # Each paragraph is a passage, and a long one is several.
+for path in arguments.files:
+    try:
+        paragraphs = re.split(r"\n\s*\n", path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        parser.error(f"{path} cannot be read as UTF-8 text: {error}")
+    for paragraph in paragraphs:
+        origins |= dict.fromkeys(textwrap.wrap(" ".join(paragraph.split()), LONGEST), path)
+if not origins:
+    parser.error("the files have no text")
 
 # No call names a model, since the gateway has one of each kind.
 with Client(arguments.address) as client:

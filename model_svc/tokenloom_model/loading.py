@@ -149,7 +149,7 @@ def check_adaptable(folder: Path) -> None:
     if not is_native_text(folder):
         raise FatalError(
             f"adapters run only on the native models that generate text, and {folder} is not one; "
-            f"{MERGE}"
+            f"if the adapter is this model's, {MERGE}"
         )
 
 

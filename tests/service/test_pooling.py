@@ -92,6 +92,7 @@ def test_models_are_listed_with_their_tasks(client):
     [
         (lambda c: c.embed(["a", LONG], model="mini"), r"texts\[1\] has 802 tokens.*256.*truncate"),
         (lambda c: c.rerank(QUERY, [LONG]), r"documents\[0\] has 810 tokens with the query"),
+        (lambda c: c.embed([*"a" * 1030, LONG], model="mini"), r"texts\[1030\] has 802"),
         (lambda c: c.embed("a"), "serves several: e5, mini"),
         (lambda c: c.embed("a", model="tiny"), "tiny is a text model, and cannot embed"),
         (lambda c: c.embed("a", model="ranker"), "reranking model, and can only rerank"),
@@ -105,6 +106,26 @@ def test_models_are_listed_with_their_tasks(client):
 def test_a_refusal_names_its_cause(client, call, message):
     with pytest.raises(TokenloomError, match=message):
         call(client)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c: c.embed(["a", None]), r"texts\[1\] must be text, not NoneType"),
+        (lambda c: c.embed([b"Berlin"]), r"texts\[0\] must be text, not bytes"),
+        (lambda c: c.score(["a", 2.5]), r"texts\[1\] must be text, not float"),
+        (lambda c: c.rerank("a", ["b", None]), r"documents\[1\] must be text"),
+        (lambda c: c.rerank(None, ["b"]), "query must be text"),
+    ],
+)
+def test_the_client_names_what_is_not_text(client, call, message):
+    with pytest.raises(TypeError, match=message):
+        call(client)
+
+
+def test_arrays_embed_as_lists_do(client):
+    for given in (["a", "b c"], [[101, 7, 102]], [101, 7, 102]):
+        assert client.embed(np.array(given), model="mini") == client.embed(given, model="mini")
 
 
 def test_openais_client_gets_the_same_vectors_in_every_form(service, client):
@@ -170,6 +191,30 @@ def test_a_batch_job_embeds_a_file_and_goes_on_where_it_stopped(service, client,
     out.write_text(whole[: len(whole) // 2])
     assert (run(*command).returncode, out.read_text()) == (3, whole)
     assert "dimensions" in run(*command, "--dimensions=8").stderr
+    out.write_text(whole[: len(whole) // 2])
+    assert "do not belong in one file" in run(*command, "--model=e5", "--allow-model-change").stderr
+
+
+def test_a_batch_job_reads_openais_requests_for_embeddings(service, client, tmp_path):
+    bodies = [{"input": "a", "dimensions": 3, "encoding_format": "float"}, {"input": [[101, 102]]}]
+    bodies += [{"input": ["a", "b"]}, {"input": "a", "dimensions": "x"}, {"prompt": "a"}]
+    request = {"method": "POST", "url": "/v1/embeddings"}
+    lines = (
+        request | {"custom_id": f"r{n}", "body": body | {"model": "e5"}}
+        for n, body in enumerate(bodies)
+    )
+    (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    command = "batch", file, "--address", service.address, "--output"
+    assert run(*command, tmp_path / "out", "--embed").returncode == 3
+    short, ids, *refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert (short["id"], short["embedding"]) == (
+        "r0",
+        client.embed("a", model="e5", dimensions=3).vector,
+    )
+    assert ids["embedding"] == client.embed([101, 102], model="e5").vector
+    for row, cause in zip(refused, ("a list of 2", "dimensions", "no input"), strict=True):
+        assert cause in row["error"]["message"]
+    assert "needs --embed" in run(*command, tmp_path / "other", "--max-new-tokens=1").stderr
 
 
 def test_a_batch_jobs_prompt_and_dimensions_are_its_flags_and_never_its_data(

@@ -79,6 +79,8 @@ def unanswered(values: Mapping[str, Any], code: grpc.StatusCode, message: str) -
     reason = "it is another service" if wrong_service else message.split("; ")[-1]
     if "Socket closed" in reason and not access(values)["tls"]:
         reason += "; if it uses TLS, add --tls or --tls-ca"
+    elif "Socket closed" in reason and not values["client_cert"]:
+        reason += "; if it checks its callers' certificates, add --client-cert and --client-key"
     return FatalError(f"no gateway answers at {values['address']}: {reason}")
 
 

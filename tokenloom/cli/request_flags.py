@@ -107,7 +107,7 @@ flags = options.group(
     option(
         "--priority",
         type=click.Choice(["interactive", "bulk"]),
-        help="Bulk work gives way to interactive work.  [default: interactive]",
+        help="Bulk work gives way to interactive work.  [default: interactive; bulk for batch]",
     ),
     option("--fingerprint", help="Let only a worker with this fingerprint answer."),
     cache_salt,

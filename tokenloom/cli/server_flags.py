@@ -110,7 +110,7 @@ gateway = group(
         "--prefix-routing/--no-prefix-routing",
         "Send a request to the worker that has its start cached, unless that one is too busy.",
     ),
-    _setting("--max-backlog", "How many requests may wait for a worker.", type=POSITIVE),
+    _setting("--max-backlog", "How many rows may wait for a worker.", type=POSITIVE),
     _setting(
         "--queue-timeout",
         "Seconds that a request waits for a missing worker, tokenizer worker or Redis.",

@@ -10,7 +10,13 @@ import click
 from tokenloom.cli import options
 from tokenloom.cli.options import POSITIVE, Number, group, option
 from tokenloom_model import settings
-from tokenloom_model.settings import CPU_SIZES, CPU_SPEECH_SIZES, GPU_SIZES, WorkerSettings
+from tokenloom_model.settings import (
+    CPU_POOLING_SIZES,
+    CPU_SIZES,
+    CPU_SPEECH_SIZES,
+    GPU_SIZES,
+    WorkerSettings,
+)
 
 _setting = partial(options.setting, WorkerSettings)
 
@@ -91,7 +97,8 @@ flags = group(
         "--step-tokens",
         type=POSITIVE,
         show_default=_by_device("step_tokens")
-        + f"; {CPU_SPEECH_SIZES.step_tokens} for Whisper on a CPU",
+        + f"; on a CPU, {CPU_SPEECH_SIZES.step_tokens} for Whisper and "
+        f"{CPU_POOLING_SIZES.step_tokens} to embed or rerank",
         help="The most tokens in one step. Longer prompts are chunked.",
     ),
     option(
@@ -121,7 +128,7 @@ flags = group(
     option(
         "--prefix-cache-tokens",
         type=POSITIVE,
-        show_default="three quarters of the weights' size, or --kv-cache-tokens",
+        show_default="all of it; less for bulk work and Whisper on a CPU",
         help="How much of the KV cache may hold such blocks.",
     ),
     option(

@@ -1,6 +1,6 @@
 """Embeddings and reranking: their options, calls and results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -8,7 +8,7 @@ from tokenloom.client import requests
 from tokenloom.client.building import build
 from tokenloom.client.requests import Priority, is_single
 from tokenloom.client.results import Usage, read_usage
-from tokenloom.client.unary import Calls, slices
+from tokenloom.client.unary import Calls, slices, texts_in
 from tokenloom.v1 import generation_pb2 as pb
 
 
@@ -36,7 +36,7 @@ class Embedding:
     vector: list[float]
     tokens: int  # That the model read.
     truncated: bool
-    fingerprint: str  # Vectors with the same one belong in one index.
+    fingerprint: str  # The model's. Vectors with different ones do not belong in one index.
 
 
 class Embeddings(list[Embedding]):
@@ -69,13 +69,14 @@ def _fields(options: Any, kind: type, default_model: str) -> dict[str, Any]:
 
 
 def embed(text: Any, default_model: str, **options: Any) -> Calls:
+    text = text.tolist() if hasattr(text, "tolist") else text  # NumPy's, pandas' or torch's.
     shared, single = _fields(options, EmbedOptions, default_model), is_single(text)
-    messages = [
-        build(pb.EmbedRequest, **shared, texts=part)
-        if isinstance(part[0], str)
-        else build(pb.EmbedRequest, **shared, token_ids=[{"ids": list(ids)} for ids in part])
-        for part in slices([text] if single else text, len)
-    ]
+    items = [text] if single else text
+    if all(isinstance(each, Sized) and not isinstance(each, str | bytes) for each in items):
+        lists = [{"token_ids": [{"ids": list(ids)} for ids in part]} for part in slices(items, len)]
+    else:
+        lists = [{"texts": part} for part in slices(texts_in(items, "texts"), len)]
+    messages = [build(pb.EmbedRequest, **shared, **each) for each in lists]
 
     def read(responses: list[pb.EmbedResponse]) -> Embedding | Embeddings:
         found = Embeddings(
@@ -92,8 +93,10 @@ def embed(text: Any, default_model: str, **options: Any) -> Calls:
 def rerank(query: str, documents: Iterable[str], default_model: str, **options: Any) -> Calls:
     if isinstance(documents, str):
         raise TypeError("documents must be a list of texts")
+    if not isinstance(query, str):
+        raise TypeError(f"query must be text, not {type(query).__name__}")
     shared = _fields(options, RerankOptions, default_model)
-    parts: Sequence[list[str]] = list(slices(documents, lambda each: len(query) + len(each)))
+    parts = list(slices(texts_in(documents, "documents"), lambda each: len(query) + len(each)))
     messages = [build(pb.RerankRequest, **shared, query=query, documents=part) for part in parts]
 
     def read(responses: list[pb.RerankResponse]) -> Ranking:

@@ -1,5 +1,6 @@
 """The unary calls behind the clients' methods, through refusals and broken connections. No I/O."""
 
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,6 +17,8 @@ from tokenloom.v1 import generation_pb2 as pb
 # A longer list goes in several calls, each within the gateway's limits.
 _CALL_ITEMS = 1024
 _CALL_SIZE = 1 << 20
+_LISTS = ("texts", "token_ids", "documents", "chats")
+_ITEM = re.compile(rf"\b({'|'.join(_LISTS)})\[(\d+)\]")
 # Yields seconds to wait and a message to call with. Is sent the response, or the error.
 Steps = Generator[tuple[float, Any], Any, Any]
 
@@ -41,6 +44,13 @@ def slices(
         total += size(item)
     if part:
         yield part
+
+
+def texts_in(items: Iterable[Any], name: str) -> Iterator[str]:
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            raise TypeError(f"{name}[{index}] must be text, not {type(item).__name__}")
+        yield item
 
 
 def _one_or_all(single: bool, values: Sequence[Any]) -> Any:
@@ -77,7 +87,7 @@ def score(text: Any, default_model: str, **options: Any) -> Calls:
     single = is_single(text)
     messages = [
         build(pb.ScoreRequest, **shared, texts=part)
-        for part in slices([text] if single else text, len)
+        for part in slices(texts_in([text] if single else text, "texts"), len)
     ]
     return Calls("Score", messages, lambda got: _one_or_all(single, results.read_scores(got)))
 
@@ -123,12 +133,22 @@ def steps(plan: Calls, retries: Retries) -> Steps:
     for message in plan.messages:
         if plan.pins and responses:
             message.fingerprint = responses[0].fingerprint
-        response = yield from _answer(message, 0, retries)
+        try:
+            response = yield from _answer(message, 0, retries)
+        except TokenloomError as error:
+            _count_from_first(error, plan.messages[: len(responses)])
+            raise
         if isinstance(response, pb.GenerateBatchResponse):
             yield from _answer_refused(message, response, retries)
         retries.progressed()
         responses.append(response)
     return plan.read(responses)
+
+
+def _count_from_first(error: TokenloomError, earlier: list[Any]) -> None:
+    """The gateway names an item by its place in one call, which may be a later part of a list."""
+    before = sum(len(getattr(message, name, ())) for message in earlier for name in _LISTS)
+    error.message = _ITEM.sub(lambda at: f"{at[1]}[{int(at[2]) + before}]", error.message, count=1)
 
 
 def _answer(message: Any, pause: float, retries: Retries) -> Steps:

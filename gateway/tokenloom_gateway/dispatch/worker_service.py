@@ -82,10 +82,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                             self._dispatcher.retire(worker)
                             clean = message.leave.now
         finally:
+            lost = worker.claims and not clean
             _log.log(
-                logging.WARNING if worker.claims and not clean else logging.INFO,
+                logging.WARNING if lost else logging.INFO,
                 "A worker for %s %s with %d rows",
-                *(worker.hello.model, "left" if clean else "was lost", len(worker.claims)),
+                *(worker.hello.model, "was lost" if lost else "left", len(worker.claims)),
             )
             self._dispatcher.leave(worker, clean)
 

@@ -33,6 +33,7 @@ from tokenloom_model.calibration import round_weights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
+from tokenloom_model.models.bert import Bert
 from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
 from tokenloom_model.weights.base import LinearSpec, OnRead, Scope, Weights
@@ -101,7 +102,7 @@ def check(folder: Path, precision: str) -> str:
         )
     if holds_adapter(folder):
         raise FatalError(
-            f"{folder} has an adapter, which cannot be exported; export its base model and serve "
+            "this model has an adapter, which cannot be exported; export its base model and serve "
             f"it with --adapter, or {MERGE}"
         )
     if read_pooling(folder):
@@ -120,9 +121,10 @@ def check(folder: Path, precision: str) -> str:
                 "model lacks, such as soft-capping or a rope_scaling without rope_type, so it "
                 "runs through transformers"
             )
+        able = (name for name, each in FAMILIES.items() if not issubclass(each, Bert))
         raise FatalError(
             f"model_type {model_type!r} cannot be exported; "
-            f"only the native models can: {', '.join(FAMILIES)}"
+            f"only the native models can: {', '.join(able)}"
         )
     family.read_config(folder)
     if is_native_text(folder):

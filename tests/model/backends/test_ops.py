@@ -153,6 +153,28 @@ def test_attention_over_scattered_blocks(agree, heads, kv_heads, dim, window):
     agree(attend)
 
 
+@pytest.mark.parametrize("lengths", [[300], [1, 49, 16, 139]])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 3, 32), (3, 1, 12), (1, 1, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_encoders_attention_equals_that_over_a_cache(lengths, heads, kv_heads, dim, dtype):
+    torch.manual_seed(0)
+    positions = ints([position for length in lengths for position in range(length)])
+    table = torch.randperm(80, dtype=torch.int32).view(4, 20)[: len(lengths)]
+    batch = FlatBatch(positions, positions, ints([0, *lengths]).cumsum(0).int(), table)
+    qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim)
+    queries, kv = (each.contiguous() for each in qkv.tensor_split([heads * dim], dim=1))
+    for ops in (open_backend(name, threads) for name in NATIVE for threads in (1, 3)):
+        cache = ops.new_cache(CacheShape(1, kv_heads, dim), 80).to(dtype)
+        layer = ops.prepare_attention(
+            AttentionSpec(heads, kv_heads, dim, 0.2, causal=False), cache, 0
+        )
+        found = ops.attention(qkv, layer, batch).split(lengths)
+        ops.write_cache(kv, layer, batch)
+        for ours, own, blocks in zip(found, queries.split(lengths), table, strict=True):
+            one = FlatBatch(positions, positions, ints([0, len(own)]), blocks[None])
+            assert torch.equal(ours, ops.full_attention(own, layer, one, len(own)))
+
+
 @pytest.mark.parametrize("length", [1, 16, 139])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (3, 1, 12), (2, 2, 100)])
 @in_every_precision

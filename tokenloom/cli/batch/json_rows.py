@@ -25,7 +25,11 @@ def json_rows(
                 is_request = layout.rules > 1 and _is_request(fields, layout.column)
                 id_name = "custom_id" if is_request and "custom_id" in fields else "id"
                 row_id = _row_id(fields.pop(plain_name(layout.id_column or id_name), None))
-                if is_request:
+                if is_request and names.embeds:
+                    fields = openai_requests.unwrap_embedding(fields, layout.ignored)
+                    prompt = _take_prompt(fields, "input")
+                    settings = names.of_request(fields)
+                elif is_request:
                     fields = openai_requests.unwrap(fields, layout.ignored)
                     prompt = _take_prompt(fields, None)
                     settings = names.of_request(fields)

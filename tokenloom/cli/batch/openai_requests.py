@@ -13,6 +13,8 @@ from tokenloom.runtime.errors import quoted
 from tokenloom_gateway.admission.limits import MAX_SEQUENCES
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+_EMBEDDING_URL = "/v1/embeddings"
+_EMBEDDING_URLS = (_EMBEDDING_URL, _EMBEDDING_URL.removeprefix("/v1"))
 _COMPLETION_TOKENS = 16  # OpenAI's default. A chat has none.
 _PROMPT_OF = {CHAT_URL: "messages", COMPLETION_URL: "prompt"}
 _RENAMED = {
@@ -41,14 +43,41 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def unwrap(line: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
-    """The members of a line's body that decide its answer, and its `url`."""
+def _body(line: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
     passed_over = {*map(plain_name, ignored)}
     for name in sorted(line.keys() - {"custom_id", "method", "url", "body"} - passed_over):
         raise BadRowError(f"the field {quoted(name)} is outside the body; move it there")
     if str(line.get("method", "POST")).upper() != "POST":
         raise BadRowError(f"method is {_shown(line['method'])}; it must be POST")
     body = _members(line["body"], passed_over | _ASK_NOTHING)
+    if not isinstance(body.get("model", ""), str):
+        raise BadRowError("model must be text")
+    return body
+
+
+def _only_prompt(name: str, given: Any) -> Any:
+    if isinstance(given, list) and given and isinstance(given[0], str | list):
+        if len(given) > 1:
+            raise BadRowError(f"{name} is a list of {len(given)}; give each a line of its own")
+        return given[0]
+    return given
+
+
+def unwrap_embedding(line: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """The members of a line's body that decide its vector."""
+    body = _body(line, [*ignored, "encoding_format"])
+    if line.get("url", _EMBEDDING_URL) not in _EMBEDDING_URLS:
+        raise BadRowError(f"url is {_shown(line['url'])}; with --embed it must be {_EMBEDDING_URL}")
+    if "input" not in body:
+        raise BadRowError(f"the body has no input, which {_EMBEDDING_URL} needs")
+    return body | {"input": _only_prompt("input", body["input"])}
+
+
+def unwrap(line: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """The members of a line's body that decide its answer, and its `url`."""
+    body = _body(line, ignored)
+    if line.get("url") in _EMBEDDING_URLS:
+        raise BadRowError(f"a request to {_EMBEDDING_URL} needs --embed")
     url = line.get("url", CHAT_URL if "messages" in body else COMPLETION_URL)
     # Azure's files leave the version out.
     url = next((each for each in _PROMPT_OF if url in (each, each.removeprefix("/v1"))), None)
@@ -65,13 +94,8 @@ def unwrap(line: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
     for name, neutral in (_NEUTRAL | {"best_of": (body.get("n", 1),)}).items():
         if body.pop(name, neutral[0]) not in neutral:
             raise BadRowError(f"{name} is not supported, except as {json.dumps(neutral[0])}")
-    prompts = body.get("prompt")
-    if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
-        if len(prompts) > 1:
-            raise BadRowError(f"prompt is a list of {len(prompts)}; give each a line of its own")
-        body["prompt"] = prompts[0]
-    if not isinstance(body.get("model", ""), str):
-        raise BadRowError("model must be text")
+    if "prompt" in body:
+        body["prompt"] = _only_prompt("prompt", body["prompt"])
     return body | {"url": url}
 
 

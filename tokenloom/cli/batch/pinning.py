@@ -62,11 +62,14 @@ def choose_model(
         last = earlier.model_at(next_row)
         if same := [model for model in fitting if model.fingerprint == last.fingerprint]:
             fitting = same
-        elif not flags["allow_model_change"]:
+        elif flags["embed"] or not flags["allow_model_change"]:
+            cure = "go on with that one by adding --allow-model-change, or"
+            if flags["embed"]:
+                cure = "vectors of the two do not belong in one file, so"
             raise FatalError(
                 f"{flags['output']} is from a job that ran on {last.model} ({last.fingerprint}), "
                 f"and the model here is {served}: its weights, tokenizer, defaults, precision or "
-                f"back end differ; go on with that one by adding --allow-model-change, or {AFRESH}"
+                f"back end differ; {cure} {AFRESH}"
             )
     model = max(fitting, key=lambda model: model.workers)
     if not model.exact:

@@ -42,6 +42,7 @@ class SettingNames:
         self._settings = frozenset(settings)
         self._ignored = set(map(plain_name, layout.ignored))
         self._rules = layout.rules
+        self.embeds = "prompt_name" in settings
         self._warn_once = cache(lambda text: reporting.current().log(logging.WARNING, text))
 
     def of_row(self, fields: Mapping[str, Any], among_data: bool) -> dict[str, Any]:
@@ -59,10 +60,11 @@ class SettingNames:
 
     def of_request(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a line in OpenAI's batch format."""
-        if "max_tokens" not in self._settings:
+        if "max_tokens" not in self._settings and not self.embeds:
             raise BadRowError("a request in OpenAI's batch format cannot be run with --score")
         rest = dict(body)
-        own = {name: rest.pop(name) for name in ("url", "model") if name in rest}
+        only_here = ("model", "dimensions" if self.embeds else "url")
+        own = {name: rest.pop(name) for name in only_here if name in rest}
         for name in rest:
             if name not in self._settings:
                 raise self._refusal(name, "is not supported")

@@ -56,6 +56,10 @@ class Task(ABC):
     def has_format(self, row: Row) -> bool:
         return False
 
+    def _check_model(self, row: Row) -> None:
+        if (named := row.settings.get("model", self._model_name)) != self._model_name:
+            raise BadRowError(other_model(named, self._model_name))
+
     @abstractmethod
     def try_out(self, client: Client, call: Fields) -> None:
         """Finds a fault in the job's settings once, and not for each row."""
@@ -93,8 +97,7 @@ class Generate(Task):
         options = self._options | openai_requests.options(row.settings)
         copies = 1
         if url := row.settings.get("url"):
-            if (named := row.settings.get("model", self._model_name)) != self._model_name:
-                raise BadRowError(other_model(named, self._model_name))
+            self._check_model(row)
             options = openai_requests.defaults(url, options) | options
         if (url or "n" in row.settings) and (copies := openai_requests.equal_samples(options)) > 1:
             options["num_sequences"] = 1
@@ -160,6 +163,7 @@ class Embed(Task):
     def run(self, client: Client, call: Fields, number: int, row: Row) -> tuple[Fields, int]:
         if not isinstance(row.prompt, str) and isinstance(row.prompt[0], dict):
             raise BadRowError("only text or token ids can be embedded")
+        self._check_model(row)
         found = client.embed(row.prompt, **call | self._options | row.settings)
         cut = {"truncated": True} if found.truncated else {}
         return {"embedding": found.vector, "tokens": found.tokens} | cut, found.tokens
