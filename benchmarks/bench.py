@@ -26,9 +26,13 @@ def folder(model: str) -> Path:
     return fetch(ModelSource.parse(model), weights=True)
 
 
-@cache
 def prose(model: str = MODEL) -> Prose:
     """One for the whole run, so that no prompt comes twice."""
+    return _prose_of(model)  # A cache would tell the default from the same model given.
+
+
+@cache
+def _prose_of(model: str) -> Prose:
     return Prose(Tokenizer.from_file(str(folder(model) / "tokenizer.json")))
 
 

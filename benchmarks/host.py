@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.comparison import heading, ratio, row, spread
 from tokenloom.runtime.resources import tune_garbage_collector
 from tokenloom_model.backends.devices import open_backend
-from tokenloom_model.backends.ops import CPU, FlatBatch, KvCache, StepLimits, TextModel
+from tokenloom_model.backends.ops import CPU, FlatBatch, KvCache, StepLimits
 from tokenloom_model.cache.layout import ONE_GROUP
 from tokenloom_model.cache.pool import BlockPool, blocks_for
 from tokenloom_model.decoding.rules import Rules
@@ -46,7 +46,7 @@ class Case(NamedTuple):
 
 
 class _NoModel:
-    layout, predictor, hears, narrows_early = ONE_GROUP, None, False, False
+    layout, predictor, hears, narrows_early, adapted = ONE_GROUP, None, False, False, False
 
     def __init__(self, vocab_size: int):
         self._vocab_size = vocab_size
@@ -60,6 +60,9 @@ class _NoModel:
     def logits(self, hidden: Tensor, best: object = None) -> Tensor:
         return torch.zeros(len(hidden), self._vocab_size)
 
+    def redo(self, segments: Tensor, cache: KvCache) -> None:
+        """It has no states."""
+
 
 class _FinishedError(Exception):
     """Ends the engine's loop."""
@@ -69,7 +72,7 @@ def _runner(device: str, blocks: int) -> Runner:
     from tokenloom_model.backends.cuda.runner import graphs  # It loads Triton.
     from tokenloom_model.backends.cuda.runner.runner import StaticRunner
 
-    model = cast(TextModel, _NoModel(VOCABULARY[device]))
+    model = _NoModel(VOCABULARY[device])
     if device == "CPU":
         with mock.patch.object(ops := open_backend("auto", 1), "compile", lambda forward: forward):
             return PagedRunner(model, ops, blocks)
