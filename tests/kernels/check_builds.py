@@ -16,6 +16,7 @@ from scripts.build_kernels import FOLDER, X86_BUILDS
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(1800)]
 HERE, SOURCES = Path(__file__).parent, FOLDER / "src"
 FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-pthread")
+FLAGS += ("-Werror=missing-field-initializers",)  # A layer's new field must be set in the digest.
 SANITIZERS = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 

@@ -139,16 +139,18 @@ static void run_quantised() {
   }
 }
 
-static void run_attention(bool halves, int64_t window) {
+static void run_attention(bool halves, int64_t window, bool causal = true) {
   constexpr int kBlocks = 21, kHeads = 2, kDim = 40, kStride = 2 * kBlock * 48;
   vector<char> cache(kBlocks * kStride * (halves ? 2 : 4));
   const auto sinks = floats(kHeads, 5);
   const Attention layer{cache.data(), kStride, 0,      1, kHeads, 1, kDim,
-                        window,       0.2,     halves, 0, window ? sinks.data() : nullptr};
+                        window,       0.2,     halves, 0, window ? sinks.data() : nullptr,
+                        causal};
   vector<int32_t> blocks(kBlocks);
   for (int b = 0; b < kBlocks; b++) blocks[b] = b * 8 % kBlocks;
   int32_t done = 0;
   for (int32_t count : {290, 1, 2, 43}) {
+    if (!causal) done = 0;  // An encoder's sequences are whole.
     vector<int32_t> positions(count);
     for (int32_t& position : positions) position = done++;
     auto qkv = floats(count * layer.qkv_width(), 3);
@@ -233,6 +235,7 @@ int main() {
   run_quantised();
   for (bool halves : {false, true}) {
     for (int64_t window : {0, 100}) run_attention(halves, window);
+    run_attention(halves, 0, false);
   }
   run_experts();
   run_delta_net();
