@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.scale import NOISE, Scale, word_tokenizer
-from benchmarks.gpu.subject import Subject, answers
-from tests.support.rows import scored
+from benchmarks.gpu.subject import Subject, answers, token_logprobs
+from tests.support.rows import adapted, scored
 from tests.support.tiny import save_model
 from tokenloom.runtime.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tokenloom_model.scheduling.rows import Row
@@ -45,20 +45,17 @@ def run(name: str, folder: Path, scale: Scale, rounds: int, report: Report) -> N
     prompt, places = subject.prompt(max(*scale.lengths, 4)), range(len(changes))
 
     def row(place: int) -> Row:
-        made = scored(prompt, 1)
-        made.adapter, made.sequences[0].scope = place, bytes([place])
-        return made
+        return adapted(place, scored(prompt, 1))
 
     together = answers(subject.engine(), [*map(row, places)])
 
     def theirs(dtype: torch.dtype) -> torch.Tensor:
-        ids, values = torch.tensor(prompt, device=scale.device), []
+        values = []
         for change in changes:
             peer = subject.peer(AutoModelForCausalLM, torch.float32)
             for weight, added in change.items():
                 peer.get_parameter(weight).add_(added.to(scale.device))
-            logprobs = peer.to(dtype)(ids[None, :-1]).logits[0].float().log_softmax(1)
-            values.append(logprobs.gather(1, ids[1:, None]).flatten().cpu())
+            values.append(token_logprobs(peer.to(dtype), prompt))
         return torch.cat(values)
 
     ours = [each.value for _, _, logprobs in together for each in logprobs]

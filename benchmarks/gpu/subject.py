@@ -104,6 +104,13 @@ class Subject:
                 yield client
 
 
+def token_logprobs(peer: Any, tokens: Sequence[int]) -> torch.Tensor:
+    """Those of each token after the first, by a model of transformers."""
+    ids = torch.tensor(tokens, device=peer.device)
+    logprobs = peer(ids[None, :-1]).logits[0].float().log_softmax(1)
+    return logprobs.gather(1, ids[1:, None]).flatten().cpu()
+
+
 def answers(engine: Engine, rows: list[Row]) -> list[Any]:
     events = drain(engine, *rows)
     return [answer(events, row) for row in rows]

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu import long_prompt, timing
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.scale import NOISE, Scale, Shape, word_tokenizer
-from benchmarks.gpu.subject import Subject, answers
+from benchmarks.gpu.subject import Subject, answers, token_logprobs
 from tests.support.drafting import always_drafting
 from tests.support.quantised_checkpoints import save_quantised
 from tests.support.rows import answer, beams, drain, greedy, sampled, scored
@@ -93,12 +93,8 @@ def check_parity(subject: Subject, report: Report) -> None:
         ours += [logprob.value for logprob in (*logprobs, *decoded)]
 
     def theirs(dtype: torch.dtype) -> torch.Tensor:
-        model, values = subject.peer(AutoModelForCausalLM, dtype), []
-        for row in rows:
-            ids = torch.tensor(row.sequences[0].tokens, device=scale.device)
-            logprobs = model(ids[None, :-1]).logits[0].float().log_softmax(1)
-            values.append(logprobs.gather(1, ids[1:, None]).flatten().cpu())
-        return torch.cat(values)
+        model = subject.peer(AutoModelForCausalLM, dtype)
+        return torch.cat([token_logprobs(model, row.sequences[0].tokens) for row in rows])
 
     subject.report_parity(report, ours, theirs)
 

@@ -13,7 +13,7 @@ from tests.support.engines import BACKENDS, NATIVE, random_prompts
 from tests.support.exporting import export, start
 from tests.support.interpreter import interpreted
 from tests.support.quantised_checkpoints import FORMATS, save_quantised
-from tests.support.rows import answer, beams, drain, greedy, sampled, scored
+from tests.support.rows import adapted, answer, beams, drain, greedy, sampled, scored
 from tokenloom.runtime.adapters import plain_name, template_of
 from tokenloom.runtime.errors import FatalError
 from tokenloom.runtime.hub import ModelSource, fetch, fetch_adapter
@@ -42,11 +42,6 @@ VARIED = [
     | {"alpha_pattern": {r"0\.self_attn\.o_proj": 20, "gate_proj": 0.5}},
 ]
 PROMPTS = random_prompts([29, 3, 17, 40], tiny.VOCAB_SIZE)
-
-
-def adapted(place, row):
-    row.adapter, row.sequences[0].scope = place, bytes([place])
-    return row
 
 
 def assert_as_peft(engine, references, prompt=PROMPTS[0], **close):

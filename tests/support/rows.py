@@ -27,6 +27,11 @@ def scored(tokens, score_from=1, new_tokens=0):
     return SingleRow(Prompt(tokens, score_from=score_from, alternatives=2), Rules(new_tokens))
 
 
+def adapted(place, row):
+    row.adapter, row.sequences[0].scope = place, bytes([place])
+    return row
+
+
 def drain(engine, *rows):
     for row in rows:
         engine.scheduler.add(row)

@@ -21,7 +21,7 @@ from tokenloom.runtime.model_files import (
     is_licence,
     read_json,
 )
-from tokenloom.runtime.pooling_config import read_pooling
+from tokenloom.runtime.pooling_config import ENCODERS, read_pooling
 from tokenloom.runtime.progress import Progress, no_progress
 from tokenloom.runtime.release import release
 from tokenloom.runtime.resources import available_cores
@@ -33,7 +33,6 @@ from tokenloom_model.calibration import round_weights
 from tokenloom_model.exports.staging import staged
 from tokenloom_model.generation_config import read_bans, read_sampling_defaults
 from tokenloom_model.loading import FAMILIES, family_of, is_native_text, open_weights
-from tokenloom_model.models.bert import Bert
 from tokenloom_model.settings import AUTO_PRECISION
 from tokenloom_model.weights.array_file import encode
 from tokenloom_model.weights.base import LinearSpec, OnRead, Scope, Weights
@@ -121,7 +120,7 @@ def check(folder: Path, precision: str) -> str:
                 "model lacks, such as soft-capping or a rope_scaling without rope_type, so it "
                 "runs through transformers"
             )
-        able = (name for name, each in FAMILIES.items() if not issubclass(each, Bert))
+        able = (name for name in FAMILIES if name not in ENCODERS)
         raise FatalError(
             f"model_type {model_type!r} cannot be exported; "
             f"only the native models can: {', '.join(able)}"

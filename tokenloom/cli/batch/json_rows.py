@@ -17,6 +17,7 @@ _MOST_DEPTH = 32
 def json_rows(
     lines: Iterable[tuple[int, str]], layout: Layout, names: SettingNames
 ) -> Iterator[Row]:
+    unwrap = openai_requests.unwrap_embedding if names.embeds else openai_requests.unwrap
     for number, line in lines:
         if line.strip():
             row_id = None
@@ -25,13 +26,9 @@ def json_rows(
                 is_request = layout.rules > 1 and _is_request(fields, layout.column)
                 id_name = "custom_id" if is_request and "custom_id" in fields else "id"
                 row_id = _row_id(fields.pop(plain_name(layout.id_column or id_name), None))
-                if is_request and names.embeds:
-                    fields = openai_requests.unwrap_embedding(fields, layout.ignored)
-                    prompt = _take_prompt(fields, "input")
-                    settings = names.of_request(fields)
-                elif is_request:
-                    fields = openai_requests.unwrap(fields, layout.ignored)
-                    prompt = _take_prompt(fields, None)
+                if is_request:
+                    fields = unwrap(fields, layout.ignored)
+                    prompt = _take_prompt(fields, "input" if names.embeds else None)
                     settings = names.of_request(fields)
                 else:
                     prompt = _take_prompt(fields, layout.column)
